@@ -1,0 +1,188 @@
+"""The job flags, shared by `dyncp plan`, the trainer and a user's own parser."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from scheduler_service.costs import DEFAULT_COST
+from scheduler_service.data import BatchSpec
+from scheduler_service.errors import InputError
+from scheduler_service.job import JobSpec
+from scheduler_service.planning import CostModel, Topology
+
+__all__ = ["add_job_arguments", "job_spec"]
+
+_log = logging.getLogger(__name__)
+_DEFAULT_BATCH_SIZE = 64
+
+
+def positive_int(text: str) -> int:
+    """An argparse type."""
+    return _int_at_least(1, text)
+
+
+def non_negative_int(text: str) -> int:
+    """An argparse type."""
+    return _int_at_least(0, text)
+
+
+def _int_at_least(least: int, text: str) -> int:
+    try:
+        if int(text) >= least:
+            return int(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a whole number of at least {least}, got {text!r}")
+
+
+class _HybridAlias(argparse.Action):
+    """Resolved while parsing, so that no later check can miss it."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        _log.warning("%s is an old name; use --dynamic-context-parallel", flag)
+        setattr(namespace, self.dest, True)
+
+
+def add_job_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `job_spec` reads."""
+    _add_batch_arguments(parser.add_argument_group("batches"))
+    _add_packing_arguments(parser.add_argument_group("packing"))
+
+
+def _add_batch_arguments(group: argparse._ArgumentGroup) -> None:
+    size = group.add_mutually_exclusive_group()
+    size.add_argument(
+        "--global-batch-size",
+        type=positive_int,
+        metavar="N",
+        help=f"samples per iteration (default {_DEFAULT_BATCH_SIZE})",
+    )
+    size.add_argument(
+        "--global-batch-tokens", type=positive_int, metavar="N", help="tokens per iteration"
+    )
+    group.add_argument(
+        "--train-iters", type=positive_int, metavar="N", help="iterations, counted from 0"
+    )
+    group.add_argument(
+        "--epochs", type=positive_int, metavar="N", help="end after this many passes over the data"
+    )
+    group.add_argument("--seed", type=non_negative_int, default=1234, help="(default 1234)")
+    group.add_argument("--no-shuffle", action="store_true", help="take rows in the files' order")
+    group.add_argument(
+        "--seq-length", type=positive_int, metavar="N", help="longest sample (default: no limit)"
+    )
+    group.add_argument(
+        "--overlong",
+        choices=["error", "truncate", "split", "drop"],
+        default="error",
+        help="what to do with a row above --seq-length (default error)",
+    )
+
+
+def _add_packing_arguments(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--max-seqlen-per-dp-cp-rank",
+        type=positive_int,
+        default=8192,
+        metavar="N",
+        help="tokens that one rank holds in a microbatch, with padding (default 8192)",
+    )
+    group.add_argument(
+        "--sequence-packing-scheduler",
+        choices=["default_dynamic_cp", "dp_balanced"],
+        default="default_dynamic_cp",
+        help="dp_balanced holds every microbatch to --context-parallel-size",
+    )
+    group.add_argument(
+        "--context-parallel-size",
+        type=positive_int,
+        metavar="N",
+        help="the fixed CP size under dp_balanced (default 1)",
+    )
+    group.add_argument("--dynamic-context-parallel", action="store_true", help="the default")
+    group.add_argument(
+        "--hybrid-context-parallel",
+        action=_HybridAlias,
+        nargs=0,
+        dest="dynamic_context_parallel",
+        default=False,
+        help="an old name of --dynamic-context-parallel",
+    )
+    group.add_argument(
+        "--min-dynamic-context-parallel-size", type=positive_int, default=1, metavar="N"
+    )
+    group.add_argument("--max-dynamic-context-parallel-size", type=positive_int, metavar="N")
+
+
+def job_spec(
+    args: argparse.Namespace, *, ranks: int, cost: CostModel = DEFAULT_COST, **topology: Any
+) -> JobSpec:
+    """The spec that the flags describe, on a DP × CP domain of `ranks`.
+
+    Further keywords are fields of `Topology`, such as `ranks_per_node` and `sync`.
+    """
+    size = args.global_batch_size
+    batch = BatchSpec(
+        global_batch_size=size or (None if args.global_batch_tokens else _DEFAULT_BATCH_SIZE),
+        global_batch_tokens=args.global_batch_tokens,
+        seed=args.seed,
+        seq_length=args.seq_length,
+        overlong=args.overlong,
+        shuffle=not args.no_shuffle,
+        epochs=args.epochs,
+    )
+    smallest, largest = _cp_range(args, ranks)
+    fields = {
+        "max_tokens_per_rank": args.max_seqlen_per_dp_cp_rank,
+        "min_cp_size": smallest,
+        "max_cp_size": largest,
+    }
+    return JobSpec(batch, Topology(ranks=ranks, **(fields | topology)), cost)
+
+
+def _cp_range(args: argparse.Namespace, ranks: int) -> tuple[int, int | None]:
+    smallest = args.min_dynamic_context_parallel_size
+    largest = args.max_dynamic_context_parallel_size
+    if args.sequence_packing_scheduler == "default_dynamic_cp":
+        if (args.context_parallel_size or 1) > 1:
+            _log.warning(
+                "--context-parallel-size has no effect under dynamic CP; to fix the size, "
+                "add --sequence-packing-scheduler dp_balanced"
+            )
+        return smallest, largest
+    for flag, given in (
+        ("--dynamic-context-parallel", args.dynamic_context_parallel),
+        ("--min-dynamic-context-parallel-size", smallest > 1),
+        ("--max-dynamic-context-parallel-size", largest is not None),
+    ):
+        if given:
+            raise InputError(
+                f"{flag} contradicts --sequence-packing-scheduler dp_balanced, "
+                "which fixes the CP size; drop one of them"
+            )
+    fixed = args.context_parallel_size or 1
+    if ranks % fixed:
+        raise InputError(f"--context-parallel-size {fixed} does not divide the {ranks} ranks")
+    return fixed, fixed
+
+
+def split_blend(words: Sequence[str]) -> tuple[tuple[str, ...], tuple[float, ...]]:
+    """Read `A`, `A B` or `0.7 A 0.3 B` as (datasets, weights)."""
+    if len(words) < 2:
+        return tuple(words), ()
+    try:
+        float(words[0])
+    except ValueError:
+        return tuple(words), ()
+    try:
+        if len(words) % 2 == 0:
+            return tuple(words[1::2]), tuple(map(float, words[::2]))
+    except ValueError:
+        pass
+    raise InputError(
+        f"cannot read the blend {' '.join(words)!r}; "
+        "put a weight before every dataset, as in '0.7 A 0.3 B'"
+    )

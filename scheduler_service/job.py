@@ -1,0 +1,122 @@
+"""A job: what it asks for, what it is told, and what its ranks report."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from scheduler_service.data import BatchSpec, DatasetRef
+from scheduler_service.errors import InputError
+from scheduler_service.planning import CostModel, Topology
+from scheduler_service.slices import PlanSlice
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """With the data and the planner's version, this decides every plan of a job."""
+
+    batch: BatchSpec
+    topology: Topology
+    cost: CostModel
+    datasets: tuple[str, ...] = ()  # the service's names; none means its only dataset
+    weights: tuple[float, ...] = ()  # one for each dataset; none means in proportion to rows
+    revision: int = 0  # rises when a running job adopts another `cost`
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "datasets", tuple(self.datasets))
+        object.__setattr__(self, "weights", tuple(map(float, self.weights)))
+        if not all(math.isfinite(weight) and weight > 0 for weight in self.weights):
+            raise InputError(f"dataset weights must be finite and above 0, got {self.weights}")
+        if self.datasets and self.weights and len(self.datasets) != len(self.weights):
+            raise InputError(
+                f"{len(self.weights)} weights for {len(self.datasets)} datasets; "
+                "give one for each, or none"
+            )
+        if self.revision < 0:
+            raise InputError(f"revision must be at least 0, got {self.revision}")
+
+
+@dataclass(frozen=True)
+class Member:
+    """One process of a launch. Tensor and pipeline peers share a `rank`."""
+
+    run_id: str
+    rank: int  # place in the DP × CP domain
+    world_rank: int
+    world_size: int
+    host: str = ""
+
+
+@dataclass(frozen=True)
+class JobInfo:
+    """What a rank needs before its first iteration."""
+
+    datasets: tuple[DatasetRef, ...]
+    cp_sizes: tuple[int, ...]  # the groups to build
+    iterations: int | None  # None when the data repeats for ever
+    longest_sample: int
+    planner_version: int
+
+
+@dataclass(frozen=True)
+class MicrobatchTiming:
+    """One rank's forward and backward over one microbatch."""
+
+    round: int
+    first_rank: int
+    cp_size: int
+    tokens: int  # of the whole pack, with padding
+    squared_tokens: float  # the sum of its padded lengths' squares
+    seconds: float  # without `wait_seconds`
+    wait_seconds: float = 0.0  # blocked on other ranks
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A rank has finished training `iteration`."""
+
+    iteration: int
+    step_seconds: float
+    wait_seconds: float  # blocked on plans and rows
+    microbatches: tuple[MicrobatchTiming, ...] = ()
+
+
+class Job(Protocol):
+    """One rank's handle on a job, whether a service or this process makes the plans."""
+
+    @property
+    def info(self) -> JobInfo: ...
+
+    def plans(self, start: int, stop: int | None = None) -> Generator[PlanSlice, None, None]:
+        """This rank's slices from `start`, in order and without gaps.
+
+        Ends at `stop` or with the data. One stream is open at a time, and it may start anywhere.
+        """
+
+    def report(self, progress: Progress) -> None:
+        """Never blocks and never raises. Any thread may call it."""
+
+    def revise(self, cost: CostModel, revision: int) -> None:
+        """Streams opened from now on plan with `cost`."""
+
+    def fitted_cost(self) -> CostModel | None:
+        """The latest constants fitted to the job's reports, if any. Never blocks."""
+
+    def close(self) -> None:
+        """Idempotent. From another thread, it also ends a stream that is waiting."""
+
+
+def first_difference(
+    ours: Mapping[str, Any], theirs: Mapping[str, Any]
+) -> tuple[str, Any, Any] | None:
+    """The dotted name and both values of the first field on which two nested mappings differ."""
+    for name in dict.fromkeys([*ours, *theirs]):
+        left, right = ours.get(name), theirs.get(name)
+        if isinstance(left, Mapping) and isinstance(right, Mapping):
+            if inner := first_difference(left, right):
+                return f"{name}.{inner[0]}", inner[1], inner[2]
+        elif left != right:
+            return name, left, right
+    return None

@@ -1,0 +1,111 @@
+"""Joins data and planner: a job's plan for any iteration, as a pure function."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from scheduler_service.data import Batch, Batches, Dataset
+from scheduler_service.errors import InputError
+from scheduler_service.job import JobInfo, JobSpec
+from scheduler_service.planning import PLANNER_VERSION, CostModel, Plan, plan_batch
+from scheduler_service.slices import Assignment, PlanSlice, PlanSummary
+
+
+class IterationPlan:
+    """One iteration's batch and plan, ready to be cut into slices."""
+
+    def __init__(self, iteration: int, batch: Batch, plan: Plan, ranks: int) -> None:
+        self.iteration = iteration
+        self.plan = plan
+        self.samples = samples = batch.samples
+
+        digest = hashlib.blake2b(f"{iteration} {plan.digest}".encode(), digest_size=16)
+        for column in (samples.datasets, samples.rows, samples.starts, samples.lengths):
+            digest.update(np.asarray(column, "<i8").tobytes())
+        self.digest = digest.hexdigest()
+
+        last_round = np.full(ranks, -1)
+        for mb in plan.microbatches:
+            last_round[mb.first_rank : mb.first_rank + mb.cp_size] = mb.round
+        tokens: Counter[int] = Counter()
+        self._by_rank: list[list[Assignment]] = [[] for _ in range(ranks)]
+        for mb in plan.microbatches:
+            members = slice(mb.first_rank, mb.first_rank + mb.cp_size)
+            assignment = Assignment(
+                round=mb.round,
+                first_rank=mb.first_rank,
+                cp_size=mb.cp_size,
+                samples=samples.take(np.asarray(mb.samples, np.int64)),
+                predicted_seconds=mb.predicted_seconds,
+                last_for_group=bool(last_round[members].max() == mb.round),
+            )
+            tokens[mb.cp_size] += int(assignment.samples.lengths.sum())
+            for assignments in self._by_rank[members]:
+                assignments.append(assignment)
+
+        self.summary = PlanSummary(
+            samples=len(samples),
+            tokens=tokens.total(),
+            padding_tokens=plan.padding_tokens,
+            predicted_seconds=plan.predicted_seconds,
+            lower_bound_seconds=plan.lower_bound_seconds,
+            tokens_by_cp_size=tuple(sorted(tokens.items())),
+            truncated_tokens=batch.truncated_tokens,
+            dropped_tokens=batch.dropped_tokens,
+            dropped_rows=batch.dropped_rows,
+            split_rows=batch.split_rows,
+        )
+
+    def slice(self, rank: int) -> PlanSlice:
+        microbatches = tuple(self._by_rank[rank])
+        return PlanSlice(self.iteration, self.digest, self.plan.rounds, microbatches, self.summary)
+
+
+class Schedule:
+    """Every plan of one job. Safe to share between threads."""
+
+    def __init__(
+        self, datasets: Sequence[Dataset], spec: JobSpec, *, cache_dir: Path | None = None
+    ) -> None:
+        """Refuses now a sample that would not fit, however late its turn would come."""
+        if spec.weights and len(spec.weights) != len(datasets):
+            raise InputError(f"{len(spec.weights)} weights for {len(datasets)} datasets")
+        self.spec = spec
+        weights = spec.weights or [float(len(dataset.lengths)) for dataset in datasets]
+        self.batches = Batches(datasets, weights, spec.batch, cache_dir=cache_dir)
+
+        longest, where = self.batches.longest()
+        topology = spec.topology
+        if longest > topology.max_sample_length:
+            raise InputError(
+                f"the sample at {where} has {longest} tokens, and the largest group holds "
+                f"{topology.max_sample_length} ({topology.cp_sizes[-1]} ranks × "
+                f"{topology.max_tokens_per_rank} tokens). Raise --max-seqlen-per-dp-cp-rank, use "
+                f"a larger group, or give --seq-length {topology.max_sample_length} with "
+                "--overlong truncate, split or drop"
+            )
+        self.info = JobInfo(
+            datasets=tuple(dataset.ref for dataset in datasets),
+            cp_sizes=topology.cp_sizes,
+            iterations=self.batches.iterations,
+            longest_sample=longest,
+            planner_version=PLANNER_VERSION,
+        )
+
+    def plan(self, iteration: int) -> IterationPlan:
+        batch = self.batches.batch(iteration)
+        plan = plan_batch(batch.samples.lengths, self.spec.topology, self.spec.cost)
+        return IterationPlan(iteration, batch, plan, self.spec.topology.ranks)
+
+    def revised(self, cost: CostModel, revision: int) -> Schedule:
+        """The same batches under other cost constants."""
+        schedule = copy.copy(self)
+        schedule.spec = replace(self.spec, cost=cost, revision=revision)
+        return schedule

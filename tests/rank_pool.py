@@ -1,0 +1,115 @@
+"""Real gloo ranks that outlive a test, so that the suite pays for start-up once."""
+
+import functools
+import importlib
+import multiprocessing
+import os
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import cloudpickle
+
+
+class RankFailure(AssertionError):
+    pass
+
+
+@functools.cache
+def _cached_groups(cp_sizes):
+    from trainer.groups import CpGroups
+
+    return CpGroups(cp_sizes, "cpu")
+
+
+def shared_groups(cp_sizes):
+    """Inside a rank: CP groups that later tests reuse."""
+    return _cached_groups(tuple(cp_sizes))
+
+
+def _serve(rank, world_size, store, connection):
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        WORLD_SIZE=str(world_size),
+        LOCAL_WORLD_SIZE=str(world_size),
+    )
+    dist.init_process_group(
+        "gloo", f"file://{store}", timedelta(seconds=150), world_size=world_size, rank=rank
+    )
+    while True:
+        try:
+            module, name, args, kwargs = cloudpickle.loads(connection.recv_bytes())
+        except EOFError:
+            os._exit(0)
+        try:
+            result = getattr(importlib.import_module(module), name)(*args, **kwargs)
+            connection.send_bytes(cloudpickle.dumps((True, result)))
+        except BaseException:
+            connection.send_bytes(cloudpickle.dumps((False, traceback.format_exc())))
+
+
+class RankPool:
+    def __init__(self, folder):
+        self._folder = folder
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(["torch", "torch.distributed", "torch._dynamo"])
+        self._worlds = {}
+        self._started = 0
+
+    def run(self, world_size, function, /, *args, **kwargs):
+        """Call a module-level function on every rank, and return the results in rank order."""
+        call = cloudpickle.dumps((function.__module__, function.__name__, args, kwargs))
+        connections = [connection for _, connection in self._world(world_size)]
+        try:
+            for connection in connections:
+                connection.send_bytes(call)
+            return self._collect(connections)
+        except BaseException:  # the others may be stuck in a collective
+            self._stop(world_size)
+            raise
+
+    def _collect(self, connections):
+        results = {}
+        deadline = time.monotonic() + 170
+        while pending := [c for rank, c in enumerate(connections) if rank not in results]:
+            ready = wait(pending, deadline - time.monotonic())
+            if not ready:
+                raise RankFailure(f"ranks {[connections.index(c) for c in pending]} hang")
+            for connection in ready:
+                rank = connections.index(connection)
+                try:
+                    succeeded, results[rank] = cloudpickle.loads(connection.recv_bytes())
+                except EOFError:
+                    raise RankFailure(f"rank {rank} died") from None
+                if not succeeded:
+                    raise RankFailure(f"rank {rank} failed:\n{results[rank]}")
+        return [results[rank] for rank in range(len(connections))]
+
+    def _world(self, size):
+        if size not in self._worlds:
+            self._started += 1
+            store = self._folder / f"store-{self._started}"
+            self._worlds[size] = []
+            for rank in range(size):
+                ours, theirs = self._context.Pipe()
+                process = self._context.Process(target=_serve, args=(rank, size, store, theirs))
+                process.start()
+                theirs.close()
+                self._worlds[size].append((process, ours))
+        return self._worlds[size]
+
+    def _stop(self, size):
+        for process, connection in self._worlds.pop(size):
+            process.kill()
+            process.join()
+            connection.close()
+
+    def close(self):
+        for size in list(self._worlds):
+            self._stop(size)
