@@ -1,0 +1,154 @@
+"""The ranks that a job runs on, and the limits that every plan for them obeys."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import Literal, get_args
+
+from scheduler_service.errors import InputError
+from scheduler_service.planning.group_sizes import choose_cp_sizes, divisors
+
+Sync = Literal["free", "lockstep", "pipeline"]
+
+# Far above real use. They keep token counts exact in 64 bits and the planner's tables small.
+_LIMITS = {
+    "ranks": 2**20,
+    "ranks_per_node": 2**20,
+    "max_tokens_per_rank": 2**31 - 1,
+    "pipeline_stages": 2**10,
+    "min_cp_size": 2**20,
+    "sample_multiple": 2**20,
+    "pack_multiple": 2**20,
+    "round_multiple": 2**10,
+}
+
+
+@dataclass(frozen=True)
+class Topology:
+    """The DP × CP domain. Tensor- and pipeline-parallel peers share one place in it.
+
+    Attributes:
+        ranks: Places in the domain.
+        ranks_per_node: How many consecutive places share a node's fast links.
+        max_tokens_per_rank: Most tokens, padding included, on one rank in one microbatch.
+        sync: When ranks wait for each other: at the step's end ("free"), after every round
+            ("lockstep"), or as a 1F1B pipeline demands ("pipeline").
+        pipeline_stages: Stages of that pipeline; 1 in the other modes.
+        min_cp_size: Smallest group. Fixed CP is `min_cp_size == max_cp_size`.
+        max_cp_size: Largest group; None for the whole domain.
+        sample_multiple: A sample pads to a multiple of this, times `2 * cp_size` in a group
+            above one rank.
+        pack_multiple: Each rank's share of a pack pads to a multiple of this.
+        round_multiple: The number of rounds is a multiple of this.
+        allowed_cp_sizes: The caller's own group sizes, in place of the planner's choice.
+    """
+
+    ranks: int
+    ranks_per_node: int = 8
+    max_tokens_per_rank: int = 8192
+    sync: Sync = "free"
+    pipeline_stages: int = 1
+    min_cp_size: int = 1
+    max_cp_size: int | None = None
+    sample_multiple: int = 1
+    pack_multiple: int = 1
+    round_multiple: int = 1
+    allowed_cp_sizes: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        for name, limit in _LIMITS.items():
+            object.__setattr__(self, name, _count(name, getattr(self, name), limit))
+        if self.max_cp_size is not None:
+            largest = _count("max_cp_size", self.max_cp_size, _LIMITS["ranks"])
+            object.__setattr__(self, "max_cp_size", largest)
+        if self.allowed_cp_sizes is not None:
+            sizes = {_count("allowed_cp_sizes", n, self.ranks) for n in self.allowed_cp_sizes}
+            object.__setattr__(self, "allowed_cp_sizes", tuple(sorted(sizes)))
+        self._check_sync()
+        self._check_groups()
+
+    @cached_property
+    def cp_sizes(self) -> tuple[int, ...]:
+        """Every group size that a plan may use, ascending. Ranks build these groups at init."""
+        largest = self.max_cp_size or self.ranks
+        own = self.allowed_cp_sizes
+        offered = divisors(self.ranks) if own is None else own
+        usable = [size for size in offered if self.min_cp_size <= size <= largest]
+        if own is not None or not usable:
+            return tuple(usable)
+        return choose_cp_sizes(usable, self.ranks, self.ranks_per_node)
+
+    @cached_property
+    def max_sample_length(self) -> int:
+        """The longest sample that fits some group."""
+        return max(map(self.capacity, self.cp_sizes))
+
+    def sample_unit(self, cp_size: int) -> int:
+        """What each sample's length is rounded up to a multiple of."""
+        return self.sample_multiple * (2 * cp_size if cp_size > 1 else 1)
+
+    def pack_unit(self, cp_size: int) -> int:
+        """What a whole pack's length is rounded up to a multiple of."""
+        return math.lcm(self.sample_unit(cp_size), self.pack_multiple * cp_size)
+
+    def capacity(self, cp_size: int) -> int:
+        """The longest pack that a group holds, padding included."""
+        tokens = cp_size * self.max_tokens_per_rank
+        return tokens - tokens % self.pack_unit(cp_size)
+
+    def padded_length(self, length: int, cp_size: int) -> int:
+        """One sample's length in a group of `cp_size`."""
+        return int(length) + -int(length) % self.sample_unit(cp_size)
+
+    def pack_length(self, lengths: Iterable[int], cp_size: int) -> int:
+        """A whole pack's length: its padded samples, then any trailing document of padding."""
+        tokens = sum(self.padded_length(length, cp_size) for length in lengths)
+        return tokens + -tokens % self.pack_unit(cp_size)
+
+    def spans_nodes(self, first_rank: int, cp_size: int) -> bool:
+        """Whether this group's ring leaves its node."""
+        last_rank = first_rank + cp_size - 1
+        return first_rank // self.ranks_per_node != last_rank // self.ranks_per_node
+
+    def _check_sync(self) -> None:
+        if self.sync not in get_args(Sync):
+            raise InputError(f"sync is {self.sync!r}; use one of {', '.join(get_args(Sync))}")
+        if self.pipeline_stages > 1 and self.sync != "pipeline":
+            raise InputError(
+                f"{self.pipeline_stages} pipeline stages need sync 'pipeline', not {self.sync!r}"
+            )
+
+    def _check_groups(self) -> None:
+        choices = ", ".join(map(str, divisors(self.ranks)))
+        for size in self.allowed_cp_sizes or ():
+            if self.ranks % size:
+                raise InputError(
+                    f"CP size {size} does not divide {self.ranks} ranks; choose from {choices}"
+                )
+        if not self.cp_sizes:
+            low, high = self.min_cp_size, self.max_cp_size or max(self.ranks, self.min_cp_size)
+            wanted = f"of {low}" if low == high else f"from {low} to {high}"
+            if self.allowed_cp_sizes is not None:
+                raise InputError(
+                    f"allowed_cp_sizes {self.allowed_cp_sizes} holds no CP size {wanted}; "
+                    "add one, or widen the range"
+                )
+            raise InputError(
+                f"no CP size {wanted} divides {self.ranks} ranks; choose from {choices}"
+            )
+        if not self.max_sample_length:
+            size = self.cp_sizes[0]
+            raise InputError(
+                f"max_tokens_per_rank is {self.max_tokens_per_rank}, but padding makes a rank's "
+                f"share of a pack at least {self.pack_unit(size) // size} tokens; raise it"
+            )
+
+
+def _count(name: str, value: object, limit: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= limit:
+        raise InputError(f"{name} is {value!r}; give a whole number from 1 to {limit:,}")
+    return int(value)
