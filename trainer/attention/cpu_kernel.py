@@ -1,0 +1,68 @@
+"""PyTorch's fused flash kernel for CPUs, which takes one document at a time.
+
+The operator checks little: an empty document kills the process, and a last stride other than 1
+gives wrong numbers. `Block` and `Kernel` rule out both.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from scheduler_service.errors import InputError
+from trainer.attention.blocks import Block, Rows
+from trainer.attention.kernel import Gradients, Kernel
+
+_FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+class CpuKernel(Kernel):
+    def check(
+        self, device: torch.device, dtype: torch.dtype, head_dim: int, value_dim: int
+    ) -> None:
+        if dtype not in _DTYPES:
+            raise InputError(f"attention cannot run in {dtype}; use one of {_DTYPES}")
+
+    def _forward(self, tensors: list[Tensor], block: Block, scale: float) -> tuple[Tensor, Tensor]:
+        q, k, v = tensors
+        documents = zip(
+            _documents(q, block.queries),
+            _documents(k, block.keys),
+            _documents(v, block.keys),
+            strict=True,
+        )
+        parts = (_FORWARD(*document, 0.0, block.causal, scale=scale) for document in documents)
+        out, lse = _joined(parts)
+        return out, lse
+
+    def _backward(
+        self, tensors: list[Tensor], lse: Tensor, block: Block, scale: float
+    ) -> Gradients:
+        dout, q, k, v, out = tensors
+        documents = zip(
+            _documents(dout, block.queries),
+            _documents(q, block.queries),
+            _documents(k, block.keys),
+            _documents(v, block.keys),
+            _documents(out, block.queries),
+            _documents(lse, block.queries),
+            strict=True,
+        )
+        parts = (_BACKWARD(*document, 0.0, block.causal, scale=scale) for document in documents)
+        dq, dk, dv = _joined(parts)
+        return dq, dk, dv
+
+
+def _documents(tensor: Tensor, rows: Rows) -> tuple[Tensor, ...]:
+    """Views of `[T, H, ...]` as the operator wants them: `[1, H, length, ...]` per document."""
+    return tensor.transpose(0, 1).unsqueeze(0).split_with_sizes(rows.lengths, dim=2)
+
+
+def _joined(parts: Iterator[tuple[Tensor, ...]]) -> list[Tensor]:
+    """Undo `_documents` for each of the operator's results."""
+    results = (
+        [t.squeeze(0).transpose(0, 1) for t in result] for result in zip(*parts, strict=True)
+    )
+    return [torch.cat(pieces) if len(pieces) > 1 else pieces[0] for pieces in results]
