@@ -1,0 +1,28 @@
+"""Datasets, their lengths and rows, and which samples make up each iteration."""
+
+from scheduler_service.data.batches import Batch, Batches, BatchSpec, Samples
+from scheduler_service.data.dataset import Dataset, Row
+from scheduler_service.data.opening import open_dataset, reopen_dataset
+from scheduler_service.data.source import (
+    DatasetRef,
+    DataSource,
+    add_source_arguments,
+    check_same_data,
+    source_from_args,
+)
+
+__all__ = [
+    "Batch",
+    "BatchSpec",
+    "Batches",
+    "DataSource",
+    "Dataset",
+    "DatasetRef",
+    "Row",
+    "Samples",
+    "add_source_arguments",
+    "check_same_data",
+    "open_dataset",
+    "reopen_dataset",
+    "source_from_args",
+]

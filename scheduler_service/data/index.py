@@ -1,0 +1,191 @@
+"""One file's index: each row's length, and where its tokens and its loss mask lie.
+
+An index is a single file in the cache:
+
+    payload   tokens that cannot be mapped where they are, and loss masks as bits
+    lengths   int32, one per usable row
+    runs      RUN records
+    summary   JSON, then its size as 8 bytes
+    digest    of all the above, as 32 hex digits
+
+A run is a stretch of rows that lie one after another, so positions cost next to nothing and the
+index takes about four bytes a row.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from scheduler_service.data.cache import Cache
+from scheduler_service.data.digests import Stamp, file_digest, remember
+
+RUN = np.dtype(
+    [
+        ("row", "<i8"),  # the first, counting usable rows
+        ("source_row", "<i8"),  # the same row, as the file counts
+        ("token_byte", "<i8"),
+        ("mask_bit", "<i8"),  # in the payload; -1 when every token is a target
+        ("dtype", "S3"),
+        ("converted", "?"),  # whether token_byte is in the payload, or in the data file
+    ]
+)
+MAX_LENGTH = 2**31 - 1
+
+_ROWS_PER_RUN = 1024  # a read adds up this many lengths at most
+_DIGEST_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What was read from a file. With `lengths` set, `tokens` is named but left unread."""
+
+    tokens: str | None = None
+    lengths: str | None = None
+    companions: tuple[str, ...] = ()  # masks, and boundaries of packed documents
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive usable rows, as a format's reader hands them over.
+
+    Tokens are given either by `positions` and `dtype`, in bytes of the data file, or as
+    `tokens`, end to end. A source of lengths gives neither.
+    """
+
+    columns: Columns
+    lengths: NDArray[np.integer[Any]]  # each from 1 to MAX_LENGTH
+    source_rows: NDArray[np.int64]
+    skipped_rows: int
+    positions: NDArray[np.int64] | None = None
+    dtype: np.dtype[Any] | None = None
+    tokens: NDArray[np.integer[Any]] | None = None
+    targets: NDArray[np.bool_] | None = None  # end to end
+
+
+@dataclass(frozen=True)
+class Summary:
+    format: str
+    row_word: str  # what messages call a source row: "row", "line" or "document"
+    columns: Columns
+    rows: int
+    skipped_rows: int
+    payload_bytes: int
+    runs: int
+
+    @property
+    def runs_byte(self) -> int:
+        return self.payload_bytes + 4 * self.rows
+
+
+def read_summary(entry: Path, cache: Cache) -> Summary | None:
+    """The summary of a sound index; None for one that is absent, cut short or corrupt."""
+    try:
+        digest, _ = file_digest(entry, cache, skip_last=_DIGEST_BYTES)
+        with entry.open("rb") as file:
+            end = file.seek(-_DIGEST_BYTES - 8, os.SEEK_END)
+            size = int.from_bytes(file.read(8), "little")
+            if file.read() != digest.encode():
+                return None
+            file.seek(end - size)
+            fields = json.loads(file.read(size))
+    except (OSError, ValueError):
+        return None
+    columns = {**fields["columns"], "companions": tuple(fields["columns"]["companions"])}
+    return Summary(**{**fields, "columns": Columns(**columns)})
+
+
+def write_index(
+    entry: Path, cache: Cache, chunks: Iterable[Chunk], format: str, row_word: str
+) -> Summary:
+    """Writes the index of a file's chunks, holding only lengths and runs in memory."""
+    with cache.writing(entry) as file:
+        output = _DigestedOutput(file)
+        lengths: list[NDArray[np.int32]] = []
+        runs: list[NDArray[np.void]] = []
+        columns, rows, skipped_rows = Columns(), 0, 0
+        for chunk in chunks:
+            columns = chunk.columns
+            skipped_rows += chunk.skipped_rows
+            if len(chunk.lengths):
+                runs.append(_store(chunk, rows, output))
+                lengths.append(chunk.lengths.astype("<i4", copy=False))
+                rows += len(chunk.lengths)
+        summary = Summary(
+            format, row_word, columns, rows, skipped_rows, output.size, sum(map(len, runs))
+        )
+        for array in (*lengths, *runs):
+            output.write(array)
+        text = json.dumps(asdict(summary)).encode()
+        output.write(np.frombuffer(text + len(text).to_bytes(8, "little"), np.uint8), align=1)
+        digest = output.finish()
+    remember(entry, Stamp.of(entry), digest, cache)
+    return summary
+
+
+def _store(chunk: Chunk, first_row: int, output: _DigestedOutput) -> NDArray[np.void]:
+    """Writes a chunk's share of the payload, and returns its runs."""
+    starts_run = np.empty(len(chunk.lengths), np.bool_)
+    np.not_equal(np.diff(chunk.source_rows), 1, out=starts_run[1:])
+    if chunk.positions is not None and chunk.dtype is not None:
+        row_bytes = np.multiply(chunk.lengths[:-1], chunk.dtype.itemsize, dtype=np.int64)
+        starts_run[1:] |= np.diff(chunk.positions) != row_bytes
+    starts_run[::_ROWS_PER_RUN] = True
+    firsts = np.flatnonzero(starts_run)
+    run_tokens = np.add.reduceat(chunk.lengths, firsts, dtype=np.int64)
+    tokens_before = np.cumsum(run_tokens) - run_tokens
+
+    runs = np.zeros(len(firsts), RUN)
+    runs["row"] = first_row + firsts
+    runs["source_row"] = chunk.source_rows[firsts]
+    runs["mask_bit"] = -1
+    if chunk.positions is not None and chunk.dtype is not None:
+        runs["token_byte"], runs["dtype"] = chunk.positions[firsts], chunk.dtype.str
+    elif chunk.tokens is not None:
+        tokens = _narrowed(chunk.tokens)
+        runs["token_byte"] = output.write(tokens) + tokens_before * tokens.itemsize
+        runs["dtype"], runs["converted"] = tokens.dtype.str, True
+    if chunk.targets is not None and not chunk.targets.all():
+        runs["mask_bit"] = 8 * output.write(np.packbits(chunk.targets)) + tokens_before
+    return runs
+
+
+def _narrowed(tokens: NDArray[np.integer[Any]]) -> NDArray[np.integer[Any]]:
+    """Most writers store 64-bit ids, of which half or a quarter is enough."""
+    least, most = int(tokens.min()), int(tokens.max())
+    for dtype in (np.uint8, np.uint16, np.int32):
+        if np.iinfo(dtype).min <= least and most <= np.iinfo(dtype).max:
+            return tokens.astype(dtype, copy=False)
+    return tokens
+
+
+class _DigestedOutput:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._state = xxhash.xxh3_128()
+        self.size = 0
+
+    def write(self, array: NDArray[Any], align: int = 4) -> int:
+        """Appends an array, pads to a multiple of `align` bytes, and says where it began."""
+        start = self.size
+        for data in (np.ascontiguousarray(array).view(np.uint8).data, bytes(-array.nbytes % align)):
+            self._file.write(data)
+            self._state.update(data)
+            self.size += len(data)
+        return start
+
+    def finish(self) -> str:
+        digest = self._state.hexdigest()
+        self._file.write(digest.encode())
+        self._file.flush()
+        if self.size > 1 << 19:  # a large index is not digested again, so it must survive a crash
+            os.fsync(self._file.fileno())
+        return digest

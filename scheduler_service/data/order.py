@@ -1,0 +1,63 @@
+"""The shuffle: a permutation per epoch that is computed for any position and never stored.
+
+Checkpoints hold only an iteration, so the order for a seed must never change. Everything here is
+64-bit integer arithmetic, which is the same on every machine and in every release of NumPy.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+_ROUNDS = 8
+_MIN_SIDE = 4  # a network over fewer values favours some orders
+_GOLDEN = 0x9E3779B97F4A7C15
+_BLOCK = 1 << 14  # keeps the temporaries in the processor's cache
+
+
+def mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finalizer, in place: each input bit flips about half of the output bits."""
+    values ^= values >> np.uint64(30)
+    values *= np.uint64(0xBF58476D1CE4E5B9)
+    values ^= values >> np.uint64(27)
+    values *= np.uint64(0x94D049BB133111EB)
+    values ^= values >> np.uint64(31)
+    return values
+
+
+def shuffled(positions: NDArray[np.int64], size: int, seed: int, stream: int) -> NDArray[np.int64]:
+    """The item, of `size`, at each position of an endless series of shuffled epochs.
+
+    `stream` gives each dataset of a blend an order of its own.
+    """
+    digest = hashlib.sha256(f"{seed},{stream}".encode()).digest()
+    key = np.uint64(int.from_bytes(digest[:8], "little"))
+    side = max(math.isqrt(size - 1) + 1, _MIN_SIDE)
+    items = np.empty(len(positions), np.int64)
+    for start in range(0, len(positions), _BLOCK):
+        epochs, values = np.divmod(positions[start : start + _BLOCK].astype(np.uint64), size)
+        keys = mix(epochs * np.uint64(_GOLDEN) + key)
+        values = _feistel(values, keys, side)
+        # Applying a permutation until the value is back in range permutes that range.
+        outside = np.flatnonzero(values >= size)
+        while len(outside):
+            values[outside] = _feistel(values[outside], keys[outside], side)
+            outside = outside[values[outside] >= size]
+        items[start : start + _BLOCK] = values
+    return items
+
+
+def _feistel(values: NDArray[np.uint64], keys: NDArray[np.uint64], side: int) -> NDArray[np.uint64]:
+    """A keyed permutation of the cells of a `side` by `side` square."""
+    modulus, half = np.uint64(side), np.uint64(32)
+    left, right = np.divmod(values, modulus)
+    for round_number in range(_ROUNDS):
+        step = mix((right + np.uint64(round_number << 32)) * np.uint64(_GOLDEN) + keys)
+        left += (step >> half) * modulus >> half
+        # Where left < modulus the difference wraps around, and so loses.
+        left, right = right, np.minimum(left, left - modulus)
+    result: NDArray[np.uint64] = left * modulus + right
+    return result

@@ -1,0 +1,196 @@
+"""Reads the rows of one data file through its index."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import mmap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scheduler_service.data.cache import Cache
+from scheduler_service.data.digests import (
+    Advance,
+    Stamp,
+    check_not_written,
+    file_digest,
+    ignore_progress,
+)
+from scheduler_service.data.discovery import DataFile
+from scheduler_service.data.index import RUN, Chunk, Summary, read_summary, write_index
+from scheduler_service.errors import InputError
+
+_OPEN_FILES = 256  # each map holds a descriptor, of which a process often gets only 1,024
+
+
+class Row(NamedTuple):
+    """`loss_mask` is True where that very token is a target; None means that all are."""
+
+    tokens: NDArray[np.int64]
+    loss_mask: NDArray[np.bool_] | None
+
+
+class DigestedFile:
+    """A data file, and the content that it must keep."""
+
+    def __init__(self, file: DataFile, cache: Cache, advance: Advance) -> None:
+        self.path, self.name, self._cache = file.path, file.name, cache
+        self.digest, self.stamp = file_digest(file.path, cache, advance)
+
+    def check_unchanged(self) -> None:
+        """Costs one stat, unless the file was touched: then its content decides."""
+        try:
+            stamp = Stamp.of(self.path)
+            if stamp == self.stamp:
+                return
+            if stamp.size == self.stamp.size:
+                digest, stamp = file_digest(self.path, self._cache)
+                if digest == self.digest:
+                    self.stamp = stamp
+                    return
+            cause = "has changed"
+        except OSError as error:
+            cause = f"has become unreadable ({error.strerror})"
+        raise InputError(
+            f"{self.path} {cause} since it was opened; restore it, or start again on the new data"
+        )
+
+
+class Shard:
+    """One data file and its index. Rows are the file's usable rows, from 0. Thread-safe."""
+
+    def __init__(
+        self,
+        parts: tuple[DigestedFile, ...],
+        column: str | None,
+        cache: Cache,
+        advance: Advance = ignore_progress,
+    ) -> None:
+        self.parts, self.name = parts, parts[0].name
+        self._column, self._cache = column, cache
+        # The suffixes take part because they choose the reader of a text file.
+        key = [part.digest for part in parts], parts[0].path.suffixes[-2:], column
+        self._entry = cache.entry("indexes", *key)
+        self.summary = self._index(advance)
+        self._generation = object()  # keeps this opening's maps apart from those of an earlier one
+
+    def copy_lengths(self, out: NDArray[np.int32]) -> None:
+        """Reads the lengths without mapping them, which would hold them in memory twice."""
+        if not self._entry.exists():
+            self._index(ignore_progress)
+        with self._entry.open("rb") as file:
+            file.seek(self.summary.payload_bytes)
+            file.readinto(out.data)
+
+    def length(self, row: int) -> int:
+        return int(self._mapped().lengths[row])
+
+    def locate(self, row: int) -> str:
+        return f"{self.name}, {self.summary.row_word} {self._source_row(row)}"
+
+    def read(self, row: int, start: int, length: int) -> Row:
+        """A copy of tokens `start` to `start + length`, which must lie inside the row."""
+        if self.summary.columns.lengths is not None:
+            return self._tokens.read(self._row_with_tokens(row), start, length)
+        data_file = self.parts[-1]
+        data_file.check_unchanged()  # reading the map of a file cut short would kill the process
+        index = self._mapped()
+        first, _, token_byte, mask_bit, code, converted = index.run_of(row)
+        start += int(np.add.reduce(index.lengths[first:row], dtype=np.int64))
+        dtype = np.dtype(code.decode())
+        memory = index.memory if converted else _map_data(data_file.path, data_file.stamp)
+        stored = np.frombuffer(memory, dtype, length, token_byte + start * dtype.itemsize)
+        tokens = stored.astype(np.int64)
+        if mask_bit < 0:
+            return Row(tokens, None)
+        byte, bit = divmod(mask_bit + start, 8)
+        bits = np.unpackbits(np.frombuffer(index.memory, np.uint8, (bit + length + 7) // 8, byte))
+        return Row(tokens, bits[bit : bit + length].view(np.bool_))
+
+    def _index(self, advance: Advance) -> Summary:
+        summary = read_summary(self._entry, self._cache)
+        if summary is None:
+            with self._cache.turn(self._entry, lambda: advance(0)):
+                summary = read_summary(self._entry, self._cache)
+                if summary is None:
+                    return self._build(advance)
+        advance(sum(part.stamp.size for part in self.parts))
+        return summary
+
+    def _build(self, advance: Advance) -> Summary:
+        from scheduler_service.data import formats  # with a warm cache, pyarrow is never loaded
+
+        path = self.parts[0].path
+        format = formats.detect(path)
+
+        def chunks() -> Iterator[Chunk]:
+            yield from formats.read_chunks(format, path, self._column, advance)
+            for part in self.parts:
+                check_not_written(part.path, part.stamp)
+
+        return write_index(self._entry, self._cache, chunks(), format.name, format.row_word)
+
+    def _mapped(self) -> _MappedIndex:
+        try:
+            return _map_index(self._entry, self.summary, self._generation)
+        except FileNotFoundError:  # the cache was cleared under a running job
+            self._index(ignore_progress)
+            return _map_index(self._entry, self.summary, self._generation)
+
+    def _source_row(self, row: int) -> int:
+        first, source_row, *_ = self._mapped().run_of(row)
+        return source_row + row - first
+
+    @functools.cached_property
+    def _tokens(self) -> Shard:
+        """The token column that stands beside this shard's column of lengths."""
+        return Shard(self.parts, self.summary.columns.tokens, self._cache)
+
+    def _row_with_tokens(self, row: int) -> int:
+        tokens, source_row = self._tokens, self._source_row(row)
+        rows = range(tokens.summary.rows)
+        first = bisect.bisect_left(rows, source_row, key=tokens._source_row)
+        end = bisect.bisect_right(rows, source_row, first, key=tokens._source_row)
+        found = [tokens.length(document) for document in range(first, end)]
+        if found != [self.length(row)]:
+            columns = self.summary.columns
+            raise InputError(
+                f"{self.locate(row)}: column {columns.lengths!r} says {self.length(row)} tokens, "
+                f"but {columns.tokens!r} holds {' + '.join(map(str, found)) or 0}; "
+                f"the lengths are stale, so pass --column {columns.tokens}"
+            )
+        return first
+
+
+class _MappedIndex:
+    def __init__(self, entry: Path, summary: Summary) -> None:
+        self.memory = map_file(entry)
+        self.lengths = np.frombuffer(self.memory, "<i4", summary.rows, summary.payload_bytes)
+        self._runs = np.frombuffer(self.memory, RUN, summary.runs, summary.runs_byte)
+        self._first_rows = self._runs["row"]
+
+    def run_of(self, row: int) -> tuple[int, int, int, int, bytes, bool]:
+        # np.searchsorted would first copy the whole strided column.
+        run: tuple[int, int, int, int, bytes, bool]
+        run = self._runs[bisect.bisect_right(self._first_rows, row) - 1].item()
+        return run
+
+
+def map_file(path: Path) -> mmap.mmap:
+    """A read-only map, which closes when the last reference to it goes."""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+@functools.lru_cache(_OPEN_FILES // 2)
+def _map_data(path: Path, stamp: Stamp) -> mmap.mmap:
+    return map_file(path)
+
+
+@functools.lru_cache(_OPEN_FILES // 2)
+def _map_index(entry: Path, summary: Summary, generation: object) -> _MappedIndex:
+    return _MappedIndex(entry, summary)

@@ -1,0 +1,121 @@
+"""How a user names data, and how one process tells another which data it opened."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from scheduler_service.data.mock_config import canonical_config
+from scheduler_service.errors import InputError
+
+
+@dataclass(frozen=True)
+class DataSource:
+    """A file, folder, glob or Megatron prefix; or, in `mock`, a JSON config in place of one."""
+
+    path: str = ""
+    column: str | None = None
+    split: str | None = None
+    mock: str | None = None
+
+
+@dataclass(frozen=True)
+class DatasetRef:
+    """Where opened data lies and what it held. `files` is (relative name, digest), in order."""
+
+    source: DataSource
+    fingerprint: str
+    files: tuple[tuple[str, str], ...]
+
+
+def add_source_arguments(parser: argparse._ActionsContainer) -> None:
+    """Adds the flags that `source_from_args` reads, and `--cache-dir`."""
+    parser.add_argument(
+        "--column",
+        metavar="NAME",
+        help="the column of token ids, or of lengths (default: found by its usual names)",
+    )
+    parser.add_argument(
+        "--split", metavar="NAME", help="the split to read; also PATH@NAME (default: train)"
+    )
+    parser.add_argument(
+        "--cache-dir",
+        metavar="DIR",
+        help="where indexes and converted files are kept "
+        "(default: $DYNCP_CACHE_DIR, else ~/.cache/dyncp)",
+    )
+    parser.add_argument(
+        "--sft-mock-dataset-config-json",
+        metavar="JSON",
+        help="mock data in place of a dataset: a JSON config, inline or in a file",
+    )
+
+
+def source_from_args(path: str | None, args: argparse.Namespace) -> DataSource:
+    """The source for `path`, which may end in @SPLIT. None stands for the mock data flag."""
+    mock = args.sft_mock_dataset_config_json
+    if path is None:
+        if mock is None:
+            raise InputError("no data: name a dataset, or pass --sft-mock-dataset-config-json")
+        return DataSource(column=args.column, mock=canonical_config(mock))
+    if mock is not None:
+        raise InputError(f"both {path} and --sft-mock-dataset-config-json were given; pass one")
+    path, split = split_suffix(path)
+    return DataSource(path=path, column=args.column, split=split or args.split)
+
+
+def split_suffix(path: str) -> tuple[str, str | None]:
+    """Takes @SPLIT off a path, unless a file really has that name."""
+    match = re.fullmatch(r"(.+)@([\w-]+)", path)
+    if match is None or Path(path).exists() or Path(f"{path}.idx").exists():
+        return path, None
+    return match[1], match[2]
+
+
+def check_same_data(expected: DatasetRef, found: DatasetRef) -> None:
+    """Raises InputError, naming the first file that differs, unless both hold the same data."""
+    if expected.fingerprint == found.fingerprint:
+        return
+    cause = file_difference(expected.files, found.files)
+    if cause is None and (expected.source.mock or found.source.mock):
+        cause = f"the job started with {expected.source.mock or expected.source.path}"
+    if cause is None:
+        was, now = (ref.source.column or "the default" for ref in (expected, found))
+        cause = f"the column was {was} and is now {now}"
+    raise other_data(found.source, cause)
+
+
+def other_data(source: DataSource, cause: str) -> InputError:
+    """The refusal of data that is not what a job started with."""
+    return InputError(
+        f"{source.mock or source.path} is not the data that this job started with: {cause}. "
+        "Restore the original data, or start a new job"
+    )
+
+
+def file_difference(
+    expected: tuple[tuple[str, str], ...], found: tuple[tuple[str, str], ...]
+) -> str | None:
+    """Says how two file lists differ in content or order. Names alone do not count."""
+    if [digest for _, digest in expected] == [digest for _, digest in found]:
+        return None
+    before, now = dict(expected), dict(found)
+    for name, digest in found:
+        if before.get(name, digest) != digest:
+            return f"{name} has changed"
+    old_digests, new_digests = set(before.values()), set(now.values())
+    missing = [name for name, digest in expected if digest not in new_digests]
+    added = [name for name, digest in found if digest not in old_digests]
+    if not missing and not added and len(expected) != len(found):  # copies of one content
+        missing = [name for name in before if name not in now]
+        added = [name for name in now if name not in before]
+    if missing and added:
+        return f"{added[0]} differs from {missing[0]}"
+    if missing:
+        return f"{missing[0]} is missing"
+    if added:
+        return f"{added[0]} is new"
+    moved = (name for (name, new), (_, old) in zip(found, expected, strict=False) if new != old)
+    return f"{next(moved, 'a file')} has another place in the order of files"
