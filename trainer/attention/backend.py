@@ -21,8 +21,8 @@ class Backend(Protocol):
     def reason(self) -> str:
         """Why this backend was chosen."""
 
-    def _prepare(self, layout: PackLayout) -> None:
-        """Make the index tensors that `_attend` will read, so that no layer has to."""
+    def _prepare(self, layout: PackLayout) -> object:
+        """Make what `_attend` will read from `layout._prepared`, so that no layer has to."""
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, layout: PackLayout, scale: float) -> Tensor:
         """`attention` on checked, contiguous tensors of one dtype."""

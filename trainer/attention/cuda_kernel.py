@@ -13,6 +13,8 @@ from scheduler_service.errors import InputError
 from trainer.attention.blocks import Block
 from trainer.attention.kernel import Gradients, Kernel
 
+_FORWARD = torch.ops.aten._flash_attention_forward.default
+_BACKWARD = torch.ops.aten._flash_attention_backward.default
 _MAX_HEAD_DIM = 256
 
 
@@ -38,7 +40,7 @@ class CudaKernel(Kernel):
             )
 
     def _forward(self, tensors: list[Tensor], block: Block, scale: float) -> tuple[Tensor, Tensor]:
-        out, lse, *_ = torch.ops.aten._flash_attention_forward(
+        out, lse, *_ = _FORWARD(
             *tensors,
             *_boundaries(block),
             dropout_p=0.0,
@@ -52,7 +54,7 @@ class CudaKernel(Kernel):
         self, tensors: list[Tensor], lse: Tensor, block: Block, scale: float
     ) -> Gradients:
         rng_state, unused = _no_dropout_state(lse.device)
-        dq, dk, dv = torch.ops.aten._flash_attention_backward(
+        dq, dk, dv = _BACKWARD(
             *tensors,
             lse.T.contiguous(),  # read through a raw pointer as [H, T], whatever its strides
             *_boundaries(block),

@@ -1,5 +1,7 @@
 """The call that a model's layers make: check the tensors, then hand them to a backend."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,21 @@ from trainer.attention.layout import PackLayout
 from trainer.attention.ring import RingBackend
 
 _DEFAULT_BACKEND = RingBackend()
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    """The heads of one attention layer."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+
+    def __post_init__(self) -> None:
+        if min(vars(self).values()) < 1 or self.heads % self.kv_heads:
+            sizes = ", ".join(f"{name}={size}" for name, size in vars(self).items())
+            raise InputError(f"{sizes}: all must be positive, and kv_heads must divide heads")
 
 
 def attention(
@@ -26,22 +43,14 @@ def attention(
         `[layout.local_tokens, heads, value_dim]`. Rows of padding are finite but meaningless, and
         must have no weight in the loss.
     """
-    if torch.is_autocast_enabled(q.device.type):
-        dtype = torch.get_autocast_dtype(q.device.type)
+    device_type = q.device.type
+    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
         q, k, v = (t if t.dtype == torch.float64 else t.to(dtype) for t in (q, k, v))
     _check(q, k, v, layout)
     backend = layout.backend or _DEFAULT_BACKEND
     scale = q.size(-1) ** -0.5 if scale is None else float(scale)
     return backend._attend(q.contiguous(), k.contiguous(), v.contiguous(), layout, scale)
-
-
-def check_heads(heads: int, kv_heads: int, head_dim: int, value_dim: int) -> None:
-    """Raise `InputError` unless these describe grouped-query attention."""
-    if min(heads, kv_heads, head_dim, value_dim) < 1 or heads % kv_heads:
-        raise InputError(
-            f"cannot attend with {heads} query heads of size {head_dim} and {kv_heads} value heads "
-            f"of size {value_dim}; all must be positive, and value heads must divide query heads"
-        )
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, layout: PackLayout) -> None:
@@ -57,7 +66,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, layout: PackLayout) -> None:
             f"this rank's shard as [{rows}, heads, head_dim], [{rows}, kv_heads, head_dim] and "
             f"[{rows}, kv_heads, value_dim]"
         )
-    check_heads(q.size(1), k.size(1), q.size(2), v.size(2))
+    HeadShape(q.size(1), k.size(1), q.size(2), v.size(2))
     if not q.dtype == k.dtype == v.dtype:
         raise InputError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; use one dtype")
     if not q.device == k.device == v.device == layout.device:

@@ -1,9 +1,7 @@
 """Where a pack's documents begin and end, and which of their tokens each rank holds."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +10,7 @@ from numpy.typing import NDArray
 from scheduler_service.errors import InputError
 from trainer.attention.backend import Backend
 from trainer.attention.blocks import concatenated_ranges, ring_blocks, running_sum, upload
-
-if TYPE_CHECKING:
-    from trainer.groups import CpGroup
+from trainer.groups import CpGroup
 
 Lengths = Sequence[int] | NDArray[np.integer]
 
@@ -74,8 +70,7 @@ class PackLayout:
         # No kernel may see an empty document: the CPU one divides by its length.
         local_lengths = padded[padded > 0] // group.size
         self._blocks = ring_blocks(local_lengths, group.size, group.index, self.device)
-        if backend is not None:
-            backend._prepare(self)
+        self._prepared: Any = None if backend is None else backend._prepare(self)
 
 
 def _as_counts(name: str, values: Lengths) -> NDArray[np.int64]:

@@ -133,5 +133,5 @@ class RingBackend:
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, layout: PackLayout, scale: float) -> Tensor:
         kernel = kernel_for(q.device, q.dtype, q.size(-1), v.size(-1))
-        out: Tensor = _Ring.apply(q, k, v, layout, kernel, scale)
+        out: Tensor = _Ring.apply(q, k, v, layout, kernel, scale)  # type: ignore[no-untyped-call]
         return out

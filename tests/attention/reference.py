@@ -1,0 +1,108 @@
+"""A random pack, and what plain SDPA makes of it one unpadded document at a time."""
+
+import itertools
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from trainer.attention import PackLayout, attention
+from trainer.groups import CpGroup
+
+ALONE = CpGroup((0,), 0, None)
+
+# A share of each result's largest value. Lower precisions are compared with float32.
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+
+
+def zigzag(padded_lengths, cp_size, cp_rank):
+    """The layout in the plainest words, independent of `shard_indices`."""
+    if cp_size == 1:
+        return list(range(sum(padded_lengths)))
+    positions = itertools.count()
+    return [
+        position
+        for length in padded_lengths
+        for offset, position in zip(range(length), positions, strict=False)
+        if offset * 2 * cp_size // length in (cp_rank, 2 * cp_size - 1 - cp_rank)
+    ]
+
+
+class Pack:
+    def __init__(
+        self,
+        lengths,
+        cp_size,
+        *,
+        padded=None,
+        heads=(4, 2),
+        widths=(16, 16),
+        dtype=torch.float64,
+        device="cpu",
+        scale=None,
+        seed=0,
+    ):
+        multiple = 2 * cp_size if cp_size > 1 else 1
+        self.lengths, self.dtype, self.device, self.scale = lengths, dtype, device, scale
+        self.padded = padded or [max(-(-n // multiple), 1) * multiple for n in lengths]
+        documents = zip(lengths, self.padded, strict=True)
+        self.is_real = torch.cat([torch.arange(p) < n for n, p in documents]).to(device)
+        generator = torch.Generator().manual_seed(seed)
+        shapes = [(heads[h], widths[w]) for h, w in [(0, 0), (1, 0), (1, 1), (0, 1)]]
+        *self.qkv, dout = (
+            torch.randn(sum(self.padded), *shape, generator=generator).to(device, dtype)
+            for shape in shapes
+        )
+        self.dout = dout * self.is_real.view(-1, 1, 1)  # padding has no weight in the loss
+
+    def expected(self):
+        """out, dq, dk and dv for the whole pack, zero at the padding."""
+        dtype = torch.promote_types(self.dtype, torch.float32)
+        qkv = [t.to(dtype, copy=True).requires_grad_() for t in self.qkv]
+        out = torch.zeros_like(self.dout, dtype=dtype)
+        if not any(self.lengths):
+            return [out, *map(torch.zeros_like, qkv)]
+        for start, length in zip(itertools.accumulate([0, *self.padded]), self.lengths):  # noqa: B905
+            if length:
+                rows = slice(start, start + length)
+                q, k, v = (t[rows].transpose(0, 1) for t in qkv)
+                k, v = (t.repeat_interleave(len(q) // len(t), 0) for t in (k, v))
+                result = scaled_dot_product_attention(q, k, v, is_causal=True, scale=self.scale)
+                out[rows] = result.transpose(0, 1)
+        return [out.detach(), *torch.autograd.grad(out, qkv, self.dout.to(dtype))]
+
+    def rows(self, group):
+        return torch.tensor(zigzag(self.padded, group.size, group.index), device=self.device)
+
+    def layout(self, group, backend=None):
+        return PackLayout(self.lengths, self.padded, group, self.device, backend)
+
+    def forward(self, group, backend=None, attend=attention):
+        """Run this rank's shard, and return a function that runs backward and gives the results."""
+        rows = self.rows(group)
+        qkv = [t[rows].requires_grad_() for t in self.qkv]
+        out = attend(*qkv, self.layout(group, backend), scale=self.scale)
+
+        def backward():
+            out.backward(self.dout[rows])
+            return [out.detach(), *(t.grad for t in qkv)]
+
+        return backward
+
+    def run(self, group, backend=None, attend=attention):
+        return self.forward(group, backend, attend)()
+
+    def check(self, group, results, expected=None):
+        rows = self.rows(group)
+        expected = expected or self.expected()
+        for name, found, whole in zip(("out", "dq", "dk", "dv"), results, expected, strict=True):
+            assert found.dtype == self.dtype, name
+            assert found.isfinite().all(), name
+            if name == "out":
+                found = found * self.is_real[rows].view(-1, 1, 1)
+            bound = TOLERANCE[self.dtype] * max(float(whole.abs().max()), 1.0)
+            torch.testing.assert_close(
+                found.to(whole.dtype), whole[rows], rtol=0, atol=bound, msg=f"{name}: {{}}".format
+            )
+
+    def verify(self, group, backend=None, attend=attention):
+        self.check(group, self.run(group, backend, attend))
