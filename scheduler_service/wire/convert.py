@@ -1,0 +1,187 @@
+"""Between our types and their messages, which name their fields alike.
+
+The `read_` functions validate, and raise InputError.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, fields
+from typing import Any, TypeVar
+
+import numpy as np
+from google.protobuf.message import Message
+
+from scheduler_service.data import BatchSpec, DatasetRef, DataSource, Samples
+from scheduler_service.errors import InputError
+from scheduler_service.job import JobInfo, JobSpec, Member, MicrobatchTiming, Progress
+from scheduler_service.planning import PLANNER_VERSION, CostModel, Microbatch, Plan, Topology
+from scheduler_service.slices import Assignment, PlanSlice, PlanSummary
+from scheduler_service.wire import limits
+from scheduler_service.wire.limits import check_limit
+from scheduler_service.wire.text import plain
+from scheduler_service.wire.v1 import scheduler_pb2 as pb
+
+M = TypeVar("M", bound=Message)
+T = TypeVar("T")
+
+_SAMPLE_COLUMNS = ("datasets", "rows", "starts", "lengths")
+
+
+def write(kind: type[M], value: Any) -> M:
+    """The message for a dataclass of numbers, strings, tuples and further such dataclasses."""
+    try:
+        return kind(**asdict(value))
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"cannot send {value}: {error}") from None
+
+
+def _read(kind: type[T], message: Message, **converted: Any) -> T:
+    """The dataclass for a message. An absent optional field keeps the dataclass's default."""
+    values = dict(converted)
+    described = message.DESCRIPTOR.fields_by_name
+    for field in fields(kind):  # type: ignore[arg-type]
+        name = field.name
+        if name not in values and (not described[name].has_presence or message.HasField(name)):
+            values[name] = getattr(message, name)
+    return kind(**values)
+
+
+def _refuse_unknown_fields(message: Message) -> None:
+    size = message.ByteSize()
+    message.DiscardUnknownFields()
+    if len(message.SerializeToString()) != size:
+        raise InputError(
+            "the request has settings that this service does not know; upgrade the service"
+        )
+
+
+def read_topology(message: pb.Topology) -> Topology:
+    _refuse_unknown_fields(message)
+    check_limit("the number of ranks", message.ranks, limits.MAX_RANKS)
+    return _read(Topology, message, allowed_cp_sizes=tuple(message.allowed_cp_sizes) or None)
+
+
+def read_cost(holder: pb.JobSpec | pb.PlanLengthsRequest) -> CostModel:
+    if not holder.HasField("cost"):
+        raise InputError("the request has no cost; give at least per_token and per_token_squared")
+    _refuse_unknown_fields(holder.cost)
+    return _read(CostModel, holder.cost)
+
+
+def read_spec(message: pb.JobSpec) -> JobSpec:
+    _refuse_unknown_fields(message)
+    check_limit("the global batch size", message.batch.global_batch_size, limits.MAX_BATCH_SAMPLES)
+    blend = max(len(message.datasets), len(message.weights))
+    check_limit("the number of datasets", blend, limits.MAX_BLEND_DATASETS)
+    return _read(
+        JobSpec,
+        message,
+        batch=_read(BatchSpec, message.batch),
+        topology=read_topology(message.topology),
+        cost=read_cost(message),
+    )
+
+
+def read_member(message: pb.Member, ranks: int) -> Member:
+    """Its names come out as plain text."""
+    world_size = message.world_size or ranks
+    check_limit("the world size", world_size, limits.MAX_WORLD_SIZE)
+    check_limit("the length of the run id", len(message.run_id), limits.MAX_NAME_CHARACTERS)
+    check_limit("the length of the host name", len(message.host), limits.MAX_NAME_CHARACTERS)
+    if message.rank >= ranks:
+        raise InputError(f"rank is {message.rank}; the job's ranks are 0 to {ranks - 1}")
+    if message.world_rank >= world_size:
+        raise InputError(f"world_rank is {message.world_rank}; give 0 to {world_size - 1}")
+    run_id, host = plain(message.run_id), plain(message.host)
+    return _read(Member, message, run_id=run_id, host=host, world_size=world_size)
+
+
+def read_progress(message: pb.Progress) -> Progress:
+    check_limit("the iteration", message.iteration, limits.MAX_ITERATION)
+    for part in (message, *message.microbatches):
+        for field, value in part.ListFields():
+            if isinstance(value, float) and not (math.isfinite(value) and value >= 0):
+                raise InputError(
+                    f"{field.name} is {value} in the report of iteration {message.iteration}; "
+                    "give a finite number of at least 0"
+                )
+    timings = tuple(_read(MicrobatchTiming, timing) for timing in message.microbatches)
+    return _read(Progress, message, microbatches=timings)
+
+
+def write_info(info: JobInfo) -> pb.JobInfo:
+    values = asdict(info)
+    for ref in values["datasets"]:
+        ref["files"] = [pb.DataFile(name=name, digest=digest) for name, digest in ref["files"]]
+    return pb.JobInfo(**values)
+
+
+def read_info(message: pb.JobInfo) -> JobInfo:
+    datasets = tuple(
+        DatasetRef(
+            source=_read(DataSource, ref.source),
+            fingerprint=ref.fingerprint,
+            files=tuple((file.name, file.digest) for file in ref.files),
+        )
+        for ref in message.datasets
+    )
+    iterations = message.iterations if message.HasField("iterations") else None
+    cp_sizes = tuple(message.cp_sizes)
+    return _read(JobInfo, message, datasets=datasets, cp_sizes=cp_sizes, iterations=iterations)
+
+
+def write_summary(summary: PlanSummary) -> pb.PlanSummary:
+    mix = [pb.CpTokens(cp_size=size, tokens=tokens) for size, tokens in summary.tokens_by_cp_size]
+    values: dict[str, Any] = vars(summary) | {"tokens_by_cp_size": mix}
+    return pb.PlanSummary(**values)
+
+
+def write_assignment(assignment: Assignment) -> pb.Assignment:
+    columns = {name: getattr(assignment.samples, name).tolist() for name in _SAMPLE_COLUMNS}
+    values: dict[str, Any] = vars(assignment) | {"samples": pb.Samples(**columns)}
+    return pb.Assignment(**values)
+
+
+def read_slice(message: pb.PlanSlice) -> PlanSlice:
+    microbatches = tuple(
+        _read(Assignment, each, samples=_read_samples(each.samples))
+        for each in message.microbatches
+    )
+    mix = tuple((each.cp_size, each.tokens) for each in message.summary.tokens_by_cp_size)
+    summary = _read(PlanSummary, message.summary, tokens_by_cp_size=mix)
+    return _read(PlanSlice, message, microbatches=microbatches, summary=summary)
+
+
+def _read_samples(message: pb.Samples) -> Samples:
+    return Samples(*(np.fromiter(getattr(message, name), np.int64) for name in _SAMPLE_COLUMNS))
+
+
+def write_plan(plan: Plan) -> pb.Plan:
+    values = {field.name: getattr(plan, field.name) for field in fields(plan)}
+    values["microbatches"] = [pb.Microbatch(**vars(each)) for each in plan.microbatches]
+    return pb.Plan(**values, planner_version=PLANNER_VERSION)
+
+
+def read_plan(message: pb.Plan) -> Plan:
+    microbatches = tuple(
+        _read(Microbatch, each, samples=tuple(each.samples)) for each in message.microbatches
+    )
+    return _read(Plan, message, microbatches=microbatches)
+
+
+def to_json(value: Any) -> Any:
+    """A message as plain Python. Unlike in protobuf's own JSON, 64-bit integers stay numbers."""
+    if isinstance(value, Message):
+        return {
+            field.name: None
+            if field.has_presence and not value.HasField(field.name)
+            else to_json(getattr(value, field.name))
+            for field in value.DESCRIPTOR.fields
+        }
+    if isinstance(value, str):
+        return plain(value)
+    if isinstance(value, Iterable):
+        return [to_json(item) for item in value]
+    return value

@@ -1,0 +1,25 @@
+"""Bounds on what one call may ask of a service. All lie above real use."""
+
+from __future__ import annotations
+
+from scheduler_service.errors import InputError
+
+MAX_RANKS = 65_536  # places in the DP × CP domain
+MAX_WORLD_SIZE = 262_144
+MAX_STREAMS = 262_144  # open on one replica, over all jobs
+MAX_BATCH_SAMPLES = 4_194_304
+MAX_BLEND_DATASETS = 4_096
+MAX_ITERATION = 2**40
+MAX_NAME_CHARACTERS = 256
+MAX_REPORTS = 256  # in one call, and waiting in one client
+MAX_WINDOW = 64
+MAX_LOOKAHEAD = 1_024
+
+# Room for the largest batch: as lengths on the way in, and as one rank's samples on the way out.
+MAX_REQUEST_BYTES = 32 * 2**20
+MAX_RESPONSE_BYTES = 256 * 2**20
+
+
+def check_limit(what: str, value: int, limit: int) -> None:
+    if value > limit:
+        raise InputError(f"{what} is {value:,}, above the service's limit of {limit:,}; lower it")
