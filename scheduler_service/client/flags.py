@@ -1,0 +1,57 @@
+"""The flags that say how to reach a service."""
+
+from __future__ import annotations
+
+import argparse
+import math
+
+from scheduler_service.wire.credentials import TOKEN_VARIABLE
+
+DEFAULT_TIMEOUT_SECONDS = 60.0
+
+
+def seconds(text: str) -> float:
+    """An argparse type."""
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number of seconds, got {text!r}")
+
+
+def add_client_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `SchedulerClient.from_args` reads."""
+    group = parser.add_argument_group("scheduler service")
+    group.add_argument(
+        "--scheduler-addr",
+        metavar="HOST:PORT",
+        help="where `dyncp serve` listens; separate replicas by commas, the preferred one first",
+    )
+    group.add_argument(
+        "--scheduler-timeout",
+        type=seconds,
+        default=DEFAULT_TIMEOUT_SECONDS,
+        metavar="SECONDS",
+        help="how long the service may stay unreachable or silent (default %(default)g)",
+    )
+    group.add_argument(
+        "--scheduler-token-file",
+        metavar="FILE",
+        help=f"holds the bearer token (default: ${TOKEN_VARIABLE}, if set)",
+    )
+    group.add_argument(
+        "--scheduler-tls",
+        action="store_true",
+        help="use TLS, trusting public authorities; each flag below implies TLS too",
+    )
+    group.add_argument("--scheduler-tls-ca", metavar="PEM", help="trust this authority instead")
+    group.add_argument(
+        "--scheduler-tls-cert", metavar="PEM", help="our certificate, for mutual TLS"
+    )
+    group.add_argument("--scheduler-tls-key", metavar="PEM", help="its private key")
+    group.add_argument(
+        "--scheduler-tls-server-name",
+        metavar="NAME",
+        help="the name in the service's certificate, if it is not the address's host",
+    )

@@ -1,0 +1,85 @@
+"""Sends a rank's progress without ever making the rank wait."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+from collections import deque
+
+from grpc import StatusCode
+
+from scheduler_service.client.connection import CallFailed, Connection
+from scheduler_service.errors import InputError, ServiceError
+from scheduler_service.job import Progress
+from scheduler_service.wire import convert
+from scheduler_service.wire.limits import MAX_REPORTS
+from scheduler_service.wire.v1 import scheduler_pb2 as pb
+
+_log = logging.getLogger(__name__)
+_CALL_SECONDS = 10.0
+_RETRY_SECONDS = 0.5
+_NOT_RECEIVED = (StatusCode.UNAVAILABLE, StatusCode.NOT_FOUND, StatusCode.CANCELLED)
+
+
+class Reporter:
+    """Follows the plan stream's replica. Through an outage, it keeps the newest reports."""
+
+    def __init__(self, connection: Connection, member: pb.Member) -> None:
+        self._connection = connection
+        self._member = member
+        self._waiting: deque[Progress] = deque(maxlen=MAX_REPORTS)
+        self._unsent: deque[pb.Progress] = deque(maxlen=MAX_REPORTS)
+        self._wake = threading.Event()
+        self._closing = False
+        self._warned = False
+        self._thread = threading.Thread(target=self._run, name="dyncp-reports", daemon=True)
+        self._thread.start()
+
+    def report(self, progress: Progress) -> None:
+        self._waiting.append(progress)
+        self._wake.set()
+
+    def close(self, patience_seconds: float) -> None:
+        """Sends what is left, and says that the rank has gone."""
+        self._closing = True
+        self._wake.set()
+        self._thread.join(patience_seconds)
+
+    def _run(self) -> None:
+        with contextlib.suppress(CallFailed, ServiceError):
+            closing = False
+            while not closing:
+                self._wake.wait(_RETRY_SECONDS if self._unsent else None)
+                self._wake.clear()
+                closing = self._closing
+                self._encode()
+                self._send()
+            request = pb.CloseJobRequest(member=self._member)
+            self._connection.link().call("CloseJob", request, _CALL_SECONDS)
+
+    def _encode(self) -> None:
+        while self._waiting:
+            try:
+                message = convert.write(pb.Progress, self._waiting.popleft())
+                convert.read_progress(message)  # or one bad report would sink those beside it
+                self._unsent.append(message)
+            except InputError as error:
+                self._warn(str(error))
+
+    def _send(self) -> None:
+        if not self._unsent:
+            return
+        request = pb.ReportProgressRequest(member=self._member, progress=self._unsent)
+        try:
+            self._connection.link().call("ReportProgress", request, _CALL_SECONDS)
+        except CallFailed as failure:
+            if failure.code in _NOT_RECEIVED:
+                return
+            self._warn(failure.explanation())
+        self._unsent.clear()
+
+    def _warn(self, cause: str) -> None:
+        if not self._warned:
+            _log.warning("a progress report was left out of the service's stats: %s", cause)
+        self._warned = True

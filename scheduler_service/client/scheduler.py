@@ -1,0 +1,165 @@
+"""The client's front door."""
+
+from __future__ import annotations
+
+import argparse
+import operator
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self
+
+import grpc
+import numpy as np
+from numpy.typing import NDArray
+
+from scheduler_service.client.connection import CallFailed, Connection, Link, Target, final_error
+from scheduler_service.client.flags import DEFAULT_TIMEOUT_SECONDS
+from scheduler_service.client.remote_job import RemoteJob
+from scheduler_service.errors import InputError
+from scheduler_service.job import Job, JobSpec, Member
+from scheduler_service.planning import PLANNER_VERSION, CostModel, Plan, Topology
+from scheduler_service.wire import convert
+from scheduler_service.wire.address import Address
+from scheduler_service.wire.credentials import (
+    check_token,
+    read_authority,
+    read_identity,
+    read_token,
+)
+from scheduler_service.wire.limits import MAX_BATCH_SAMPLES, check_limit
+from scheduler_service.wire.v1 import scheduler_pb2 as pb
+
+_MAX_TIMEOUT_SECONDS = 1_000_000
+
+
+class SchedulerClient:
+    """Talks to the replicas of one service. Thread-safe, and a context manager.
+
+    Faults raise InputError or ServiceError. Nothing is dialled until the first call.
+
+    Args:
+        addresses: HOST:PORT of each replica, as a list or joined by commas, the preferred first.
+        timeout_seconds: How long any one wait may last, retries on all replicas included.
+        token: The bearer token; by default that in $DYNCP_TOKEN, if any.
+        tls: Use TLS, trusting public authorities. Each `tls_` argument implies TLS too.
+        tls_ca: A PEM file of the authority to trust instead.
+        tls_cert, tls_key: PEM files that identify this client, for mutual TLS.
+        tls_server_name: The name in the service's certificate, if not the address's host.
+    """
+
+    def __init__(
+        self,
+        addresses: str | Sequence[str],
+        *,
+        timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS,
+        token: str | None = None,
+        tls: bool = False,
+        tls_ca: str | Path | None = None,
+        tls_cert: str | Path | None = None,
+        tls_key: str | Path | None = None,
+        tls_server_name: str | None = None,
+    ) -> None:
+        if not addresses:
+            raise InputError("no service address; give --scheduler-addr HOST:PORT")
+        if not 0 < timeout_seconds <= _MAX_TIMEOUT_SECONDS:
+            raise InputError(
+                f"the scheduler timeout is {timeout_seconds}; "
+                f"give more than 0 and at most {_MAX_TIMEOUT_SECONDS:,} seconds"
+            )
+        texts = addresses.split(",") if isinstance(addresses, str) else addresses
+        credentials = None
+        if tls or tls_ca or tls_cert or tls_key or tls_server_name:
+            identity = read_identity(tls_cert, tls_key) if tls_cert or tls_key else (None, None)
+            authority = read_authority(tls_ca) if tls_ca else None
+            credentials = grpc.ssl_channel_credentials(authority, *identity)
+        self._target = Target(
+            addresses=tuple(dict.fromkeys(str(Address.parse(text)) for text in texts)),
+            timeout_seconds=timeout_seconds,
+            token=read_token(None) if token is None else check_token(token, "`token`"),
+            credentials=credentials,
+            server_name=tls_server_name,
+        )
+        self._connection = Connection(self._target)
+        self._jobs: set[RemoteJob] = set()
+
+    @classmethod
+    def from_args(cls, args: argparse.Namespace) -> Self:
+        """From the flags of `add_client_arguments`."""
+        return cls(
+            args.scheduler_addr,
+            timeout_seconds=args.scheduler_timeout,
+            token=read_token(args.scheduler_token_file),
+            tls=args.scheduler_tls,
+            tls_ca=args.scheduler_tls_ca,
+            tls_cert=args.scheduler_tls_cert,
+            tls_key=args.scheduler_tls_key,
+            tls_server_name=args.scheduler_tls_server_name,
+        )
+
+    def open_job(self, spec: JobSpec, member: Member) -> Job:
+        """Joins the run `member.run_id`, waiting for the service if it has yet to start."""
+        job = RemoteJob(self._target, spec, member)
+        self._jobs -= {each for each in list(self._jobs) if each.closed}
+        self._jobs.add(job)
+        return job
+
+    def plan_lengths(
+        self, lengths: Sequence[int] | NDArray[np.integer], topology: Topology, cost: CostModel
+    ) -> Plan:
+        """Exactly what `plan_batch` returns, so a replica with another planner is passed over."""
+        check_limit("the number of samples", len(lengths), MAX_BATCH_SAMPLES)
+        request = pb.PlanLengthsRequest(
+            topology=convert.write(pb.Topology, topology),
+            cost=convert.write(pb.CostModel, cost),
+            planner_version=PLANNER_VERSION,
+        )
+        try:
+            request.lengths.extend(map(operator.index, lengths))
+        except (TypeError, ValueError, OverflowError) as error:
+            raise InputError(f"lengths must be whole numbers of at least 1: {error}") from None
+        return convert.read_plan(self._connection.call("PlanLengths", request))
+
+    def stats(self) -> dict[str, Any]:
+        """What `dyncp stats --json` prints: `{"replicas": [...]}`, in the addresses' order.
+
+        Each replica is asked once. Its entry has `address`, `error` and, if that is None, the
+        fields of the proto's ServiceStats. Raises only if no replica answers.
+        """
+        addresses = self._target.addresses
+        with ThreadPoolExecutor(len(addresses)) as pool:
+            answers = dict(zip(addresses, pool.map(self._ask_for_stats, addresses), strict=True))
+        failures = {key: each for key, each in answers.items() if isinstance(each, CallFailed)}
+        if len(failures) == len(answers):
+            raise final_error(failures)
+        replicas = [
+            {"address": address, "error": answer.explanation()}
+            if isinstance(answer, CallFailed)
+            else {"address": address, "error": None, **convert.to_json(answer)}
+            for address, answer in answers.items()
+        ]
+        return {"replicas": replicas}
+
+    def close(self) -> None:
+        """Closes its jobs too."""
+        for job in list(self._jobs):
+            job.close()
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _ask_for_stats(self, address: str) -> pb.ServiceStats | CallFailed:
+        link = Link(self._target, address)
+        try:
+            stats: pb.ServiceStats = link.call(
+                "GetStats", pb.GetStatsRequest(), self._target.timeout_seconds
+            )
+            return stats
+        except CallFailed as failure:
+            return failure
+        finally:
+            link.close()

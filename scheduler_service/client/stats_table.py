@@ -1,0 +1,162 @@
+"""The stats as one screen. All text goes through `Text`, so a name is never read as markup."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+_Json = dict[str, Any]
+
+_LISTED_RANKS = 8
+_STYLES = {  # in the order in which jobs are shown
+    "failed": "bold red",
+    "stalled": "bold red",
+    "paused": "yellow",
+    "abandoned": "yellow",
+    "running": "green",
+    "idle": "dim",
+    "finished": "dim",
+}
+_MAX_DETAILED_JOBS = 3  # beyond this, only jobs in trouble get more than their row
+
+
+def render(stats: _Json, *, all_ranks: bool = False) -> RenderableType:
+    """`stats` is what `SchedulerClient.stats` returns."""
+    return Group(*(part for replica in stats["replicas"] for part in _replica(replica, all_ranks)))
+
+
+def _replica(replica: _Json, all_ranks: bool) -> Iterator[RenderableType]:
+    address = (replica["address"], "bold")
+    if replica["error"]:
+        yield Text.assemble(address, (f"  no answer: {replica['error']}", "red"))
+        return
+    datasets = ", ".join(f"{each['name']} ({each['rows']:,} rows)" for each in replica["datasets"])
+    yield Text.assemble(
+        address,
+        f"  {replica['state']} {datasets}".rstrip(),
+        f"; dyncp {replica['version']}, up {_duration(replica['uptime_seconds'])}",
+    )
+    urgency = {state: place for place, state in enumerate(_STYLES)}
+    jobs = sorted(replica["jobs"], key=lambda job: urgency.get(job["state"], 0))
+    if not jobs:
+        yield Text("no jobs")
+        return
+    yield _overview(jobs)
+    for job in jobs:
+        in_trouble = urgency.get(job["state"], 0) < urgency["running"]
+        if in_trouble or all_ranks or len(jobs) <= _MAX_DETAILED_JOBS:
+            yield Text()
+            reason = f": {job['reason']}" if job["reason"] else ""
+            state = (job["state"] + reason, _STYLES.get(job["state"], ""))
+            yield Text.assemble((job["run_id"], "bold"), " ", state)
+            yield Padding(_details(job), (0, 0, 0, 2), expand=False)
+            if job["ranks"] and (in_trouble or all_ranks):
+                yield Padding(_ranks(job, all_ranks), (0, 0, 0, 2), expand=False)
+
+
+def _table(left: Sequence[str], right: Sequence[str]) -> Table:
+    table = Table(box=None, pad_edge=False, collapse_padding=True, padding=(0, 2))
+    for name in left:
+        table.add_column(name, overflow="fold")
+    for name in right:
+        table.add_column(name, justify="right", no_wrap=True)
+    return table
+
+
+def _overview(jobs: Sequence[_Json]) -> Table:
+    table = _table(["job", "state"], ["ranks", "queue", "planned", "completed", "tokens/s"])
+    for job in jobs:
+        speed = job["tokens_per_second"]
+        present = job["world_size"] - len(job["missing_ranks"])
+        table.add_row(
+            Text(job["run_id"]),
+            Text(job["state"], _STYLES.get(job["state"], "")),
+            f"{present}/{job['world_size']}",
+            f"{job['queue_depth']}/{job['queue_capacity']}",
+            f"{job['planned_iterations']:,}",
+            f"{job['completed_iterations']:,}",
+            "-" if speed is None else f"{speed:,.0f}",
+        )
+    return table
+
+
+def _details(job: _Json) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="dim", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, parts in _facts(job).items():
+        if parts:
+            grid.add_row(label, Text(", ".join(parts)))
+    return grid
+
+
+def _facts(job: _Json) -> dict[str, list[str]]:
+    totals = job["totals"]
+    step = [
+        f"{_duration(job[f'{kind}_step_seconds'])} {kind}"
+        for kind in ("measured", "predicted")
+        if job[f"{kind}_step_seconds"] is not None
+    ]
+    if job["bound_ratio"] is not None:
+        step.append(f"{job['bound_ratio']:.2f} × the bound")
+    planning = [f"{name} {_duration(n)}" for name, n in (job["planning_seconds"] or {}).items()]
+    tokens, mix = [], []
+    if total := totals["tokens"]:
+        padding = totals["padding_tokens"] / (total + totals["padding_tokens"])
+        tokens = [
+            f"{total:,} taken up",
+            f"{padding:.1%} padding",
+            f"{totals['truncated_tokens']:,} cut",
+            f"{totals['dropped_tokens']:,} dropped",
+        ]
+        mix = [f"cp{n['cp_size']} {n['tokens'] / total:.0%}" for n in totals["tokens_by_cp_size"]]
+    return {
+        "step": step,
+        "planning": planning,
+        "waited": [f"{_duration(job['wait_seconds'])} for plans and rows, on the worst rank"],
+        "tokens": tokens,
+        "CP mix": mix,
+        "slowest": _names(job, job["slowest_ranks"]),
+        "missing": _names(job, job["missing_ranks"]),
+    }
+
+
+def _names(job: _Json, ranks: Sequence[int]) -> list[str]:
+    hosts = {each["world_rank"]: f" ({each['host']})" for each in job["ranks"] if each["host"]}
+    names = [f"rank {rank}{hosts.get(rank, '')}" for rank in ranks[:_LISTED_RANKS]]
+    return names + [f"{len(ranks) - len(names):,} more"] * (len(ranks) > len(names))
+
+
+def _ranks(job: _Json, all_ranks: bool) -> Table:
+    ranks = job["ranks"]
+    table = _table(["rank", "host", "state"], ["cursor", "completed", "step", "waited", "silent"])
+    if not all_ranks and len(ranks) > _LISTED_RANKS:
+        table.caption = f"the {_LISTED_RANKS} worst of {len(ranks):,}; --ranks lists all"
+        ranks = sorted(
+            ranks, key=lambda r: (r["state"] != "lost", r["completed_iterations"], r["cursor"])
+        )[:_LISTED_RANKS]
+    for rank in ranks:
+        table.add_row(
+            str(rank["world_rank"]),
+            Text(rank["host"]),
+            Text(rank["state"], "red" if rank["state"] == "lost" else ""),
+            f"{rank['cursor']:,}",
+            f"{rank['completed_iterations']:,}",
+            *(
+                _duration(rank[key])
+                for key in ("step_seconds", "wait_seconds", "seconds_since_seen")
+            ),
+        )
+    return table
+
+
+def _duration(seconds: float) -> str:
+    for unit, size, least in (("d", 86400, 2), ("h", 3600, 2), ("min", 60, 2), ("s", 1, 1)):
+        if seconds >= least * size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds * 1000:.1f} ms" if seconds < 0.01 else f"{seconds * 1000:.0f} ms"

@@ -1,0 +1,38 @@
+"""How a call fails."""
+
+from __future__ import annotations
+
+import logging
+
+from grpc import StatusCode
+
+from scheduler_service.errors import DyncpError, InputError
+from scheduler_service.wire.text import plain
+
+_log = logging.getLogger(__name__)
+_MAX_CHARACTERS = 1500  # gRPC replaces a status above 8 KB with an error of its own
+
+
+class Refusal(DyncpError):
+    """Ends a call with a status. The proto lists what each code tells a client to do."""
+
+    def __init__(self, code: StatusCode, message: str) -> None:
+        self.code = code
+        self.message = plain(message[:_MAX_CHARACTERS])[:_MAX_CHARACTERS]
+        super().__init__(self.message)
+
+    def copy(self) -> Refusal:
+        """For another call. An exception raised many times gathers every traceback."""
+        return Refusal(self.code, self.message)
+
+
+def as_refusal(error: Exception, task: str) -> Refusal:
+    """Logs the traceback of anything unexpected, which ends only the calls that needed `task`."""
+    if isinstance(error, Refusal):
+        return error.copy()
+    if isinstance(error, InputError):
+        return Refusal(StatusCode.INVALID_ARGUMENT, str(error))
+    _log.error("%s failed", task, exc_info=error)
+    return Refusal(
+        StatusCode.ABORTED, f"{task} failed with {error!r}; the service's log has the traceback"
+    )

@@ -1,0 +1,96 @@
+"""What a job's ranks have taken up and trained, in memory that does not grow with time."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+from scheduler_service.job import Member, Progress
+from scheduler_service.slices import PlanSummary
+
+_RECENT_ITERATIONS = 128
+
+
+@dataclass
+class RankRecord:
+    member: Member
+    streams: int = 0
+    lost: bool = False  # its last stream broke off
+    closed: bool = False
+    cursor: int = 0
+    completed: int = 0
+    step_seconds: float = 0.0
+    busy_seconds: float = 0.0  # of that step, the part not spent waiting for peers, if known
+    wait_seconds: float = 0.0
+    seen: float = field(default_factory=time.monotonic)
+
+    @property
+    def state(self) -> str:
+        if self.closed:
+            return "closed"
+        return "streaming" if self.streams else "lost" if self.lost else "idle"
+
+    @property
+    def name(self) -> str:
+        host = f" ({self.member.host})" if self.member.host else ""
+        return f"{self.member.world_rank}{host}"
+
+
+@dataclass
+class Step:
+    summary: PlanSummary
+    measured_seconds: float | None = None  # the slowest rank's
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.ranks: dict[int, RankRecord] = {}
+        self.recent: dict[int, Step] = {}
+        self.totals: Counter[str] = Counter()  # by PlanSummary's field names
+        self.tokens_by_cp_size: Counter[int] = Counter()
+        self.has_reports = False
+        self.progressed = self.heard = time.monotonic()
+        self._counted_to = 0
+
+    def join(self, member: Member) -> RankRecord:
+        record = self.ranks.setdefault(member.world_rank, RankRecord(member))
+        record.member, record.closed, record.lost = member, False, False
+        self.touch(record)
+        return record
+
+    def touch(self, record: RankRecord) -> None:
+        record.seen = self.heard = time.monotonic()
+
+    def seek(self, record: RankRecord, start: int) -> None:
+        """A stream opens. Going back, as each evaluation does, undoes what was completed."""
+        record.cursor = start
+        record.completed = min(record.completed, start)
+        self.progressed = time.monotonic()
+
+    def take(self, record: RankRecord, iteration: int, summary: PlanSummary) -> None:
+        record.cursor = iteration + 1
+        self.touch(record)
+        self.progressed = self.heard
+        step = self.recent.get(iteration)
+        if step is None or step.summary is not summary:
+            self.recent[iteration] = Step(summary, step.measured_seconds if step else None)
+            if len(self.recent) > _RECENT_ITERATIONS:
+                del self.recent[next(iter(self.recent))]
+        if iteration >= self._counted_to:
+            self._counted_to = iteration + 1
+            numbers = dict(vars(summary))
+            self.tokens_by_cp_size.update(dict(numbers.pop("tokens_by_cp_size")))
+            self.totals.update(numbers)
+
+    def report(self, record: RankRecord, progress: Progress) -> None:
+        record.completed = progress.iteration + 1
+        record.step_seconds = progress.step_seconds
+        timings = progress.microbatches
+        record.busy_seconds = sum(t.seconds for t in timings) if timings else progress.step_seconds
+        record.wait_seconds += progress.wait_seconds
+        self.has_reports = True
+        self.touch(record)
+        self.progressed = self.heard
+        if step := self.recent.get(progress.iteration):
+            step.measured_seconds = max(step.measured_seconds or 0.0, progress.step_seconds)

@@ -1,0 +1,164 @@
+"""The stats as Prometheus metrics."""
+
+from __future__ import annotations
+
+import logging
+import socket
+import socketserver
+import threading
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from typing import Any
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from scheduler_service.server.security import Security
+from scheduler_service.wire.address import Address
+from scheduler_service.wire.v1 import scheduler_pb2 as pb
+
+_log = logging.getLogger(__name__)
+
+_STATES = ("running", "stalled", "paused", "idle", "failed", "finished", "abandoned")
+_JOB_GAUGES = {
+    "queue_depth": "Plans that are ready and that no rank has taken up",
+    "queue_capacity": "Plans that the service makes ahead",
+    "completed_iterations": "Iterations that every rank has trained",
+    "seconds_since_progress": "Time since a rank took up a plan or reported a step",
+    "world_size": "Processes in the launch",
+    "revision": "Revision of the cost constants",
+}
+_RECENT_GAUGES = {
+    "tokens_per_second": "Tokens trained per second of recent steps",
+    "measured_step_seconds": "Mean measured time of recent steps",
+    "predicted_step_seconds": "Mean predicted time of the same steps",
+    "bound_ratio": "Predicted step time over its lower bound",
+}
+_JOB_COUNTERS = {
+    "planned_iterations": "Plans made",
+    "wait_seconds": "The most that any rank has waited for plans and rows",
+}
+_TOTALS = {
+    "samples": "Samples taken up",
+    "padding_tokens": "Padding in the plans taken up",
+    "truncated_tokens": "Tokens cut from overlong rows",
+    "dropped_tokens": "Tokens in dropped rows",
+    "dropped_rows": "Overlong rows dropped",
+    "split_rows": "Overlong rows split",
+}
+
+
+class _Snapshot:
+    """A Prometheus collector over one answer of GetStats."""
+
+    def __init__(self, stats: pb.ServiceStats) -> None:
+        self._stats = stats
+        self._families: dict[str, Metric] = {}
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._stats
+        self._gauge("serving", "0 while indexing or draining", stats.state == "serving")
+        self._gauge("jobs", "Jobs held", len(stats.jobs))
+        self._gauge("planner_version", "Version of the planner", stats.planner_version)
+        self._counter("planned_batches", "Submitted batches planned", stats.planned_batches)
+        for job in stats.jobs:
+            self._add_job(job)
+            self._add_ranks(job)
+        yield from self._families.values()
+
+    def _add_job(self, job: pb.JobStats) -> None:
+        run = job.run_id
+        for state in _STATES:
+            self._gauge("job_state", "1 for its state", job.state == state, run_id=run, state=state)
+        for name, meaning in _JOB_GAUGES.items():
+            self._gauge(f"job_{name}", meaning, getattr(job, name), run_id=run)
+        for name, meaning in _RECENT_GAUGES.items():
+            if job.HasField(name):
+                self._gauge(f"job_{name}", meaning, getattr(job, name), run_id=run)
+        for name, meaning in _JOB_COUNTERS.items():
+            self._counter(f"job_{name}", meaning, getattr(job, name), run_id=run)
+        for name, meaning in _TOTALS.items():
+            self._counter(f"job_{name}", meaning, getattr(job.totals, name), run_id=run)
+        for mix in job.totals.tokens_by_cp_size:
+            size = str(mix.cp_size)
+            self._counter("job_tokens", "Tokens taken up", mix.tokens, run_id=run, cp_size=size)
+        if job.HasField("planning_seconds"):
+            times, meaning = job.planning_seconds, "Time to make a recent plan"
+            for share, seconds in (("0.5", times.p50), ("0.9", times.p90), ("0.99", times.p99)):
+                self._gauge("job_planning_seconds", meaning, seconds, run_id=run, quantile=share)
+        missing = len(job.missing_ranks)
+        self._gauge("job_missing_ranks", "Ranks never seen here, or lost", missing, run_id=run)
+
+    def _add_ranks(self, job: pb.JobStats) -> None:
+        hosts = {rank.world_rank: rank.host for rank in job.ranks}
+
+        def labels(rank: int) -> dict[str, str]:
+            return {"run_id": job.run_id, "world_rank": str(rank), "host": hosts.get(rank, "")}
+
+        for each in job.ranks:
+            meaning = "The next iteration that the rank will take up"
+            self._gauge("rank_cursor", meaning, each.cursor, **labels(each.world_rank))
+        for rank in job.missing_ranks:
+            self._gauge("rank_missing", "Present for a missing rank", 1, **labels(rank))
+        for rank in job.slowest_ranks:
+            self._gauge("rank_slowest", "Present for the slowest ranks", 1, **labels(rank))
+
+    def _gauge(self, name: str, meaning: str, value: float, /, **labels: str) -> None:
+        self._add(GaugeMetricFamily, name, meaning, value, labels)
+
+    def _counter(self, name: str, meaning: str, value: float, /, **labels: str) -> None:
+        self._add(CounterMetricFamily, name, meaning, value, labels)
+
+    def _add(
+        self, kind: Any, name: str, meaning: str, value: float, labels: dict[str, str]
+    ) -> None:
+        if name not in self._families:
+            self._families[name] = kind(f"dyncp_{name}", meaning, labels=list(labels))
+        family: Any = self._families[name]
+        family.add_metric(list(labels.values()), float(value))
+
+
+class MetricsServer(socketserver.ThreadingTCPServer):
+    """Serves /metrics behind the same TLS and token as the gRPC calls."""
+
+    daemon_threads = True
+    allow_reuse_address = True
+
+    def __init__(
+        self, address: Address, security: Security, read_stats: Callable[[], pb.ServiceStats]
+    ) -> None:
+        self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        self.security = security
+        self.read_stats = read_stats
+        super().__init__((address.host, address.port), _Handler)
+        if context := security.ssl_context():
+            # The handshake is left to each request's thread, where a slow peer delays no other.
+            self.socket = context.wrap_socket(self.socket, True, do_handshake_on_connect=False)
+        threading.Thread(target=self.serve_forever, name="dyncp-metrics", daemon=True).start()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        _log.debug("a metrics request from %s failed", client_address, exc_info=True)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: MetricsServer
+    timeout = 10
+
+    def do_GET(self) -> None:
+        if not self.server.security.admits(self.headers.get("Authorization", "")):
+            self.send_error(HTTPStatus.UNAUTHORIZED, "The bearer token is missing or wrong")
+        elif self.path.partition("?")[0] != "/metrics":
+            self.send_error(HTTPStatus.NOT_FOUND, "Ask for /metrics")
+        else:
+            registry = CollectorRegistry()
+            registry.register(_Snapshot(self.server.read_stats()))
+            body = generate_latest(registry)
+            self.send_response(HTTPStatus.OK)
+            self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Scrapes are routine."""
