@@ -71,8 +71,8 @@ class FileDataset(Dataset):
         used = [shard.summary for shard in shards if shard.summary.rows]
         self.has_tokens = all(summary.columns.tokens is not None for summary in used)
         self.format = ", ".join(dict.fromkeys(summary.format for summary in used))
-        first = used[0].columns
-        self.columns = (first.lengths or first.tokens or "", *first.companions)
+        names = (name for summary in used for name in summary.columns.read)
+        self.columns = tuple(dict.fromkeys(names))
 
     @functools.cached_property
     def lengths(self) -> NDArray[np.int32]:

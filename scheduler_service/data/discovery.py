@@ -12,7 +12,7 @@ from pathlib import Path
 
 from scheduler_service.errors import InputError
 
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".lz4": "lz4"}
+_COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".lz4")
 _FORMATS = {
     **dict.fromkeys((".arrow", ".arrows", ".ipc", ".feather", ".stream", ".arrow_file"), "arrow"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
@@ -54,7 +54,7 @@ def absolute(path: str) -> str:
 
 def format_by_name(path: Path) -> str | None:
     """The format that a file's suffix claims, looking through a compression suffix."""
-    plain = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
+    plain = path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
     return _FORMATS.get(plain.suffix.lower())
 
 

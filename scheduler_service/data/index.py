@@ -52,6 +52,11 @@ class Columns:
     lengths: str | None = None
     companions: tuple[str, ...] = ()  # masks, and boundaries of packed documents
 
+    @property
+    def read(self) -> tuple[str, ...]:
+        """The columns whose values are used, the main one first."""
+        return self.lengths or self.tokens or "", *self.companions
+
 
 @dataclass(frozen=True)
 class Chunk:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from scheduler_service.data.dataset import Dataset
 from scheduler_service.data.index import MAX_LENGTH
+from scheduler_service.data.length_counts import longest_row
 from scheduler_service.errors import InputError
 
 Overlong = Literal["error", "truncate", "split", "drop"]
@@ -26,7 +27,7 @@ class EpochSamples:
     def __init__(self, dataset: Dataset, seq_length: int | None, overlong: Overlong) -> None:
         self._dataset, self._lengths = dataset, dataset.lengths
         self._limit = min(seq_length or MAX_LENGTH, MAX_LENGTH)
-        self._longest_row = int(self._lengths.argmax())
+        self._longest_row = longest_row(self._lengths)
         self._policy = overlong if self._lengths[self._longest_row] > self._limit else None
         self.count = len(self._lengths)
         if self._policy == "error":
@@ -50,8 +51,7 @@ class EpochSamples:
         self._first_samples += self._long_rows
 
     def _prepare_drop(self) -> None:
-        fits = self._lengths <= self._limit
-        dropped = np.flatnonzero(~fits)
+        dropped = np.flatnonzero(self._lengths > self._limit)
         self.count -= len(dropped)
         if self.count == 0:
             raise InputError(
@@ -59,8 +59,7 @@ class EpochSamples:
                 f"{self._dataset.locate(int(self._lengths.argmin()))}, has {self._lengths.min()} "
                 f"tokens and --seq-length is {self._limit}; raise it, or truncate or split"
             )
-        longest = self._lengths.max(where=fits, initial=0)
-        self._longest_row = int((self._lengths == longest).argmax())
+        self._longest_row = longest_row(self._lengths, self._limit)
         self._dropped_tokens = np.zeros(len(dropped) + 1, np.int64)
         np.cumsum(self._lengths[dropped], out=self._dropped_tokens[1:])
         dropped -= np.arange(len(dropped))

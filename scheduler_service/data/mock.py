@@ -22,7 +22,7 @@ def draw_lengths(config: Mapping[str, Any]) -> NDArray[np.int32]:
     mu = math.log(config["mean_seq_len"]) - sigma**2 / 2
     # NumPy promises that the legacy generator's stream never changes; the newer ones may.
     drawn = np.random.RandomState(0).lognormal(mu, sigma, _DRAWN_ROWS)
-    lengths = np.rint(drawn.clip(config["min_seq_len"], config["max_seq_len"])).astype(np.int32)
+    lengths = np.asarray(drawn.clip(config["min_seq_len"], config["max_seq_len"]).round(), np.int32)
     lengths.flags.writeable = False
     return lengths
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from scheduler_service.data.discovery import absolute
+from scheduler_service.data.strict_json import without_repeats
 from scheduler_service.errors import InputError
 
 _FLAG = "--sft-mock-dataset-config-json"
@@ -30,7 +31,7 @@ def parse_config(text: str) -> dict[str, Any]:
     try:
         # Given bytes, json finds the encoding and skips a byte order mark.
         content = text if inline else Path(text).expanduser().read_bytes()
-        config = json.loads(content, object_pairs_hook=_without_repeats)
+        config = json.loads(content, object_pairs_hook=without_repeats)
     except OSError as error:
         raise InputError(
             f"{_FLAG} takes a JSON object or a file holding one; {text}: {error.strerror}"
@@ -54,14 +55,6 @@ def parse_config(text: str) -> dict[str, Any]:
     if not isinstance(config["path"], str) or not config["path"]:
         raise InputError(f'{where}: "path" is {json.dumps(config["path"])}; name a file of lengths')
     return {**config, "path": absolute(config["path"])}
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    config: dict[str, Any] = {}
-    for key, value in pairs:
-        if config.setdefault(key, value) != value:
-            raise ValueError(f'"{key}" is given twice')
-    return config
 
 
 def _checked_distribution(config: dict[str, Any], where: str) -> dict[str, Any]:

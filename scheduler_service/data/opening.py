@@ -123,14 +123,14 @@ def _common_column(path: str, shards: Sequence[Shard]) -> str:
         skipped = sum(shard.summary.skipped_rows for shard in shards)
         cause = f"all {skipped:,} are empty or null" if skipped else "it is empty"
         raise InputError(f"{path} has no usable rows: {cause}")
-    names = [shard.summary.columns.lengths or shard.summary.columns.tokens for shard in used]
+    names = [shard.summary.columns.read[0] for shard in used]
     for shard, name in zip(used, names, strict=True):
         if name != names[0]:
             raise InputError(
                 f"{path}: {used[0].name} has the column {names[0]!r} but {shard.name} has "
                 f"{name!r}; give them one name, or open them as two datasets"
             )
-    return names[0] or ""
+    return names[0]
 
 
 def _fingerprint(*parts: str) -> str:

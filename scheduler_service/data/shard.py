@@ -7,7 +7,7 @@ import functools
 import mmap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -128,7 +128,7 @@ class Shard:
         format = formats.detect(path)
 
         def chunks() -> Iterator[Chunk]:
-            yield from formats.read_chunks(format, path, self._column, advance)
+            yield from format.chunks(path, self._column, advance)
             for part in self.parts:
                 check_not_written(part.path, part.stamp)
 
@@ -175,9 +175,8 @@ class _MappedIndex:
 
     def run_of(self, row: int) -> tuple[int, int, int, int, bytes, bool]:
         # np.searchsorted would first copy the whole strided column.
-        run: tuple[int, int, int, int, bytes, bool]
-        run = self._runs[bisect.bisect_right(self._first_rows, row) - 1].item()
-        return run
+        record = self._runs[bisect.bisect_right(self._first_rows, row) - 1]
+        return cast("tuple[int, int, int, int, bytes, bool]", record.item())
 
 
 def map_file(path: Path) -> mmap.mmap:

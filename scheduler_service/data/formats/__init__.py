@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
 
-from scheduler_service.data.digests import Advance
-from scheduler_service.data.formats import arrow
+from scheduler_service.data.digests import Advance, ignore_progress
+from scheduler_service.data.discovery import DataFile, format_by_name
+from scheduler_service.data.formats import arrow, delimited, jsonl, megatron, npy, parquet
+from scheduler_service.data.formats.text import line_blocks
 from scheduler_service.data.index import Chunk
 from scheduler_service.errors import InputError
 
@@ -20,18 +23,60 @@ class Format:
     row_word: str
     read: Callable[[Path, str | None, Advance], Iterator[Chunk]]
 
+    def chunks(self, path: Path, column: str | None, advance: Advance) -> Iterator[Chunk]:
+        with explaining_damage(path, self):
+            yield from self.read(path, column, advance)
+
 
 ARROW = Format("Arrow IPC", "row", arrow.read)
+PARQUET = Format("Parquet", "row", parquet.read)
+MEGATRON = Format("Megatron", "row", megatron.read)
+NPY = Format("NumPy", "row", npy.read)
+JSONL = Format("JSON Lines", "line", jsonl.read)
+CSV = Format("CSV", "line", delimited.read)
+
+_BY_MAGIC = {
+    arrow.FILE_MAGIC: ARROW,
+    b"\xff\xff\xff\xff": ARROW,
+    b"PAR1": PARQUET,
+    megatron.MAGIC: MEGATRON,
+    b"\x93NUMPY": NPY,
+}
+_BINARY_BY_NAME = {"arrow": ARROW, "parquet": PARQUET, "megatron": MEGATRON, "npy": NPY}
 
 
 def detect(path: Path) -> Format:
-    return ARROW
+    """A file's format, by its content where that tells, and else by its name."""
+    for part in reversed(DataFile(path, path.name).parts):
+        with part.path.open("rb") as file:
+            head = file.read(64)
+        if head.startswith(b"version https://git-lfs"):
+            raise InputError(f"{part.path} is a Git LFS pointer, not the data; run `git lfs pull`")
+    for magic, format in _BY_MAGIC.items():
+        if head.startswith(magic):
+            return format
+    if head.startswith(b"PK\x03\x04"):
+        raise InputError(f"{path} is a zip archive or a workbook; unpack it, or save it as CSV")
+    named = format_by_name(path)
+    if named in _BINARY_BY_NAME:
+        if not head:
+            raise InputError(f"{path} is empty, so it was never fully written; copy it again")
+        return _BINARY_BY_NAME[named]
+    if named is not None:
+        return CSV if named == "csv" else JSONL
+    with explaining_damage(path, CSV):
+        _, lines = next(line_blocks(path, ignore_progress), (0, []))
+    return JSONL if "".join(lines).lstrip().startswith(("{", "[")) else CSV
 
 
-def read_chunks(
-    format: Format, path: Path, column: str | None, advance: Advance
-) -> Iterator[Chunk]:
+@contextlib.contextmanager
+def explaining_damage(path: Path, format: Format) -> Iterator[None]:
+    """Turns what a library says about a damaged file into a message that names the file."""
     try:
-        yield from format.read(path, column, advance)
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{path} is corrupt or incomplete ({error}); copy it again") from None
+        yield
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(
+            f"{path} cannot be read as {format.name}: it is corrupt, cut short or in another "
+            f"format ({cause}); write or copy it again"
+        ) from None

@@ -5,18 +5,28 @@ from __future__ import annotations
 import mmap
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from scheduler_service.data.digests import Advance
-from scheduler_service.data.formats.columns import choose_columns
+from scheduler_service.data.formats.columns import choose_columns, types_of
 from scheduler_service.data.formats.documents import Origin
-from scheduler_service.data.formats.rows import chunks_of
-from scheduler_service.data.index import Chunk
+from scheduler_service.data.formats.lists import dtype_of
+from scheduler_service.data.formats.rows import CHUNK_ROWS, chunk_in_place, chunks_of
+from scheduler_service.data.index import Chunk, Columns
 from scheduler_service.data.shard import map_file
 from scheduler_service.errors import InputError
 
 FILE_MAGIC = b"ARROW1"
+
+# `dyncp prepare` states the version of its output under this key of the schema's metadata.
+PREPARED_KEY = b"dyncp.prepared.version"
+PREPARED_VERSION = 1
+
+_REPORT_BYTES = 1 << 24
 
 
 class IpcFile:
@@ -33,17 +43,29 @@ class IpcFile:
         self.schema: pa.Schema = self._reader.schema
 
     def batches(self, advance: Advance) -> Iterator[pa.RecordBatch]:
-        if not self._is_stream:
-            count = self._reader.num_record_batches
-            for number in range(count):
-                yield self._reader.get_batch(number)
-                advance(self.buffer.size // count)
-            return
+        reported = 0
+        for batch, done in self._stream_batches() if self._is_stream else self._file_batches():
+            yield batch
+            if done - reported > _REPORT_BYTES:
+                advance(done - reported)
+                reported = done
+                self.release_pages()
+        advance(self.buffer.size - reported)
+
+    def release_pages(self) -> None:
+        """Takes the pages read so far out of this process's memory."""
+        self._memory.madvise(mmap.MADV_DONTNEED)
+
+    def _file_batches(self) -> Iterator[tuple[pa.RecordBatch, int]]:
+        count, size = self._reader.num_record_batches, self.buffer.size
+        for number in range(count):
+            yield self._reader.get_batch(number), size * (number + 1) // count
+
+    def _stream_batches(self) -> Iterator[tuple[pa.RecordBatch, int]]:
         end = self._input.tell()
         for batch in self._reader:
-            start, end = end, self._input.tell()
-            yield batch
-            advance(end - start)
+            end = self._input.tell()
+            yield batch, end
         # Arrow takes the end of the file for the end of the stream, and ignores what follows one.
         if self._input.tell() == end:
             raise InputError(
@@ -55,22 +77,85 @@ class IpcFile:
                 f"{self._path} goes on after the stream's end marker; keep one stream to a file"
             )
 
-    def release_pages(self) -> None:
-        """Takes the pages read so far out of this process's memory."""
-        self._memory.madvise(mmap.MADV_DONTNEED)
-
 
 def read(path: Path, column: str | None, advance: Advance) -> Iterator[Chunk]:
     file = IpcFile(path)
-    columns = choose_columns(path, {field.name: field.type for field in file.schema}, column)
-    names = [columns.lengths or columns.tokens or "", *columns.companions]
+    _check_prepared_version(path, file.schema)
+    columns = choose_columns(path, types_of(path, file.schema), column)
+    names = columns.read
+    gathered = _SmallBatches(path, columns, file)
     first = 0
     for batch in file.batches(advance):
-        arrays = {name: batch.column(name) for name in names}
-        for array in arrays.values():
-            array.validate()
-        origin = Origin(path, "row", range(first, first + len(batch)))
+        if not gathered.take(batch, first):
+            yield from gathered.flush()
+            arrays = {name: batch.column(name) for name in names}
+            for array in arrays.values():
+                array.validate()
+            origin = Origin(path, "row", range(first, first + len(batch)))
+            for number, chunk in enumerate(chunks_of(arrays, columns, origin, file.buffer)):
+                yield chunk
+                if number % 4 == 3:
+                    file.release_pages()
+                    advance(0)
+        elif len(gathered.rows) >= CHUNK_ROWS:
+            yield from gathered.flush()
         first += len(batch)
-        for chunk in chunks_of(arrays, columns, origin, file.buffer):
-            yield chunk
-            file.release_pages()
+    yield from gathered.flush()
+
+
+def _check_prepared_version(path: Path, schema: pa.Schema) -> None:
+    version = (schema.metadata or {}).get(PREPARED_KEY, b"1").decode(errors="replace")
+    if not version.isdecimal() or int(version) > PREPARED_VERSION:
+        raise InputError(
+            f"{path} was written by a newer `dyncp prepare` (format {version}; this release reads "
+            f"up to {PREPARED_VERSION}); upgrade dyncp, or prepare the data again"
+        )
+
+
+class _SmallBatches:
+    """Gathers the offsets of plain token lists, to treat many batches in one pass.
+
+    Hugging Face writes batches of 1,000 rows, for which NumPy's cost per call would dominate.
+    """
+
+    def __init__(self, path: Path, columns: Columns, file: IpcFile) -> None:
+        self._path, self._columns = path, columns
+        self._start, self._size = file.buffer.address, file.buffer.size
+        self._index = file.schema.get_field_index(columns.read[0])
+        self._type = file.schema.field(self._index).type
+        self._plain = isinstance(self._type, pa.ListType | pa.LargeListType) and (
+            not columns.companions
+        )
+        self._offset_type = np.dtype("i8" if isinstance(self._type, pa.LargeListType) else "i4")
+        self._offsets: list[NDArray[Any]] = []
+        self._bytes: list[int] = []
+        self.rows = range(0)
+
+    def take(self, batch: pa.RecordBatch, first: int) -> bool:
+        """False for a batch that is large, has nulls, or is not stored as it is used."""
+        count = len(batch)
+        if not self._plain or not 0 < count < CHUNK_ROWS:
+            return False
+        lists = batch.column(self._index)
+        lists.validate()
+        null_rows, offsets, null_tokens, tokens = lists.buffers()
+        byte = -1 if tokens is None else tokens.address - self._start
+        if null_rows is not None or null_tokens is not None or not 0 <= byte < self._size:
+            return False
+        self.rows = range(self.rows.start if self._offsets else first, first + count)
+        self._offsets.append(np.frombuffer(offsets, self._offset_type, count + 1))
+        self._bytes.append(byte)
+        return True
+
+    def flush(self) -> Iterator[Chunk]:
+        if self._offsets:
+            dtype = dtype_of(self._type.value_type)
+            starts = np.concatenate([offsets[:-1] for offsets in self._offsets], dtype=np.int64)
+            lengths = np.concatenate([offsets[1:] for offsets in self._offsets]) - starts
+            if lengths.min() < 0:
+                raise pa.ArrowInvalid("a list's offsets are out of order")
+            starts *= dtype.itemsize
+            starts += np.repeat(self._bytes, [len(offsets) - 1 for offsets in self._offsets])
+            origin = Origin(self._path, "row", self.rows)
+            self._offsets, self._bytes, self.rows = [], [], range(0)
+            yield chunk_in_place(lengths, starts, dtype, self._columns, origin)

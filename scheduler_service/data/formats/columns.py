@@ -42,6 +42,14 @@ def kind_of(type: pa.DataType) -> Kind:
     return "text" if "string" in str(type) else "other"
 
 
+def types_of(path: Path, schema: pa.Schema) -> dict[str, pa.DataType]:
+    types = {field.name: field.type for field in schema}
+    if len(types) < len(schema):
+        repeated = max(types, key=schema.names.count)
+        raise InputError(f"{path} has two columns named {repeated!r}; rename one")
+    return types
+
+
 def choose_columns(path: Path, types: Mapping[str, pa.DataType], wanted: str | None) -> Columns:
     """The columns to read, given each one's type and the user's --column."""
     kinds = {name: kind_of(type) for name, type in types.items()}
@@ -68,12 +76,12 @@ def _guess(path: Path, types: Mapping[str, pa.DataType], kinds: Mapping[str, Kin
     candidates = [name for name in token_lists if name in TOKEN_NAMES]
     if not candidates and kinds.get("input_ids", "number") != "number":
         return "input_ids"  # surely meant, and refused for its type
-    extras = (*COMPANIONS, "token_type_ids", "special_tokens_mask")
+    extras = (*COMPANIONS, *LENGTH_NAMES, "token_type_ids", "special_tokens_mask")
     candidates = (
         candidates
         or [name for name in token_lists if not name.endswith(extras)]
         or [name for name in kinds if kinds[name] == "number" and name.lower() in LENGTH_NAMES]
-        or [name for name in kinds if len(kinds) == 1]
+        or [name for name in kinds if len(kinds) == 1 and name not in token_lists]
     )
     if len(candidates) == 1:
         return candidates[0]

@@ -64,7 +64,7 @@ class TokenRows:
     def refuse(self, wrong: Flags, message: str) -> None:
         """Raises an error for the row of the first token that is flagged, if any is."""
         if wrong.any():
-            raise self.origin.error(int(self.row_of(wrong.argmax(keepdims=True))[0]), message)
+            raise self.origin.error(int(self.row_of(np.array([wrong.argmax()]))[0]), message)
 
 
 class Documents(NamedTuple):

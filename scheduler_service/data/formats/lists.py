@@ -35,7 +35,9 @@ class Lists:
 
     def lengths(self) -> NDArray[np.int64]:
         """Null rows count as empty."""
-        lengths = np.subtract(self.offsets[1:], self.offsets[:-1], dtype=np.int64)
+        lengths: NDArray[np.int64] = np.subtract(
+            self.offsets[1:], self.offsets[:-1], dtype=np.int64
+        )
         if lengths.min() < 0 or self.offsets[0] < 0 or self.offsets[-1] > len(self.values):
             raise pa.ArrowInvalid("a list's offsets are out of order")
         return lengths if self.valid is None else lengths * self.valid

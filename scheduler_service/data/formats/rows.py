@@ -74,21 +74,37 @@ def chunk_of_lengths(
     return Chunk(columns, kept, origin.numbers()[usable], len(lengths) - len(kept))
 
 
-def _chunk_of_tokens(
-    tokens: Lists, beside: Mapping[str, Lists], columns: Columns, origin: Origin, byte: int | None
+def chunk_in_place(
+    lengths: NDArray[np.int64],
+    positions: NDArray[np.int64],
+    dtype: np.dtype[Any],
+    columns: Columns,
+    origin: Origin,
 ) -> Chunk:
-    lengths = tokens.lengths()
+    """Whole rows that start at `positions`, in bytes of the data file. Empty ones are skipped."""
+    _check_not_too_long(lengths, origin)
+    skipped = len(lengths) - int(np.count_nonzero(lengths))
+    used = lengths > 0 if skipped else slice(None)
+    return Chunk(columns, lengths[used], origin.numbers()[used], skipped, positions[used], dtype)
+
+
+def _check_not_too_long(lengths: NDArray[np.int64], origin: Origin) -> None:
     if lengths.max() > MAX_LENGTH:
         raise origin.error(
             int(lengths.argmax()), f"{lengths.max():,} tokens exceed {MAX_LENGTH:,}; split the row"
         )
+
+
+def _chunk_of_tokens(
+    tokens: Lists, beside: Mapping[str, Lists], columns: Columns, origin: Origin, byte: int | None
+) -> Chunk:
+    lengths = tokens.lengths()
     dtype = dtype_of(tokens.values.type)
     if byte is not None and not beside and tokens.values.null_count == 0:
-        rows = np.flatnonzero(lengths)
-        positions = byte + tokens.offsets[rows].astype(np.int64) * dtype.itemsize
-        skipped = len(lengths) - len(rows)
-        return Chunk(columns, lengths[rows], origin.numbers()[rows], skipped, positions, dtype)
+        positions = byte + tokens.offsets[:-1].astype(np.int64) * dtype.itemsize
+        return chunk_in_place(lengths, positions, dtype, columns, origin)
 
+    _check_not_too_long(lengths, origin)
     source = TokenRows(columns.tokens or "", tokens, origin)
     found = find_documents(source, beside)
     skipped = len(lengths) - int(np.count_nonzero(np.diff(found.rows, prepend=-1)))

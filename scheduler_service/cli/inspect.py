@@ -1,0 +1,72 @@
+"""`dyncp inspect`: what a dataset holds."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import Any
+
+from scheduler_service.data import Dataset, add_source_arguments, open_dataset, source_from_args
+from scheduler_service.data.length_counts import LengthCounts
+
+_PERCENTILES = (50, 90, 99)
+_BAR_WIDTH = 30
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "dataset", nargs="?", metavar="DATASET", help="a file, folder, glob or Megatron prefix"
+    )
+    add_source_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+
+
+def run(args: argparse.Namespace) -> int:
+    source = source_from_args(args.dataset, args)
+    report = _report(open_dataset(source, cache_dir=args.cache_dir, progress=True))
+    print(json.dumps(report, indent=2) if args.json else _text(report))
+    return 0
+
+
+def _report(dataset: Dataset) -> dict[str, Any]:
+    counts = LengthCounts.of(dataset.lengths)
+    return {
+        "format": dataset.format,
+        "files": len(dataset.ref.files),
+        "columns": list(dataset.columns),
+        "has_tokens": dataset.has_tokens,
+        "fingerprint": dataset.ref.fingerprint,
+        "rows": len(dataset),
+        "skipped_rows": dataset.skipped_rows,
+        "tokens": counts.tokens,
+        "min_length": int(counts.lengths[0]),
+        "mean_length": counts.tokens / len(dataset),
+        **{f"p{percent}_length": counts.percentile(percent) for percent in _PERCENTILES},
+        "max_length": int(counts.lengths[-1]),
+        "longest_row": dataset.locate(counts.longest_row),
+        "histogram": [bucket._asdict() for bucket in counts.histogram()],
+    }
+
+
+def _text(report: dict[str, Any]) -> str:
+    files, percentiles = report["files"], [f"p{percent}" for percent in _PERCENTILES]
+    facts = {
+        "format": report["format"] + (f", {files:,} files" if files > 1 else ""),
+        "columns": ", ".join(report["columns"]) + ("" if report["has_tokens"] else " (no tokens)"),
+        "fingerprint": report["fingerprint"],
+        "rows": f"{report['rows']:,} usable, {report['skipped_rows']:,} skipped as empty or null",
+        "tokens": f"{report['tokens']:,}",
+        "lengths": ", ".join(
+            f"{name} {report[f'{name}_length']:,.0f}"
+            for name in ("min", "mean", *percentiles, "max")
+        ),
+        "longest": report["longest_row"],
+    }
+    lines = [f"{name:<12} {value}" for name, value in facts.items() if value]
+    lines += ["", f"{'length up to':>12} {'rows':>14} {'tokens':>8}"]
+    most = max(bucket["tokens"] for bucket in report["histogram"])
+    for bucket in report["histogram"]:
+        share = bucket["tokens"] / report["tokens"]
+        bar = "#" * round(_BAR_WIDTH * bucket["tokens"] / most)
+        lines.append(f"{bucket['up_to']:>12,} {bucket['rows']:>14,} {share:>8.1%}  {bar}".rstrip())
+    return "\n".join(lines)

@@ -1,0 +1,182 @@
+"""Lengths in CSV and its relatives: any usual separator, with a header or without."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+
+import numpy as np
+
+from scheduler_service.data.digests import Advance
+from scheduler_service.data.formats.columns import LENGTH_NAMES
+from scheduler_service.data.formats.documents import Origin
+from scheduler_service.data.formats.rows import CHUNK_ROWS, chunk_of_lengths
+from scheduler_service.data.formats.text import line_blocks, trimmed
+from scheduler_service.data.index import MAX_LENGTH, Chunk, Columns
+from scheduler_service.errors import InputError
+
+_SEPARATORS = "\t;|, "
+_LINES_ABOVE_HEADER = 30
+_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n")
+_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]*)?([eE][+-]?[0-9]{1,2})?")
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}([.,][0-9]{3})+")
+_SUMMARY = re.compile(r"(grand |sub)?total|sum|mean|average", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Table:
+    separator: str
+    first_line: int  # of the data
+    width: int
+    index: int | None  # of the lengths; None when one line holds them all
+    name: str = "length"
+
+
+def read(path: Path, column: str | None, advance: Advance) -> Iterator[Chunk]:
+    blocks = line_blocks(path, advance)
+    lines = itertools.chain.from_iterable(block for _, block in blocks)
+    head = []
+    for line in lines:
+        head.append(line)
+        if len(head) >= _LINES_ABOVE_HEADER and sum(map(_has_content, head[-3:])) > 1:
+            break
+    if not any(map(_has_content, head)):
+        return
+    table = _find_table(path, head, column)
+    found = _numbered_lengths(path, itertools.chain(head[table.first_line - 1 :], lines), table)
+    while part := list(itertools.chain.from_iterable(itertools.islice(found, CHUNK_ROWS))):
+        numbers, lengths = np.array(part, np.int64).reshape(-1, 2).T
+        origin = Origin(path, "line", numbers)
+        yield chunk_of_lengths(lengths, None, Columns(lengths=table.name), origin)
+
+
+def _has_content(line: str) -> bool:
+    """False for blank lines, comments, rows of empty cells and Excel's note of the separator."""
+    text = trimmed(line).strip(_SEPARATORS)
+    return bool(text) and not re.match(r"#(\s|#|$)|sep=.?$", text)
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    text = trimmed(line) if separator == " " else line.rstrip("\n")
+    try:
+        cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+    except csv.Error:
+        return [text]
+    return [trimmed(cell) for cell in cells]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.lower()).strip("#_")
+
+
+def _find_table(path: Path, head: list[str], column: str | None) -> _Table:
+    """Looks for a header that names the lengths, below any title; else goes by the first line."""
+    content = [(number, line) for number, line in enumerate(head, 1) if _has_content(line)]
+    wanted = LENGTH_NAMES if column is None else (_plain(column),)
+    for number, line in content:
+        if all(_NUMBER.fullmatch(cell) for cell in re.split(r"[\s;|,\"]+", trimmed(line)) if cell):
+            break
+        for separator in ",;\t| ":
+            cells = _cells(line, separator)
+            named = [i for i, cell in enumerate(cells) if _plain(cell) in wanted]
+            if named and separator == " ":  # or it is a title with the word in it
+                below = [_cells(text, " ") for later, text in content if later > number][:1]
+                if not any(len(row) == len(cells) and row[named[0]].isdigit() for row in below):
+                    continue
+            if len(named) > 1:
+                raise InputError(
+                    f"{path}, line {number}: several columns could be meant: "
+                    f"{', '.join(cells[i] for i in named)}; choose one with --column"
+                )
+            if named:
+                return _Table(separator, number + 1, len(cells), named[0], cells[named[0]])
+    return _unnamed_table(path, content, column)
+
+
+def _unnamed_table(path: Path, content: list[tuple[int, str]], column: str | None) -> _Table:
+    number, line = content[0]
+    separator = next((s for s in _SEPARATORS[:-1] if len(_cells(line, s)) > 1), ",")
+    if re.fullmatch(r"[0-9]+( +[0-9]+)+", trimmed(line)):
+        separator = " "
+    cells = _cells(line, separator)
+    filled = [i for i, cell in enumerate(cells) if cell]
+    is_header = cells == ["", "0"] or all(  # the first is what pandas writes for a bare series
+        cells[i].lower() not in _MISSING and re.match(r"[^\W\d]", cells[i]) for i in filled
+    )
+    first_line = number + is_header
+    if column is not None and column.isdecimal() and 1 <= int(column) <= len(cells):
+        return _Table(separator, first_line, len(cells), int(column) - 1, f"column {column}")
+    if column is None and len(filled) <= 1:
+        return _Table(separator, first_line, len(cells), filled[0] if filled else 0)
+    if column is None and len(content) == 1 and not is_header and not _GROUPED.match(line):
+        return _Table(separator, first_line, len(cells), None)
+    fault = "no usual name for lengths" if column is None else f"no column {column!r}"
+    raise InputError(
+        f"{path}, line {number}: there is {fault} among {', '.join(map(repr, cells))[:200]}; "
+        "pass the column's name, or its number from 1, as --column. "
+        "Write numbers without thousands separators, and tokenize text with `dyncp prepare`"
+    )
+
+
+def _numbered_lengths(path: Path, lines: Iterator[str], table: _Table) -> Iterator[tuple[int, int]]:
+    """(line, length) for each row, with 0 for a missing length."""
+    if table.separator == " ":
+        lines = map(trimmed, lines)
+    reader = csv.reader(lines, delimiter=table.separator, skipinitialspace=True, strict=True)
+    width, index = table.width, table.index
+    number, last_number, last_cells = table.first_line, 0, []
+    try:
+        for cells in reader:
+            cell = cells[index] if len(cells) == width and index is not None else ""
+            if cell.isdigit() and cell.isascii() and len(cell) < 10 and cells[0][:2] != "# ":
+                yield number, int(cell)
+                last_number, last_cells = number, cells
+            elif _has_content(table.separator.join(cells)):
+                for length in _lengths_in(list(map(trimmed, cells)), table):
+                    yield number, length
+                last_number, last_cells = number, cells
+            number = table.first_line + reader.line_num
+    except csv.Error as error:
+        raise InputError(f"{path}, line {number}: {error}; check the quotes on it") from None
+    except _BadRowError as error:
+        raise InputError(f"{path}, line {number}: {error}") from None
+    if last_cells and _SUMMARY.fullmatch(label := last_cells[0].strip(" :")):
+        raise InputError(
+            f"{path}, line {last_number}: {label!r} looks like a summary of the rows; remove it"
+        )
+
+
+class _BadRowError(Exception):
+    """What is wrong with a row, before its line is known."""
+
+
+def _lengths_in(cells: list[str], table: _Table) -> list[int]:
+    if table.index is None:
+        return [_length(cell) for cell in cells if cell]
+    if len(cells) < table.width or any(cells[table.width :]):
+        raise _BadRowError(
+            f"{len(cells)} cells where the first row has {table.width}; give every row the same "
+            "columns, and write numbers without thousands separators"
+        )
+    return [_length(cells[table.index])]
+
+
+def _length(cell: str) -> int:
+    if cell.lower() in _MISSING:
+        return 0
+    if _GROUPED.fullmatch(cell):
+        raise _BadRowError(f"{cell!r} is ambiguous; write it without a thousands separator")
+    if _NUMBER.fullmatch(cell):
+        value = Decimal(cell.replace(",", "."))
+        # A spreadsheet shows 1048576 as 1.05E+06, and saves what it shows.
+        in_full = len(value.as_tuple().digits) > value.adjusted()
+        if in_full and 0 <= value <= MAX_LENGTH and value == int(value):
+            return int(value)
+    raise _BadRowError(
+        f"{cell[:40]!r} is not a length; write a whole number from 0 to {MAX_LENGTH} in full"
+    )

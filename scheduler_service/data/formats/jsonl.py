@@ -1,0 +1,166 @@
+"""JSON Lines: an object on each line, or else a bare list of tokens or a bare length."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+
+from scheduler_service.data.digests import Advance
+from scheduler_service.data.formats.columns import choose_columns, types_of
+from scheduler_service.data.formats.documents import Origin
+from scheduler_service.data.formats.rows import chunks_of
+from scheduler_service.data.formats.text import line_blocks, trimmed
+from scheduler_service.data.index import Chunk, Columns
+from scheduler_service.data.strict_json import DECODER
+from scheduler_service.errors import InputError
+
+Record = dict[str, Any]
+
+_SCALAR_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
+
+
+def read(path: Path, column: str | None, advance: Advance) -> Iterator[Chunk]:
+    columns = None
+    for lines, origin in nonblank_lines(path, advance):
+        parsed = _parse_quickly(lines, path, column, columns)
+        if parsed is None:
+            parsed = _parse_carefully(lines, origin, column, columns)
+        columns, arrays = parsed
+        yield from chunks_of(arrays, columns, origin)
+
+
+def nonblank_lines(path: Path, advance: Advance) -> Iterator[tuple[list[str], Origin]]:
+    for first, block in line_blocks(path, advance):
+        lines = list(map(trimmed, block))
+        numbers = first + np.flatnonzero(list(map(len, lines)))
+        if len(numbers):
+            yield list(filter(None, lines)), Origin(path, "line", numbers)
+
+
+def parse_records(lines: Sequence[str], origin: Origin) -> list[Record]:
+    """One object for each line, or an error that names the line."""
+    records = []
+    for row, line in enumerate(lines):
+        try:
+            value = DECODER.decode(line)
+        except (ValueError, RecursionError) as error:
+            if line == "{" or line.replace(" ", "")[:2] in ("[", "[{"):
+                raise _not_lines(origin, row) from None
+            cause = str(error)
+            if isinstance(error, json.JSONDecodeError):
+                cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+            raise origin.error(
+                row, f"not valid JSON ({cause}); each line must hold one whole JSON object"
+            ) from None
+        if isinstance(value, list):
+            # In a .json file, a list of numbers could as well be all the lengths.
+            if ".json" in origin.path.suffixes or (value and isinstance(value[0], dict | list)):
+                raise _not_lines(origin, row)
+            value = {"input_ids": value}
+        elif type(value) in (int, float):
+            value = {"length": value}
+        elif not isinstance(value, dict):
+            raise origin.error(row, f"{_shown(value)} is not a JSON object; write one to a line")
+        records.append(value)
+    return records
+
+
+def _not_lines(origin: Origin, row: int) -> InputError:
+    return origin.error(
+        row,
+        "this is one JSON document, not JSON Lines; write one object to a line, "
+        "as `jq -c '.[]'` does for a list and `jq -c .` for indented objects",
+    )
+
+
+def _parse_quickly(
+    lines: list[str], path: Path, column: str | None, expected: Columns | None
+) -> tuple[Columns, dict[str, pa.Array]] | None:
+    """Arrow's parser frees the GIL but names no lines, so it is trusted with clean blocks only."""
+    if not all(line[0] == "{" and line[-1] == "}" for line in lines):
+        return None
+    with contextlib.suppress(pa.ArrowException, InputError, UnicodeError):
+        text = "\n".join(lines).encode()
+        options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1)
+        table = pyarrow.json.read_json(pa.BufferReader(text), options)
+        table.validate()
+        columns = choose_columns(path, types_of(path, table.schema), column)
+        arrays = {name: table[name].combine_chunks() for name in columns.read}
+        complete = len(table) == len(lines) and not any(a.null_count for a in arrays.values())
+        if complete and expected in (None, columns):
+            return columns, arrays
+    return None
+
+
+def _parse_carefully(
+    lines: list[str], origin: Origin, column: str | None, expected: Columns | None
+) -> tuple[Columns, dict[str, pa.Array]]:
+    records = parse_records(lines, origin)
+    types: dict[str, pa.DataType] = {}
+    for record in records:
+        for name, value in record.items():
+            if types.get(name, pa.null()) == pa.null():
+                types[name] = _type_of(value)
+    if expected is None:
+        # With nothing but nulls so far, the name alone has to tell.
+        types = {n: pa.list_(pa.int64()) if t == pa.null() else t for n, t in types.items()}
+        columns = choose_columns(origin.path, types, column)
+    else:
+        columns = expected
+        if columns.lengths is None:
+            types.update(dict.fromkeys(columns.read, pa.list_(pa.int64())))
+            for name in choose_columns(origin.path, types, columns.tokens).companions:
+                if name not in columns.companions:
+                    row = next(row for row, record in enumerate(records) if name in record)
+                    raise origin.error(row, f"{name!r} is new; give it on every line or on none")
+    for row, record in enumerate(records):
+        for name in columns.read if record.get(columns.read[0]) else columns.read[:1]:
+            if name not in record:
+                raise origin.error(row, f"{name!r} is missing; give it on every line")
+    if columns.lengths is not None:
+        return columns, {columns.lengths: _lengths(records, columns.lengths, origin)}
+    return columns, {name: _lists(records, name, columns, origin) for name in columns.read}
+
+
+def _type_of(value: Any) -> pa.DataType:
+    """Enough to choose columns by. Any list of numbers counts as tokens until it is read."""
+    if isinstance(value, list):
+        item = _type_of(value[0]) if value else pa.null()
+        return pa.list_(pa.int64() if item in (pa.null(), pa.float64()) else item)
+    return pa.null() if value is None else _SCALAR_TYPES.get(type(value), pa.struct([]))
+
+
+def _lengths(records: list[Record], name: str, origin: Origin) -> pa.Array:
+    values = [record[name] for record in records]
+    for row, value in enumerate(values):
+        if value is not None and (type(value) not in (int, float) or abs(value) > 2**53):
+            raise origin.error(row, f"{name!r} is {_shown(value)}; write a count of tokens")
+    return pa.array(values, pa.float64())
+
+
+def _lists(records: list[Record], name: str, columns: Columns, origin: Origin) -> pa.Array:
+    rows = [record.get(name) for record in records]
+    for row, values in enumerate(rows):
+        if values is None:
+            continue
+        if not isinstance(values, list):
+            raise origin.error(row, f"{name!r} is {_shown(values)}; write a list of integers")
+        if values and (set(map(type, values)) != {int} or max(map(abs, values)) >= 2**63):
+            types = (int, float) if name == columns.tokens else (int, float, bool)
+            for value in values:
+                if type(value) not in types or not abs(value) < 2**63 or value != int(value):
+                    raise origin.error(row, f"{name!r} holds {_shown(value)}; write integers only")
+            rows[row] = list(map(int, values))
+    return pa.array(rows, pa.large_list(pa.int64()))
+
+
+def _shown(value: Any) -> str:
+    text = json.dumps(value)
+    return text if len(text) <= 40 else f"{text[:40]}..."
