@@ -1,0 +1,1 @@
+"""Behind `dyncp prepare`: text or chats in, tokenized Arrow out. Needs the `hf` extra."""
