@@ -106,12 +106,12 @@ def verify_strided():
         q = q.mT.contiguous().mT  # a last stride above 1, which the CPU operator misreads
         k = k.transpose(0, 1).contiguous().transpose(0, 1)
         v = torch.stack([v, v], dim=-1)[..., 0]
-        return attention(q, k, v, layout, scale=scale).mT.contiguous().mT
+        out = attention(q, k, v, layout, scale=scale)
+        out.register_hook(lambda gradient: gradient.mT.contiguous().mT)
+        return out
 
     for cp_size in 1, 2:
-        pack = Pack(MIXED, cp_size)
-        pack.dout = pack.dout.mT.contiguous().mT
-        pack.verify(group_of(cp_size), attend=strided)
+        Pack(MIXED, cp_size).verify(group_of(cp_size), attend=strided)
 
 
 def test_any_strides(ranks):

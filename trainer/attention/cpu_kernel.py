@@ -4,6 +4,7 @@ The operator checks little: an empty document kills the process, and a last stri
 gives wrong numbers. `Block` and `Kernel` rule out both.
 """
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -34,7 +35,7 @@ class CpuKernel(Kernel):
             strict=True,
         )
         parts = (_FORWARD(*document, 0.0, block.causal, scale=scale) for document in documents)
-        out, lse = _joined(parts)
+        out, lse = _joined(parts, block.queries, block.queries)
         return out, lse
 
     def _backward(
@@ -51,7 +52,7 @@ class CpuKernel(Kernel):
             strict=True,
         )
         parts = (_BACKWARD(*document, 0.0, block.causal, scale=scale) for document in documents)
-        dq, dk, dv = _joined(parts)
+        dq, dk, dv = _joined(parts, block.queries, block.keys, block.keys)
         return dq, dk, dv
 
 
@@ -60,9 +61,21 @@ def _documents(tensor: Tensor, rows: Rows) -> tuple[Tensor, ...]:
     return tensor.transpose(0, 1).unsqueeze(0).split_with_sizes(rows.lengths, dim=2)
 
 
-def _joined(parts: Iterator[tuple[Tensor, ...]]) -> list[Tensor]:
-    """Undo `_documents` for each of the operator's results."""
-    results = (
-        [t.squeeze(0).transpose(0, 1) for t in result] for result in zip(*parts, strict=True)
-    )
-    return [torch.cat(pieces) if len(pieces) > 1 else pieces[0] for pieces in results]
+def _joined(parts: Iterator[tuple[Tensor, ...]], *rows: Rows) -> list[Tensor]:
+    """Undo `_documents` for each of the operator's results.
+
+    Copying them as they come is faster than concatenating at the end, and needs half the memory:
+    each document reuses the pages of the one before, while they are still in the cache.
+    """
+    first = next(parts)
+    if len(rows[0].lengths) == 1:
+        return [t.squeeze(0).transpose(0, 1) for t in first]
+    joined = [
+        t.new_empty(sum(r.lengths), t.size(1), *t.shape[3:])
+        for t, r in zip(first, rows, strict=True)
+    ]
+    places = zip(*map(_documents, joined, rows), strict=True)
+    for place, part in zip(places, itertools.chain([first], parts), strict=True):
+        for target, source in zip(place, part, strict=True):
+            target.copy_(source)
+    return joined

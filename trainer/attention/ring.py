@@ -43,6 +43,7 @@ def _forward(
             rows, keys = block.queries, block.keys
             part = kernel.forward(rows.take(q), keys.take(k), keys.take(v), block, scale)
             _merge(out, lse, rows, *part)
+            del part
     return out.to(q.dtype), lse
 
 
@@ -89,6 +90,7 @@ def _backward(
                 dk, dv = link.receive(next_sums)
             keys.add_to(dk, part_dk)
             keys.add_to(dv, part_dv)
+            del part_dq, part_dk, part_dv  # or they would sit beside the next block's
             if block is not own:
                 next_sums = link.pass_on(dk, dv)
     return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype)
