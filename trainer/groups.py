@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,6 +13,23 @@ import torch.distributed as dist
 from scheduler_service.errors import InputError
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=10)
+WAIT_SECONDS = 480.0  # our own waits end first, since they can name the cause
+
+
+def ranks_per_node() -> int:
+    """As torchrun or Slurm launched them."""
+    local = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE", "")
+    return int(local) if local.isdigit() else min(8, dist.get_world_size())
+
+
+def current_device(device: torch.device | str | None = None) -> torch.device:
+    """`device` with its index, by default the kind that the world communicates on."""
+    if device is None:
+        device = "cuda" if "nccl" in dist.get_backend_config() else "cpu"
+    device = torch.device(device)
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
 
 
 @dataclass(frozen=True)
@@ -43,11 +61,11 @@ def own_group(
             mine = CpGroup(part, part.index(rank), handle)
     if mine is None:
         raise InputError(f"rank {rank} belongs to none of the given groups")
-    _warm(mine, device)
+    warm(mine, device)
     return mine
 
 
-def _warm(group: CpGroup, device: torch.device) -> None:
+def warm(group: CpGroup, device: torch.device) -> None:
     """NCCL connects at first use, which would otherwise cost seconds and memory mid-run."""
     if group.process_group is None:
         return
@@ -64,7 +82,7 @@ def _warm(group: CpGroup, device: torch.device) -> None:
 
 
 class CpGroups:
-    """This rank's group of each size."""
+    """This rank's group of each size. `rank` is its place in the DP × CP domain."""
 
     def __init__(
         self,
@@ -79,8 +97,9 @@ class CpGroups:
         `domains` lists the world ranks of each DP × CP domain: one for each combination of
         tensor rank and pipeline stage. By default the world is one domain.
         """
-        self.device = torch.device(device)
+        self.device = current_device(device)
         domains = domains or [range(dist.get_world_size())]
+        self.rank = next(d.index(dist.get_rank()) for d in domains if dist.get_rank() in d)
         self._groups: dict[int, CpGroup] = {}
         for size in sorted({1, *cp_sizes}):  # an idle rank runs alone, whatever the plan's sizes
             if len(domains[0]) % size:

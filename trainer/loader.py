@@ -1,0 +1,285 @@
+"""The loader that a training loop iterates over: plans in, packed microbatches out."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import socket
+import sys
+import time
+import uuid
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+
+from scheduler_service.client import SchedulerClient
+from scheduler_service.costs import DEFAULT_COST, load_cost_file
+from scheduler_service.data import Dataset, open_dataset, reopen_dataset
+from scheduler_service.errors import InputError
+from scheduler_service.flags import job_spec
+from scheduler_service.job import Job, JobSpec, Member
+from scheduler_service.local import LocalJob
+from scheduler_service.planning import CostModel, Sync
+from scheduler_service.schedule import Schedule
+from trainer.agreement import Agreement, RankError
+from trainer.attention import Backend
+from trainer.cursor import load_cursor, save_cursor
+from trainer.groups import WAIT_SECONDS, CpGroups, current_device, ranks_per_node
+from trainer.loader_flags import PlanSource, add_loader_arguments, plan_source
+from trainer.packing import PackedMicrobatch, Packer
+from trainer.prefetch import Prefetcher
+from trainer.revisions import Revision, Revisions
+from trainer.rows import ReadRow, RowReader
+from trainer.step import Step, pack_slice
+
+__all__ = ["Loader", "PackedMicrobatch", "Step", "add_loader_arguments"]
+
+_CLOSE_AFTER_FAULT_SECONDS = 2.0
+
+
+class Loader:
+    """Yields one `Step` per iteration. Every rank creates it, iterates over it and closes it.
+
+    Attributes:
+        iteration: The next iteration to train. A step counts as trained once it is yielded.
+        groups: This rank's CP groups, all built and warmed.
+        attention_backend: What `attention` runs on; set it before iterating. None is our ring.
+    """
+
+    def __init__(
+        self,
+        spec: JobSpec,
+        source: PlanSource,
+        *,
+        train_iters: int | None = None,
+        device: torch.device | str | None = None,
+        vocab_size: int | None = None,
+        read_row: ReadRow | None = None,
+        path_map: Sequence[tuple[str, str]] = (),
+        cache_dir: Path | None = None,
+        calibrate: bool = False,
+        prefetch: int = 2,
+        timeout: float = WAIT_SECONDS,
+        groups: CpGroups | None = None,
+        mtp_depths: int = 0,
+        pad_for_ddp: bool = True,
+        run_id: str | None = None,
+    ) -> None:
+        """Opens the job and builds its groups. A fault on any rank is raised on all of them.
+
+        Args:
+            spec: The job. Its topology's `ranks` is the world's size, unless `groups` is given.
+            source: A service's client, or datasets to plan in this process.
+            train_iters: Stop before this iteration, or with the data if that ends first.
+            device: Where tensors go; by default the current GPU under NCCL, or else the CPU.
+            vocab_size: Refuse token ids from this one up.
+            read_row: Fetches rows in place of the datasets, which then need only hold lengths.
+            path_map: (the service's folder, this rank's folder) pairs.
+            calibrate: Adopt the cost constants that are fitted to the job's timings.
+            prefetch: Steps to hold ready.
+            timeout: Seconds to wait for a step or for another rank.
+            groups: Groups to use in place of new ones over the whole world.
+            pad_for_ddp: Make each rank's last backward a safe place to reduce gradients.
+        """
+        _require_process_group()
+        if prefetch < 1:
+            raise InputError(f"prefetch must be at least 1, got {prefetch}")
+        self.spec = spec
+        self.device = groups.device if groups else current_device(device)
+        self.iteration = 0
+        self.attention_backend: Backend | None = None
+        self._revisions = Revisions(Revision(spec.revision, 0, spec.cost))
+        self._calibrate, self._prefetch = calibrate, prefetch
+        self._mtp_depths, self._pad_for_ddp = mtp_depths, pad_for_ddp
+        self._prefetcher: Prefetcher | None = None
+        self._unreported: deque[Step] = deque()
+        self._agreement = agreement = Agreement(timeout)
+
+        with ExitStack() as resources:
+            agreement.require_same(
+                asdict(spec)
+                | {"train_iters": train_iters, "calibrate": calibrate, "mtp_depths": mtp_depths}
+            )
+            if groups is None and spec.topology.ranks != agreement.size:
+                raise InputError(
+                    f"the topology has {spec.topology.ranks} ranks and the world {agreement.size}"
+                )
+            self.run_id: str = agreement.gather(run_id or uuid.uuid4().hex[:12])[0]
+            rank = groups.rank if groups else agreement.rank
+            member = Member(self.run_id, rank, agreement.rank, agreement.size, socket.gethostname())
+            datasets: Sequence[Dataset] = ()
+            with agreement.together():
+                self._job: Job
+                if isinstance(source, SchedulerClient):
+                    self._job = source.open_job(spec, member)
+                    resources.callback(self._job.close)
+                    if read_row is None:
+                        datasets = [
+                            reopen_dataset(ref, path_map=path_map, cache_dir=cache_dir)
+                            for ref in self._job.info.datasets
+                        ]
+                else:
+                    datasets = [open_dataset(each, cache_dir=cache_dir) for each in source]
+                    self._job = LocalJob(Schedule(datasets, spec, cache_dir=cache_dir), rank)
+                self._reader = RowReader(datasets, vocab_size, read_row)
+            self.info = info = self._job.info
+            agreement.require_same(
+                {
+                    "planner version": info.planner_version,
+                    "group sizes": info.cp_sizes,
+                    "data fingerprints": [ref.fingerprint for ref in info.datasets],
+                },
+                fix="use one version of dyncp, on the same data, on every replica and rank",
+            )
+            self._owns_groups = groups is None
+            self.groups = groups or CpGroups(info.cp_sizes, self.device)
+            self._resources: ExitStack | None = resources.pop_all()
+        ends = [end for end in (train_iters, info.iterations) if end is not None]
+        self.iterations: int | None = min(ends, default=None)
+
+    @classmethod
+    def from_args(
+        cls,
+        args: argparse.Namespace,
+        *,
+        cost: CostModel = DEFAULT_COST,
+        sync: Sync = "free",
+        spec: JobSpec | None = None,
+        **options: Any,
+    ) -> Self:
+        """The loader that the flags of `add_loader_arguments` describe.
+
+        `--cost-file` overrides `cost`. Under FSDP, pass `sync="lockstep"`. A `spec` replaces the
+        one made from the job flags, and other keywords go to the constructor.
+        """
+        _require_process_group()
+        spec = spec or job_spec(
+            args,
+            ranks=dist.get_world_size(),
+            ranks_per_node=ranks_per_node(),
+            sync=sync,
+            cost=load_cost_file(args.cost_file) if args.cost_file else cost,
+        )
+        spec, source = plan_source(args, spec)
+        flagged = {
+            "train_iters": args.train_iters,
+            "path_map": args.data_path_map,
+            "cache_dir": args.cache_dir,
+            "calibrate": args.calibrate,
+        }
+        with ExitStack() as client:
+            if isinstance(source, SchedulerClient):
+                client.enter_context(source)
+            loader = cls(spec, source, **(flagged | options))
+            if loader._resources is not None:
+                client.enter_context(loader._resources)
+                loader._resources = client.pop_all()
+        return loader
+
+    def __iter__(self) -> Iterator[Step]:
+        """The steps from `iteration` on. After a `break`, iterating again carries on."""
+        if not self._stop_prefetching(self._agreement.timeout):
+            raise RankError("another rank is still in the previous loop over this loader")
+        if self._resources is None:
+            raise InputError("the loader is closed; make a new one")
+        packer = Packer(self.spec.topology, self.device, self.attention_backend, self._mtp_depths)
+        pack = functools.partial(
+            pack_slice,
+            reader=self._reader,
+            packer=packer,
+            groups=self.groups,
+            pad_for_ddp=self._pad_for_ddp,
+        )
+        iterations = range(
+            self.iteration, sys.maxsize if self.iterations is None else self.iterations
+        )
+        self._prefetcher = prefetcher = Prefetcher(
+            iterations,
+            self._job,
+            self._revisions,
+            self._agreement,
+            packer,
+            pack,
+            depth=self._prefetch,
+            calibrate=self._calibrate,
+        )
+        try:
+            for _ in iterations:
+                asked = time.perf_counter()
+                step = prefetcher.get()
+                step.start(time.perf_counter() - asked)
+                self.iteration = step.iteration + 1
+                yield step
+                step.finish()
+                self._unreported.append(step)
+                self._report()
+        finally:
+            prefetcher.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The cursor, as JSON. Take it after the optimizer's step; any rank's will do."""
+        return save_cursor(self.iteration, self.spec, self.info, self._revisions)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Carry on from a `state_dict`, on any number of ranks. Call it before iterating."""
+        self.iteration, revisions = load_cursor(state, self.spec, self.info)
+        self._revisions = revisions or self._revisions
+
+    @property
+    def revision(self) -> Revision:
+        """The cost constants that the next iteration is planned with."""
+        return self._revisions.since(self.iteration)[0]
+
+    def adopt(self, cost: CostModel) -> None:
+        """Plan with rank 0's `cost` from now on. Every rank calls it, before iterating."""
+        if not self._stop_prefetching(self._agreement.timeout):
+            raise RankError("another rank is still iterating over this loader")
+        self._revisions.add(self.iteration, CostModel(**self._agreement.gather(asdict(cost))[0]))
+
+    def close(self) -> None:
+        self._close(self._agreement.timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # After a fault the other ranks may be stuck in a collective until this one exits.
+        self._close(self._agreement.timeout if kind is None else _CLOSE_AFTER_FAULT_SECONDS)
+
+    def _close(self, patience: float) -> None:
+        if self._resources is None:
+            return
+        if self._prefetcher is not None:
+            self._prefetcher.stop()
+        self._report()
+        self._resources.close()  # also ends a wait for a plan
+        self._resources = None
+        if self._stop_prefetching(patience) and patience > _CLOSE_AFTER_FAULT_SECONDS:
+            self._agreement.close()
+            if self._owns_groups:
+                self.groups.close()
+
+    def _stop_prefetching(self, patience: float) -> bool:
+        if self._prefetcher is None:
+            return True
+        self._prefetcher.stop()
+        return self._prefetcher.join(patience)
+
+    def _report(self) -> None:
+        while self._unreported and (progress := self._unreported[0].progress()):
+            self._job.report(progress)
+            self._unreported.popleft()
+
+
+def _require_process_group() -> None:
+    if not dist.is_initialized():
+        raise InputError(
+            "the loader needs a process group; launch with torchrun and call "
+            "torch.distributed.init_process_group() first"
+        )

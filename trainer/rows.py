@@ -1,0 +1,75 @@
+"""Reads a microbatch's samples on the rank that trains on them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from scheduler_service.data import Dataset, Row, Samples
+from scheduler_service.errors import InputError
+
+ReadRow = Callable[[int, int, int, int], Row]
+"""Takes (dataset, row, start, length) and returns those tokens of that row."""
+
+_CHECK_SHARE = 0.002  # of wall time; a dataset of many shards is slow to stat
+
+
+class RowReader:
+    """Reads from the job's datasets, or through the user's own function."""
+
+    def __init__(
+        self, datasets: Sequence[Dataset], vocab_size: int | None, read_row: ReadRow | None = None
+    ) -> None:
+        for dataset in datasets:
+            if read_row is None and not dataset.has_tokens:
+                raise InputError(
+                    f"{dataset.ref.source.path} holds lengths but no tokens; train on tokenized "
+                    "data, or give the loader a read_row function"
+                )
+        self._datasets = datasets
+        self._vocab_size = vocab_size
+        self._read_row = read_row or self._read_from_dataset
+        self._own_rows = read_row is not None
+        self._next_check = 0.0
+
+    def read(self, samples: Samples) -> list[Row]:
+        self._check_unchanged()
+        columns = (samples.datasets, samples.rows, samples.starts, samples.lengths)
+        rows = []
+        for dataset, index, start, length in np.stack(columns, axis=1).tolist():
+            row = self._read_row(dataset, index, start, length)
+            if fault := self._fault(row, length):
+                raise InputError(f"the sample at {self._locate(dataset, index)} {fault}")
+            rows.append(row)
+        return rows
+
+    def _read_from_dataset(self, dataset: int, row: int, start: int, length: int) -> Row:
+        return self._datasets[dataset].read(row, start, length)
+
+    def _locate(self, dataset: int, row: int) -> str:
+        return f"row {row}" if self._own_rows else self._datasets[dataset].locate(row)
+
+    def _fault(self, row: Row, length: int) -> str | None:
+        if len(row.tokens) != length:
+            return f"has {len(row.tokens)} tokens, but was planned as {length}; correct its length"
+        if row.loss_mask is not None and len(row.loss_mask) != length:
+            return f"has {length} tokens and a loss mask of {len(row.loss_mask)}; make them equal"
+        if (lowest := np.min(row.tokens)) < 0:
+            return f"holds token id {lowest}; ids start at 0, so check the token column"
+        if self._vocab_size is not None and (highest := np.max(row.tokens)) >= self._vocab_size:
+            return (
+                f"holds token id {highest}, beyond the model's vocabulary of {self._vocab_size}; "
+                "tokenize the data for this model, or use a model with a larger vocabulary "
+                "(--vocab-size, for the built-in one)"
+            )
+        return None
+
+    def _check_unchanged(self) -> None:
+        start = time.monotonic()
+        if start >= self._next_check:
+            busy = time.thread_time()
+            for dataset in self._datasets:
+                dataset.check_unchanged()
+            self._next_check = start + (time.thread_time() - busy) / _CHECK_SHARE
