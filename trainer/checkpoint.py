@@ -1,0 +1,180 @@
+"""Checkpoints that load on any layout, and that a kill cannot leave half written.
+
+`DIR/iter_0000100/` holds torch.distributed.checkpoint's files, with `model.<parameter>` and
+`optimizer.<parameter>.<moment>`, and a manifest with everything that is not a tensor. The folder
+gets its name only once all of it is on disk.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.api import CheckpointException
+
+from scheduler_service.errors import InputError
+from scheduler_service.job import first_difference
+from trainer.agreement import Agreement
+from trainer.flags import flag_of
+from trainer.loader import Loader
+from trainer.optimizer import Optimizer
+
+FORMAT_VERSION = 1
+MANIFEST = "dyncp.json"
+_NAME = re.compile(r"iter_(\d+)")
+_PARTIAL = ".partial"
+
+_log = logging.getLogger(__name__)
+
+
+def saved_in(folder: Path) -> dict[int, Path]:
+    """The finished checkpoints, by the next iteration to train, oldest first."""
+    matches = (_NAME.fullmatch(path.name) for path in folder.glob("iter_*"))
+    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
+
+
+def find(load: Path | None, save: Path | None) -> Path | None:
+    """The checkpoint that `--load` means: the folder itself, or the newest in it."""
+    if load is None or (load / MANIFEST).exists():
+        return load
+    if found := saved_in(load):
+        return found[max(found)]
+    if save is not None and load.resolve() == save.resolve():  # the first try of a restarting job
+        _log.info("no checkpoint in %s yet, so training starts from iteration 0", load)
+        return None
+    raise InputError(
+        f"no checkpoint in {load}; correct --load, or give --save the same folder to start afresh"
+    )
+
+
+def prepare_folder(folder: Path, iteration: int) -> None:
+    """Refuse now what would fail or mislead at the first save."""
+    if later := [path for at, path in saved_in(folder).items() if at > iteration]:
+        raise InputError(
+            f"{later[-1]} is ahead of this run, which starts at iteration {iteration}; "
+            f"resume it with --load {folder}, or give --save another folder"
+        )
+    with _reporting(f"write checkpoints in {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+        for remains in folder.glob(f"iter_*{_PARTIAL}"):
+            shutil.rmtree(remains)
+        probe = folder / f"iter_{iteration}{_PARTIAL}"
+        probe.mkdir()
+        probe.rmdir()
+
+
+@dataclass
+class Checkpointer:
+    """`save` and `load` are collective over the world, and fail on all ranks or on none."""
+
+    model: nn.Module
+    identity: Mapping[str, Any]
+    optimizer: Optimizer
+    loader: Loader
+    agreement: Agreement
+
+    def save(self, folder: Path) -> None:
+        final = folder / f"iter_{self.loader.iteration:07d}"
+        partial = final.with_name(final.name + _PARTIAL)
+        with _reporting(f"write {final}"):
+            dcp.save(self._tensors(), checkpoint_id=partial, process_group=self.agreement.group)
+        with self.agreement.together(), _reporting(f"write {final}"):
+            if self.agreement.rank == 0:
+                self._publish(partial, final)
+        _log.info("saved %s", final)
+
+    def load(self, path: Path, *, override_schedule: bool) -> None:
+        with self.agreement.together():
+            manifest = _read_manifest(path)
+            self._check(manifest, path, override_schedule)
+            self.loader.load_state_dict(manifest["loader"])
+        self.agreement.require_same(
+            {"the checkpoint's iteration": self.loader.iteration},
+            fix="--load must be a folder that all ranks share",
+        )
+        with _reporting(f"read {path}"):
+            dcp.load(self._tensors(), checkpoint_id=path, process_group=self.agreement.group)
+        _log.info("resumed from %s", path)
+
+    def _tensors(self) -> dict[str, Any]:
+        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state()}
+
+    def _publish(self, partial: Path, final: Path) -> None:
+        metadata = dcp.FileSystemReader(partial).read_metadata()
+        for name in {part.relative_path for part in metadata.storage_data.values()}:
+            if not (partial / name).exists():
+                raise InputError(
+                    f"rank 0 cannot see {partial / name}; --save must be a folder that all "
+                    "ranks share"
+                )
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "model": dict(self.identity),
+            "schedule": asdict(self.optimizer.config.schedule),
+            "loader": self.loader.state_dict(),
+        }
+        (partial / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+        _sync(partial / MANIFEST)
+        _sync(partial)
+        partial.rename(final)
+        _sync(final.parent)
+
+    def _check(self, manifest: Mapping[str, Any], path: Path, override_schedule: bool) -> None:
+        if difference := first_difference(manifest["model"], self.identity):
+            field, saved, ours = difference
+            raise InputError(
+                f"{path} holds a model with {field} = {saved}, and this one has {ours}; "
+                "resume with the same model flags"
+            )
+        difference = first_difference(manifest["schedule"], asdict(self.optimizer.config.schedule))
+        if difference and not override_schedule:
+            field, saved, ours = difference
+            raise InputError(
+                f"{path} was trained with {flag_of(field)} {saved}, and this run has {ours}; "
+                "give the saved value, or --override-opt-param-scheduler to change it"
+            )
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        manifest: dict[str, Any] = json.loads((path / MANIFEST).read_bytes())
+        version = manifest["format_version"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"cannot read {path / MANIFEST} ({error}); give --load an earlier checkpoint's folder"
+        ) from error
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has checkpoint format {version}, and this release reads {FORMAT_VERSION}; "
+            "upgrade dyncp"
+        )
+    return manifest
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _reporting(action: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointException as error:  # raised on every rank, with each one's cause
+        rank, (cause, _) = min(error.failures.items())
+        raise InputError(f"rank {rank} cannot {action}: {cause!r}") from error
+    except OSError as error:
+        raise InputError(f"cannot {action}: {error}") from error

@@ -1,0 +1,51 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import argparse
+
+import torch
+
+from scheduler_service.errors import ServiceError
+from trainer.assembly import Run, assemble
+from trainer.metrics import step_record
+from trainer.performance import garbage_collection
+from trainer.step import Step
+
+
+def train(args: argparse.Namespace, device: torch.device) -> None:
+    with assemble(args, device) as run, garbage_collection(args.performance_mode) as collect:
+        saved_at = run.loader.iteration
+        try:
+            for step in run.loader:
+                _train_step(args, run, step)
+                if args.save and _is_due(step, args.save_interval, run):
+                    run.checkpointer.save(args.save)
+                    saved_at = run.loader.iteration
+                collect(step.iteration)
+        except ServiceError:
+            # All ranks get this between the same two steps, so the work so far can be kept.
+            if args.save and run.loader.iteration > saved_at:
+                run.checkpointer.save(args.save)
+            raise
+        if args.export:
+            run.engine.model.export(args.export)
+
+
+def _train_step(args: argparse.Namespace, run: Run, step: Step) -> None:
+    losses = run.engine.forward_backward(step)
+    update = run.optimizer.step(step.iteration)
+    record = step_record(step, step.finish(), losses | update)
+    try:
+        if run.validation is not None and _is_due(step, args.eval_interval, run):
+            run.validation.iteration = 0
+            record["valid_loss"] = run.engine.evaluate(run.validation)
+    finally:
+        if run.metrics is not None:
+            run.metrics.write(record)
+
+
+def _is_due(step: Step, interval: int | None, run: Run) -> bool:
+    """At every interval, and at the end."""
+    done = step.iteration + 1
+    return done == run.loader.iterations or (interval is not None and done % interval == 0)

@@ -1,0 +1,1 @@
+"""The models that the trainer runs, behind one small interface."""
