@@ -1,0 +1,1 @@
+"""`python -m trainer.demo`: the whole path on one machine, with nothing to download."""
