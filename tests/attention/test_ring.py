@@ -98,7 +98,7 @@ def bfloat16_errors(cp_size):
 
 def test_rounding_error_does_not_grow_with_the_ring(ranks):
     alone, ring = (torch.stack(ranks.run(8, bfloat16_errors, n)).mean(0).sqrt() for n in (1, 8))
-    assert (ring < 1.3 * alone).all()  # sums kept in bfloat16 give 1.6 and more
+    assert (ring < 1.3 * alone).all()  # fails if the sums are kept in bfloat16
 
 
 def verify_strided():
