@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import re
@@ -111,6 +112,7 @@ def run(args: argparse.Namespace) -> int:
                 "dataset %s: %d rows, %d skipped", name, len(dataset), dataset.skipped_rows
             )
         warm_up()
+        gc.freeze()  # or every full collection would walk the compiler's objects again
         return Catalog(datasets, cache_dir)
 
     _prepare_process()

@@ -9,12 +9,10 @@ import time
 
 from rich.console import Console
 from rich.live import Live
-from rich.text import Text
 
 from scheduler_service.client import SchedulerClient, add_client_arguments
 from scheduler_service.client.flags import seconds
 from scheduler_service.client.stats_table import render
-from scheduler_service.errors import ServiceError
 from scheduler_service.wire.address import DEFAULT_ADDRESS
 
 _FASTEST_REFRESH_SECONDS = 0.1
@@ -51,24 +49,18 @@ def run(args: argparse.Namespace) -> int:
 
         in_place = console.is_terminal and not args.json
         live = Live(console=console, auto_refresh=False)
-        outage = None
         try:
             if in_place:
                 live.start()
             while True:
-                view = Text(outage, "red") if outage else render(stats, all_ranks=args.ranks)
                 if args.json:
-                    line = {"replicas": [], "error": outage} if outage else stats
-                    print(json.dumps(line), flush=True)
+                    print(json.dumps(stats), flush=True)
                 elif in_place:
-                    live.update(view, refresh=True)
+                    live.update(render(stats, all_ranks=args.ranks), refresh=True)
                 else:
-                    console.print(view, Text())
+                    console.print(render(stats, all_ranks=args.ranks), "")
                 time.sleep(max(args.watch, _FASTEST_REFRESH_SECONDS))
-                try:
-                    stats, outage = client.stats(), None
-                except ServiceError as error:
-                    outage = str(error)
+                stats = client.stats(check=False)
         except KeyboardInterrupt:
             return 0
         finally:

@@ -172,7 +172,9 @@ class Connection:
                 _log.warning("trying for up to %g s: %s", timeout, _describe(failures))
                 warned = True
             attempts += 1
-            if attempts % len(addresses) == 0:
+            if attempts % len(addresses):
+                self.closed.wait(random.uniform(0, _FIRST_PAUSE_SECONDS))
+            else:
                 self.closed.wait(min(random.uniform(pause / 2, pause), left))
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS, timeout / 8)
         raise final_error(failures, timeout)

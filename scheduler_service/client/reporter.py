@@ -19,6 +19,7 @@ from scheduler_service.wire.v1 import scheduler_pb2 as pb
 _log = logging.getLogger(__name__)
 _CALL_SECONDS = 10.0
 _RETRY_SECONDS = 0.5
+_JOB_CALLS_PER_SECOND = 1000  # over all ranks; a larger or faster job sends reports in batches
 _NOT_RECEIVED = (StatusCode.UNAVAILABLE, StatusCode.NOT_FOUND, StatusCode.CANCELLED)
 
 
@@ -31,7 +32,7 @@ class Reporter:
         self._waiting: deque[Progress] = deque(maxlen=MAX_REPORTS)
         self._unsent: deque[pb.Progress] = deque(maxlen=MAX_REPORTS)
         self._wake = threading.Event()
-        self._closing = False
+        self._closing = threading.Event()
         self._warned = False
         self._thread = threading.Thread(target=self._run, name="dyncp-reports", daemon=True)
         self._thread.start()
@@ -42,7 +43,7 @@ class Reporter:
 
     def close(self, patience_seconds: float) -> None:
         """Sends what is left, and says that the rank has gone."""
-        self._closing = True
+        self._closing.set()
         self._wake.set()
         self._thread.join(patience_seconds)
 
@@ -52,9 +53,10 @@ class Reporter:
             while not closing:
                 self._wake.wait(_RETRY_SECONDS if self._unsent else None)
                 self._wake.clear()
-                closing = self._closing
+                closing = self._closing.is_set()
                 self._encode()
                 self._send()
+                self._closing.wait(self._member.world_size / _JOB_CALLS_PER_SECOND)
             request = pb.CloseJobRequest(member=self._member)
             self._connection.link().call("CloseJob", request, _CALL_SECONDS)
 

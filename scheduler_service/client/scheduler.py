@@ -120,17 +120,17 @@ class SchedulerClient:
             raise InputError(f"lengths must be whole numbers of at least 1: {error}") from None
         return convert.read_plan(self._connection.call("PlanLengths", request))
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self, *, check: bool = True) -> dict[str, Any]:
         """What `dyncp stats --json` prints: `{"replicas": [...]}`, in the addresses' order.
 
         Each replica is asked once. Its entry has `address`, `error` and, if that is None, the
-        fields of the proto's ServiceStats. Raises only if no replica answers.
+        fields of the proto's ServiceStats. With `check`, raises if no replica answers.
         """
         addresses = self._target.addresses
         with ThreadPoolExecutor(len(addresses)) as pool:
             answers = dict(zip(addresses, pool.map(self._ask_for_stats, addresses), strict=True))
         failures = {key: each for key, each in answers.items() if isinstance(each, CallFailed)}
-        if len(failures) == len(answers):
+        if check and len(failures) == len(answers):
             raise final_error(failures)
         replicas = [
             {"address": address, "error": answer.explanation()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec
 from scheduler_service.schedule import Schedule
 from scheduler_service.server.faults import Refusal
-from scheduler_service.wire.limits import MAX_BATCH_SAMPLES, check_limit
+from scheduler_service.wire.limits import MAX_BATCH_SAMPLES, check_limit, check_plan_size
 
 
 class Catalog:
@@ -53,10 +54,14 @@ class Catalog:
     def schedule(self, spec: JobSpec) -> Schedule:
         """May index every row, so it belongs in a thread. The spec's names must be resolved."""
         self.check_unchanged(spec.datasets)
+        longest = spec.batch.seq_length or math.inf
+        means = [min(self._mean_length[name], longest) for name in spec.datasets]
         if tokens := spec.batch.global_batch_tokens:
-            mean = min(self._mean_length[name] for name in spec.datasets)
-            samples = int(tokens / min(mean, spec.batch.seq_length or mean))
+            samples = int(tokens / min(means))
             what = f"the number of samples expected in a batch of {tokens:,} tokens"
             check_limit(what, samples, MAX_BATCH_SAMPLES)
+            check_plan_size(samples, min(means), spec.topology)
+        else:
+            check_plan_size(spec.batch.global_batch_size or 0, max(means), spec.topology)
         datasets = [self.datasets[name] for name in spec.datasets]
         return Schedule(datasets, spec, cache_dir=self._cache_dir)

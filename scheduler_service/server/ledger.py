@@ -39,8 +39,10 @@ class RankRecord:
 
 @dataclass
 class Step:
-    summary: PlanSummary
-    measured_seconds: float | None = None  # the slowest rank's
+    """Reports and acknowledgements travel apart, so either half may come first."""
+
+    summary: PlanSummary | None = None
+    measured_seconds: float = 0.0  # the slowest rank's
 
 
 class Ledger:
@@ -72,11 +74,7 @@ class Ledger:
         record.cursor = iteration + 1
         self.touch(record)
         self.progressed = self.heard
-        step = self.recent.get(iteration)
-        if step is None or step.summary is not summary:
-            self.recent[iteration] = Step(summary, step.measured_seconds if step else None)
-            if len(self.recent) > _RECENT_ITERATIONS:
-                del self.recent[next(iter(self.recent))]
+        self._step(iteration).summary = summary
         if iteration >= self._counted_to:
             self._counted_to = iteration + 1
             numbers = dict(vars(summary))
@@ -92,5 +90,12 @@ class Ledger:
         self.has_reports = True
         self.touch(record)
         self.progressed = self.heard
-        if step := self.recent.get(progress.iteration):
-            step.measured_seconds = max(step.measured_seconds or 0.0, progress.step_seconds)
+        step = self._step(progress.iteration)
+        step.measured_seconds = max(step.measured_seconds, progress.step_seconds)
+
+    def _step(self, iteration: int) -> Step:
+        if iteration not in self.recent:
+            if len(self.recent) >= _RECENT_ITERATIONS:
+                del self.recent[next(iter(self.recent))]
+            self.recent[iteration] = Step()
+        return self.recent[iteration]

@@ -90,9 +90,8 @@ class Replica:
     async def _listen(self) -> None:
         listeners, security, service = self._listeners, self._security, self._service
         guards = [TokenInterceptor(security)] if security.token else []
-        server = grpc.aio.server(
-            handlers=[service.handler()], interceptors=guards, options=server_options()
-        )
+        server = grpc.aio.server(interceptors=guards, options=server_options())
+        service.add_to(server)
         names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, server)
         bound = await self._start(server, listeners.scheduler, self._credentials)

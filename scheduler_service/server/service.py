@@ -61,7 +61,7 @@ class SchedulerService:
         for stream in self._streams:
             stream.interrupt(Refusal(StatusCode.UNAVAILABLE, "the service is draining"))
 
-    def handler(self) -> grpc.GenericRpcHandler:
+    def add_to(self, server: grpc.aio.Server) -> None:
         """Not the generated registration, which could not send slices that are encoded already."""
 
         def unary(call: _Call, request: Any, response: Any) -> grpc.RpcMethodHandler[Any, Any]:
@@ -81,7 +81,11 @@ class SchedulerService:
             "PlanLengths": unary(self.plan_lengths, pb.PlanLengthsRequest, pb.Plan),
             "GetStats": unary(self.get_stats, pb.GetStatsRequest, pb.ServiceStats),
         }
-        return grpc.method_handlers_generic_handler(SERVICE_NAME, calls)
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, calls)])
+        # Newer gRPC gives each registered call a queue of its own, so that GetStats does not
+        # wait behind thousands of ranks that connect or report at once.
+        if register := getattr(server, "add_registered_method_handlers", None):
+            register(SERVICE_NAME, calls)
 
     async def open_job(self, request: pb.OpenJobRequest, context: Context) -> pb.JobInfo:
         async with self._joined(request) as (job, schedule, member):
@@ -134,11 +138,15 @@ class SchedulerService:
         if len(self._batches) >= _MAX_WAITING_BATCHES:
             raise Refusal(StatusCode.UNAVAILABLE, "too many batches are waiting to be planned")
 
+        def work() -> pb.Plan:
+            lengths = list(request.lengths)
+            mean = min(sum(lengths) / max(len(lengths), 1), topology.max_sample_length)
+            limits.check_plan_size(len(lengths), mean, topology)
+            return convert.write_plan(plan_batch(lengths, topology, cost))
+
         async def plan() -> pb.Plan:
             async with self._batch_planners:
-                return await in_thread(
-                    lambda: convert.write_plan(plan_batch(list(request.lengths), topology, cost))
-                )
+                return await in_thread(work)
 
         # A thread cannot be cancelled, so it keeps its place even when its caller gives up.
         task = asyncio.create_task(plan())

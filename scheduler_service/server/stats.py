@@ -13,6 +13,7 @@ from scheduler_service.server.ledger import Ledger, RankRecord
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 
 _NAMED_RANKS = 4
+_SHORTEST_STEP_SECONDS = 1e-9  # keeps tokens per second finite
 _SLOW_STEP_FACTOR = 3  # a job is quiet only after this many of its own steps
 
 
@@ -69,15 +70,20 @@ def _rank_stats(record: RankRecord, now: float) -> pb.RankStats:
 
 
 def _add_step_times(stats: pb.JobStats, ledger: Ledger) -> None:
-    measured = [step for step in ledger.recent.values() if step.measured_seconds]
-    summaries = [step.summary for step in measured or ledger.recent.values()]
+    steps = [
+        (step.summary, step.measured_seconds) for step in ledger.recent.values() if step.summary
+    ]
+    measured = [
+        (summary, seconds) for summary, seconds in steps if seconds > _SHORTEST_STEP_SECONDS
+    ]
+    summaries = [summary for summary, _ in measured or steps]
     if not summaries:
         return
     stats.predicted_step_seconds = fmean(summary.predicted_seconds for summary in summaries)
     if bound := fmean(summary.lower_bound_seconds for summary in summaries):
         stats.bound_ratio = stats.predicted_step_seconds / bound
     if measured:
-        stats.measured_step_seconds = fmean(step.measured_seconds or 0.0 for step in measured)
+        stats.measured_step_seconds = fmean(seconds for _, seconds in measured)
         tokens = fmean(summary.tokens for summary in summaries)
         stats.tokens_per_second = tokens / stats.measured_step_seconds
 

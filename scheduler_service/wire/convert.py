@@ -5,7 +5,6 @@ The `read_` functions validate, and raise InputError.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from dataclasses import asdict, fields
 from typing import Any, TypeVar
@@ -26,6 +25,7 @@ from scheduler_service.wire.v1 import scheduler_pb2 as pb
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 
+_MAX_REPORTED = 1e30  # refuses infinity, and keeps every sum in the stats finite
 _SAMPLE_COLUMNS = ("datasets", "rows", "starts", "lengths")
 
 
@@ -102,10 +102,10 @@ def read_progress(message: pb.Progress) -> Progress:
     check_limit("the iteration", message.iteration, limits.MAX_ITERATION)
     for part in (message, *message.microbatches):
         for field, value in part.ListFields():
-            if isinstance(value, float) and not (math.isfinite(value) and value >= 0):
+            if isinstance(value, float) and not 0 <= value <= _MAX_REPORTED:
                 raise InputError(
                     f"{field.name} is {value} in the report of iteration {message.iteration}; "
-                    "give a finite number of at least 0"
+                    f"give a number from 0 to {_MAX_REPORTED:g}"
                 )
     timings = tuple(_read(MicrobatchTiming, timing) for timing in message.microbatches)
     return _read(Progress, message, microbatches=timings)

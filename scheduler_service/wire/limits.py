@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from scheduler_service.errors import InputError
+from scheduler_service.planning import Topology
 
 MAX_RANKS = 65_536  # places in the DP × CP domain
 MAX_WORLD_SIZE = 262_144
 MAX_STREAMS = 262_144  # open on one replica, over all jobs
 MAX_BATCH_SAMPLES = 4_194_304
+MAX_PLAN_SHARES = 8_388_608  # microbatches in one plan, each counted once for each of its ranks
 MAX_BLEND_DATASETS = 4_096
 MAX_ITERATION = 2**40
 MAX_NAME_CHARACTERS = 256
@@ -23,3 +25,10 @@ MAX_RESPONSE_BYTES = 256 * 2**20
 def check_limit(what: str, value: int, limit: int) -> None:
     if value > limit:
         raise InputError(f"{what} is {value:,}, above the service's limit of {limit:,}; lower it")
+
+
+def check_plan_size(samples: int, mean_length: float, topology: Topology) -> None:
+    """Refuses, before it is made, a plan large enough to take other jobs' memory."""
+    tokens = samples * max(mean_length, topology.sample_unit(topology.cp_sizes[0]))
+    shares = max(tokens / topology.max_tokens_per_rank, topology.ranks * topology.round_multiple)
+    check_limit("the expected number of rounds × ranks", int(shares), MAX_PLAN_SHARES)
