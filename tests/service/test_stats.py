@@ -57,7 +57,7 @@ def train(client, run_id, steps_by_rank):
 
 
 def test_the_figures_follow_from_the_plans_and_the_reports(service, client, rows, run_id):
-    spec = make_spec(2, global_batch_size=25, seq_length=120, overlong="truncate")
+    spec = make_spec(2, cap=64, global_batch_size=25, seq_length=120, overlong="truncate")
     plans = [in_process(spec, rows).plan(iteration).plan for iteration in range(4)]  # one epoch
     for rank in range(2):
         job = client.open_job(spec, member(run_id, rank, 2))
