@@ -90,6 +90,7 @@ class Batch:
 class Batches:
     """A job's batches. `weights` are each dataset's share of the samples. Thread-safe.
 
+    With no weights, shares follow the datasets' sizes, so that an epoch has each sample once.
     The samples form one endless series, which batches cut into stretches. Under `epochs` the
     series ends after that many times the samples of all datasets, with a shorter batch if need be.
     """
@@ -104,14 +105,14 @@ class Batches:
         *,
         cache_dir: CacheDir = None,
     ) -> None:
-        if not datasets or len(datasets) != len(weights):
+        if not datasets or len(weights) not in (0, len(datasets)):
             raise InputError(
                 f"{len(datasets)} datasets and {len(weights)} weights were given; "
                 "a job needs at least one dataset, and one weight for each"
             )
         self._spec = spec
-        self._blend = Blend(weights)
         self._epochs = [EpochSamples(data, spec.seq_length, spec.overlong) for data in datasets]
+        self._blend = Blend(weights if len(weights) else [epoch.count for epoch in self._epochs])
         self._end = _MAX_POSITION
         if spec.epochs is not None:
             self._end = min(spec.epochs * sum(epoch.count for epoch in self._epochs), self._end)

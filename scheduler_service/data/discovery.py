@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from scheduler_service.data.splits import check_one_dataset, choose_split, pick_split
 from scheduler_service.errors import InputError
 
 _COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".lz4")
@@ -22,13 +23,8 @@ _FORMATS = {
     ".npy": "npy",
     ".json": "json",
 }
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
-}
+_MAGICS = {b"ARRO": "arrow", b"\xff\xff\xff\xff": "arrow", b"PAR1": "parquet"}
 _METADATA = ("dataset_info.json", "dataset_infos.json", "metadata.json", "config.json")
-_HUB_SHARD = re.compile(r"([A-Za-z]\w*)-\d{5}-of-\d{5}")
 _NUMBERED_SHARD = re.compile(r"(.*-)(\d{5})-of-(\d{5})")
 
 
@@ -69,7 +65,7 @@ def find_files(path: str, split: str | None) -> list[DataFile]:
             raise InputError(f"{path} is not a regular file; save the data to one first")
         root, paths = root.parent, _with_index_for_bin([named])
         if split is not None:
-            paths = _choose_split(root, paths, split)
+            paths = choose_split(root, paths, split)
     elif glob.has_magic(path):
         while glob.has_magic(str(root)):
             root = root.parent
@@ -84,7 +80,7 @@ def find_files(path: str, split: str | None) -> list[DataFile]:
 def _folder_files(root: Path, split: str | None) -> list[Path]:
     if (root / "dataset_dict.json").exists():
         splits = _listed(root / "dataset_dict.json", "splits")
-        return _saved_dataset_files(root / _pick(root, splits, split))
+        return _saved_dataset_files(root / pick_split(root, splits, split))
     if (root / "state.json").exists():
         if split not in (None, "train", root.name):
             raise InputError(f"{root} is a single split; it has no split named {split!r}")
@@ -95,8 +91,8 @@ def _folder_files(root: Path, split: str | None) -> list[Path]:
             f"{root} holds no data files; expected Arrow, Parquet, Megatron .bin/.idx, "
             "JSON Lines, CSV or .npy"
         )
-    paths = _choose_split(root, paths, split)
-    _check_one_dataset(root, paths)
+    paths = choose_split(root, paths, split)
+    check_one_dataset(root, paths)
     _check_none_missing(root, paths)
     return paths
 
@@ -109,7 +105,7 @@ def _glob_files(root: Path, pattern: str, split: str | None) -> list[Path]:
     paths = _data_files(root, visible) or _in_natural_order(visible)
     if not paths:
         raise InputError(f"no file matches {pattern}; check the pattern")
-    return _choose_split(root, paths, split, lone_split_will_do=True)
+    return choose_split(root, paths, split, lone_split_will_do=True)
 
 
 def _saved_dataset_files(folder: Path) -> list[Path]:
@@ -161,9 +157,10 @@ def _data_files(root: Path, paths: Iterable[Path]) -> list[Path]:
     by_format: dict[str | None, list[Path]] = {}
     for path in paths:
         if path.name not in _METADATA and not re.fullmatch(r"cache-\w+\.arrow", path.name):
-            by_format.setdefault(format_by_name(path), []).append(path)
+            format = format_by_name(path) if path.suffix else _format_by_magic(path)
+            by_format.setdefault(format, []).append(path)
     by_format.pop(None, None)
-    if len(by_format) > 1:  # beside anything else, plain .json is metadata
+    if len(by_format) > 1 and "jsonl" not in by_format:  # there, .json is metadata
         by_format.pop("json", None)
     if len(by_format) > 1:
         examples = [min(found) for found in by_format.values()]
@@ -172,6 +169,11 @@ def _data_files(root: Path, paths: Iterable[Path]) -> list[Path]:
             f"choose one with a glob, such as '{examples[0].parent}/*{examples[0].suffix}'"
         )
     return _in_natural_order(_with_index_for_bin(next(iter(by_format.values()), [])))
+
+
+def _format_by_magic(path: Path) -> str | None:
+    with path.open("rb") as file:
+        return _MAGICS.get(file.read(4))
 
 
 def _with_index_for_bin(paths: list[Path]) -> list[Path]:
@@ -189,63 +191,6 @@ def _in_natural_order(paths: list[Path]) -> list[Path]:
         return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], str(path)
 
     return sorted(paths, key=key)
-
-
-def _split_of(relative: Path, wanted: str | None) -> str | None:
-    """The split that a file's folders or name declare. Folders come first, as on the hub."""
-    for part in relative.parts:
-        words = re.findall(r"[a-z]+", part.lower())
-        shard = _HUB_SHARD.match(part)
-        if shard and (_SPLITS.keys() & words or shard[1] == wanted):
-            return shard[1]  # train_sft and train_gen are two splits
-        if wanted in (part, part.split(".")[0], part.removeprefix("split=")):
-            return wanted
-        for word in words:
-            if word in _SPLITS:
-                return _SPLITS[word]
-    return None
-
-
-def _choose_split(
-    root: Path, paths: list[Path], split: str | None, *, lone_split_will_do: bool = False
-) -> list[Path]:
-    splits: dict[str | None, list[Path]] = {}
-    for path in paths:
-        splits.setdefault(_split_of(path.relative_to(root), split), []).append(path)
-    unlabelled = splits.pop(None, [])
-    if not splits:
-        if split not in (None, "train", root.name):
-            raise InputError(f"{root} has no splits, so none named {split!r}; leave the split out")
-        return unlabelled
-    if split is None and len(splits) == 1 and not unlabelled and lone_split_will_do:
-        return paths
-    if unlabelled and split in (None, "train"):
-        raise InputError(
-            f"{root}: {unlabelled[0].name} belongs to no split, while other files belong to "
-            f"{', '.join(sorted(map(str, splits)))}; choose the files with a glob"
-        )
-    return splits[_pick(root, [str(name) for name in splits], split)]
-
-
-def _pick(root: Path, splits: list[str], split: str | None) -> str:
-    wanted = split or "train"
-    same_meaning = [name for name in splits if _SPLITS.get(name) == _SPLITS.get(wanted, "")]
-    if wanted in splits or len(same_meaning) == 1:
-        return wanted if wanted in splits else same_meaning[0]
-    raise InputError(
-        f"{root} has no split named {wanted!r}; "
-        f"choose one of {', '.join(sorted(splits))} with --split"
-    )
-
-
-def _check_one_dataset(root: Path, paths: list[Path]) -> None:
-    """A hub repository may hold several configurations, each in a folder with its own splits."""
-    folders = sorted({path.parent for path in paths if _split_of(Path(path.name), None)})
-    if len(folders) > 1:
-        names = ", ".join(os.path.relpath(folder, root) for folder in folders[:8])
-        raise InputError(
-            f"{root} holds several datasets ({names}); name one folder, or take all with '{root}/*'"
-        )
 
 
 def _check_none_missing(root: Path, paths: list[Path]) -> None:

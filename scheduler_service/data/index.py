@@ -14,12 +14,14 @@ index takes about four bytes a row.
 
 from __future__ import annotations
 
+import bisect
 import json
+import mmap
 import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 import xxhash
@@ -42,6 +44,7 @@ MAX_LENGTH = 2**31 - 1
 
 _ROWS_PER_RUN = 1024  # a read adds up this many lengths at most
 _DIGEST_BYTES = 32
+_COPY_ROWS = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -86,26 +89,52 @@ class Summary:
     payload_bytes: int
     runs: int
 
-    @property
-    def runs_byte(self) -> int:
-        return self.payload_bytes + 4 * self.rows
-
 
 def read_summary(entry: Path, cache: Cache) -> Summary | None:
     """The summary of a sound index; None for one that is absent, cut short or corrupt."""
     try:
         digest, _ = file_digest(entry, cache, skip_last=_DIGEST_BYTES)
-        with entry.open("rb") as file:
-            end = file.seek(-_DIGEST_BYTES - 8, os.SEEK_END)
-            size = int.from_bytes(file.read(8), "little")
-            if file.read() != digest.encode():
-                return None
-            file.seek(end - size)
-            fields = json.loads(file.read(size))
+        with map_file(entry) as memory:
+            return _summary_in(memory) if memory[-_DIGEST_BYTES:] == digest.encode() else None
     except (OSError, ValueError):
         return None
+
+
+def _summary_in(memory: mmap.mmap) -> Summary:
+    end = len(memory) - _DIGEST_BYTES - 8
+    fields = json.loads(memory[end - int.from_bytes(memory[end : end + 8], "little") : end])
     columns = {**fields["columns"], "companions": tuple(fields["columns"]["companions"])}
     return Summary(**{**fields, "columns": Columns(**columns)})
+
+
+class MappedIndex:
+    """An index that `read_summary` has found sound."""
+
+    def __init__(self, entry: Path) -> None:
+        self.memory = map_file(entry)
+        summary = _summary_in(self.memory)
+        self.lengths = np.frombuffer(self.memory, "<i4", summary.rows, summary.payload_bytes)
+        runs_byte = summary.payload_bytes + self.lengths.nbytes
+        self._runs = np.frombuffer(self.memory, RUN, summary.runs, runs_byte)
+        self._first_rows = self._runs["row"]
+
+    def run_of(self, row: int) -> tuple[int, int, int, int, bytes, bool]:
+        """The fields of the RUN that holds a row."""
+        # np.searchsorted would first copy the whole strided column.
+        record = self._runs[bisect.bisect_right(self._first_rows, row) - 1]
+        return cast("tuple[int, int, int, int, bytes, bool]", record.item())
+
+    def copy_lengths(self, out: NDArray[np.int32]) -> None:
+        """Lets go of mapped pages as it goes, so as not to hold the lengths twice."""
+        for start in range(0, len(out), _COPY_ROWS):
+            out[start : start + _COPY_ROWS] = self.lengths[start : start + _COPY_ROWS]
+            self.memory.madvise(mmap.MADV_DONTNEED)
+
+
+def map_file(path: Path) -> mmap.mmap:
+    """A read-only map, which closes when the last reference to it goes."""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def write_index(

@@ -39,7 +39,11 @@ def parse_config(text: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{where} is not valid JSON: {error}") from None
     if not isinstance(config, dict) or config.get("mode") not in tuple(_KEYS):
-        raise InputError(f'{where} needs an object whose "mode" is "file" or "distribution"')
+        found = config.get("mode") if isinstance(config, dict) else config
+        raise InputError(
+            f'{where} needs an object whose "mode" is "file" or "distribution", '
+            f"not {json.dumps(found):.40}"
+        )
     if config.get("format") == "thd":  # Megatron's name for the packed layout, the only one here
         del config["format"]
     wanted = _KEYS[config["mode"]]

@@ -7,7 +7,7 @@ import functools
 import mmap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,14 @@ from scheduler_service.data.digests import (
     ignore_progress,
 )
 from scheduler_service.data.discovery import DataFile
-from scheduler_service.data.index import RUN, Chunk, Summary, read_summary, write_index
+from scheduler_service.data.index import (
+    Chunk,
+    MappedIndex,
+    Summary,
+    map_file,
+    read_summary,
+    write_index,
+)
 from scheduler_service.errors import InputError
 
 _OPEN_FILES = 256  # each map holds a descriptor, of which a process often gets only 1,024
@@ -79,12 +86,7 @@ class Shard:
         self._generation = object()  # keeps this opening's maps apart from those of an earlier one
 
     def copy_lengths(self, out: NDArray[np.int32]) -> None:
-        """Reads the lengths without mapping them, which would hold them in memory twice."""
-        if not self._entry.exists():
-            self._index(ignore_progress)
-        with self._entry.open("rb") as file:
-            file.seek(self.summary.payload_bytes)
-            file.readinto(out.data)
+        self._mapped().copy_lengths(out)
 
     def length(self, row: int) -> int:
         return int(self._mapped().lengths[row])
@@ -134,12 +136,12 @@ class Shard:
 
         return write_index(self._entry, self._cache, chunks(), format.name, format.row_word)
 
-    def _mapped(self) -> _MappedIndex:
+    def _mapped(self) -> MappedIndex:
         try:
-            return _map_index(self._entry, self.summary, self._generation)
+            return _map_index(self._entry, self._generation)
         except FileNotFoundError:  # the cache was cleared under a running job
             self._index(ignore_progress)
-            return _map_index(self._entry, self.summary, self._generation)
+            return _map_index(self._entry, self._generation)
 
     def _source_row(self, row: int) -> int:
         first, source_row, *_ = self._mapped().run_of(row)
@@ -166,30 +168,11 @@ class Shard:
         return first
 
 
-class _MappedIndex:
-    def __init__(self, entry: Path, summary: Summary) -> None:
-        self.memory = map_file(entry)
-        self.lengths = np.frombuffer(self.memory, "<i4", summary.rows, summary.payload_bytes)
-        self._runs = np.frombuffer(self.memory, RUN, summary.runs, summary.runs_byte)
-        self._first_rows = self._runs["row"]
-
-    def run_of(self, row: int) -> tuple[int, int, int, int, bytes, bool]:
-        # np.searchsorted would first copy the whole strided column.
-        record = self._runs[bisect.bisect_right(self._first_rows, row) - 1]
-        return cast("tuple[int, int, int, int, bytes, bool]", record.item())
-
-
-def map_file(path: Path) -> mmap.mmap:
-    """A read-only map, which closes when the last reference to it goes."""
-    with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-
 @functools.lru_cache(_OPEN_FILES // 2)
 def _map_data(path: Path, stamp: Stamp) -> mmap.mmap:
     return map_file(path)
 
 
 @functools.lru_cache(_OPEN_FILES // 2)
-def _map_index(entry: Path, summary: Summary, generation: object) -> _MappedIndex:
-    return _MappedIndex(entry, summary)
+def _map_index(entry: Path, generation: object) -> MappedIndex:
+    return MappedIndex(entry)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import unicodedata
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -121,10 +122,16 @@ def _message(where: str, item: Any) -> Message:
         has_body = "content" in message or "tool_calls" in message
         valid_content = isinstance(message.setdefault("content", ""), str | list)
         if isinstance(message.get("role"), str) and has_body and valid_content:
-            if message["role"] != "assistant" and message["role"].strip().lower() == "assistant":
-                raise InputError(f"{where}: the role {message['role']!r} must be 'assistant'")
+            _check_role(where, message["role"])
             return message
     raise InputError(
         f"{where}: {item!r:.80} is not a message; "
         'write each as {"role": "user", "content": "..."}'
     )
+
+
+def _check_role(where: str, role: str) -> None:
+    """Any role may be valid for some template, but a misspelt assistant would go untrained."""
+    letters = "".join(filter(str.isalpha, unicodedata.normalize("NFKC", role))).lower()
+    if role != "assistant" and letters in ("assistant", "gpt", "model", "bot", "ai"):
+        raise InputError(f"{where}: the role {role!r} would not be trained on; write 'assistant'")

@@ -66,7 +66,13 @@ def detect(path: Path) -> Format:
         return CSV if named == "csv" else JSONL
     with explaining_damage(path, CSV):
         _, lines = next(line_blocks(path, ignore_progress), (0, []))
-    return JSONL if "".join(lines).lstrip().startswith(("{", "[")) else CSV
+    text = "".join(lines)
+    if "\0" in text:
+        raise InputError(
+            f"{path} is binary, in no format that is read; use Arrow IPC, Parquet, "
+            "Megatron .bin/.idx, .npy, or text as JSON Lines or CSV"
+        )
+    return JSONL if text.lstrip().startswith(("{", "[")) else CSV
 
 
 @contextlib.contextmanager

@@ -16,8 +16,7 @@ from scheduler_service.data.formats.columns import choose_columns, types_of
 from scheduler_service.data.formats.documents import Origin
 from scheduler_service.data.formats.lists import dtype_of
 from scheduler_service.data.formats.rows import CHUNK_ROWS, chunk_in_place, chunks_of
-from scheduler_service.data.index import Chunk, Columns
-from scheduler_service.data.shard import map_file
+from scheduler_service.data.index import Chunk, Columns, map_file
 from scheduler_service.errors import InputError
 
 FILE_MAGIC = b"ARROW1"
@@ -26,7 +25,7 @@ FILE_MAGIC = b"ARROW1"
 PREPARED_KEY = b"dyncp.prepared.version"
 PREPARED_VERSION = 1
 
-_REPORT_BYTES = 1 << 24
+_REPORT_BYTES = 1 << 26
 
 
 class IpcFile:
@@ -143,7 +142,8 @@ class _SmallBatches:
         if null_rows is not None or null_tokens is not None or not 0 <= byte < self._size:
             return False
         self.rows = range(self.rows.start if self._offsets else first, first + count)
-        self._offsets.append(np.frombuffer(offsets, self._offset_type, count + 1))
+        # A copy, as the pages may be released before the flush and would be mapped again.
+        self._offsets.append(np.frombuffer(offsets, self._offset_type, count + 1).copy())
         self._bytes.append(byte)
         return True
 

@@ -21,7 +21,7 @@ DOCUMENT_LENGTHS = ("seq_lengths", "seq_lens", "doc_lens")
 DOCUMENT_STARTS = ("seq_start_id", "cu_seqlens")
 DOCUMENT_NUMBERS = ("segment_ids", "document_ids", "sequence_ids")
 COMPANIONS = (
-    *("attention_mask", "labels", "position_ids"),
+    *("attention_mask", "labels", "shift_labels", "position_ids"),
     *(*LOSS_MASKS, *DOCUMENT_LENGTHS, *DOCUMENT_STARTS, *DOCUMENT_NUMBERS),
 )
 
@@ -59,7 +59,14 @@ def choose_columns(path: Path, types: Mapping[str, pa.DataType], wanted: str | N
             f"{path} has no column {name!r}; it has {_described(types)}. Pass one as --column"
         )
     if kinds[name] == "tokens":
-        return Columns(tokens=name, companions=_companions(name, kinds))
+        companions = _companions(name, types)
+        for companion in companions:
+            if kinds[companion] not in ("tokens", "list"):
+                raise InputError(
+                    f"{path}: column {companion!r} is {types[companion]}; "
+                    "cast it to a list of integers, or remove it"
+                )
+        return Columns(tokens=name, companions=companions)
     if kinds[name] == "number":
         beside = [other for other in TOKEN_NAMES if kinds.get(other) == "tokens"]
         return Columns(tokens=beside[0] if beside else None, lengths=name)
@@ -81,6 +88,7 @@ def _guess(path: Path, types: Mapping[str, pa.DataType], kinds: Mapping[str, Kin
         candidates
         or [name for name in token_lists if not name.endswith(extras)]
         or [name for name in kinds if kinds[name] == "number" and name.lower() in LENGTH_NAMES]
+        or [name for name in kinds if kinds[name] == "text" and name.lower() in LENGTH_NAMES]
         or [name for name in kinds if len(kinds) == 1 and name not in token_lists]
     )
     if len(candidates) == 1:
@@ -96,14 +104,19 @@ def _guess(path: Path, types: Mapping[str, pa.DataType], kinds: Mapping[str, Kin
     )
 
 
-def _companions(tokens: str, kinds: Mapping[str, Kind]) -> tuple[str, ...]:
+def _companions(tokens: str, types: Mapping[str, pa.DataType]) -> tuple[str, ...]:
     """chosen_labels belongs to chosen_input_ids; plain labels to input_ids, if there is one."""
-    lists = [name for name, kind in kinds.items() if kind in ("tokens", "list") and name != tokens]
+    # A single value named `labels` is a class, say; but a mask in any form must not be passed over.
+    others = [
+        name
+        for name, type in types.items()
+        if name != tokens and ("list" in str(type) or name.endswith(("_mask", "_masks")))
+    ]
     prefix = tokens.removesuffix("input_ids") if tokens.endswith("input_ids") else f"{tokens}_"
-    own = tuple(prefix + role for role in COMPANIONS if prefix + role in lists)
-    if own or "input_ids" in lists:
+    own = tuple(prefix + role for role in COMPANIONS if prefix + role in others)
+    if own or "input_ids" in others:
         return own
-    return tuple(role for role in COMPANIONS if role in lists)
+    return tuple(role for role in COMPANIONS if role in others)
 
 
 def _not_tokens(path: Path, name: str, type: pa.DataType) -> InputError:
@@ -113,7 +126,7 @@ def _not_tokens(path: Path, name: str, type: pa.DataType) -> InputError:
             "write integers to it, or pass another --column"
         )
     if "string" in str(type):
-        fix = "tokenize it with `dyncp prepare`"
+        fix = "tokenize text with `dyncp prepare`, and store numbers as numbers"
     elif is_list(type) and is_list(type.value_type):
         fix = "flatten it to one list of integers per row"
     else:

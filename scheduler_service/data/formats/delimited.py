@@ -57,7 +57,7 @@ def read(path: Path, column: str | None, advance: Advance) -> Iterator[Chunk]:
 
 def _has_content(line: str) -> bool:
     """False for blank lines, comments, rows of empty cells and Excel's note of the separator."""
-    text = trimmed(line).strip(_SEPARATORS)
+    text = trimmed(line).strip(_SEPARATORS + '"')
     return bool(text) and not re.match(r"#(\s|#|$)|sep=.?$", text)
 
 
@@ -84,9 +84,9 @@ def _find_table(path: Path, head: list[str], column: str | None) -> _Table:
         for separator in ",;\t| ":
             cells = _cells(line, separator)
             named = [i for i, cell in enumerate(cells) if _plain(cell) in wanted]
-            if named and separator == " ":  # or it is a title with the word in it
-                below = [_cells(text, " ") for later, text in content if later > number][:1]
-                if not any(len(row) == len(cells) and row[named[0]].isdigit() for row in below):
+            if named and separator == " ":  # or it is a title that has the word in it
+                below = next((_cells(text, " ") for later, text in content if later > number), [])
+                if len(below) != len(cells) or not below[named[0]].isdigit():
                     continue
             if len(named) > 1:
                 raise InputError(
@@ -105,15 +105,15 @@ def _unnamed_table(path: Path, content: list[tuple[int, str]], column: str | Non
         separator = " "
     cells = _cells(line, separator)
     filled = [i for i, cell in enumerate(cells) if cell]
-    is_header = cells == ["", "0"] or all(  # the first is what pandas writes for a bare series
-        cells[i].lower() not in _MISSING and re.match(r"[^\W\d]", cells[i]) for i in filled
-    )
+    bare_series = cells == ["", "0"]  # as pandas heads one
+    is_header = bare_series or all(_could_be_name(cells[i]) for i in filled)
     first_line = number + is_header
     if column is not None and column.isdecimal() and 1 <= int(column) <= len(cells):
         return _Table(separator, first_line, len(cells), int(column) - 1, f"column {column}")
     if column is None and len(filled) <= 1:
         return _Table(separator, first_line, len(cells), filled[0] if filled else 0)
-    if column is None and len(content) == 1 and not is_header and not _GROUPED.match(line):
+    one_number = _GROUPED.fullmatch(trimmed(line))
+    if column is None and len(content) == 1 and not is_header and not one_number:
         return _Table(separator, first_line, len(cells), None)
     fault = "no usual name for lengths" if column is None else f"no column {column!r}"
     raise InputError(
@@ -121,6 +121,12 @@ def _unnamed_table(path: Path, content: list[tuple[int, str]], column: str | Non
         "pass the column's name, or its number from 1, as --column. "
         "Write numbers without thousands separators, and tokenize text with `dyncp prepare`"
     )
+
+
+def _could_be_name(cell: str) -> bool:
+    """A spoilt first row, such as "inf" or "about 120", must not vanish as a header."""
+    is_value = cell.lower() in (*_MISSING, "inf", "infinity") or re.search(r"\b\d", cell)
+    return not is_value and re.match(r"\w", cell) is not None
 
 
 def _numbered_lengths(path: Path, lines: Iterator[str], table: _Table) -> Iterator[tuple[int, int]]:

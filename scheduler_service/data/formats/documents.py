@@ -114,7 +114,8 @@ def _layout(tokens: TokenRows, beside: Mapping[str, Lists]) -> tuple[Flags | Non
             begins[1:] |= numbers[1:] != numbers[:-1]
         elif role == "position_ids":
             positions = _per_token(tokens, name, lists)
-            begins[1:] |= positions[1:] <= positions[:-1]
+            restarts = positions[1:] <= positions[:-1]
+            begins[1:] |= restarts if kept is None else restarts & kept[1:]
         elif role in DOCUMENT_LENGTHS + DOCUMENT_STARTS:
             begins[_listed_starts(tokens, name, lists, kept)] = True
     return kept, begins
@@ -163,6 +164,10 @@ def _targets(
         role = role_of(name)
         if role == "labels":
             mask = _mask_of_labels(tokens, name, _per_token(tokens, name, lists), kept)
+        elif role == "shift_labels":
+            next_labels = _per_token(tokens, name, lists).astype(np.int64)
+            labels = np.where(begins, _IGNORED_LABEL, np.roll(next_labels, 1))
+            mask = _mask_of_labels(tokens, name, labels, kept)
         elif role in LOSS_MASKS:
             values = _per_token(tokens, name, lists)
             mask = values != 0

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from scheduler_service.data.digests import Advance
-from scheduler_service.data.formats.columns import choose_columns, types_of
+from scheduler_service.data.formats.columns import choose_columns, kind_of, types_of
 from scheduler_service.data.formats.documents import Origin
 from scheduler_service.data.formats.rows import chunks_of
 from scheduler_service.data.formats.text import line_blocks, trimmed
@@ -104,13 +104,20 @@ def _parse_carefully(
 ) -> tuple[Columns, dict[str, pa.Array]]:
     records = parse_records(lines, origin)
     types: dict[str, pa.DataType] = {}
+    usable = set()
     for record in records:
         for name, value in record.items():
-            if types.get(name, pa.null()) == pa.null():
+            # One spoilt value must not hide a column: it is reported, with its line, below.
+            if name not in types or (value is not None and name not in usable):
                 types[name] = _type_of(value)
+                if kind_of(types[name]) in ("tokens", "number"):
+                    usable.add(name)
     if expected is None:
         # With nothing but nulls so far, the name alone has to tell.
         types = {n: pa.list_(pa.int64()) if t == pa.null() else t for n, t in types.items()}
+        if column is None:
+            first_line = {name: types[name] for name in records[0]}
+            column = choose_columns(origin.path, first_line, None).read[0]
         columns = choose_columns(origin.path, types, column)
     else:
         columns = expected

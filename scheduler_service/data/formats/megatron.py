@@ -15,8 +15,7 @@ import numpy as np
 
 from scheduler_service.data.digests import Advance
 from scheduler_service.data.formats.rows import CHUNK_ROWS
-from scheduler_service.data.index import MAX_LENGTH, Chunk, Columns
-from scheduler_service.data.shard import map_file
+from scheduler_service.data.index import MAX_LENGTH, Chunk, Columns, map_file
 from scheduler_service.errors import InputError
 
 MAGIC = b"MMIDIDX\0\0"

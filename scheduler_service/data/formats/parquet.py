@@ -30,14 +30,23 @@ class ParquetFile:
         self, names: Sequence[str], advance: Advance, max_rows: int = CHUNK_ROWS
     ) -> Iterator[pa.RecordBatch]:
         metadata = self._file.metadata
+        prefixes = tuple(f"{name}." for name in names)
+        paths = [f"{metadata.schema.column(i).path}." for i in range(metadata.num_columns)]
+        leaves = [i for i, path in enumerate(paths) if path.startswith(prefixes)]
         for number in range(metadata.num_row_groups):
             group = metadata.row_group(number)
+            # Reading raises on damaged column metadata, where looking at it aborts the process.
+            next(self._file.iter_batches(1, [number], list(names), use_threads=False), None)
             # num_values counts empty and null rows too, so it serves as an estimate alone.
-            values = max(group.column(i).num_values for i in range(group.num_columns))
-            rows = min(max(CHUNK_TOKENS * group.num_rows // max(values, 1), 1), max_rows)
-            for batch in self._file.iter_batches(rows, [number], list(names), use_threads=False):
+            values = max((group.column(i).num_values for i in leaves), default=0)
+            size = min(max(CHUNK_TOKENS * group.num_rows // max(values, 1), 1), max_rows)
+            rows = 0
+            for batch in self._file.iter_batches(size, [number], list(names), use_threads=False):
                 yield batch
-                advance(self._size * len(batch) // metadata.num_rows)
+                rows += len(batch)
+                advance(self._size * len(batch) // max(metadata.num_rows, 1))
+            if rows != group.num_rows:
+                raise pa.ArrowInvalid(f"row group {number} has {rows} of {group.num_rows} rows")
 
 
 def read(path: Path, column: str | None, advance: Advance) -> Iterator[Chunk]:

@@ -10,7 +10,6 @@ from pathlib import Path
 import pyarrow as pa
 
 from scheduler_service.data.digests import Advance
-from scheduler_service.errors import InputError
 
 _BLOCK_CHARACTERS = 1 << 21
 _COMPRESSIONS = {
@@ -37,7 +36,7 @@ def line_blocks(path: Path, advance: Advance) -> Iterator[tuple[int, list[str]]]
         raw.seek(0)
         codec = next((c for magic, c in _COMPRESSIONS.items() if head.startswith(magic)), None)
         content = io.BufferedReader(raw if codec is None else pa.CompressedInputStream(raw, codec))
-        text = io.TextIOWrapper(content, _encoding(path, content.peek(4096)), "surrogateescape")
+        text = io.TextIOWrapper(content, _encoding(content.peek(4)), "surrogateescape")
         number, done = 1, 0
         while lines := text.readlines(_BLOCK_CHARACTERS):
             yield number, lines
@@ -51,16 +50,11 @@ def trimmed(line: str) -> str:
     return line.strip().strip("\ufeff\x1a").strip()
 
 
-def _encoding(path: Path, head: bytes) -> str:
+def _encoding(head: bytes) -> str:
     for mark, encoding in _ENCODINGS.items():
         if head.startswith(mark):
             return encoding
     zeros = [byte == 0 for byte in head[:4]]
     if zeros in ([True, False] * 2, [False, True] * 2):  # ASCII in UTF-16, with no mark
         return "utf-16-be" if zeros[0] else "utf-16-le"
-    if b"\0" in head[:4096]:
-        raise InputError(
-            f"{path} is binary, in no format that is read; use Arrow IPC, Parquet, "
-            "Megatron .bin/.idx, .npy, or text as JSON Lines or CSV"
-        )
     return "utf-8-sig"
