@@ -21,7 +21,7 @@ class JobSpec:
     topology: Topology
     cost: CostModel
     datasets: tuple[str, ...] = ()  # the service's names; none means its only dataset
-    weights: tuple[float, ...] = ()  # one for each dataset; none means in proportion to rows
+    weights: tuple[float, ...] = ()  # one for each dataset; none means in proportion to samples
     revision: int = 0  # rises when a running job adopts another `cost`
 
     def __post_init__(self) -> None:

@@ -78,8 +78,7 @@ class Schedule:
         if spec.weights and len(spec.weights) != len(datasets):
             raise InputError(f"{len(spec.weights)} weights for {len(datasets)} datasets")
         self.spec = spec
-        weights = spec.weights or [float(len(dataset.lengths)) for dataset in datasets]
-        self.batches = Batches(datasets, weights, spec.batch, cache_dir=cache_dir)
+        self.batches = Batches(datasets, spec.weights, spec.batch, cache_dir=cache_dir)
 
         longest, where = self.batches.longest()
         topology = spec.topology

@@ -8,7 +8,7 @@ import sys
 
 from scheduler_service.errors import DyncpError
 from trainer.allocator import compute_capability, enable_expandable_segments
-from trainer.flags import parse_args
+from trainer.flags import collective_timeout, parse_args
 
 
 def run(rank: int) -> None:
@@ -30,7 +30,7 @@ def run(rank: int) -> None:
     from trainer.loop import train
 
     prepare_environment(args.attention_backend)
-    train(args, join_world(args.device))
+    train(args, join_world(args.device, collective_timeout(args)))
     dist.destroy_process_group()
 
 

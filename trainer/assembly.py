@@ -7,6 +7,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,7 +20,7 @@ from trainer.agreement import Agreement
 from trainer.attention import select_backend
 from trainer.checkpoint import Checkpointer
 from trainer.engine import Engine
-from trainer.groups import WAIT_SECONDS, CpGroups, ranks_per_node
+from trainer.groups import CpGroups, ranks_per_node, wait_seconds
 from trainer.loader import Loader
 from trainer.metrics import Metrics
 from trainer.models.interface import ModelConfig
@@ -44,7 +45,8 @@ class Run:
 @contextmanager
 def assemble(args: argparse.Namespace, device: torch.device) -> Iterator[Run]:
     """Collective over the world. A fault on one rank is raised on all of them."""
-    agreement = Agreement(WAIT_SECONDS)
+    timeout = flags.collective_timeout(args)
+    agreement = Agreement(wait_seconds(timeout))
     agreement.require_same(flags.shared_settings(args))
     mesh = Mesh(flags.parallel_config(args), device)
     with agreement.together():
@@ -55,14 +57,15 @@ def assemble(args: argparse.Namespace, device: torch.device) -> Iterator[Run]:
         {"a checkpoint to load": resumed is not None, "topology": vars(spec.topology)},
         fix="all ranks must see the same --load folder, and nodes must be equal in size",
     )
-    groups = CpGroups(spec.topology.cp_sizes, device, domains=mesh.domains)
+    groups = CpGroups(spec.topology.cp_sizes, device, domains=mesh.domains, timeout=timeout)
 
     with ExitStack() as stack:
-        options = {
+        options: dict[str, Any] = {
             "groups": groups,
             "vocab_size": config.vocab_size,
             "mtp_depths": config.mtp_depths,
             "pad_for_ddp": False,
+            "timeout": agreement.timeout,
         }
         loader = stack.enter_context(Loader.from_args(args, spec=spec, **options))
         loaders, validation = [loader], None
@@ -84,7 +87,9 @@ def assemble(args: argparse.Namespace, device: torch.device) -> Iterator[Run]:
         optimizer_config = flags.optimizer_config(args, loader.iterations)
         optimizer = Optimizer(engine.model, engine.gradients, optimizer_config)
         checkpointer = Checkpointer(engine.model, config.identity(), optimizer, loader, agreement)
-        if resumed is not None:
+        if resumed is not None and args.finetune:
+            checkpointer.load_weights(resumed)
+        elif resumed is not None:
             checkpointer.load(resumed, override_schedule=args.override_opt_param_scheduler)
         metrics = None
         with agreement.together():
@@ -143,7 +148,9 @@ def _engine(
     agreement: Agreement,
 ) -> Engine:
     weight_dtype = torch.float64 if args.fp64 else torch.float32
-    compute_dtype = torch.bfloat16 if args.bf16 else weight_dtype
+    # The GPU's attention kernels take nothing wider.
+    bf16 = args.bf16 or (mesh.device.type == "cuda" and not args.fp64)
+    compute_dtype = torch.bfloat16 if bf16 else weight_dtype
     shape, peers = config.shape, mesh.tensor.size()
     backend = select_backend(
         args.attention_backend,

@@ -15,9 +15,12 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.api import CheckpointException
@@ -87,24 +90,41 @@ class Checkpointer:
         final = folder / f"iter_{self.loader.iteration:07d}"
         partial = final.with_name(final.name + _PARTIAL)
         with _reporting(f"write {final}"):
-            dcp.save(self._tensors(), checkpoint_id=partial, process_group=self.agreement.group)
+            dcp.save(self._tensors(), checkpoint_id=partial, process_group=self._group)
         with self.agreement.together(), _reporting(f"write {final}"):
             if self.agreement.rank == 0:
                 self._publish(partial, final)
         _log.info("saved %s", final)
 
+    def load_weights(self, path: Path) -> None:
+        with self.agreement.together():
+            self._check_model(_read_manifest(path), path)
+        with _reporting(f"read {path}"):
+            tensors = {"model": self.model.state_dict()}
+            dcp.load(tensors, checkpoint_id=path, process_group=self._group)
+        _log.info("took the weights of %s", path)
+
     def load(self, path: Path, *, override_schedule: bool) -> None:
         with self.agreement.together():
             manifest = _read_manifest(path)
-            self._check(manifest, path, override_schedule)
+            self._check_model(manifest, path)
+            if not override_schedule:
+                self._check_schedule(manifest, path)
             self.loader.load_state_dict(manifest["loader"])
         self.agreement.require_same(
             {"the checkpoint's iteration": self.loader.iteration},
             fix="--load must be a folder that all ranks share",
         )
         with _reporting(f"read {path}"):
-            dcp.load(self._tensors(), checkpoint_id=path, process_group=self.agreement.group)
+            dcp.load(self._tensors(), checkpoint_id=path, process_group=self._group)
         _log.info("resumed from %s", path)
+
+    @cached_property
+    def _group(self) -> dist.ProcessGroup:
+        """Gloo, since what ranks exchange here lives on the host."""
+        timeout = timedelta(seconds=self.agreement.timeout)
+        group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=timeout)
+        return group
 
     def _tensors(self) -> dict[str, Any]:
         return {"model": self.model.state_dict(), "optimizer": self.optimizer.state()}
@@ -129,15 +149,17 @@ class Checkpointer:
         partial.rename(final)
         _sync(final.parent)
 
-    def _check(self, manifest: Mapping[str, Any], path: Path, override_schedule: bool) -> None:
+    def _check_model(self, manifest: Mapping[str, Any], path: Path) -> None:
         if difference := first_difference(manifest["model"], self.identity):
             field, saved, ours = difference
             raise InputError(
                 f"{path} holds a model with {field} = {saved}, and this one has {ours}; "
                 "resume with the same model flags"
             )
-        difference = first_difference(manifest["schedule"], asdict(self.optimizer.config.schedule))
-        if difference and not override_schedule:
+
+    def _check_schedule(self, manifest: Mapping[str, Any], path: Path) -> None:
+        schedule = asdict(self.optimizer.config.schedule)
+        if difference := first_difference(manifest["schedule"], schedule):
             field, saved, ours = difference
             raise InputError(
                 f"{path} was trained with {flag_of(field)} {saved}, and this run has {ours}; "

@@ -62,7 +62,8 @@ def load_cursor(
         field, now, before = difference
         raise InputError(
             f"the saved job had {field} = {before} and this one has {now}, which would skip or "
-            "repeat samples; resume with the saved value"
+            "repeat samples; resume with the saved value, or start a new job from the saved "
+            "weights (--finetune, in the trainer)"
         )
 
     # Constants that were fitted for another model or hardware would only mislead.

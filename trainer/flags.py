@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 from collections.abc import Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -88,8 +89,8 @@ def _add_model_arguments(group: argparse._ArgumentGroup) -> None:
     add("--moe-z-loss-coeff", default=0.0, help="for each layer (default 0)", **_NUMBER)
     add("--mtp-loss-scaling-factor", default=0.1, help="for all depths (default 0.1)", **_NUMBER)
     precision = group.add_mutually_exclusive_group().add_argument
-    precision("--bf16", action="store_true", help="compute in bfloat16, with float32 weights")
-    precision("--fp64", action="store_true", help="compute in float64, to compare gradients")
+    precision("--bf16", action="store_true", help="compute in bfloat16 (always so on a GPU)")
+    precision("--fp64", action="store_true", help="compute in float64, on a CPU")
 
 
 def _add_parallel_arguments(group: argparse._ArgumentGroup) -> None:
@@ -102,6 +103,7 @@ def _add_parallel_arguments(group: argparse._ArgumentGroup) -> None:
     add("--recompute-activations", action="store_true", help="run each layer again in backward")
     add("--attention-backend", choices=["auto", "te", "torch"], default="auto")
     add("--performance-mode", action="store_true", help="speed-ups that keep the mathematics")
+    add("--distributed-timeout-minutes", default=10, help="for a collective (default 10)", **_COUNT)
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
     add("--hardware", choices=list(HARDWARE), help="estimate costs for this (default: detected)")
 
@@ -138,6 +140,7 @@ def _add_output_arguments(group: argparse._ArgumentGroup) -> None:
     add("--save", type=Path, metavar="DIR", help="write checkpoints here, always one at the end")
     add("--save-interval", help="iterations between checkpoints", **_COUNT)
     add("--load", type=Path, metavar="DIR", help="resume from the newest checkpoint here")
+    add("--finetune", action="store_true", help="take only the weights from --load, and start at 0")
     add("--export", type=Path, metavar="DIR", help="save_pretrained a Hugging Face model here")
     add("--metrics-file", type=Path, metavar="FILE", help="one JSON line per iteration")
     add("--tensorboard-dir", type=Path, metavar="DIR")
@@ -150,6 +153,8 @@ def _check(args: argparse.Namespace) -> None:
     optimizer_config(args, iterations=None)
     if args.save_interval and not args.save:
         raise InputError("--save-interval needs --save DIR")
+    if args.finetune and (not args.load or args.load == args.save):
+        raise InputError("--finetune needs --load DIR, and a folder other than that for --save")
     if args.valid_dataset and args.valid_data_path:
         raise InputError("give --valid-dataset or --valid-data-path, not both")
     if args.valid_dataset and not args.scheduler_addr:
@@ -168,6 +173,10 @@ def _check(args: argparse.Namespace) -> None:
             f"{flag_of(given[0])} works only with the built-in model, not with {args.model}; "
             "drop it (--use-torch-fsdp2 shards any model)"
         )
+
+
+def collective_timeout(args: argparse.Namespace) -> timedelta:
+    return timedelta(minutes=args.distributed_timeout_minutes)
 
 
 def parallel_config(args: argparse.Namespace) -> ParallelConfig:
@@ -208,7 +217,7 @@ def optimizer_config(args: argparse.Namespace, iterations: int | None) -> Optimi
 
 def shared_settings(args: argparse.Namespace) -> dict[str, Any]:
     """What must be equal on all ranks, by flag. Addresses, secrets and mounts may differ."""
-    per_host = ("scheduler", "tls", "token_", "auth", "data_path", "cache_dir")
+    per_host = ("scheduler_", "data_path", "cache_dir")
     only_presence = ("save", "load", "export", "valid_data_path", "cost_file")
     only_rank_0 = ("metrics_file", "tensorboard_dir")
     return {

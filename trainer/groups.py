@@ -13,7 +13,14 @@ import torch.distributed as dist
 from scheduler_service.errors import InputError
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=10)
-WAIT_SECONDS = 480.0  # our own waits end first, since they can name the cause
+
+
+def wait_seconds(collective_timeout: timedelta = COLLECTIVE_TIMEOUT) -> float:
+    """The deadline of our own waits. They end first, since they can name the cause."""
+    return 0.8 * collective_timeout.total_seconds()
+
+
+WAIT_SECONDS = wait_seconds()
 
 
 def ranks_per_node() -> int:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from scheduler_service.errors import InputError
-from trainer.groups import COLLECTIVE_TIMEOUT
 
 
-def join_world(device_kind: str) -> torch.device:
+def join_world(device_kind: str, timeout: timedelta) -> torch.device:
     """Start the default process group, and return this rank's device.
 
     Without torchrun, the world is this one process.
@@ -20,14 +20,12 @@ def join_world(device_kind: str) -> torch.device:
     backend = "nccl" if device.type == "cuda" else "gloo"
     store: dist.Store
     if "RANK" in os.environ:
-        store, rank, world_size = next(dist.rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))
+        store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
         # torchrun keeps its store across restarts, with the dead ranks' addresses still in it.
         store = dist.PrefixStore(f"try{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     else:
         store, rank, world_size = dist.HashStore(), 0, 1
-    dist.init_process_group(
-        backend, store=store, rank=rank, world_size=world_size, timeout=COLLECTIVE_TIMEOUT
-    )
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     return device
 
 

@@ -167,6 +167,12 @@ class Loader:
             cost=load_cost_file(args.cost_file) if args.cost_file else cost,
         )
         spec, source = plan_source(args, spec)
+        if args.scheduler_timeout >= (timeout := options.get("timeout", WAIT_SECONDS)):
+            raise InputError(
+                f"--scheduler-timeout {args.scheduler_timeout:g} must be below the {timeout:g} s "
+                "that ranks wait for each other; lower it, or raise the loader's timeout "
+                "(--distributed-timeout-minutes, in the trainer)"
+            )
         flagged = {
             "train_iters": args.train_iters,
             "path_map": args.data_path_map,

@@ -68,18 +68,23 @@ class Packer:
 
         No rows make a microbatch of padding alone.
         """
-        lengths, padded = self._lengths(rows, group.size)
-        ends = np.cumsum(padded)
-        held = shard_indices(padded, group.size, group.index)
-        documents = np.searchsorted(ends, held, side="right")
-        positions = held - (ends - padded)[documents]
+        return self._shard(rows, *self._lengths(rows, group.size), group)
+
+    def _shard(
+        self,
+        rows: Sequence[Row],
+        lengths: NDArray[np.int64],
+        padded: NDArray[np.int64],
+        group: CpGroup,
+    ) -> tuple[PackedMicrobatch, NDArray[np.int64]]:
+        documents, positions = locate_shard(padded, group.size, group.index)
         remaining = lengths[documents] - positions  # real tokens from here to the document's end
 
         tokens, targets = _concatenate(rows)
         source = (np.cumsum(lengths) - lengths)[documents] + positions
 
         def shifted(values: NDArray[np.int64], by: int, fill: int) -> NDArray[np.int64]:
-            result = np.full(len(held), fill, np.int64)
+            result = np.full(len(positions), fill, np.int64)
             inside = remaining > by
             result[inside] = values[source[inside] + by]
             return result
@@ -87,13 +92,13 @@ class Packer:
         depths = range(self.mtp_depths + 1)
         inputs = np.stack([shifted(tokens, depth, 0) for depth in depths])
         labels = np.stack([shifted(targets, depth + 1, IGNORED) for depth in depths])
-        sent = self._upload(np.vstack([positions, documents, inputs, labels]))
+        sent = upload(np.vstack([positions, documents, inputs, labels]), self.device)
         sent_inputs, sent_labels = sent[2:].chunk(2)
         microbatch = PackedMicrobatch(
             tokens=sent_inputs[0],
             positions=sent[0],
             labels=sent_labels[0],
-            padding_mask=self._upload(remaining <= 0),
+            padding_mask=upload(remaining <= 0, self.device),
             documents=sent[1],
             layout=PackLayout(lengths, padded, group, self.device, self.backend),
             future_tokens=sent_inputs[1:],
@@ -111,11 +116,23 @@ class Packer:
             padded.append(filler)
         return np.array(lengths, np.int64), np.array(padded, np.int64)
 
-    def _upload(self, array: NDArray[np.generic]) -> Tensor:
-        tensor = torch.from_numpy(array)
-        if self.device.type == "cpu":
-            return tensor
-        return tensor.pin_memory().to(self.device, non_blocking=True)
+
+def locate_shard(
+    padded_lengths: Sequence[int] | NDArray[np.int64], cp_size: int, cp_rank: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """For each token that a rank holds, its document and its position in that document."""
+    ends = np.cumsum(padded_lengths)
+    held = shard_indices(padded_lengths, cp_size, cp_rank)
+    documents = np.searchsorted(ends, held, side="right")
+    return documents, held - (ends - padded_lengths)[documents]
+
+
+def upload(values: NDArray[np.generic] | Tensor, device: torch.device) -> Tensor:
+    """Host values on `device`, without waiting for it."""
+    tensor = torch.as_tensor(values, device="cpu")
+    if device.type == "cpu":
+        return tensor
+    return tensor.pin_memory().to(device, non_blocking=True)
 
 
 def _concatenate(rows: Sequence[Row]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -17,7 +17,7 @@ def summed_cross_entropy(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tens
 
     `hidden` is `[T, H]`, `weight` is `[V, H]` and `labels` is `[T]`, with -100 for no target.
     """
-    loss: Tensor = _ChunkedLoss.apply(hidden, weight, labels, torch.is_grad_enabled())
+    loss: Tensor = _ChunkedLoss.apply(hidden, weight, labels, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
     return loss
 
 

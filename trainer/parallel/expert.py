@@ -26,7 +26,7 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _AllToAll.apply(gradient, *ctx.way_back), None, None, None
+        return _AllToAll.apply(gradient, *ctx.way_back), None, None, None  # type: ignore[no-untyped-call]
 
 
 def through_experts(
@@ -48,7 +48,7 @@ def through_experts(
 
     experts = torch.arange(incoming.shape[1]).repeat(peers).repeat_interleave(incoming.flatten())
     by_expert = experts.to(rows.device).argsort(stable=True)
-    guests = _AllToAll.apply(rows, sent, received, group)
+    guests = _AllToAll.apply(rows, sent, received, group)  # type: ignore[no-untyped-call]
     outputs = run(guests[by_expert], incoming.sum(0).tolist())
-    returned: Tensor = _AllToAll.apply(outputs[by_expert.argsort()], received, sent, group)
+    returned: Tensor = _AllToAll.apply(outputs[by_expert.argsort()], received, sent, group)  # type: ignore[no-untyped-call]
     return returned

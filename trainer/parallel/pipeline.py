@@ -78,7 +78,8 @@ class Pipeline:
         if done.loss is not None:  # a middle stage has one too, if it holds routers
             seeds.append((done.loss, None))
         with step.timing(done.microbatch):
-            torch.autograd.backward(*zip(*seeds, strict=True))
+            roots, gradients = zip(*seeds, strict=True)
+            torch.autograd.backward(roots, gradients)
         return None if done.input is None else done.input.grad
 
     def _swap(

@@ -64,7 +64,7 @@ class TensorPeers:
         return self._moved(partial, self._sum, _unchanged)
 
     def _moved(self, tensor: Tensor, forward: _Move, backward: _Move) -> Tensor:
-        return tensor if self.size == 1 else _Conjugates.apply(tensor, forward, backward)
+        return tensor if self.size == 1 else _Conjugates.apply(tensor, forward, backward)  # type: ignore[no-untyped-call]
 
     def _sum(self, tensor: Tensor) -> Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)

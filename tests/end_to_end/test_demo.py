@@ -1,0 +1,86 @@
+"""The demo, from the checkout and from installs outside it."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.training.harness import make_documents, write_dataset
+
+ROOT = Path(__file__).parents[2]
+
+
+def assert_demo_output(output):
+    first, last = map(float, re.search(r"Loss went from (\S+) to (\S+)\.", output).groups())
+    assert last < first - 0.3
+    assert len(re.findall(r"% at cp \d", output)) > 1
+    assert "queue" in output.partition("$ dyncp stats")[2]
+
+
+def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
+    command = [sys.executable, "-m", "trainer.demo"]
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, env=environment, start_new_session=True
+    ) as demo:
+        try:
+            assert any(line.startswith("iteration") for line in demo.stdout)
+            children = psutil.Process(demo.pid).children(recursive=True)
+            os.killpg(demo.pid, signal.SIGINT)
+            assert demo.wait(100) == 130
+        finally:
+            demo.terminate()
+    assert len(children) >= 6  # the service, torchrun and four ranks
+    assert [child for child in children if child.is_running()] == []
+    assert list(tmp_path.glob("dyncp-demo-*")) == []
+
+
+@pytest.fixture
+def install():
+    """Installs into a new environment far from the checkout, and runs its programs there."""
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([sys.executable, "-m", "venv", f"{folder}/venv"], check=True)
+
+        def run(program, *arguments):
+            command = [f"{folder}/venv/bin/{program}", *map(str, arguments)]
+            return subprocess.check_output(command, cwd=folder, text=True)
+
+        run.folder = Path(folder)
+        run.pip = lambda *what: run("pip", "install", "-q", "-c", ROOT / "constraints.txt", *what)
+        yield run
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+def test_a_wheel_serves_without_torch_and_runs_the_demo_with_it(install):
+    install("pip", "wheel", "-q", "--no-deps", ROOT)
+    (wheel,) = install.folder.glob("dyncp-*.whl")
+    install.pip(wheel)
+    assert not re.search(r"^torch\b", install("pip", "list"), re.M)
+    data = write_dataset(install.folder / "data.arrow", make_documents([5, 9]))
+    command = [install.folder / "venv/bin/dyncp", "serve", data, "--listen", "127.0.0.1:0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=install.folder) as serve:
+        try:
+            address = re.search(r"listening on (\S+:\d+)", serve.stdout.readline())[1]
+            assert any("ready" in line for line in serve.stdout)
+            assert address in install("dyncp", "stats", "--scheduler-addr", address)
+        finally:
+            serve.terminate()
+
+    install.pip(f"{wheel}[trainer]")
+    assert_demo_output(install("python", "-m", "trainer.demo", "--train-iters", 10))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+@pytest.mark.skipif(not (shutil.which("git") and (ROOT / ".git").exists()), reason="needs git")
+def test_a_git_url_runs_the_demo(install):
+    install.pip(f"dyncp[trainer] @ git+{ROOT.as_uri()}")
+    assert_demo_output(install("python", "-m", "trainer.demo", "--train-iters", 10))

@@ -1,0 +1,171 @@
+"""The real `dyncp serve` and the real trainer, as processes."""
+
+import random
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+from scheduler_service.client import SchedulerClient
+from tests.service_process import ServiceProcess, free_address
+from tests.training.harness import (
+    SMALL,
+    job_flags,
+    make_documents,
+    read_metrics,
+    run_training,
+    torchrun,
+    words,
+)
+from trainer import loop
+
+DOCUMENTS = make_documents([90, 3, 17, 40, 9, 21, 1, 22, 14, 5, 18, 45, 47, 20, 23, 19, 16])
+
+
+def flags(folder, name, iterations, serve=None):
+    job = job_flags(folder, DOCUMENTS, cap=24, batch=9, serve=serve)
+    return words(job, "--device cpu --train-iters", iterations, "--metrics-file", folder / name)
+
+
+def losses(path):
+    return [record["loss"] for record in read_metrics(path)]
+
+
+def test_torchrun_with_the_service_equals_planning_in_process(ranks, tmp_path):
+    assert ranks.run(4, run_training, flags(tmp_path, "local", 6)) == [None] * 4
+    with ServiceProcess(tmp_path / "data.arrow") as service:
+        status, output = torchrun(4, flags(tmp_path, "served", 6, service.address))
+        with SchedulerClient([service.address]) as client:
+            (job,) = client.stats()["replicas"][0]["jobs"]
+    assert status == 0, output
+    assert losses(tmp_path / "served") == losses(tmp_path / "local")
+    records = read_metrics(tmp_path / "served")
+    assert {size for record in records for size in record["tokens_by_cp_size"]} == {"1", "2", "4"}
+    assert all(record["grad_norm"] > 0 and record["step_seconds"] > 0 for record in records)
+    assert "attention backend: torch" in output
+    assert job["completed_iterations"] == 6
+
+
+def train_at_the_pace_of(gate, argv):
+    """Each iteration waits until the test has allowed it, so that kills land all over the run."""
+    step = loop._train_step
+
+    def paced(args, run, current):
+        while current.iteration >= gate.stat().st_size:
+            time.sleep(0.01)
+        step(args, run, current)
+
+    with mock.patch.object(loop, "_train_step", paced):
+        return run_training(argv)
+
+
+def test_twenty_kills_change_no_bit_of_any_loss(ranks, tmp_path):
+    kills, per_kill = 20, 4
+    iterations = (kills + 4) * per_kill
+    assert (
+        ranks.run(4, run_training, words(flags(tmp_path, "unbroken", iterations), SMALL[:-1]))
+        == [None] * 4
+    )
+    (gate := tmp_path / "gate").write_bytes(b".")
+    metrics, chance = tmp_path / "killed", random.Random(0)
+    service = ServiceProcess(tmp_path / "data.arrow", "--lookahead", 1)
+    argv = words(
+        flags(tmp_path, "killed", iterations, service.address),
+        SMALL[:-1],
+        "--scheduler-timeout 150",
+    )
+    with ThreadPoolExecutor(1) as pool:
+        training = pool.submit(ranks.run, 4, train_at_the_pace_of, gate, argv)
+        with service:  # it starts after the ranks
+            for kill in range(1, kills + 1):
+                gate.write_bytes(b"." * (kill * per_kill + 1))
+                moment = (kill - 1) * per_kill + chance.randint(1, per_kill)
+                while not training.done() and not (
+                    metrics.exists() and metrics.read_text().count("\n") >= moment
+                ):
+                    time.sleep(0.005)
+                time.sleep(chance.random() * 0.02)
+                service.restart(wait=False)
+            gate.write_bytes(b"." * iterations)
+            assert training.result() == [None] * 4
+    assert losses(metrics) == losses(tmp_path / "unbroken")
+
+
+def test_a_service_that_stays_down_ends_the_run_with_a_checkpoint(ranks, tmp_path):
+    assert ranks.run(4, run_training, flags(tmp_path, "unbroken", 30)) == [None] * 4
+    (gate := tmp_path / "gate").write_bytes(b".")
+    saved = ["--save", tmp_path / "saved", "--load", tmp_path / "saved"]
+    with ServiceProcess(tmp_path / "data.arrow") as service, ThreadPoolExecutor(1) as pool:
+        argv = words(flags(tmp_path, "cut", 30, service.address), saved, "--scheduler-timeout 3")
+        training = pool.submit(ranks.run, 4, train_at_the_pace_of, gate, argv)
+        while not training.done() and not (
+            (tmp_path / "cut").exists() and losses(tmp_path / "cut")
+        ):
+            time.sleep(0.05)
+        service.kill()
+        gate.write_bytes(b"." * 30)
+        assert all(service.address in fault for fault in training.result())
+    assert [int(p.name[5:]) for p in (tmp_path / "saved").iterdir()] == [
+        len(losses(tmp_path / "cut"))
+    ]
+    assert ranks.run(4, run_training, words(flags(tmp_path, "cut", 30), saved)) == [None] * 4
+    assert losses(tmp_path / "cut") == losses(tmp_path / "unbroken")
+
+
+def test_faults_reach_every_rank_through_the_service(ranks, tmp_path):
+    flags(tmp_path, "unused", 1)
+    with ServiceProcess(tmp_path / "data.arrow") as service:
+        argv = flags(tmp_path, "metrics", 2, service.address)
+        for extra, message in [
+            ("--dataset missing", r"missing.*data"),
+            ("--max-seqlen-per-dp-cp-rank 8", r"row 0 has 90 tokens.*--max-seqlen-per-dp-cp-rank"),
+            ("--vocab-size 32", r"beyond the model's vocabulary of 32"),
+            ("--scheduler-timeout 900", r"must be below the 480 s"),
+        ]:
+            faults = ranks.run(4, run_training, words(argv, extra))
+            assert all(re.search(message, fault) for fault in faults), faults
+
+
+def test_a_wrong_address_is_one_line_and_a_failure_on_every_rank(tmp_path):
+    address = free_address()
+    argv = words(flags(tmp_path, "metrics", 1, address), "--scheduler-timeout 1")
+    status, output = torchrun(2, argv, launcher=["--monitor-interval 3"])
+    assert status != 0
+    for rank in (0, 1):
+        assert re.search(rf"^rank {rank}: error: .*{address}.*dyncp serve", output, re.M), output
+    assert "trainer/" not in output  # no traceback of ours
+
+
+KILLED_WHILE_SAVING = """
+import os, signal
+from trainer import checkpoint
+from trainer.__main__ import main
+
+publish = checkpoint.Checkpointer._publish
+def publish_or_die(self, partial, final):
+    if self.loader.iteration == 4 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        os.kill(os.getpid(), signal.SIGKILL)
+    publish(self, partial, final)
+checkpoint.Checkpointer._publish = publish_or_die
+main()
+"""
+
+
+def test_a_kill_during_a_save_restarts_from_the_previous_checkpoint(ranks, tmp_path):
+    job = "--max-seqlen-per-dp-cp-rank 48"
+    assert ranks.run(2, run_training, words(flags(tmp_path, "unbroken", 6), job)) == [None] * 2
+    (script := tmp_path / "script.py").write_text(KILLED_WHILE_SAVING)
+    saved = tmp_path / "saved"
+    argv = [
+        *flags(tmp_path, "restarted", 6),
+        job,
+        "--save-interval 2 --save",
+        saved,
+        "--load",
+        saved,
+    ]
+    status, output = torchrun(2, argv, launcher=["--max-restarts 1"], program=[script])
+    assert status == 0, output
+    assert f"resumed from {saved / 'iter_0000002'}" in output
+    assert losses(tmp_path / "restarted") == losses(tmp_path / "unbroken")
+    assert sorted(path.name for path in saved.iterdir()) == [f"iter_000000{n}" for n in (2, 4, 6)]

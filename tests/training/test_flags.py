@@ -1,0 +1,80 @@
+import subprocess
+import sys
+
+import pytest
+
+from scheduler_service.errors import InputError
+from scheduler_service.flags import job_spec, split_blend
+from trainer.config import ScheduleConfig
+from trainer.flags import parse_args
+
+
+def test_hybrid_is_an_alias_that_warns(caplog):
+    assert parse_args(["--hybrid-context-parallel"]).dynamic_context_parallel
+    assert "use --dynamic-context-parallel" in caplog.text
+
+
+def test_dp_balanced_holds_the_planner_to_one_size():
+    args = parse_args(["--sequence-packing-scheduler=dp_balanced", "--context-parallel-size=3"])
+    assert job_spec(args, ranks=12).topology.cp_sizes == (3,)
+
+
+def test_batches_do_not_depend_on_the_hardware():
+    small = job_spec(parse_args(["--max-seqlen-per-dp-cp-rank=16"]), ranks=2)
+    assert small.batch == job_spec(parse_args([]), ranks=64).batch
+    assert small.batch.seq_length is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--dataloader-type cyclic", "follows from --seed"),
+        ("--cuda-graph-impl local", "a CUDA graph fixes both"),
+        ("--mock-data --data-path x", "stands in for"),
+        ("--sequence-parallel", "needs --tensor-model-parallel-size"),
+        ("--fsdp --pipeline-model-parallel-size 2", "does not combine"),
+        ("--model org/name --tensor-model-parallel-size 2", "only with the built-in"),
+        ("--model org/name --mtp-num-layers 1", "only with the built-in"),
+        ("--export out", "for Hugging Face models"),
+        ("--save-interval 5", "needs --save"),
+        ("--eval-interval 5", "validation needs"),
+        ("--lr 0.1 --min-lr 0.2", "above --lr"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused_with_the_reason(flags, message):
+    with pytest.raises(InputError, match=message):
+        parse_args(flags.split())
+
+
+@pytest.mark.parametrize("flags", ["--lr nan", "--global-batch-size 0", "--seed -1"])
+def test_impossible_numbers_are_refused(flags, capsys):
+    with pytest.raises(SystemExit):
+        parse_args(flags.split())
+    assert f"argument {flags.split()[0]}: expected" in capsys.readouterr().err
+
+
+def test_blends():
+    assert split_blend(["2024"]) == (("2024",), ())
+    assert split_blend(["a", "b"]) == (("a", "b"), ())
+    assert split_blend(["0.7", "a", "0.3", "b"]) == (("a", "b"), (0.7, 0.3))
+    with pytest.raises(InputError, match="a weight before every dataset"):
+        split_blend(["0.7", "a", "b"])
+
+
+def test_cosine_decay():
+    schedule = ScheduleConfig(1.0, 0.2, 2, "cosine", 6)
+    assert [schedule.at(n) for n in (0, 1, 2, 4, 6, 9)] == pytest.approx([0.5, 1, 1, 0.6, 0.2, 0.2])
+
+
+@pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [
+        ("trainer.__main__", "torch"),
+        ("trainer.loop", "scheduler_service.server"),
+        ("scheduler_service.cli.serve", "torch"),
+        ("scheduler_service.planning", "grpc pyarrow"),
+    ],
+)
+def test_import_boundaries(module, unwanted):
+    program = f"import sys, {module}; print(*set({unwanted.split()}) & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == []
