@@ -56,7 +56,7 @@ _EXPLANATIONS = (
     ("verification", f"its certificate is for another name; {_TLS_HINT}"),
     ("peer name", f"its certificate is for another name; {_TLS_HINT}"),
     ("http/1", f"it is not a gRPC service; {_START_HINT}"),
-    ("failed to connect", f"it closed the connection; check the address, and {_TLS_HINT}"),
+    ("failed to connect", f"the connection failed; if the address is right, {_TLS_HINT}"),
 )
 
 

@@ -28,6 +28,7 @@ from scheduler_service.wire.credentials import (
     read_token,
 )
 from scheduler_service.wire.limits import MAX_BATCH_SAMPLES, check_limit
+from scheduler_service.wire.options import set_client_environment
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 
 _MAX_TIMEOUT_SECONDS = 1_000_000
@@ -68,6 +69,7 @@ class SchedulerClient:
                 f"give more than 0 and at most {_MAX_TIMEOUT_SECONDS:,} seconds"
             )
         texts = addresses.split(",") if isinstance(addresses, str) else addresses
+        set_client_environment()
         credentials = None
         if tls or tls_ca or tls_cert or tls_key or tls_server_name:
             identity = read_identity(tls_cert, tls_key) if tls_cert or tls_key else (None, None)

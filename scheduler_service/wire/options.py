@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from scheduler_service.wire.limits import MAX_REQUEST_BYTES, MAX_RESPONSE_BYTES, MAX_STREAMS
 
 Options = list[tuple[str, int | str]]
@@ -35,8 +37,16 @@ def client_options(timeout_seconds: float) -> Options:
         # A new channel is then a new connection, free of an old one's backoff, which a load
         # balancer can send to another replica.
         ("grpc.use_local_subchannel_pool", 1),
-        *_keepalive(interval_ms=ping_ms, timeout_ms=max(ping_ms, 1000)),
+        *_keepalive(interval_ms=ping_ms, timeout_ms=max(ping_ms, 2000)),
     ]
+
+
+def set_client_environment() -> None:
+    """What gRPC takes only from the environment, when first used. A user's own choice stands."""
+    # Its fork handlers crash or hang some children of a process that has calls in flight, such
+    # as DataLoader workers. Without them a child is safe, as long as it makes no gRPC call.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or each retry logs a line on every rank
 
 
 def _keepalive(interval_ms: int, timeout_ms: int) -> Options:

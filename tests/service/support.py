@@ -4,6 +4,7 @@ import itertools
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import grpc
 import pyarrow as pa
@@ -16,6 +17,7 @@ from scheduler_service.schedule import Schedule
 from scheduler_service.wire import convert
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 
+ROOT = Path(__file__).parents[2]
 LENGTHS = [1 + (n * n * 37) % 61 if n % 9 else 100 + n for n in range(100)]  # at most 199
 
 

@@ -13,10 +13,11 @@ import yaml
 from scheduler_service.cli import serve
 from scheduler_service.client import SchedulerClient
 from scheduler_service.errors import ServiceError
+from tests.service.support import ROOT
 from tests.service_process import free_address
 from trainer.flags import parse_args as parse_trainer
 
-DEPLOY = Path(__file__).parents[2] / "deploy"
+DEPLOY = ROOT / "deploy"
 
 
 def parse_serve(words):

@@ -72,7 +72,7 @@ def test_ranks_outlast_a_service_that_starts_late_and_is_killed(rows, run_id):
 
 def test_ranks_move_on_from_a_dead_and_then_a_frozen_replica(service, faulty, rows, run_id):
     addresses = [free_address(), faulty.address, service.address]
-    with SchedulerClient(addresses, timeout_seconds=12) as client:
+    with SchedulerClient(addresses, timeout_seconds=18) as client:
         plans = client.open_job(SPEC, member(run_id)).plans(0)
         received = take(plans, 2)
         assert run_id in jobs_of(client, 1)
@@ -89,9 +89,10 @@ def test_ranks_move_on_from_a_dead_and_then_a_frozen_replica(service, faulty, ro
 
 
 def test_pings_expose_a_frozen_service_long_before_grpc_would(faulty, run_id):
-    link = Link(Target((faulty.address,), timeout_seconds=8), faulty.address)
+    link = Link(Target((faulty.address,), timeout_seconds=2), faulty.address)
     stream = SliceStream(link, opening(SPEC, member(run_id), window=1).open)
     stream.take(60)
+    time.sleep(1.5)  # by default, gRPC stops pinging after two pings with no data between
     faulty.freeze()
     try:
         with pytest.raises(CallFailed) as caught:

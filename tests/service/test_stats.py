@@ -14,6 +14,7 @@ from scheduler_service.cli import main
 from scheduler_service.job import Member, MicrobatchTiming, Progress
 from tests.service.support import (
     LENGTHS,
+    ROOT,
     eventually,
     in_process,
     jobs_of,
@@ -139,8 +140,7 @@ plans = client.open_job(make_spec(1), member({run_id!r}, 0, 1)).plans(0)
 next(plans)
 time.sleep(600)
 """
-    root = __file__.rpartition("tests")[0]
-    with subprocess.Popen([sys.executable, "-c", program], cwd=root) as rank:
+    with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT) as rank:
         try:
             stats_when(client, run_id, state="paused")
         finally:
@@ -192,13 +192,12 @@ def test_json_lists_every_replica_and_says_which_is_down(service, capsys):
 
 
 def test_watch_goes_on_through_an_outage_until_interrupted(service):
-    command = [sys.executable, "-m", "scheduler_service.cli", "stats", "--json", "--watch", "0.1"]
+    # A shell's background job inherits an ignored SIGINT.
+    program = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    program += "import scheduler_service.cli.__main__"
+    command = [sys.executable, "-c", program, "stats", "--json", "--watch", "0.1"]
     command += ["--scheduler-addr", service.address, "--scheduler-timeout", "2"]
-    with subprocess.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as watch:
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as watch:
         try:
             errors = (json.loads(line)["replicas"][0]["error"] for line in watch.stdout)
             assert next(errors) is None

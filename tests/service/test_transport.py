@@ -14,7 +14,7 @@ import pytest
 from scheduler_service.wire.options import client_options, server_options
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 from scheduler_service.wire.v1.scheduler_pb2_grpc import SchedulerStub
-from tests.service.support import dyncp, jobs_of, make_spec, member, opening, stats_when
+from tests.service.support import ROOT, dyncp, jobs_of, make_spec, member, opening, stats_when
 
 
 def test_grpc_itself_will_not_share_the_port():
@@ -96,6 +96,29 @@ def test_a_proxy_in_the_environment_is_not_used(service):
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
             proxy.accept()
+
+
+def test_a_rank_may_fork_workers_and_exit_without_closing(service, run_id):
+    program = f"""
+import os, time, grpc
+from scheduler_service.client import SchedulerClient
+from scheduler_service.job import Progress
+from tests.service.support import make_spec, member
+job = SchedulerClient({service.address!r}).open_job(make_spec(), member({run_id!r}))
+plans = job.plans(0)
+for iteration in range(40):
+    job.report(Progress(next(plans).iteration, 1, 0))
+    if not (child := os.fork()):
+        time.sleep(0.01)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+"""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("GRPC_")}
+    command = [sys.executable, "-W", "ignore", "-c", program]
+    env["GRPC_VERBOSITY"] = "INFO"  # at which gRPC's fork handlers show themselves
+    result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    assert "fork()" not in result.stderr
 
 
 def test_the_client_imports_neither_the_server_nor_its_packages():
