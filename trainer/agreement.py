@@ -54,6 +54,10 @@ class Agreement:
         self._finish(dist.all_reduce(sums, group=self.group, async_op=True), patient=True)
         return sums[3:].tolist(), sums[:3].tolist() == [limb * self.size for limb in limbs]
 
+    def add(self, tensor: torch.Tensor) -> None:
+        """Sum a CPU tensor over all ranks, in place."""
+        self._finish(dist.all_reduce(tensor, group=self.group, async_op=True), patient=False)
+
     def require_same(
         self, settings: Mapping[str, Any], fix: str = "launch every rank with the same flags"
     ) -> None:

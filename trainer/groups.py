@@ -23,6 +23,14 @@ def wait_seconds(collective_timeout: timedelta = COLLECTIVE_TIMEOUT) -> float:
 WAIT_SECONDS = wait_seconds()
 
 
+def require_process_group() -> None:
+    if not dist.is_initialized():
+        raise InputError(
+            "the loader needs a process group; launch with torchrun and call "
+            "torch.distributed.init_process_group() first"
+        )
+
+
 def ranks_per_node() -> int:
     """As torchrun or Slurm launched them."""
     local = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE", "")

@@ -30,7 +30,13 @@ from scheduler_service.schedule import Schedule
 from trainer.agreement import Agreement, RankError
 from trainer.attention import Backend
 from trainer.cursor import load_cursor, save_cursor
-from trainer.groups import WAIT_SECONDS, CpGroups, current_device, ranks_per_node
+from trainer.groups import (
+    WAIT_SECONDS,
+    CpGroups,
+    current_device,
+    ranks_per_node,
+    require_process_group,
+)
 from trainer.loader_flags import PlanSource, add_loader_arguments, plan_source
 from trainer.packing import PackedMicrobatch, Packer
 from trainer.prefetch import Prefetcher
@@ -87,7 +93,7 @@ class Loader:
             groups: Groups to use in place of new ones over the whole world.
             pad_for_ddp: Make each rank's last backward a safe place to reduce gradients.
         """
-        _require_process_group()
+        require_process_group()
         if prefetch < 1:
             raise InputError(f"prefetch must be at least 1, got {prefetch}")
         self.spec = spec
@@ -158,7 +164,7 @@ class Loader:
         `--cost-file` overrides `cost`. Under FSDP, pass `sync="lockstep"`. A `spec` replaces the
         one made from the job flags, and other keywords go to the constructor.
         """
-        _require_process_group()
+        require_process_group()
         spec = spec or job_spec(
             args,
             ranks=dist.get_world_size(),
@@ -194,7 +200,7 @@ class Loader:
             raise RankError("another rank is still in the previous loop over this loader")
         if self._resources is None:
             raise InputError("the loader is closed; make a new one")
-        packer = Packer(self.spec.topology, self.device, self.attention_backend, self._mtp_depths)
+        packer = self._packer()
         pack = functools.partial(
             pack_slice,
             reader=self._reader,
@@ -258,6 +264,9 @@ class Loader:
         # After a fault the other ranks may be stuck in a collective until this one exits.
         self._close(self._agreement.timeout if kind is None else _CLOSE_AFTER_FAULT_SECONDS)
 
+    def _packer(self) -> Packer:
+        return Packer(self.spec.topology, self.device, self.attention_backend, self._mtp_depths)
+
     def _close(self, patience: float) -> None:
         if self._resources is None:
             return
@@ -281,11 +290,3 @@ class Loader:
         while self._unreported and (progress := self._unreported[0].progress()):
             self._job.report(progress)
             self._unreported.popleft()
-
-
-def _require_process_group() -> None:
-    if not dist.is_initialized():
-        raise InputError(
-            "the loader needs a process group; launch with torchrun and call "
-            "torch.distributed.init_process_group() first"
-        )

@@ -112,7 +112,11 @@ class Prefetcher:
         digest = plan.digest if plan else ""
         proposal = self._proposal()
         has_news = error is not None or proposal is not None
-        (news, *totals), same = self._agreement.total([has_news, *targets.tolist()], digest)
+        led = (mb.layout for mb in microbatches if mb.layout.group.index == 0)
+        squares = sum(length**2 for layout in led for length in layout.lengths)
+        (news, *totals), same = self._agreement.total(
+            [has_news, squares, *targets.tolist()], digest
+        )
         if news or not same or plan is None:
             note = {"fault": describe_fault(error), "digest": digest, "cost": proposal}
             self._settle(iteration, self._agreement.gather(note, patient=True), error)
@@ -120,7 +124,8 @@ class Prefetcher:
             raise RankError(f"no plan for iteration {iteration}")
         ranks = self._packer.topology.ranks
         copies = self._agreement.size // ranks  # tensor and pipeline peers count the same targets
-        return Step(plan, microbatches, [total // copies for total in totals], ranks)
+        squares, *counts = (total // copies for total in totals)
+        return Step(plan, microbatches, counts, ranks, squares)
 
     def _plan(self, iteration: int) -> PlanSlice:
         revision = self._revisions.since(iteration)[0]

@@ -33,10 +33,12 @@ class Step:
         microbatches: Sequence[PackedMicrobatch],
         targets: Sequence[int],
         ranks: int,
+        squared_tokens: int = 0,
     ) -> None:
         self.iteration = plan.iteration
         self.summary = plan.summary
         self.tokens = plan.summary.tokens
+        self.squared_tokens = squared_tokens  # of all samples, for counting attention's work
         self.supervised_tokens = targets[0]
         self.targets, *self.future_targets = (max(count, 1) for count in targets)
         self.microbatches = tuple(microbatches)
@@ -78,6 +80,8 @@ class Step:
             seconds = self._stopwatches[planned.round].seconds()
             if seconds is None:
                 return None
+            if not seconds:  # the user's loop took the microbatches without iterating
+                continue
             layout = by_round[planned.round].layout
             timings.append(
                 MicrobatchTiming(
