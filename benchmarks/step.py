@@ -163,9 +163,10 @@ def report(seconds: dict[str, list[float]]) -> None:
     print(f"{'':30}{'mean step':>12}{'÷ dynamic':>12}   per step")
     for name, values in seconds.items():
         ratios = [a / b for a, b in zip(values, seconds["dynamic"], strict=True)]
+        ratio = sum(values) / sum(seconds["dynamic"])
         print(
             f"{name:30}{statistics.mean(values) * 1e3:9.0f} ms"
-            f"{sum(values) / sum(seconds['dynamic']):12.3f}   {min(ratios):.2f} to {max(ratios):.2f}"
+            f"{ratio:12.3f}   {min(ratios):.2f} to {max(ratios):.2f}"
         )
 
 
