@@ -1,0 +1,67 @@
+"""A Hugging Face model in your own loop, under plain DDP.
+
+torchrun --nproc-per-node 2 examples/huggingface_loop.py --model NAME --data-path DATASET --epochs 1
+"""
+
+import argparse
+import os
+from contextlib import nullcontext
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from transformers import AutoModelForCausalLM
+
+from scheduler_service.costs import ModelShape, derive_cost
+from trainer.huggingface import PackedCausalLM
+from trainer.loader import Loader, add_loader_arguments
+
+
+def train(args: argparse.Namespace, device: str) -> None:
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
+    shape = ModelShape.from_config(model.config.to_dict())
+    cost = derive_cost(shape, "h100" if device == "cuda" else "cpu")
+    with Loader.from_args(args, cost=cost, vocab_size=model.config.vocab_size) as loader:
+        packed = PackedCausalLM(model, longest_sample=loader.info.longest_sample)
+        ddp = DistributedDataParallel(packed).train()
+        optimizer = torch.optim.SGD(ddp.parameters(), lr=args.lr)
+        for step in loader:
+            total = torch.zeros((), device=loader.device)
+            for mb in step:
+                with nullcontext() if mb.is_last else ddp.no_sync():
+                    with torch.autocast("cuda", torch.bfloat16, enabled=device == "cuda"):
+                        output = ddp(mb)
+                    # The loss is a mean over targets, and the routers' is one over all tokens.
+                    loss = output.loss + output.router_loss * step.targets / step.tokens
+                    (loss * mb.loss_scale).backward()
+                total += output.loss.detach() / step.targets
+            optimizer.step()
+            optimizer.zero_grad()
+            dist.all_reduce(total)
+            if dist.get_rank() == 0:
+                print(f"iteration {step.iteration} loss {total:.6f}", flush=True)
+    if args.export and dist.get_rank() == 0:
+        model.save_pretrained(args.export)
+
+
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_loader_arguments(parser)
+    parser.add_argument("--model", required=True, metavar="NAME_OR_PATH")
+    parser.add_argument("--lr", type=float, default=1e-3)
+    parser.add_argument("--export", metavar="DIR")
+    return parser.parse_args(argv)
+
+
+def main() -> None:
+    args = parse_args()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    train(args, device)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
