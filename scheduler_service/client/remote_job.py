@@ -22,7 +22,7 @@ from scheduler_service.wire import convert
 from scheduler_service.wire.limits import MAX_ITERATION
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 
-_GOODBYE_SECONDS = 1.0
+_GOODBYE_SECONDS = 3.0  # only a frozen or swamped service takes this long
 
 
 class RemoteJob:
@@ -70,6 +70,8 @@ class RemoteJob:
             try:
                 return stream.take(patience_seconds)
             except CallFailed as failure:
+                if self.closed:  # keep the link, which the last reports still need
+                    raise ServiceError("the job is closed") from None
                 if failure.code == StatusCode.FAILED_PRECONDITION:
                     self._name_changed_file(link, request.spec, patience_seconds)
                 raise

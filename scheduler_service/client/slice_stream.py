@@ -49,6 +49,7 @@ class SliceStream:
         """Tells the service that the rank is done with this stream, not lost. Never blocks."""
         self._outbox.put(pb.StreamPlansRequest(end=pb.EndStream()))
         self._outbox.put(None)
+        self._inbox.put(CallFailed(StatusCode.CANCELLED, "the stream was ended"))  # wakes `take`
 
     def wait_until_ended(self, seconds: float) -> None:
         self._reader.join(seconds)

@@ -96,15 +96,18 @@ class PlanQueue:
         if (schedule.spec.revision, cursor) > lead:
             self.aim(schedule, cursor, stop)
 
-    async def get(self, schedule: Schedule, iteration: int) -> EncodedPlan:
+    def get(self, schedule: Schedule, iteration: int) -> asyncio.Future[EncodedPlan]:
+        """Done at once if the plan is ready. Cancel it to stop waiting."""
         key = iteration, schedule.spec.cost
+        waiter: asyncio.Future[EncodedPlan] = asyncio.get_running_loop().create_future()
         if plan := self._ready.pop(key, None):
             self._ready[key] = plan
-            return plan
-        waiter: asyncio.Future[EncodedPlan] = asyncio.get_running_loop().create_future()
-        self._wanted.setdefault(key, _Wanted(schedule, [], time.monotonic())).waiters.append(waiter)
-        self._work()
-        return await waiter
+            waiter.set_result(plan)
+        else:
+            wanted = self._wanted.setdefault(key, _Wanted(schedule, [], time.monotonic()))
+            wanted.waiters.append(waiter)
+            self._work()
+        return waiter
 
     def release(self) -> None:
         """Frees the plans. A later stream has them made again."""

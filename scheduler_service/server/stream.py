@@ -47,7 +47,7 @@ class PlanStream:
         self._interruption: Exception | None = None
 
     def interrupt(self, error: Exception) -> None:
-        """Ends the stream with `error`, after the slice in hand."""
+        """Ends the stream with `error`."""
         self._interruption = error
         self._wake.set()
 
@@ -63,11 +63,7 @@ class PlanStream:
                     raise self._interruption
                 iteration = self._cursor + len(self._unacknowledged)
                 if iteration < min(self._stop, self._cursor + self._window):
-                    plan = await job.queue.get(self._schedule, iteration)
-                    self._unacknowledged.append(plan.summary)
-                    encoded = plan.slice(self._rank)
-                    del plan  # or a rank that stops reading would pin every rank's slice
-                    await context.write(encoded)
+                    await self._send(context, iteration)
                 elif listener.done():
                     return
                 else:
@@ -78,6 +74,23 @@ class PlanStream:
             record.streams -= 1
             record.lost = not self._ended and self._cursor < self._stop
             job.ledger.touch(record)
+
+    async def _send(self, context: Context, iteration: int) -> None:
+        """Gives up if the stream is to end before the plan is made."""
+        pending = self._job.queue.get(self._schedule, iteration)
+        try:
+            if not pending.done():
+                pending.add_done_callback(lambda _: self._wake.set())
+            while not (pending.done() or self._ended or self._interruption):
+                self._wake.clear()
+                await self._wake.wait()
+        finally:
+            pending.cancel()
+        if not pending.cancelled():
+            self._unacknowledged.append(pending.result().summary)
+            encoded = pending.result().slice(self._rank)
+            del pending  # or a rank that stops reading would pin every rank's slice
+            await context.write(encoded)
 
     async def _listen(self, context: Context) -> None:
         try:

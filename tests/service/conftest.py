@@ -26,6 +26,7 @@ def service(rows, short_rows):
     flags = "--stall-seconds", 0.3, "--lookahead", 8, "--metrics-listen", "127.0.0.1:0"
     with ServiceProcess(rows, f"short={short_rows}", *flags) as process:
         yield process
+    assert "Traceback" not in process.output, process.output
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from scheduler_service.costs import DEFAULT_COST
 from scheduler_service.errors import InputError, ServiceError
 from scheduler_service.job import Progress
 from scheduler_service.planning import PLANNER_VERSION, CostModel, Topology, plan_batch
+from scheduler_service.wire.v1 import scheduler_pb2 as pb
 from tests.service.support import (
     LENGTHS,
     eventually,
@@ -90,14 +91,14 @@ def test_ranks_move_on_from_a_dead_and_then_a_frozen_replica(service, faulty, ro
 
 def test_pings_expose_a_frozen_service_long_before_grpc_would(faulty, run_id):
     link = Link(Target((faulty.address,), timeout_seconds=2), faulty.address)
-    stream = SliceStream(link, opening(SPEC, member(run_id), window=1).open)
-    stream.take(60)
+    link.call("GetStats", pb.GetStatsRequest(), 60)
+    never_planned = opening(make_spec(seed=2), member(run_id), start=5)
+    stream = SliceStream(link, never_planned.open)
     time.sleep(1.5)  # by default, gRPC stops pinging after two pings with no data between
     faulty.freeze()
     try:
         with pytest.raises(CallFailed) as caught:
-            for _ in range(2):
-                stream.take(30)
+            stream.take(30)
     finally:
         faulty.thaw()
         link.close()
