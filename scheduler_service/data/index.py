@@ -42,7 +42,7 @@ RUN = np.dtype(
 )
 MAX_LENGTH = 2**31 - 1
 
-_ROWS_PER_RUN = 1024  # a read adds up this many lengths at most
+ROWS_PER_RUN = 1024  # a read adds up this many lengths at most
 _DIGEST_BYTES = 32
 _COPY_ROWS = 1 << 23
 
@@ -66,7 +66,8 @@ class Chunk:
     """Consecutive usable rows, as a format's reader hands them over.
 
     Tokens are given either by `positions` and `dtype`, in bytes of the data file, or as
-    `tokens`, end to end. A source of lengths gives neither.
+    `tokens`, end to end. A source of lengths gives neither. A reader that knows its runs lists
+    their first rows in `firsts`, and gives `source_rows` and `positions` for those alone.
     """
 
     columns: Columns
@@ -77,6 +78,7 @@ class Chunk:
     dtype: np.dtype[Any] | None = None
     tokens: NDArray[np.integer[Any]] | None = None
     targets: NDArray[np.bool_] | None = None  # end to end
+    firsts: NDArray[np.int64] | None = None
 
 
 @dataclass(frozen=True)
@@ -167,22 +169,18 @@ def write_index(
 
 def _store(chunk: Chunk, first_row: int, output: _DigestedOutput) -> NDArray[np.void]:
     """Writes a chunk's share of the payload, and returns its runs."""
-    starts_run = np.empty(len(chunk.lengths), np.bool_)
-    np.not_equal(np.diff(chunk.source_rows), 1, out=starts_run[1:])
-    if chunk.positions is not None and chunk.dtype is not None:
-        row_bytes = np.multiply(chunk.lengths[:-1], chunk.dtype.itemsize, dtype=np.int64)
-        starts_run[1:] |= np.diff(chunk.positions) != row_bytes
-    starts_run[::_ROWS_PER_RUN] = True
-    firsts = np.flatnonzero(starts_run)
-    run_tokens = np.add.reduceat(chunk.lengths, firsts, dtype=np.int64)
-    tokens_before = np.cumsum(run_tokens) - run_tokens
+    firsts = _run_firsts(chunk) if chunk.firsts is None else chunk.firsts
+    given = firsts if chunk.firsts is None else slice(None)
+    tokens_before = np.zeros(len(firsts), np.int64)
+    if chunk.tokens is not None or chunk.targets is not None:
+        tokens_before[1:] = np.add.reduceat(chunk.lengths, firsts, dtype=np.int64)[:-1].cumsum()
 
     runs = np.zeros(len(firsts), RUN)
     runs["row"] = first_row + firsts
-    runs["source_row"] = chunk.source_rows[firsts]
+    runs["source_row"] = chunk.source_rows[given]
     runs["mask_bit"] = -1
     if chunk.positions is not None and chunk.dtype is not None:
-        runs["token_byte"], runs["dtype"] = chunk.positions[firsts], chunk.dtype.str
+        runs["token_byte"], runs["dtype"] = chunk.positions[given], chunk.dtype.str
     elif chunk.tokens is not None:
         tokens = _narrowed(chunk.tokens)
         runs["token_byte"] = output.write(tokens) + tokens_before * tokens.itemsize
@@ -190,6 +188,16 @@ def _store(chunk: Chunk, first_row: int, output: _DigestedOutput) -> NDArray[np.
     if chunk.targets is not None and not chunk.targets.all():
         runs["mask_bit"] = 8 * output.write(np.packbits(chunk.targets)) + tokens_before
     return runs
+
+
+def _run_firsts(chunk: Chunk) -> NDArray[np.int64]:
+    starts_run = np.empty(len(chunk.lengths), np.bool_)
+    np.not_equal(np.diff(chunk.source_rows), 1, out=starts_run[1:])
+    if chunk.positions is not None and chunk.dtype is not None:
+        row_bytes = np.multiply(chunk.lengths[:-1], chunk.dtype.itemsize, dtype=np.int64)
+        starts_run[1:] |= np.diff(chunk.positions) != row_bytes
+    starts_run[::ROWS_PER_RUN] = True
+    return np.flatnonzero(starts_run)
 
 
 def _narrowed(tokens: NDArray[np.integer[Any]]) -> NDArray[np.integer[Any]]:

@@ -56,14 +56,15 @@ def test_what_polars_and_datasets_write(tmp_path, save):
     assert (tokens_of(dataset), dataset.skipped_rows) == (ROWS, 2)
 
 
-@pytest.mark.parametrize("batch_rows", [7, 1500, None])
+@pytest.mark.parametrize("batch_rows", [30, 1100, None])
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_random_reads_match_the_rows_across_batches_runs_and_chunks(
     tmp_path, monkeypatch, batch_rows, compression
 ):
+    monkeypatch.setattr("scheduler_service.data.formats.arrow.CHUNK_ROWS", 1200)
     monkeypatch.setattr("scheduler_service.data.formats.rows.CHUNK_TOKENS", 5000)
     random = np.random.default_rng(0)
-    lengths = np.concatenate([random.integers(0, 9, 500), random.integers(1, 9, 2500)])
+    lengths = np.concatenate([random.integers(0, 9, 500), random.integers(1, 9, 4500)])
     rows = [random.integers(0, 200_000, length).tolist() for length in lengths]
     path = write_arrow(tmp_path / "d.arrow", rows, batch_rows=batch_rows, compression=compression)
     dataset, used = load(path), np.flatnonzero(lengths)

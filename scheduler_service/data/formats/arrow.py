@@ -16,7 +16,7 @@ from scheduler_service.data.formats.columns import choose_columns, types_of
 from scheduler_service.data.formats.documents import Origin
 from scheduler_service.data.formats.lists import dtype_of
 from scheduler_service.data.formats.rows import CHUNK_ROWS, chunk_in_place, chunks_of
-from scheduler_service.data.index import Chunk, Columns, map_file
+from scheduler_service.data.index import MAX_LENGTH, ROWS_PER_RUN, Chunk, Columns, map_file
 from scheduler_service.errors import InputError
 
 FILE_MAGIC = b"ARROW1"
@@ -96,7 +96,7 @@ def read(path: Path, column: str | None, advance: Advance) -> Iterator[Chunk]:
                 if number % 4 == 3:
                     file.release_pages()
                     advance(0)
-        elif len(gathered.rows) >= CHUNK_ROWS:
+        elif gathered.rows >= CHUNK_ROWS:
             yield from gathered.flush()
         first += len(batch)
     yield from gathered.flush()
@@ -112,7 +112,7 @@ def _check_prepared_version(path: Path, schema: pa.Schema) -> None:
 
 
 class _SmallBatches:
-    """Gathers the offsets of plain token lists, to treat many batches in one pass.
+    """Gathers the lengths of plain token lists, to treat many batches in one pass.
 
     Hugging Face writes batches of 1,000 rows, for which NumPy's cost per call would dominate.
     """
@@ -121,14 +121,13 @@ class _SmallBatches:
         self._path, self._columns = path, columns
         self._start, self._size = file.buffer.address, file.buffer.size
         self._index = file.schema.get_field_index(columns.read[0])
-        self._type = file.schema.field(self._index).type
-        self._plain = isinstance(self._type, pa.ListType | pa.LargeListType) and (
-            not columns.companions
-        )
-        self._offset_type = np.dtype("i8" if isinstance(self._type, pa.LargeListType) else "i4")
-        self._offsets: list[NDArray[Any]] = []
-        self._bytes: list[int] = []
-        self.rows = range(0)
+        type = file.schema.field(self._index).type
+        self._plain = isinstance(type, pa.ListType | pa.LargeListType) and not columns.companions
+        self._dtype = dtype_of(type.value_type if self._plain else pa.int8())
+        self._offset_type = np.dtype("i8" if isinstance(type, pa.LargeListType) else "i4")
+        self._lengths: list[NDArray[Any]] = []
+        self._runs: list[tuple[int, int]] = []  # the first row in the file, and its byte
+        self.rows = 0
 
     def take(self, batch: pa.RecordBatch, first: int) -> bool:
         """False for a batch that is large, has nulls, or is not stored as it is used."""
@@ -137,25 +136,32 @@ class _SmallBatches:
             return False
         lists = batch.column(self._index)
         lists.validate()
-        null_rows, offsets, null_tokens, tokens = lists.buffers()
+        null_rows, offset_buffer, null_tokens, tokens = lists.buffers()
         byte = -1 if tokens is None else tokens.address - self._start
         if null_rows is not None or null_tokens is not None or not 0 <= byte < self._size:
             return False
-        self.rows = range(self.rows.start if self._offsets else first, first + count)
-        # A copy, as the pages may be released before the flush and would be mapped again.
-        self._offsets.append(np.frombuffer(offsets, self._offset_type, count + 1).copy())
-        self._bytes.append(byte)
+        offsets = np.frombuffer(offset_buffer, self._offset_type, count + 1)
+        self._lengths.append(offsets[1:] - offsets[:-1])
+        for row in range(0, count, ROWS_PER_RUN):
+            self._runs.append((first + row, byte + offsets.item(row) * self._dtype.itemsize))
+        self.rows += count
         return True
 
     def flush(self) -> Iterator[Chunk]:
-        if self._offsets:
-            dtype = dtype_of(self._type.value_type)
-            starts = np.concatenate([offsets[:-1] for offsets in self._offsets], dtype=np.int64)
-            lengths = np.concatenate([offsets[1:] for offsets in self._offsets]) - starts
-            if lengths.min() < 0:
-                raise pa.ArrowInvalid("a list's offsets are out of order")
-            starts *= dtype.itemsize
-            starts += np.repeat(self._bytes, [len(offsets) - 1 for offsets in self._offsets])
-            origin = Origin(self._path, "row", self.rows)
-            self._offsets, self._bytes, self.rows = [], [], range(0)
-            yield chunk_in_place(lengths, starts, dtype, self._columns, origin)
+        if not self.rows:
+            return
+        lengths, dtype = np.concatenate(self._lengths), self._dtype
+        if (shortest := lengths.min()) < 0:
+            raise pa.ArrowInvalid("a list's offsets are out of order")
+        source_rows, positions = np.array(self._runs, np.int64).T
+        first = int(source_rows[0])
+        firsts = source_rows - first
+        self._lengths, self._runs, self.rows = [], [], 0
+        if shortest > 0 and lengths.max() <= MAX_LENGTH:
+            yield Chunk(self._columns, lengths, source_rows, 0, positions, dtype, firsts=firsts)
+            return
+        # Empty rows break the runs, so every row needs its position.
+        before = (np.cumsum(lengths, dtype=np.int64) - lengths) * dtype.itemsize
+        before += np.repeat(positions - before[firsts], np.diff(firsts, append=len(lengths)))
+        origin = Origin(self._path, "row", range(first, first + len(lengths)))
+        yield chunk_in_place(lengths, before, dtype, self._columns, origin)
