@@ -94,7 +94,7 @@ def _open_files(
         if expected is None or Path(source.path).exists():
             raise
         raise InputError(
-            f"{error}. If this machine mounts the data elsewhere, pass --data-path-map OLD=NEW"
+            f"{error}. If this machine mounts the data elsewhere, pass --data-path-map THEIRS=OURS"
         ) from None
     total = sum(part.path.stat().st_size for file in files for part in file.parts)
     label = Path(source.path).name if progress else None

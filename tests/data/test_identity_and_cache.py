@@ -139,7 +139,7 @@ def test_ranks_remap_the_path(folder, tmp_path):
     ref = load(folder).ref
     (tmp_path / "mount").mkdir()
     folder.rename(tmp_path / "mount/data")
-    with pytest.raises(InputError, match="--data-path-map OLD=NEW"):
+    with pytest.raises(InputError, match="--data-path-map THEIRS=OURS"):
         reopen_dataset(ref, path_map=[(str(folder)[:-1], "/nowhere")])
     path_map = [("/", "/nowhere"), (f"{tmp_path}/", str(tmp_path / "mount"))]
     assert tokens_of(reopen_dataset(ref, path_map=path_map))[1:] == ROWS
