@@ -34,6 +34,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class Run:
+    agreement: Agreement
     loader: Loader
     validation: Loader | None
     engine: Engine
@@ -96,7 +97,7 @@ def assemble(args: argparse.Namespace, device: torch.device) -> Iterator[Run]:
             if agreement.rank == 0:
                 metrics = _prepare_outputs(args, loader)
                 stack.callback(metrics.close)
-        yield Run(loader, validation, engine, optimizer, checkpointer, metrics)
+        yield Run(agreement, loader, validation, engine, optimizer, checkpointer, metrics)
     groups.close()
     agreement.close()
 

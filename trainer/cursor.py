@@ -10,7 +10,7 @@ from scheduler_service.data import BatchSpec, DatasetRef, check_same_data
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobInfo, JobSpec, first_difference
 from scheduler_service.planning import CostModel
-from trainer.revisions import Revision, Revisions
+from trainer.calibration.revisions import Revision, Revisions
 
 CURSOR_VERSION = 1
 

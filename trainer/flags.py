@@ -142,6 +142,7 @@ def _add_output_arguments(group: argparse._ArgumentGroup) -> None:
     add("--load", type=Path, metavar="DIR", help="resume from the newest checkpoint here")
     add("--finetune", action="store_true", help="take only the weights from --load, and start at 0")
     add("--export", type=Path, metavar="DIR", help="save_pretrained a Hugging Face model here")
+    add("--save-cost-file", type=Path, metavar="FILE", help="keep what --calibrate measures")
     add("--metrics-file", type=Path, metavar="FILE", help="one JSON line per iteration")
     add("--tensorboard-dir", type=Path, metavar="DIR")
     add("--log-interval", default=1, help="iterations between progress lines", **_COUNT)
@@ -153,6 +154,8 @@ def _check(args: argparse.Namespace) -> None:
     optimizer_config(args, iterations=None)
     if args.save_interval and not args.save:
         raise InputError("--save-interval needs --save DIR")
+    if args.save_cost_file and not args.calibrate:
+        raise InputError("--save-cost-file needs --calibrate, which measures the constants")
     if args.finetune and (not args.load or args.load == args.save):
         raise InputError("--finetune needs --load DIR, and a folder other than that for --save")
     if args.valid_dataset and args.valid_data_path:
@@ -218,7 +221,7 @@ def optimizer_config(args: argparse.Namespace, iterations: int | None) -> Optimi
 def shared_settings(args: argparse.Namespace) -> dict[str, Any]:
     """What must be equal on all ranks, by flag. Addresses, secrets and mounts may differ."""
     per_host = ("scheduler_", "data_path", "cache_dir")
-    only_presence = ("save", "load", "export", "valid_data_path", "cost_file")
+    only_presence = ("save", "load", "export", "valid_data_path", "cost_file", "save_cost_file")
     only_rank_0 = ("metrics_file", "tensorboard_dir")
     return {
         flag_of(name): ("given" if value else "not given") if name in only_presence else value

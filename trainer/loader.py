@@ -9,15 +9,16 @@ import sys
 import time
 import uuid
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 
+from scheduler_service.calibration import CostFit
 from scheduler_service.client import SchedulerClient
 from scheduler_service.costs import DEFAULT_COST, load_cost_file
 from scheduler_service.data import Dataset, open_dataset, reopen_dataset
@@ -29,6 +30,9 @@ from scheduler_service.planning import CostModel, Sync
 from scheduler_service.schedule import Schedule
 from trainer.agreement import Agreement, RankError
 from trainer.attention import Backend
+from trainer.calibration.adoption import Adoption
+from trainer.calibration.profile import profile_cost
+from trainer.calibration.revisions import Revision, Revisions
 from trainer.cursor import load_cursor, save_cursor
 from trainer.groups import (
     WAIT_SECONDS,
@@ -40,13 +44,13 @@ from trainer.groups import (
 from trainer.loader_flags import PlanSource, add_loader_arguments, plan_source
 from trainer.packing import PackedMicrobatch, Packer
 from trainer.prefetch import Prefetcher
-from trainer.revisions import Revision, Revisions
 from trainer.rows import ReadRow, RowReader
 from trainer.step import Step, pack_slice
 
 __all__ = ["Loader", "PackedMicrobatch", "Step", "add_loader_arguments"]
 
 _CLOSE_AFTER_FAULT_SECONDS = 2.0
+_VOCABULARY_OF_ANY_MODEL = 2
 
 
 class Loader:
@@ -101,7 +105,7 @@ class Loader:
         self.iteration = 0
         self.attention_backend: Backend | None = None
         self._revisions = Revisions(Revision(spec.revision, 0, spec.cost))
-        self._calibrate, self._prefetch = calibrate, prefetch
+        self._prefetch, self._vocab_size = prefetch, vocab_size
         self._mtp_depths, self._pad_for_ddp = mtp_depths, pad_for_ddp
         self._prefetcher: Prefetcher | None = None
         self._unreported: deque[Step] = deque()
@@ -135,6 +139,10 @@ class Loader:
                     self._job = LocalJob(Schedule(datasets, spec, cache_dir=cache_dir), rank)
                 self._reader = RowReader(datasets, vocab_size, read_row)
             self.info = info = self._job.info
+            self._adoption = None
+            if calibrate:
+                in_process = isinstance(self._job, LocalJob)
+                self._adoption = Adoption(self._job, spec, member, in_process=in_process)
             agreement.require_same(
                 {
                     "planner version": info.planner_version,
@@ -219,7 +227,7 @@ class Loader:
             packer,
             pack,
             depth=self._prefetch,
-            calibrate=self._calibrate,
+            adoption=self._adoption,
         )
         try:
             for _ in iterations:
@@ -254,6 +262,23 @@ class Loader:
             raise RankError("another rank is still iterating over this loader")
         self._revisions.add(self.iteration, CostModel(**self._agreement.gather(asdict(cost))[0]))
 
+    def profile(self, forward_backward: Callable[[Step], object]) -> CostFit:
+        """Time a step of made-up packs, and adopt the constants that fit it.
+
+        Every rank calls it, before iterating. Discard the gradients that it leaves.
+        """
+        fit = profile_cost(
+            forward_backward,
+            self._packer(),
+            self.groups,
+            self._agreement,
+            prior=self.revision.cost,
+            longest_sample=self.info.longest_sample,
+            vocab_size=self._vocab_size or _VOCABULARY_OF_ANY_MODEL,
+        )
+        self.adopt(fit.cost)
+        return replace(fit, cost=self.revision.cost)
+
     def close(self) -> None:
         self._close(self._agreement.timeout)
 
@@ -287,6 +312,10 @@ class Loader:
         return self._prefetcher.join(patience)
 
     def _report(self) -> None:
-        while self._unreported and (progress := self._unreported[0].progress()):
+        topology = self.spec.topology
+        reduces = self._pad_for_ddp and topology.sync == "free" and topology.ranks > 1
+        while self._unreported and (progress := self._unreported[0].progress(reduces)):
             self._job.report(progress)
+            if self._adoption is not None:
+                self._adoption.record(progress)
             self._unreported.popleft()

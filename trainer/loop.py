@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import logging
 
 import torch
 
+from scheduler_service.costs import save_cost_file
 from scheduler_service.errors import ServiceError
 from trainer.assembly import Run, assemble
 from trainer.metrics import step_record
 from trainer.performance import garbage_collection
 from trainer.step import Step
 
+_log = logging.getLogger(__name__)
+
 
 def train(args: argparse.Namespace, device: torch.device) -> None:
     with assemble(args, device) as run, garbage_collection(args.performance_mode) as collect:
+        if args.calibrate:
+            _profile(args, run)
         saved_at = run.loader.iteration
         try:
             for step in run.loader:
@@ -28,6 +34,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
             if args.save and run.loader.iteration > saved_at:
                 run.checkpointer.save(args.save)
             raise
+        _save_cost(args, run)
         if args.export:
             run.engine.model.export(args.export)
 
@@ -43,6 +50,20 @@ def _train_step(args: argparse.Namespace, run: Run, step: Step) -> None:
     finally:
         if run.metrics is not None:
             run.metrics.write(record)
+
+
+def _profile(args: argparse.Namespace, run: Run) -> None:
+    if run.loader.revision.number == 0:  # a resumed job may have better constants already
+        fit = run.loader.profile(run.engine.forward_backward)
+        _log.info("profiled, with a median error of %.0f%%: %s", 100 * fit.error, fit.cost)
+    _save_cost(args, run)
+
+
+def _save_cost(args: argparse.Namespace, run: Run) -> None:
+    if args.save_cost_file:
+        with run.agreement.together():
+            if run.agreement.rank == 0:
+                save_cost_file(args.save_cost_file, run.loader.revision.cost)
 
 
 def _is_due(step: Step, interval: int | None, run: Run) -> bool:

@@ -27,6 +27,7 @@ def step_record(step: Step, seconds: float, values: Mapping[str, float]) -> dict
         "step_seconds": seconds,
         "predicted_seconds": summary.predicted_seconds,
         "wait_seconds": step.wait_seconds,
+        "cost_revision": step.cost_revision,
     }
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import queue
 import threading
 from collections.abc import Callable, Generator
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,11 @@ import torch
 from numpy.typing import NDArray
 
 from scheduler_service.job import Job
-from scheduler_service.planning import CostModel
 from scheduler_service.slices import PlanSlice
 from trainer.agreement import Agreement, RankError, describe_fault, most_common, raise_fault
+from trainer.calibration.adoption import Adoption
+from trainer.calibration.revisions import Revision, Revisions
 from trainer.packing import PackedMicrobatch, Packer
-from trainer.revisions import Revision, Revisions
 from trainer.step import Step
 
 PackSlice = Callable[[PlanSlice], tuple[list[PackedMicrobatch], NDArray[np.int64]]]
@@ -28,7 +27,7 @@ class Prefetcher:
 
     Ranks meet once per iteration. There they sum their targets, compare the plan's digest and
     pass on any fault, so a step reaches all ranks or none, and an error is raised on all ranks
-    at the same iteration. Under `calibrate`, rank 0 also announces new cost constants there,
+    at the same iteration. With an `adoption`, rank 0 also announces new cost constants there,
     which hold from the next iteration: no rank has packed that one yet.
     """
 
@@ -42,11 +41,11 @@ class Prefetcher:
         pack: PackSlice,
         *,
         depth: int,
-        calibrate: bool,
+        adoption: Adoption | None,
     ) -> None:
         self._job, self._revisions, self._agreement = job, revisions, agreement
         self._packer, self._pack = packer, pack
-        self._proposes = calibrate and agreement.rank == 0
+        self._adoption = adoption
         self._iterations = iterations
         self._stream: Generator[PlanSlice, None, None] | None = None
         self._streamed_revision: Revision | None = None
@@ -110,22 +109,24 @@ class Prefetcher:
             "`dyncp stats` names the rank that is behind"
         )
         digest = plan.digest if plan else ""
-        proposal = self._proposal()
-        has_news = error is not None or proposal is not None
+        costs = self._adoption.note(self._revisions.latest.cost) if self._adoption else {}
+        has_news = error is not None or bool(costs)
         led = (mb.layout for mb in microbatches if mb.layout.group.index == 0)
         squares = sum(length**2 for layout in led for length in layout.lengths)
         (news, *totals), same = self._agreement.total(
             [has_news, squares, *targets.tolist()], digest
         )
         if news or not same or plan is None:
-            note = {"fault": describe_fault(error), "digest": digest, "cost": proposal}
+            note = {"fault": describe_fault(error), "digest": digest, "costs": costs}
             self._settle(iteration, self._agreement.gather(note, patient=True), error)
         if plan is None:
             raise RankError(f"no plan for iteration {iteration}")
         ranks = self._packer.topology.ranks
         copies = self._agreement.size // ranks  # tensor and pipeline peers count the same targets
         squares, *counts = (total // copies for total in totals)
-        return Step(plan, microbatches, counts, ranks, squares)
+        step = Step(plan, microbatches, counts, ranks, squares)
+        step.cost_revision = self._revisions.since(iteration)[0].number
+        return step
 
     def _plan(self, iteration: int) -> PlanSlice:
         revision = self._revisions.since(iteration)[0]
@@ -140,10 +141,6 @@ class Prefetcher:
             raise RankError(f"the stream of plans ended before iteration {iteration}")
         return plan
 
-    def _proposal(self) -> dict[str, float] | None:
-        fitted = self._job.fitted_cost() if self._proposes else None
-        return None if fitted in (None, self._revisions.latest.cost) else asdict(fitted)
-
     def _settle(self, iteration: int, notes: list[dict[str, Any]], own: Exception | None) -> None:
         raise_fault([note["fault"] for note in notes], own)
         digests = [note["digest"] for note in notes]
@@ -154,5 +151,5 @@ class Prefetcher:
                     f"ranks {rank} and {usual} hold different plans for iteration {iteration}; "
                     "run one version of dyncp, on the same data, on every replica and rank"
                 )
-        if notes[0]["cost"] is not None:
-            self._revisions.add(iteration + 1, CostModel(**notes[0]["cost"]))
+        if self._adoption and (cost := self._adoption.hear([note["costs"] for note in notes])):
+            self._revisions.add(iteration + 1, cost)

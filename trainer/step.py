@@ -45,6 +45,7 @@ class Step:
         for microbatch in microbatches:
             microbatch.loss_scale = ranks / self.targets
         self.wait_seconds = 0.0
+        self.cost_revision = 0
         self._plan = plan
         self._stopwatches = {mb.round: Stopwatch(mb.tokens.device) for mb in microbatches}
         self._started = time.perf_counter()
@@ -72,17 +73,21 @@ class Step:
             self._seconds = time.perf_counter() - self._started
         return self._seconds
 
-    def progress(self) -> Progress | None:
-        """What to report; None while the device is still at work on the step."""
+    def progress(self, last_reduces: bool = False) -> Progress | None:
+        """What to report; None while the device is still at work on the step.
+
+        If `last_reduces` gradients, its time holds a wait for all ranks, and is left out.
+        """
         by_round = {mb.round: mb for mb in self.microbatches}
         timings = []
         for planned in self._plan.microbatches:
             seconds = self._stopwatches[planned.round].seconds()
             if seconds is None:
                 return None
-            if not seconds:  # the user's loop took the microbatches without iterating
-                continue
-            layout = by_round[planned.round].layout
+            microbatch = by_round[planned.round]
+            if not seconds or (last_reduces and microbatch.is_last):
+                continue  # there are no seconds if the loop took microbatches without iterating
+            layout, waited = microbatch.layout, microbatch.layout.wait_seconds
             timings.append(
                 MicrobatchTiming(
                     round=planned.round,
@@ -90,8 +95,8 @@ class Step:
                     cp_size=planned.cp_size,
                     tokens=sum(layout.padded_lengths),
                     squared_tokens=float(sum(n * n for n in layout.padded_lengths)),
-                    seconds=max(seconds - layout.wait_seconds, 0.0),
-                    wait_seconds=layout.wait_seconds,
+                    seconds=max(seconds - waited, 0.0),
+                    wait_seconds=waited,
                 )
             )
         return Progress(self.iteration, self.finish(), self.wait_seconds, tuple(timings))

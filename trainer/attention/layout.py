@@ -11,6 +11,7 @@ from scheduler_service.errors import InputError
 from trainer.attention.backend import Backend
 from trainer.attention.blocks import concatenated_ranges, ring_blocks, running_sum, upload
 from trainer.groups import CpGroup
+from trainer.timing import Stopwatch
 
 Lengths = Sequence[int] | NDArray[np.integer]
 
@@ -44,7 +45,6 @@ class PackLayout:
         local_tokens: the rows that this rank holds, padding included.
         max_seqlen: the longest padded document.
         cu_seqlens, cu_seqlens_padded: running sums of the two lengths; int32, on the device.
-        wait_seconds: host time that our ring has spent blocked on this layout's transfers.
     """
 
     def __init__(
@@ -66,11 +66,16 @@ class PackLayout:
         self.cu_seqlens = upload(running_sum(real).astype(np.int32), torch.device(device))
         self.device = self.cu_seqlens.device  # "cuda" resolved to an index
         self.cu_seqlens_padded = upload(running_sum(padded).astype(np.int32), self.device)
-        self.wait_seconds = 0.0
+        self._waits = Stopwatch(self.device)
         # No kernel may see an empty document: the CPU one divides by its length.
         local_lengths = padded[padded > 0] // group.size
         self._blocks = ring_blocks(local_lengths, group.size, group.index, self.device)
         self._prepared: Any = None if backend is None else backend._prepare(self)
+
+    @property
+    def wait_seconds(self) -> float:
+        """How long our ring was blocked on transfers. On a GPU, 0 until the device is done."""
+        return self._waits.seconds() or 0.0
 
 
 def _as_counts(name: str, values: Lengths) -> NDArray[np.int64]:

@@ -1,7 +1,6 @@
 """Passes tensors one hop round a group's ring while the caller computes."""
 
 import contextlib
-import time
 from types import TracebackType
 from typing import Self
 
@@ -52,10 +51,9 @@ class Link:
     def receive(self, transfer: Transfer) -> Pair:
         """Wait for a transfer, once. On CUDA this orders the streams, and the host goes on."""
         self._in_flight.remove(transfer)
-        start = time.perf_counter()
-        for request in transfer.requests:
-            request.wait()
-        self._layout.wait_seconds += time.perf_counter() - start
+        with self._layout._waits.running():
+            for request in transfer.requests:
+                request.wait()
         transfer.requests.clear()
         transfer.operations.clear()
         return transfer.arriving

@@ -1,0 +1,50 @@
+"""Finds ranks that are persistently slower than their work predicts."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import astuple
+from statistics import median
+
+import numpy as np
+
+from scheduler_service.calibration.observations import Report, ways_of
+from scheduler_service.planning import CostModel, Topology
+
+_WINDOW = 12  # iterations
+_LEAST_EVIDENCE = 8
+_SLOW = 1.1  # times the typical rank
+_PERSISTENT = 0.9  # the share of iterations in which it must be that slow
+
+
+class Stragglers:
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        self._paces: dict[int, deque[float]] = {}
+
+    def add(self, reports: Iterable[Report], cost: CostModel) -> None:
+        """Compare the ranks of one iteration, each by its own compute over the predicted."""
+        if self._topology.sync == "lockstep":  # there, every rank's time holds the slowest's
+            return
+        constants, paces = np.array(astuple(cost)), {}
+        for report in reports:
+            # A ring that reports no wait at all has not measured it, and its time includes it.
+            clean = [t for t in report.timings if t.cp_size == 1 or t.wait_seconds > 0]
+            predicted = sum(ways_of(timing, self._topology)[0] @ constants for timing in clean)
+            if predicted > 0:
+                paces[report.world_rank] = sum(timing.seconds for timing in clean) / predicted
+        # The lower median, so that of two ranks the faster sets the standard.
+        typical = sorted(paces.values())[(len(paces) - 1) // 2] if len(paces) > 1 else 0
+        if typical > 0:
+            for rank, pace in paces.items():
+                self._paces.setdefault(rank, deque(maxlen=_WINDOW)).append(pace / typical)
+
+    def named(self) -> dict[int, float]:
+        """By world rank, how many times a typical rank's time it takes for the same work."""
+        return {
+            rank: median(paces)
+            for rank, paces in sorted(self._paces.items())
+            if len(paces) >= _LEAST_EVIDENCE
+            and sum(pace > _SLOW for pace in paces) >= _PERSISTENT * len(paces)
+        }

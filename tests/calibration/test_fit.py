@@ -1,0 +1,125 @@
+"""The fit, on simulated timings whose true constants are known."""
+
+from dataclasses import asdict, replace
+
+import numpy as np
+import pytest
+
+from benchmarks.calibration_simulation import calibrate, mean_step, misstated, simulated_timings
+from scheduler_service.calibration import Calibrator, Report, fit_cost, observe
+from scheduler_service.costs import DEFAULT_COST as TRUTH
+from scheduler_service.job import MicrobatchTiming, Progress
+from scheduler_service.planning import CostModel, Topology, microbatch_seconds, plan_batch
+
+TOPOLOGY = Topology(32)
+
+
+def random_reports(random, truth=TRUTH, count=300):
+    """One microbatch in each round, of any shape, timed by the planner's own formula."""
+    timings = [[] for _ in range(TOPOLOGY.ranks)]
+    for number in range(count):
+        size = int(random.choice([1, 2, 4, 8, 16, 32]))
+        samples = int(random.choice([1, 3, 60]))
+        lengths = [64 * int(random.integers(1, size * 128 // samples + 1))] * samples
+        seconds = microbatch_seconds(lengths, 0, size, TOPOLOGY, truth)
+        shape = (number, 0, size, sum(lengths), float(sum(n * n for n in lengths)))
+        for rank in range(size):
+            timings[rank].append(MicrobatchTiming(*shape, seconds))
+    return [Report(rank, rank, own) for rank, own in enumerate(timings)]
+
+
+@pytest.mark.parametrize(
+    "prior", [misstated(TRUTH, 4), misstated(TRUTH, 0.25), CostModel(*[0] * 6)]
+)
+def test_exact_times_give_back_the_true_constants(prior):
+    fit = fit_cost(observe(random_reports(np.random.default_rng(0)), TOPOLOGY), prior)
+    assert asdict(fit.cost) == pytest.approx(asdict(TRUTH), rel=0.02)
+    assert fit.error < 0.005
+
+
+def test_outliers_do_not_move_the_fit():
+    random = np.random.default_rng(1)
+    observations = [
+        each._replace(seconds=each.seconds * (30 if random.random() < 0.15 else 1))
+        for each in observe(random_reports(random), TOPOLOGY)
+    ]
+    assert asdict(fit_cost(observations, misstated(TRUTH, 4)).cost) == pytest.approx(
+        asdict(TRUTH), rel=0.03
+    )
+
+
+def test_constants_stay_non_negative_when_the_data_asks_otherwise():
+    timings = [MicrobatchTiming(n, 0, 1, 100 * n, 1e4 * n * n, 5 - n / 10) for n in range(1, 30)]
+    cost = fit_cost(observe([Report(0, 0, timings)], TOPOLOGY), TRUTH).cost
+    assert (cost.per_token, cost.per_token_squared) == (0, 0)
+    assert 2 < cost.per_microbatch < 5
+
+
+def test_what_was_never_seen_keeps_the_priors_proportions():
+    slower = CostModel(*(3 * value for value in asdict(TRUTH).values()))
+    (alone, *_) = random_reports(np.random.default_rng(2), slower)
+    fit = fit_cost(observe([alone], TOPOLOGY), TRUTH)  # only groups of one are complete
+    assert asdict(fit.cost) == pytest.approx(asdict(slower), rel=1e-6)
+
+
+def timing(first_rank, cp_size, seconds, wait_seconds=0.0):
+    return MicrobatchTiming(0, first_rank, cp_size, 64, 4096.0, seconds, wait_seconds)
+
+
+def test_waiting_for_a_late_peer_is_left_out_but_an_exposed_transfer_is_not():
+    reports = [Report(0, 0, [timing(0, 2, 1.0, 5.25)]), Report(1, 1, [timing(0, 2, 1.0, 0.25)])]
+    assert [each.seconds for each in observe(reports, Topology(2))] == [1.25]
+
+
+def test_stages_add_up_and_a_lockstep_round_counts_once():
+    stages = [Report(0, 0, [timing(0, 1, 1.0)]), Report(1, 0, [timing(0, 1, 2.0)])]
+    (whole,) = observe(stages, Topology(1, sync="pipeline", pipeline_stages=2))
+    assert whole.seconds == 3.0
+    places = [Report(0, 0, [timing(0, 1, 2.0)]), Report(1, 1, [timing(1, 1, 2.0)])]
+    (together,) = observe(places, Topology(2, sync="lockstep"))
+    assert (together.seconds, len(together.ways)) == (2.0, 2)
+
+
+def batches(random, count):
+    return list(np.minimum(1 + random.lognormal(7.5, 1.5, (count, 256)), 131_072).astype(np.int64))
+
+
+@pytest.mark.parametrize("factor", [4, 0.25])
+def test_wrong_constants_recover_within_20_iterations(factor):
+    random = np.random.default_rng(3)
+    fitted = calibrate(batches(random, 20), TOPOLOGY, TRUTH, misstated(TRUTH, factor), 0.1, random)
+    later = batches(random, 6)
+    assert fitted.per_token_squared == pytest.approx(TRUTH.per_token_squared, rel=0.15)
+    assert mean_step(later, TOPOLOGY, fitted, TRUTH) < 1.02 * mean_step(
+        later, TOPOLOGY, TRUTH, TRUTH
+    )
+
+
+def follow(slowdown, iterations=16):
+    random, calibrator = np.random.default_rng(4), Calibrator(TOPOLOGY, TRUTH, TOPOLOGY.ranks)
+    for iteration, lengths in enumerate(batches(random, iterations)):
+        plan = plan_batch(lengths, TOPOLOGY, TRUTH)
+        for rank, own in enumerate(simulated_timings(plan, lengths, TOPOLOGY, TRUTH, 0.03, random)):
+            own = tuple(replace(t, seconds=t.seconds * slowdown(iteration, rank)) for t in own)
+            if reports := calibrator.collect(rank, rank, Progress(iteration, 1, 0, own)):
+                calibrator.learn(reports)
+    return calibrator
+
+
+def test_right_constants_are_left_alone_despite_a_slow_start():
+    calibrator = follow(lambda iteration, rank: 10 if iteration < 2 else 1)
+    assert calibrator.fit.error < 0.04
+    assert (calibrator.proposal, calibrator.slow_ranks) == (None, {})
+
+
+def test_only_a_persistently_slow_rank_is_named():
+    def slowdown(iteration, rank):
+        return 1.3 if rank == 5 else 4 if rank == 9 and iteration % 4 == 0 else 1
+
+    assert follow(slowdown).slow_ranks == {5: pytest.approx(1.3, rel=0.05)}
+
+
+def test_a_silent_rank_holds_back_only_a_few_iterations():
+    calibrator = Calibrator(Topology(2), TRUTH, 2)
+    released = [calibrator.collect(0, 0, Progress(iteration, 1, 0)) for iteration in range(100)]
+    assert sum(reports is not None for reports in released) == 100 - 16

@@ -1,0 +1,50 @@
+"""What ranks tell each other, when they meet over an iteration, to change the cost constants."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from scheduler_service.calibration import Calibrator
+from scheduler_service.job import Job, JobSpec, Member, MicrobatchTiming, Progress
+from scheduler_service.planning import CostModel
+
+
+class Adoption:
+    """Only rank 0 proposes, so ranks agree whichever replica each of them talks to.
+
+    With no service, ranks pool their timings at these meetings, and rank 0 does the fitting.
+    """
+
+    def __init__(self, job: Job, spec: JobSpec, member: Member, *, in_process: bool) -> None:
+        self._job, self._member, self._in_process = job, member, in_process
+        self._unshared: deque[Progress] = deque()
+        self._calibrator = Calibrator(spec.topology, spec.cost, member.world_size)
+
+    def record(self, progress: Progress) -> None:
+        """From the training thread."""
+        if self._in_process:
+            self._unshared.append(progress)
+
+    def note(self, latest: CostModel) -> dict[str, Any]:
+        """This rank's news, as JSON; empty if it has none."""
+        note: dict[str, Any] = {}
+        if reports := [asdict(self._unshared.popleft()) for _ in range(len(self._unshared))]:
+            note |= {"reports": reports, "rank": self._member.rank}
+        if self._member.world_rank == 0:
+            fitted = self._calibrator.proposal if self._in_process else self._job.fitted_cost()
+            if fitted is not None and fitted != latest:
+                note["cost"] = asdict(fitted)
+        return note
+
+    def hear(self, notes: Sequence[dict[str, Any]]) -> CostModel | None:
+        """Takes every rank's note, and returns the constants to adopt, if any."""
+        for world_rank, note in enumerate(notes if self._member.world_rank == 0 else ()):
+            for fields in note.get("reports", ()):
+                timings = tuple(MicrobatchTiming(**each) for each in fields["microbatches"])
+                progress = Progress(**(fields | {"microbatches": timings}))
+                if reports := self._calibrator.collect(world_rank, note["rank"], progress):
+                    self._calibrator.learn(reports)
+        return CostModel(**notes[0]["cost"]) if "cost" in notes[0] else None
