@@ -65,7 +65,7 @@ def to_numpy(array: pa.Array) -> NDArray[Any]:
 
 def dtype_of(type: pa.DataType) -> np.dtype[Any]:
     kind = "f" if pa.types.is_floating(type) else "i" if pa.types.is_signed_integer(type) else "u"
-    return np.dtype(f"{kind}{type.byte_width}")
+    return np.dtype(f"{kind}{type.bit_width // 8}")
 
 
 def validity(array: pa.Array) -> NDArray[np.bool_] | None:

@@ -50,7 +50,7 @@ def byte_in_file(values: pa.Array, file: pa.Buffer | None) -> int | None:
     data = values.buffers()[1]
     if file is None or data is None or not 0 <= data.address - file.address < file.size:
         return None
-    return int(data.address - file.address + values.offset * values.type.byte_width)
+    return int(data.address - file.address + values.offset * dtype_of(values.type).itemsize)
 
 
 def chunk_of_lengths(
