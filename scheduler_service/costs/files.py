@@ -37,7 +37,12 @@ def load_cost_file(path: str | os.PathLike[str]) -> CostModel:
     """Reads what `save_cost_file` wrote. A file with no `format_version` is version 1."""
     values = _read_object(Path(path), "cost file")
     version = values.pop("format_version", 1)
-    if version != _FORMAT_VERSION:
+    if type(version) is not int or version < 1:
+        raise InputError(
+            f"the cost file {path} has format_version {version!r}; write the number "
+            f"{_FORMAT_VERSION}"
+        )
+    if version > _FORMAT_VERSION:
         raise InputError(
             f"the cost file {path} has format version {version!r}, and this dyncp reads version "
             f"{_FORMAT_VERSION}; upgrade dyncp"

@@ -19,20 +19,45 @@ def choose_cp_sizes(usable: Sequence[int], ranks: int, ranks_per_node: int) -> t
 
     The backbone is a chain of nested sizes that fills a node before it leaves one. Where one size
     is more than twice the last, a sample just too long for the smaller would be spread thinly
-    over the larger, so sizes in between are added: 12 on 24 ranks, 10 and 20 on 40.
+    over the larger, so sizes in between are added: 12 on 24 ranks, 10 and 20 on 40. Those form a
+    second chain, because two chains can share a step without any rank waiting.
     """
-    family = {usable[0], usable[-1]} | set(_backbone(ranks, ranks_per_node)).intersection(usable)
+    backbone = set(_backbone(ranks, ranks_per_node))
+    family = {usable[0], usable[-1]} | backbone.intersection(usable)
     while len(family) < ranks.bit_length() + 2:
+        nested = [size for size in usable if _nests(size, family - backbone)]
         gaps = [
             (Fraction(high, low), high, between)
             for low, high in pairwise(sorted(family))
-            if high > 2 * low and (between := [size for size in usable if low < size < high])
+            if high > 2 * low and (between := [size for size in nested if low < size < high])
         ]
         if not gaps:
             break
         _, high, between = max(gaps)
         family.add(max(between, key=lambda size: (high % size == 0, size)))
     return tuple(sorted(family))
+
+
+def running_order(sizes: Sequence[int]) -> list[int]:
+    """An order of the ascending `sizes` in which freely running ranks do not wait.
+
+    One chain of nested sizes opens the step, largest first, so each group's members arrive
+    together. Another closes it, smallest first. The step then lasts as long as its busiest rank.
+    Only a caller's own sizes can need a third chain; those run in the middle.
+    """
+    chains: list[list[int]] = []
+    for size in sizes:
+        nesting = [chain for chain in chains if size % chain[-1] == 0]
+        if nesting:
+            nesting[0].append(size)
+        else:
+            chains.append([size])
+    opening, *others = chains
+    return opening[::-1] + [size for chain in reversed(others) for size in chain]
+
+
+def _nests(size: int, chain: set[int]) -> bool:
+    return all(size % other == 0 or other % size == 0 for other in chain)
 
 
 def _backbone(ranks: int, ranks_per_node: int) -> list[int]:
