@@ -38,8 +38,8 @@ class CostFit:
 class _Problem:
     def __init__(self, observations: Sequence[Observation]) -> None:
         sizes = [len(each.ways) for each in observations]
-        self.ways = np.vstack([each.ways for each in observations])
-        self.seconds = np.array([each.seconds for each in observations])
+        self.ways: Floats = np.vstack([each.ways for each in observations])
+        self.seconds: Floats = np.array([each.seconds for each in observations])
         self._owners = np.repeat(np.arange(len(sizes)), sizes)
         self._lasts = np.cumsum(sizes) - 1
         # In these units, a constant of 1 would explain a typical duration on its own.
@@ -50,7 +50,8 @@ class _Problem:
 
     def ruling(self, constants: Floats) -> Floats:
         """Each observation's slowest way."""
-        return self.ways[np.lexsort((self.ways @ constants, self._owners))[self._lasts]]
+        by_time = np.lexsort((self.ways @ constants, self._owners))
+        return self.ways.take(by_time[self._lasts], axis=0)
 
     def predict(self, constants: Floats) -> Floats:
         return np.maximum(self.ruling(constants) @ constants, 1e-6 * self.seconds)

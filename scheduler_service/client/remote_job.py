@@ -95,7 +95,7 @@ class RemoteJob:
         self._spec = replace(self._spec, cost=cost, revision=revision)
 
     def fitted_cost(self) -> CostModel | None:
-        return None
+        return self._reporter.proposed_cost
 
     def close(self) -> None:
         with self._closing:

@@ -12,6 +12,7 @@ from grpc import StatusCode
 from scheduler_service.client.connection import CallFailed, Connection
 from scheduler_service.errors import InputError, ServiceError
 from scheduler_service.job import Progress
+from scheduler_service.planning import CostModel
 from scheduler_service.wire import convert
 from scheduler_service.wire.limits import MAX_REPORTS
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
@@ -29,6 +30,7 @@ class Reporter:
     def __init__(self, connection: Connection, member: pb.Member) -> None:
         self._connection = connection
         self._member = member
+        self.proposed_cost: CostModel | None = None
         self._waiting: deque[Progress] = deque(maxlen=MAX_REPORTS)
         self._unsent: deque[pb.Progress] = deque(maxlen=MAX_REPORTS)
         self._wake = threading.Event()
@@ -74,7 +76,8 @@ class Reporter:
             return
         request = pb.ReportProgressRequest(member=self._member, progress=self._unsent)
         try:
-            self._connection.link().call("ReportProgress", request, _CALL_SECONDS)
+            answer = self._connection.link().call("ReportProgress", request, _CALL_SECONDS)
+            self.proposed_cost = convert.read_proposal(answer)
         except CallFailed as failure:
             if failure.code in _NOT_RECEIVED:
                 return

@@ -121,9 +121,22 @@ def _facts(job: _Json) -> dict[str, list[str]]:
         "waited": [f"{_duration(job['wait_seconds'])} for plans and rows, on the worst rank"],
         "tokens": tokens,
         "CP mix": mix,
+        "cost fit": _fit(job),
+        "slow": [
+            f"{name} is {slow['slowdown']:.2f} × slower than its work predicts"
+            for slow in job["slow_ranks"][:_LISTED_RANKS]
+            for name in _names(job, [slow["world_rank"]])
+        ],
         "slowest": _names(job, job["slowest_ranks"]),
         "missing": _names(job, job["missing_ranks"]),
     }
+
+
+def _fit(job: _Json) -> list[str]:
+    if job["fit"] is None:
+        return []
+    constants = [f"{name} {value:.2g}" for name, value in job["fit"]["cost"].items()]
+    return [f"{job['fit']['error']:.0%} median error", *constants, f"revision {job['revision']}"]
 
 
 def _names(job: _Json, ranks: Sequence[int]) -> list[str]:

@@ -16,6 +16,7 @@ from scheduler_service.job import JobSpec, Member, first_difference
 from scheduler_service.schedule import Schedule
 from scheduler_service.server.catalog import Catalog
 from scheduler_service.server.faults import Refusal, as_refusal
+from scheduler_service.server.fitting import Fitting
 from scheduler_service.server.ledger import Ledger
 from scheduler_service.server.plan_queue import PlanQueue
 from scheduler_service.server.settings import Settings
@@ -34,6 +35,7 @@ class ServedJob:
         self.spec = spec  # the highest revision seen
         self.world_size = founder.world_size
         self.ledger = Ledger()
+        self.fitting = Fitting()
         self.queue = PlanQueue(
             self.run_id, lookahead, partial(catalog.check_unchanged, spec.datasets)
         )

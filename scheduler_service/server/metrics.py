@@ -87,6 +87,8 @@ class _Snapshot:
             times, meaning = job.planning_seconds, "Time to make a recent plan"
             for share, seconds in (("0.5", times.p50), ("0.9", times.p90), ("0.99", times.p99)):
                 self._gauge("job_planning_seconds", meaning, seconds, run_id=run, quantile=share)
+        if job.HasField("fit"):
+            self._gauge("job_fit_error", "Median error of the cost fit", job.fit.error, run_id=run)
         missing = len(job.missing_ranks)
         self._gauge("job_missing_ranks", "Ranks never seen here, or lost", missing, run_id=run)
 
@@ -101,6 +103,9 @@ class _Snapshot:
             self._gauge("rank_cursor", meaning, each.cursor, **labels(each.world_rank))
         for rank in job.missing_ranks:
             self._gauge("rank_missing", "Present for a missing rank", 1, **labels(rank))
+        for slow in job.slow_ranks:
+            meaning = "Present for a rank that is persistently slower than its work predicts"
+            self._gauge("rank_slowdown", meaning, slow.slowdown, **labels(slow.world_rank))
         for rank in job.slowest_ranks:
             self._gauge("rank_slowest", "Present for the slowest ranks", 1, **labels(rank))
 

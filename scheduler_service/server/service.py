@@ -122,7 +122,13 @@ class SchedulerService:
         job, record = self._known(request.member)
         for progress in reports:
             job.ledger.report(record, progress)
-        return pb.ReportProgressResponse()
+            job.fitting.report(job.spec, record.member, progress)
+        calibrator = job.fitting.calibrator
+        if calibrator is None or calibrator.proposal is None:
+            return pb.ReportProgressResponse()
+        return pb.ReportProgressResponse(
+            proposed_cost=convert.write(pb.CostModel, calibrator.proposal)
+        )
 
     async def close_job(self, request: pb.CloseJobRequest, context: Context) -> pb.CloseJobResponse:
         job, record = self._known(request.member)

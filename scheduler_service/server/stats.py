@@ -10,6 +10,7 @@ import numpy as np
 
 from scheduler_service.server.jobs import ServedJob
 from scheduler_service.server.ledger import Ledger, RankRecord
+from scheduler_service.wire import convert
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 
 _NAMED_RANKS = 4
@@ -52,6 +53,10 @@ def job_stats(job: ServedJob, stall_seconds: float) -> pb.JobStats:
         p50, p90, p99 = np.percentile(queue.planning_seconds, [50, 90, 99])
         stats.planning_seconds.CopyFrom(pb.Percentiles(p50=p50, p90=p90, p99=p99))
     _add_step_times(stats, ledger)
+    if (calibrator := job.fitting.calibrator) and calibrator.fit:
+        stats.fit.CopyFrom(convert.write(pb.CostFit, calibrator.fit))
+        for rank, slowdown in calibrator.slow_ranks.items():
+            stats.slow_ranks.add(world_rank=rank, slowdown=slowdown)
     return stats
 
 

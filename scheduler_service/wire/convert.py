@@ -70,6 +70,10 @@ def read_cost(holder: pb.JobSpec | pb.PlanLengthsRequest) -> CostModel:
     return _read(CostModel, holder.cost)
 
 
+def read_proposal(message: pb.ReportProgressResponse) -> CostModel | None:
+    return _read(CostModel, message.proposed_cost) if message.HasField("proposed_cost") else None
+
+
 def read_spec(message: pb.JobSpec) -> JobSpec:
     _refuse_unknown_fields(message)
     check_limit("the global batch size", message.batch.global_batch_size, limits.MAX_BATCH_SAMPLES)

@@ -21,7 +21,8 @@ class Adoption:
     def __init__(self, job: Job, spec: JobSpec, member: Member, *, in_process: bool) -> None:
         self._job, self._member, self._in_process = job, member, in_process
         self._unshared: deque[Progress] = deque()
-        self._calibrator = Calibrator(spec.topology, spec.cost, member.world_size)
+        self._topology = spec.topology
+        self._calibrator: Calibrator | None = None
 
     def record(self, progress: Progress) -> None:
         """From the training thread."""
@@ -34,6 +35,8 @@ class Adoption:
         if reports := [asdict(self._unshared.popleft()) for _ in range(len(self._unshared))]:
             note |= {"reports": reports, "rank": self._member.rank}
         if self._member.world_rank == 0:
+            if self._calibrator is None:  # only now, so that it starts from a profile's constants
+                self._calibrator = Calibrator(self._topology, latest, self._member.world_size)
             fitted = self._calibrator.proposal if self._in_process else self._job.fitted_cost()
             if fitted is not None and fitted != latest:
                 note["cost"] = asdict(fitted)
@@ -41,10 +44,15 @@ class Adoption:
 
     def hear(self, notes: Sequence[dict[str, Any]]) -> CostModel | None:
         """Takes every rank's note, and returns the constants to adopt, if any."""
-        for world_rank, note in enumerate(notes if self._member.world_rank == 0 else ()):
-            for fields in note.get("reports", ()):
-                timings = tuple(MicrobatchTiming(**each) for each in fields["microbatches"])
-                progress = Progress(**(fields | {"microbatches": timings}))
-                if reports := self._calibrator.collect(world_rank, note["rank"], progress):
-                    self._calibrator.learn(reports)
+        if self._calibrator is not None:
+            _feed(self._calibrator, notes)
         return CostModel(**notes[0]["cost"]) if "cost" in notes[0] else None
+
+
+def _feed(calibrator: Calibrator, notes: Sequence[dict[str, Any]]) -> None:
+    for world_rank, note in enumerate(notes):
+        for fields in note.get("reports", ()):
+            timings = tuple(MicrobatchTiming(**each) for each in fields["microbatches"])
+            progress = Progress(**(fields | {"microbatches": timings}))
+            if reports := calibrator.collect(world_rank, note["rank"], progress):
+                calibrator.learn(reports)

@@ -314,8 +314,10 @@ class ReportProgressRequest(_message.Message):
     def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ...) -> None: ...
 
 class ReportProgressResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("proposed_cost",)
+    PROPOSED_COST_FIELD_NUMBER: _ClassVar[int]
+    proposed_cost: CostModel
+    def __init__(self, proposed_cost: _Optional[_Union[CostModel, _Mapping]] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("iteration", "step_seconds", "wait_seconds", "microbatches")
@@ -382,7 +384,7 @@ class DatasetStats(_message.Message):
     def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., rows: _Optional[int] = ..., skipped_rows: _Optional[int] = ...) -> None: ...
 
 class JobStats(_message.Message):
-    __slots__ = ("run_id", "state", "reason", "datasets", "revision", "world_size", "seconds_since_progress", "queue_depth", "queue_capacity", "planned_iterations", "completed_iterations", "planning_seconds", "wait_seconds", "ranks", "missing_ranks", "slowest_ranks", "tokens_per_second", "measured_step_seconds", "predicted_step_seconds", "bound_ratio", "totals")
+    __slots__ = ("run_id", "state", "reason", "datasets", "revision", "world_size", "seconds_since_progress", "queue_depth", "queue_capacity", "planned_iterations", "completed_iterations", "planning_seconds", "wait_seconds", "ranks", "missing_ranks", "slowest_ranks", "tokens_per_second", "measured_step_seconds", "predicted_step_seconds", "bound_ratio", "totals", "fit", "slow_ranks")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -404,6 +406,8 @@ class JobStats(_message.Message):
     PREDICTED_STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     BOUND_RATIO_FIELD_NUMBER: _ClassVar[int]
     TOTALS_FIELD_NUMBER: _ClassVar[int]
+    FIT_FIELD_NUMBER: _ClassVar[int]
+    SLOW_RANKS_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     state: str
     reason: str
@@ -425,7 +429,27 @@ class JobStats(_message.Message):
     predicted_step_seconds: float
     bound_ratio: float
     totals: PlanSummary
-    def __init__(self, run_id: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., datasets: _Optional[_Iterable[str]] = ..., revision: _Optional[int] = ..., world_size: _Optional[int] = ..., seconds_since_progress: _Optional[float] = ..., queue_depth: _Optional[int] = ..., queue_capacity: _Optional[int] = ..., planned_iterations: _Optional[int] = ..., completed_iterations: _Optional[int] = ..., planning_seconds: _Optional[_Union[Percentiles, _Mapping]] = ..., wait_seconds: _Optional[float] = ..., ranks: _Optional[_Iterable[_Union[RankStats, _Mapping]]] = ..., missing_ranks: _Optional[_Iterable[int]] = ..., slowest_ranks: _Optional[_Iterable[int]] = ..., tokens_per_second: _Optional[float] = ..., measured_step_seconds: _Optional[float] = ..., predicted_step_seconds: _Optional[float] = ..., bound_ratio: _Optional[float] = ..., totals: _Optional[_Union[PlanSummary, _Mapping]] = ...) -> None: ...
+    fit: CostFit
+    slow_ranks: _containers.RepeatedCompositeFieldContainer[SlowRank]
+    def __init__(self, run_id: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., datasets: _Optional[_Iterable[str]] = ..., revision: _Optional[int] = ..., world_size: _Optional[int] = ..., seconds_since_progress: _Optional[float] = ..., queue_depth: _Optional[int] = ..., queue_capacity: _Optional[int] = ..., planned_iterations: _Optional[int] = ..., completed_iterations: _Optional[int] = ..., planning_seconds: _Optional[_Union[Percentiles, _Mapping]] = ..., wait_seconds: _Optional[float] = ..., ranks: _Optional[_Iterable[_Union[RankStats, _Mapping]]] = ..., missing_ranks: _Optional[_Iterable[int]] = ..., slowest_ranks: _Optional[_Iterable[int]] = ..., tokens_per_second: _Optional[float] = ..., measured_step_seconds: _Optional[float] = ..., predicted_step_seconds: _Optional[float] = ..., bound_ratio: _Optional[float] = ..., totals: _Optional[_Union[PlanSummary, _Mapping]] = ..., fit: _Optional[_Union[CostFit, _Mapping]] = ..., slow_ranks: _Optional[_Iterable[_Union[SlowRank, _Mapping]]] = ...) -> None: ...
+
+class CostFit(_message.Message):
+    __slots__ = ("cost", "error", "observations")
+    COST_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    OBSERVATIONS_FIELD_NUMBER: _ClassVar[int]
+    cost: CostModel
+    error: float
+    observations: int
+    def __init__(self, cost: _Optional[_Union[CostModel, _Mapping]] = ..., error: _Optional[float] = ..., observations: _Optional[int] = ...) -> None: ...
+
+class SlowRank(_message.Message):
+    __slots__ = ("world_rank", "slowdown")
+    WORLD_RANK_FIELD_NUMBER: _ClassVar[int]
+    SLOWDOWN_FIELD_NUMBER: _ClassVar[int]
+    world_rank: int
+    slowdown: float
+    def __init__(self, world_rank: _Optional[int] = ..., slowdown: _Optional[float] = ...) -> None: ...
 
 class Percentiles(_message.Message):
     __slots__ = ("p50", "p90", "p99")

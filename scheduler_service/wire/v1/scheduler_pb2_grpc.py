@@ -68,7 +68,7 @@ class SchedulerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReportProgress(self, request, context):
-        """Tells the stats what a rank has trained. Never affects a plan.
+        """Tells the stats and the cost fit what a rank has trained. Never affects a plan.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
