@@ -47,13 +47,11 @@ def check(ranks, saved, tmp_path):
     ("family", "flags"),
     [
         *((family, flags) for family in MAIN_FAMILIES for flags in ("", f"{FSDP} {RECOMPUTE}")),
-        ("llama", FSDP),
         ("llama", "--performance-mode"),
         ("qwen3_moe", f"{RECOMPUTE} --moe-aux-loss-coeff 0.5"),
-        ("qwen3_moe", f"{PER_PACK} {FSDP}"),
-        ("deepseek_v3", PER_PACK),
-        ("deepseek_v2", ""),
-        ("deepseek_v2", f"{FSDP} --moe-router-load-balancing-type none"),
+        ("qwen3_moe", "--moe-router-load-balancing-type none"),
+        ("qwen3_moe", PER_PACK),
+        ("deepseek_v2", FSDP),
         ("phi", FSDP),
     ],
 )

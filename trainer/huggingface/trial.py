@@ -84,7 +84,7 @@ class Trial:
         rounding = torch.finfo(self._weight.dtype).eps
         if self._weight.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
             rounding = max(rounding, 2**-10)
-        return max(1e-4, 12 * rounding)
+        return max(1e-4, 8 * rounding)
 
     def _random_state(self) -> Tensor:
         states = [torch.get_rng_state()]
