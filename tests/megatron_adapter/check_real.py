@@ -175,6 +175,8 @@ def compare_batches(settings, overrides, path, samples):
             assert params.total_tokens == their_params.total_tokens
             if len(params.cu_seqlens_q) > len(their_params.cu_seqlens_q):
                 continue  # a filler is a document in one form and padding in the other
+            if their_params.cu_seqlens_q[-1] == 1 and padding.all():
+                continue  # an idle pack holds a real token in the whole form alone
             assert_same(ours, params, padding, theirs, their_params, their_padding)
             compared += 1
     return compared

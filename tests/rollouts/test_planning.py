@@ -140,6 +140,20 @@ def test_bad_arguments_are_refused_at_once(ranks):
             assert message in fault
 
 
+def wait_for_a_stalled_rank():
+    with RolloutLoader(Topology(2)) as loader:
+        loader._agreement.timeout = 0.2  # start-up may take longer than this on a busy machine
+        fault = fault_of(loader.share, None) if dist.get_rank() == 0 else None
+        dist.barrier()
+        if dist.get_rank() == 1:  # ends the collective that rank 0 gave up on
+            dist.all_reduce(torch.tensor([0]), dist.ReduceOp.MAX, loader._agreement.group)
+    return fault
+
+
+def test_a_stalled_rank_ends_the_wait(ranks):
+    assert "has not answered for 0.2 s" in ranks.run(2, wait_for_a_stalled_rank)[0]
+
+
 def gather_from_peers(holders):
     """Two pipeline stages or tensor peers share each of two places."""
     groups = CpGroups([2], domains=[[0, 2], [1, 3]])
