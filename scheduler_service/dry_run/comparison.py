@@ -10,7 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scheduler_service.errors import InputError
-from scheduler_service.planning import CostModel, Plan, Topology, plan_batch
+from scheduler_service.planning import (
+    CostModel,
+    Microbatch,
+    Plan,
+    Topology,
+    microbatch_seconds,
+    plan_batch,
+)
 from scheduler_service.planning.group_sizes import divisors
 
 Lengths = NDArray[np.int64]
@@ -39,6 +46,17 @@ class Comparison:
     def speedup(self) -> float:
         dynamic = self.dynamic.step_seconds
         return self.fixed.step_seconds / dynamic if dynamic else 1.0
+
+    def exposed_seconds(self, mb: Microbatch, iteration: int) -> float:
+        """The part of a microbatch's time spent on transfers that attention cannot hide."""
+        if mb.cp_size == 1:
+            return 0.0
+        lengths = self.batches[iteration][list(mb.samples)].tolist()
+        instant = replace(self.cost, hop_per_token_in_node=0, hop_per_token_across_nodes=0)
+        rest = microbatch_seconds(
+            lengths, mb.first_rank, mb.cp_size, self.dynamic.topology, instant
+        )
+        return max(mb.predicted_seconds - rest, 0.0)
 
     def named_runs(self) -> dict[str, Run]:
         return {

@@ -11,7 +11,7 @@ from scheduler_service.dry_run.timeline import spans
 _WIDTH, _HEIGHT = 960, 440
 _LEFT, _TOP, _GAP, _PLOT_HEIGHT = 52, 44, 36, 312
 _PANEL = (_WIDTH - _LEFT - _GAP - 20) / 2
-_IDLE = "#eceff3"
+_IDLE, _HATCHED = "#eceff3", "url(#hatch)"
 _COLOURS = (
     *("#9ecae9", "#4c8ac9", "#59b198", "#e9c64f"),
     *("#ee8f45", "#d1504b", "#9a62b3", "#5b4a8c"),
@@ -30,6 +30,9 @@ def svg_picture(comparison: Comparison, iteration: int) -> str:
         f'width="{_WIDTH}" height="{_HEIGHT}" font-family="sans-serif" font-size="12" '
         'fill="#24292f">',
         "<title>One simulated training step, with fixed and with dynamic CP</title>",
+        '<pattern id="hatch" width="5" height="5" patternUnits="userSpaceOnUse" '
+        'patternTransform="rotate(45)"><rect width="3" height="5" fill="white" opacity="0.7"/>'
+        "</pattern>",
         _rect(0, 0, _WIDTH, _HEIGHT, "white"),
         *_rank_axis(comparison.dynamic.topology.ranks),
     ]
@@ -54,12 +57,17 @@ def _panel(
     plan, row = run.plans[iteration], _PLOT_HEIGHT / run.topology.ranks
     yield _rect(left, _TOP, plan.predicted_seconds * scale, _PLOT_HEIGHT, _IDLE)
     yield f'<g stroke="white" stroke-width="{min(row / 6, 0.8):.2g}">'
+    hatching = []
     for span in spans(plan, run.topology, comparison.cost):
+        mb = span.microbatch
         if span.stage == 0:
-            mb, x = span.microbatch, left + span.start * scale
-            width = (span.end - span.start) * scale
-            yield _rect(x, _TOP + mb.first_rank * row, width, mb.cp_size * row, colours[mb.cp_size])
-    yield "</g>"
+            x, width = left + span.start * scale, (span.end - span.start) * scale
+            y, height = _TOP + mb.first_rank * row, mb.cp_size * row
+            yield _rect(x, y, width, height, colours[mb.cp_size])
+            if exposed := comparison.exposed_seconds(mb, iteration):
+                part = width * exposed / mb.predicted_seconds
+                hatching.append(_rect(x + width - part, y, part, height, _HATCHED))
+    yield from ("</g>", *hatching)
 
 
 def _rank_axis(ranks: int) -> Iterator[str]:
@@ -80,11 +88,13 @@ def _time_axis(left: float, seconds: float) -> Iterator[str]:
 
 
 def _legend(colours: dict[int, str]) -> Iterator[str]:
-    entries = [(f"CP {size}", colour) for size, colour in colours.items()] + [("idle", _IDLE)]
-    pitch = min(76, (_WIDTH - _LEFT) / len(entries))
+    entries = [(f"CP {size}", colour) for size, colour in colours.items()]
+    entries += [("idle", _IDLE), ("waiting for the ring", "#8c959f")]
+    pitch = min(76, (_WIDTH - _LEFT - 140) / (len(entries) - 1))
     for index, (name, colour) in enumerate(entries):
         yield _rect(_LEFT + index * pitch, _HEIGHT - 28, 13, 13, colour)
         yield _text(_LEFT + index * pitch + 18, _HEIGHT - 17, name, "start")
+    yield _rect(_LEFT + (len(entries) - 1) * pitch, _HEIGHT - 28, 13, 13, _HATCHED)
 
 
 def _rect(x: float, y: float, width: float, height: float, fill: str) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from scheduler_service.data import Batch
 from scheduler_service.data.length_counts import LengthCounts
-from scheduler_service.dry_run.comparison import Comparison, Lengths, Run
+from scheduler_service.dry_run.comparison import Comparison, Run
 
 Report = dict[str, Any]
 
@@ -44,25 +44,27 @@ def make_report(comparison: Comparison, batches: Sequence[Batch], longest: int) 
             ],
             **{name: sum(getattr(batch, name) for batch in batches) for name in _LOSSES},
         },
-        "dynamic": _figures(comparison.dynamic, comparison.batches),
-        "fixed": _figures(comparison.fixed, comparison.batches),
+        "dynamic": _figures(comparison, comparison.dynamic),
+        "fixed": _figures(comparison, comparison.fixed),
         "speedup": comparison.speedup,
         "worthwhile": comparison.speedup >= _WORTHWHILE,
     }
 
 
-def _figures(run: Run, batches: Sequence[Lengths]) -> Report:
+def _figures(comparison: Comparison, run: Run) -> Report:
     topology, count = run.topology, len(run.plans)
     tokens: Counter[int] = Counter()
-    mean_busy = most_busy = 0.0
-    for plan, lengths in zip(run.plans, batches, strict=True):
-        busy = np.zeros(topology.ranks)
+    mean_busy = most_busy = exposed = 0.0
+    for iteration, plan in enumerate(run.plans):
+        lengths, busy = comparison.batches[iteration], np.zeros(topology.ranks)
         for mb in plan.microbatches:
             tokens[mb.cp_size] += int(lengths[list(mb.samples)].sum())
             busy[mb.first_rank : mb.first_rank + mb.cp_size] += mb.predicted_seconds
+            exposed += mb.cp_size * comparison.exposed_seconds(mb, iteration)
         mean_busy += float(busy.mean()) / topology.pipeline_stages / count
         most_busy += float(busy.max()) / topology.pipeline_stages / count
     step = run.step_seconds
+    exposed /= topology.ranks * topology.pipeline_stages * count
     padding = sum(plan.padding_tokens for plan in run.plans)
 
     def unused(seconds: float) -> float:
@@ -74,6 +76,7 @@ def _figures(run: Run, batches: Sequence[Lengths]) -> Report:
         "lower_bound_seconds": sum(plan.lower_bound_seconds for plan in run.plans) / count,
         "idle_share": unused(mean_busy),
         "bubble_share": unused(most_busy) if topology.sync == "pipeline" else 0.0,
+        "transfer_share": exposed / step if step else 0.0,
         "padding_share": padding / (padding + tokens.total()),
         "rounds": sum(plan.rounds for plan in run.plans) / count,
         "tokens_by_cp_size": {str(size): tokens[size] for size in sorted(tokens)},
@@ -129,6 +132,7 @@ def _times(report: Report) -> list[str]:
             "above the bound": f"{run['step_seconds'] / bound - 1 if bound else 0:.1%}",
             "idle": f"{run['idle_share']:.1%}",
             "  in the bubble": f"{run['bubble_share']:.1%}",
+            "in transfers": f"{run['transfer_share']:.1%}",
             "padding": f"{run['padding_share']:.2%}",
             "rounds": f"{run['rounds']:,.1f}",
         }

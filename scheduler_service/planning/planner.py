@@ -93,10 +93,11 @@ def _microbatches(
     """The packs that hold samples, in a plan's order, and their tokens with all padding."""
     samples = np.argsort(pack_of_sample, kind="stable").tolist()
     ends = np.cumsum(packing.packs["count"])
-    order = np.lexsort((packing.packs["first_rank"], packing.packs["round"]))
+    order = np.lexsort((packing.packs["first_rank"], packing.packs["round_number"]))
     order = order[packing.packs["count"][order] > 0]
     packs = packing.packs[order]
-    columns = (packs[name].tolist() for name in ("round", "first_rank", "size", "count", "seconds"))
+    names = ("round_number", "first_rank", "cp_size", "count", "seconds")
+    columns = (packs[name].tolist() for name in names)
     microbatches = tuple(
         Microbatch(number, first_rank, size, tuple(samples[end - count : end]), seconds)
         for end, number, first_rank, size, count, seconds in zip(

@@ -32,7 +32,7 @@ from scheduler_service.planning.search.problem import (
 )
 
 # What a deadline applies to: a rank if ranks run freely, and otherwise a pack.
-_CELL = record_type("round", "ranks seconds")
+_CELL = record_type("round_number", "ranks seconds")
 _ROUND = record_type("", "deadline longest overrun late_ranks")
 _LINK = record_type("previous next")
 # `pull` is the penalty on a rank-second that is not late, which keeps needless work out.
@@ -55,15 +55,17 @@ def even_out(problem: Problem, start: Packing, free: bool, bound: float, steps: 
     spare = 2 + len(given) // 8 + min(ranks, samples) // 4 if free else 0
     packs = np.concatenate([given, np.zeros(spare + 1, PACK)], dtype=PACK)
     cells = np.zeros(ranks if free else len(given), _CELL)
-    cells["round"], cells["ranks"] = (0, 1) if free else (given["round"], given["size"])
+    cells["round_number"], cells["ranks"] = (
+        (0, 1) if free else (given["round_number"], given["cp_size"])
+    )
 
     changes = 64 + 2 * len(cells) + len(packs) + samples // 4
-    cells_per_pack = int(given["size"].sum()) // len(given) if free else 1
+    cells_per_pack = int(given["cp_size"].sum()) // len(given) if free else 1
     sweeps = 4 * steps // (changes * (9 + cells_per_pack))
     enough = bound * 1.001
     settings = new_record(_SETTINGS, free=free, sweeps=sweeps, changes=changes, enough=enough)
     links = np.zeros(samples + len(packs), _LINK)
-    rounds = np.zeros(given["round"].max() + 1, _ROUND)
+    rounds = np.zeros(given["round_number"].max() + 1, _ROUND)
     state = _State(packs, start.pack_of.copy(), links, cells, rounds, new_seed(), settings)
     best = Packing(packs.copy(), start.pack_of.copy())
     _anneal(problem, state, best)
@@ -115,7 +117,7 @@ def _step_seconds(state: _State) -> float:
     for row in state.rounds:
         row.longest = 0.0
     for cell in state.cells:
-        row = state.rounds[cell.round]
+        row = state.rounds[cell.round_number]
         row.longest = max(row.longest, cell.seconds)
     total = 0.0
     for row in state.rounds:
@@ -132,7 +134,7 @@ def _set_deadlines(state: _State, overrun: float) -> None:
         for row in state.rounds:
             row.overrun = row.late_ranks = 0.0
         for cell in state.cells:
-            row = state.rounds[cell.round]
+            row = state.rounds[cell.round_number]
             if cell.seconds >= row.deadline:
                 row.overrun += cell.ranks * (cell.seconds - row.deadline)
                 row.late_ranks += cell.ranks
@@ -144,8 +146,8 @@ def _set_deadlines(state: _State, overrun: float) -> None:
 def _charge(state: _State, index: int, seconds: float) -> float:
     """Adds time to a pack's cells, and returns the rise in the penalty."""
     pack = state.packs[index]
-    first, count = (pack.first_rank, pack.size) if state.settings.free else (index, 1)
-    deadline = state.rounds[pack.round].deadline
+    first, count = (pack.first_rank, pack.cp_size) if state.settings.free else (index, 1)
+    deadline = state.rounds[pack.round_number].deadline
     rise = 0.0
     for number in range(first, first + count):
         cell = state.cells[number]
@@ -153,7 +155,7 @@ def _charge(state: _State, index: int, seconds: float) -> float:
         cell.seconds += seconds
         after = max(cell.seconds - deadline, 0.0)
         rise += cell.ranks * (after * after - before * before)
-    return float(rise + state.settings.pull * pack.size * seconds)
+    return float(rise + state.settings.pull * pack.cp_size * seconds)
 
 
 @inlined
@@ -207,7 +209,7 @@ def _place_anywhere(problem: Problem, state: _State, pack: Record, level: int) -
     """On a random group, most likely one whose size is near this level's."""
     level += int(3 * uniform(state.seed)) + int(3 * uniform(state.seed)) - 2
     level = min(max(level, 0), len(problem.levels) - 1)
-    size = problem.levels[level].size
+    size = problem.levels[level].cp_size
     place(problem, pack, level, size * below(state.seed, problem.rates.ranks // size))
 
 

@@ -93,7 +93,7 @@ def longest_unpacked(draft: Draft) -> int:
 @kernel
 def fill_level(problem: Problem, draft: Draft, level: int) -> None:
     """Opens and fills packs on this level's groups among the task's ranks."""
-    task, size = draft.task, problem.levels[level].size
+    task, size = draft.task, problem.levels[level].cp_size
     for first in range(task.first_rank, task.first_rank + task.width, size):
         room = np.inf
         for rank in range(first, first + size):
@@ -126,7 +126,10 @@ def _suits_smaller(problem: Problem, draft: Draft, sample: int, level: int) -> b
     for smaller in range(level - 1, task.smallest_level - 1, -1):
         if problem.lengths[sample] <= problem.levels[smaller].capacity:
             place(problem, pack, smaller, task.first_rank)
-            if seconds_adding(problem, pack, sample) <= task.limit and task.width % pack.size == 0:
+            if (
+                seconds_adding(problem, pack, sample) <= task.limit
+                and task.width % pack.cp_size == 0
+            ):
                 return True
     return False
 

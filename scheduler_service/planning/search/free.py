@@ -94,8 +94,8 @@ def _number_rounds(packs: Records, order: Ints, next_round: Ints) -> None:
     for index in order:
         pack = packs[index]
         if pack.count:
-            pack.round = 0
-            for rank in range(pack.first_rank, pack.first_rank + pack.size):
-                pack.round = max(pack.round, next_round[rank])
-            for rank in range(pack.first_rank, pack.first_rank + pack.size):
-                next_round[rank] = pack.round + 1
+            pack.round_number = 0
+            for rank in range(pack.first_rank, pack.first_rank + pack.cp_size):
+                pack.round_number = max(pack.round_number, next_round[rank])
+            for rank in range(pack.first_rank, pack.first_rank + pack.cp_size):
+                next_round[rank] = pack.round_number + 1

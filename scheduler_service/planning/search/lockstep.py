@@ -86,7 +86,7 @@ def search(lengths: Ints, topology: Topology, cost: CostModel, bound: float) -> 
 
 
 def _join(opening: _Part, ending: _Part) -> Packing:
-    ending.packing.packs["round"] += opening.rounds
+    ending.packing.packs["round_number"] += opening.rounds
     pack_of = opening.packing.pack_of
     pack_of[opening.rest] = ending.packing.pack_of + len(opening.packing.packs)
     packs = np.concatenate([opening.packing.packs, ending.packing.packs], dtype=PACK)

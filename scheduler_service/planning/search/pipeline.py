@@ -50,7 +50,7 @@ _ROUND = record_type("lane position", "seconds")
 class _Timetable(NamedTuple):
     """When the rounds of a draft run."""
 
-    rounds: Records  # in the order of making, which the packs' `round` refers to
+    rounds: Records  # in the order of making, which the packs' `round_number` refers to
     lane_seconds: Floats
     lead: Floats  # how far each lane of the current recipe is ahead of the mean
     order: Order
@@ -80,7 +80,7 @@ def search(lengths: Ints, topology: Topology, cost: CostModel, bound: float) -> 
         runners = [recipe for _, recipe in sorted(results, key=lambda result: result[0])]
 
     packs = draft.packs[: draft.tally.packs]
-    packs["round"] = table.rounds["position"][packs["round"]]
+    packs["round_number"] = table.rounds["position"][packs["round_number"]]
     return Packing(packs, draft.pack_of)
 
 

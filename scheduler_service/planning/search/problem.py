@@ -28,6 +28,7 @@ ZERO = cast(int, np.int64(0))
 
 
 def record_type(ints: str = "", floats: str = "") -> np.dtype[Any]:
+    """Avoid the names of array attributes, such as `size`: they break under NUMBA_DISABLE_JIT."""
     fields = [(name, "i8") for name in ints.split()] + [(name, "f8") for name in floats.split()]
     return np.dtype((np.record, fields), align=True)
 
@@ -40,10 +41,10 @@ def new_record(dtype: np.dtype[Any], **fields: float) -> Record:
     return record[0]
 
 
-LEVEL = record_type("size", "sample_unit pack_unit capacity share")
+LEVEL = record_type("cp_size", "sample_unit pack_unit capacity share")
 # A microbatch in the making. `tokens` and `squares` sum its padded samples; `wire` is its ring's
 # cost per token and hop.
-PACK = record_type("round level size first_rank count", "wire tokens squares seconds")
+PACK = record_type("round_number level cp_size first_rank count", "wire tokens squares seconds")
 _RATES = record_type(
     "ranks ranks_per_node",
     "per_token per_token_squared per_microbatch per_hop in_node across_nodes",
@@ -119,7 +120,7 @@ def seconds_with(problem: Problem, pack: Record, tokens: float, squares: float) 
         tokens = padded(tokens, level.pack_unit)
     tokens *= level.share
     attention = rates.per_token_squared * squares * level.share * level.share
-    ring = attention + (level.size - 1) * (rates.per_hop + max(attention, pack.wire * tokens))
+    ring = attention + (level.cp_size - 1) * (rates.per_hop + max(attention, pack.wire * tokens))
     return float(rates.per_microbatch + rates.per_token * tokens + ring)
 
 
@@ -133,8 +134,8 @@ def seconds_adding(problem: Problem, pack: Record, sample: int) -> float:
 def longest_addition(problem: Problem, pack: Record, limit: float) -> float:
     """The inverse of `seconds_adding`: no longer sample keeps the pack within `limit`."""
     level, rates = problem.levels[pack.level], problem.rates
-    hops, longest = level.size - 1, level.capacity - pack.tokens
-    spare = (limit - rates.per_microbatch - hops * rates.per_hop) * level.size
+    hops, longest = level.cp_size - 1, level.capacity - pack.tokens
+    spare = (limit - rates.per_microbatch - hops * rates.per_hop) * level.cp_size
     for linear, square in (
         (rates.per_token, rates.per_token_squared),  # if attention hides the transfers
         (rates.per_token + hops * pack.wire, rates.per_token_squared * level.share),  # if not
@@ -149,9 +150,9 @@ def longest_addition(problem: Problem, pack: Record, limit: float) -> float:
 @inlined
 def place(problem: Problem, pack: Record, level: int, first_rank: int) -> None:
     """Makes `pack` an empty pack on this group."""
-    size, rates = problem.levels[level].size, problem.rates
+    size, rates = problem.levels[level].cp_size, problem.rates
     inside = size == 1 or first_rank % rates.ranks_per_node + size <= rates.ranks_per_node
-    pack.level, pack.size, pack.first_rank = level, size, first_rank
+    pack.level, pack.cp_size, pack.first_rank = level, size, first_rank
     pack.wire = rates.in_node if inside else rates.across_nodes
     pack.count, pack.tokens, pack.squares, pack.seconds = 0, 0.0, 0.0, 0.0
 

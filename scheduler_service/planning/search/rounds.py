@@ -64,12 +64,12 @@ def add_round(
     opened = tally.packs
     while tally.packs == opened:
         for level in range(len(problem.levels) - 1, task.smallest_level - 1, -1):
-            if task.width % problem.levels[level].size == 0:
+            if task.width % problem.levels[level].cp_size == 0:
                 fill_level(problem, draft, level)
         task.passes = 0  # should every sample have been passed over, the longest now fits
     seconds = 0.0
     for index in range(opened, tally.packs):
-        draft.packs[index].round = number
+        draft.packs[index].round_number = number
         seconds = max(seconds, draft.packs[index].seconds)
     tally.steps += 12 + task.width // 8 + tally.packs - opened
 
@@ -102,7 +102,7 @@ def _set_limit(problem: Problem, recipe: Record, draft: Draft, tweak: int, work:
     """Sets the task's limit and smallest level so that the longest sample fits."""
     rates, task, pack = problem.rates, draft.task, draft.packs[draft.tally.packs]
     head, smallest = longest_unpacked(draft), recipe.smallest_level[tweak]
-    fixed = rates.per_microbatch + (problem.levels[smallest].size - 1) * rates.per_hop
+    fixed = rates.per_microbatch + (problem.levels[smallest].cp_size - 1) * rates.per_hop
     closing = work * 1.002 + fixed  # enough for all that is left
     most = min(recipe.taper * work + recipe.shortest, closing)
     wanted = min(recipe.plateau, most)
@@ -111,9 +111,9 @@ def _set_limit(problem: Problem, recipe: Record, draft: Draft, tweak: int, work:
     for level in range(len(problem.levels)):
         place(problem, pack, level, task.first_rank)
         seconds = seconds_adding(problem, pack, head)
-        if seconds == np.inf or task.width % pack.size:
+        if seconds == np.inf or task.width % pack.cp_size:
             continue
-        overhead = seconds * pack.size - problem.work[head]
+        overhead = seconds * pack.cp_size - problem.work[head]
         price = max(seconds, wanted) + recipe.thrift[tweak] * overhead / task.width
         if price < lowest or chosen < smallest:
             lowest, alone, chosen = price, seconds, level

@@ -1,0 +1,128 @@
+"""Plain, slow definitions of a valid plan and of its time, which share no code with the planner."""
+
+import functools
+import itertools
+import math
+
+from scheduler_service.planning import CostModel
+
+LLAMA = CostModel(9e-5, 1.67e-9, 0.01, 0.003, 2e-6, 9.8e-6)
+
+
+def round_up(number, multiple):
+    return -(-number // multiple) * multiple
+
+
+def padded_pack(lengths, size, topology):
+    """The padded samples, and the length of the whole pack."""
+    unit = topology.sample_multiple * (1 if size == 1 else 2 * size)
+    samples = [round_up(n, unit) for n in lengths]
+    total = sum(samples)
+    while total // size % topology.pack_multiple:
+        total += unit
+    return samples, total
+
+
+def pack_seconds(lengths, first, size, topology, cost):
+    samples, total = padded_pack(lengths, size, topology)
+    if total > size * topology.max_tokens_per_rank:
+        return math.inf
+    nodes = {rank // topology.ranks_per_node for rank in range(first, first + size)}
+    wire = cost.hop_per_token_in_node if len(nodes) == 1 else cost.hop_per_token_across_nodes
+    block = sum(cost.per_token_squared * (n / size) ** 2 for n in samples)
+    steps = [block] + [cost.per_hop + max(block, wire * total / size)] * (size - 1)
+    return cost.per_microbatch + cost.per_token * total / size + sum(steps)
+
+
+def finish(packs, rounds, topology, cost):
+    """Step time of `packs`, each (round, first rank, size, seconds), by recursion on waits."""
+    idle = 0.0 if topology.sync == "free" else cost.per_microbatch
+    grid = [[((rank,), idle) for rank in range(topology.ranks)] for _ in range(rounds)]
+    for number, first, size, seconds in packs:
+        grid[number][first : first + size] = [(range(first, first + size), seconds)] * size
+    if topology.sync == "lockstep":
+        return sum(max(seconds for _, seconds in row) for row in grid)
+
+    stages = topology.pipeline_stages
+
+    @functools.cache
+    def end(stage, direction, number, rank):
+        queue = queues[stage]
+        index = queue.index((direction, number))
+        group, seconds = grid[number][rank]
+        waits = [(stage, *queue[index - 1])] if index else []
+        source = stage - 1 if direction == "F" else stage + 1
+        waits += [(source, direction, number)] if 0 <= source < stages else []
+        start = max((end(*wait, member) for wait in waits for member in group), default=0.0)
+        return start + seconds * (1 if direction == "F" else 2) / 3 / stages
+
+    queues = [_one_f_one_b(stages - stage, rounds) for stage in range(stages)]
+    ranks = range(topology.ranks)
+    return max(end(0, *task, rank) for task in queues[0] for rank in ranks)
+
+
+def _one_f_one_b(in_flight, rounds):
+    queue = [("F", number) for number in range(min(in_flight, rounds))]
+    for number in range(rounds):
+        queue.append(("B", number))
+        if number + in_flight < rounds:
+            queue.append(("F", number + in_flight))
+    return queue
+
+
+def check_plan(plan, lengths, topology, cost):
+    """Every invariant of a plan, and of the figures that it carries."""
+    lengths = [int(n) for n in lengths]
+    assert sorted(i for mb in plan.microbatches for i in mb.samples) == list(range(len(lengths)))
+    places = [(mb.round, mb.first_rank) for mb in plan.microbatches]
+    assert places == sorted(places)
+    assert plan.rounds % topology.round_multiple == 0
+    taken, packs, tokens = set(), [], 0
+    for mb in plan.microbatches:
+        assert mb.samples and mb.cp_size in topology.cp_sizes
+        assert 0 <= mb.round < plan.rounds
+        assert mb.first_rank in range(0, topology.ranks, mb.cp_size)
+        slots = {(mb.round, mb.first_rank + i) for i in range(mb.cp_size)}
+        assert not slots & taken
+        taken |= slots
+        own = [lengths[i] for i in mb.samples]
+        seconds = pack_seconds(own, mb.first_rank, mb.cp_size, topology, cost)
+        assert math.isclose(mb.predicted_seconds, seconds, rel_tol=1e-9)  # so it fits, too
+        packs.append((mb.round, mb.first_rank, mb.cp_size, seconds))
+        tokens += padded_pack(own, mb.cp_size, topology)[1]
+    assert plan.padding_tokens == tokens - sum(lengths)
+    expected = finish(packs, plan.rounds, topology, cost)
+    assert math.isclose(plan.predicted_seconds, expected, rel_tol=1e-9)
+    assert 0 <= plan.lower_bound_seconds <= plan.predicted_seconds
+
+
+def best_possible(lengths, topology, cost):
+    """The least step time over every grouping of the samples, and every place for each pack."""
+    best = math.inf
+    groups = [(f, size) for size in topology.cp_sizes for f in range(0, topology.ranks, size)]
+    for packs in _partitions(list(lengths)):
+        options = [
+            [
+                (number, *group, seconds)
+                for group in groups
+                if (seconds := pack_seconds(pack, *group, topology, cost)) < math.inf
+                for number in range(len(packs))
+            ]
+            for pack in packs
+        ]
+        for choice in itertools.product(*options):
+            slots = [(n, f + i) for n, f, size, _ in choice for i in range(size)]
+            used = {number for number, _ in slots}
+            if len(set(slots)) == len(slots) and max(used) < len(used):
+                best = min(best, finish(choice, len(used), topology, cost))
+    return best
+
+
+def _partitions(items):
+    if not items:
+        yield []
+        return
+    for rest in _partitions(items[1:]):
+        yield [items[:1], *rest]
+        for index in range(len(rest)):
+            yield [*rest[:index], items[:1] + rest[index], *rest[index + 1 :]]

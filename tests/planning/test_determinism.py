@@ -1,0 +1,108 @@
+"""A plan is a pure function of its arguments and the planner's version."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import scheduler_service
+from scheduler_service.planning import PLANNER_VERSION, plan_batch
+from tests.planning.cases import SYNCS, long_tailed, topology_for
+from tests.planning.reference import LLAMA
+
+ROOT = Path(scheduler_service.__file__).parents[1]
+
+# Ranks with different plans would hang. If these change, raise PLANNER_VERSION along with them.
+GOLDEN_VERSION = 2
+GOLDEN = {
+    "free": [
+        "55921b6e881f8045b9af77887d4e3797",
+        "335e33abb746f7e3ecf3d0cff4cd67a9",
+        "b01f713f0764f3fef3bf6440d8961965",
+    ],
+    "lockstep": [
+        "745a9cde347fb94c5303bf4ae003cf22",
+        "56f70456dc004d8838b5dc5b8759bfa7",
+        "b01f713f0764f3fef3bf6440d8961965",
+    ],
+    "pipeline": [
+        "784dce262c846dc5132758cef29f54b6",
+        "55074f7bb4d40067f373ca812f006ecc",
+        "eb54a3aa1eb283e1d8120064136473e9",
+    ],
+}
+
+
+def digests(sync):
+    tied = [n - n % 500 + 500 for n in long_tailed(2, 300, longest=20_000)]
+    constrained = topology_for(sync, 12, min_cp_size=2, pack_multiple=32, round_multiple=2)
+    return [
+        plan_batch(lengths, topology, LLAMA).digest
+        for lengths, topology in [
+            (long_tailed(1, 400, longest=131072), topology_for(sync, 40)),
+            (tied, topology_for(sync, 8)),
+            (long_tailed(3, 20), constrained),
+        ]
+    ]
+
+
+def tiny_digests():
+    lengths = long_tailed(4, 7, typical=5000, longest=30_000)
+    return [plan_batch(lengths, topology_for(sync, 6), LLAMA).digest for sync in SYNCS]
+
+
+def run_python(code, cwd=ROOT, **environment):
+    command, env = [sys.executable, "-c", code], os.environ | environment
+    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+@pytest.mark.parametrize("sync", SYNCS)
+def test_plans_change_only_with_the_planner_version(sync):
+    assert (PLANNER_VERSION, digests(sync)) == (GOLDEN_VERSION, GOLDEN[sync])
+
+
+def test_threads_that_plan_at_once_get_the_same_plans():
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(digests, SYNCS * 2)) == [GOLDEN[sync] for sync in SYNCS * 2]
+
+
+def test_the_container_of_the_lengths_does_not_matter():
+    lengths, topology = long_tailed(1, 20, longest=60_000), topology_for("free", 8)
+    frozen = np.array(lengths, np.uint16)
+    frozen.flags.writeable = False
+    forms = (lengths, tuple(lengths), frozen, np.repeat(lengths, 2)[::2])
+    assert len({plan_batch(form, topology, LLAMA) for form in forms}) == 1
+
+
+@pytest.mark.slow
+def test_the_interpreter_finds_the_same_plans_as_the_compiled_search():
+    """So the plans owe nothing to one compiler's or one processor's arithmetic."""
+    code = "from tests.planning.test_determinism import tiny_digests; print(tiny_digests())"
+    assert run_python(code, NUMBA_DISABLE_JIT="1") == str(tiny_digests())
+
+
+def test_plan_types_load_without_the_heavy_libraries():
+    code = "import sys, scheduler_service.planning, scheduler_service.costs; print(*sys.modules)"
+    assert not {"numba", "grpc", "pyarrow", "torch"} & set(run_python(code).split())
+
+
+@pytest.mark.slow
+def test_planning_works_with_nowhere_to_cache(tmp_path):
+    package = tmp_path / "scheduler_service"
+    shutil.copytree(ROOT / package.name, package, ignore=shutil.ignore_patterns("__pycache__"))
+    # A file where each folder should be stops even root from writing there.
+    blocked = package / "planning/search/__pycache__"
+    blocked.touch()
+    code = (
+        "from scheduler_service.planning import *\n"
+        "print(plan_batch([3, 3], Topology(2), CostModel(1, 0, 0, 0, 9, 9)).predicted_seconds)"
+    )
+    nowhere = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked))
+    assert run_python(code, cwd=tmp_path, **nowhere) == "3.0"
