@@ -1,0 +1,68 @@
+"""Time and memory to make one plan on one core, beside Megatron Core's if that is installed."""
+
+from __future__ import annotations
+
+import argparse
+import resource
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+
+from plan_inputs import HAS_MEGATRON, draw_batches, megatron_scheduler, topology_for
+
+from scheduler_service.costs import DEFAULT_COST
+from scheduler_service.planning import plan_batch, warm_up
+
+SYNCS = ("free", "lockstep", "pipeline")
+
+
+def seconds(plan: Callable[[list[int]], object], batches: list[list[int]]) -> float:
+    times = []
+    for lengths in batches:
+        start = time.perf_counter()
+        plan(lengths)
+        times.append(time.perf_counter() - start)
+    return median(times)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dataset", help="any dataset or file of lengths")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[16, 64, 256, 1024, 4096])
+    parser.add_argument("--samples-per-rank", type=int, default=16)
+    parser.add_argument("--tokens-per-rank", type=int, default=8192)
+    parser.add_argument("--longest", type=int, default=196608, help="cut longer rows to this")
+    parser.add_argument("--iterations", type=int, default=3, help="the median is shown")
+    parser.add_argument("--megatron-up-to", type=int, default=256, metavar="RANKS")
+    args = parser.parse_args()
+
+    start = time.perf_counter()
+    warm_up()
+    print(f"compiling or loading the search: {time.perf_counter() - start:.1f} s")
+    rows = []
+    for ranks in args.ranks:
+        topologies = [topology_for(sync, ranks, args.tokens_per_rank) for sync in SYNCS]
+        longest = min(args.longest, topologies[0].max_sample_length)
+        batches = draw_batches(
+            args.dataset, ranks * args.samples_per_rank, args.iterations, longest
+        )
+        planners = [partial(plan_batch, topology=t, cost=DEFAULT_COST) for t in topologies]
+        rows.append((ranks, batches, [seconds(plan, batches) for plan in planners]))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # before torch is loaded
+    print(f"peak memory of the process: {peak:.0f} MiB\n")
+
+    print(f"| ranks | samples | {' | '.join(SYNCS)} | Megatron | ÷ our slowest |")
+    print("| --- " * 7 + "|")
+    for ranks, batches, ours in rows:
+        cells = [f"{ranks:,}", f"{len(batches[0]):,}", *(f"{s * 1e3:,.0f} ms" for s in ours)]
+        if HAS_MEGATRON and ranks <= args.megatron_up_to:
+            theirs = seconds(megatron_scheduler(ranks, args.tokens_per_rank), batches)
+            cells += [f"{theirs * 1e3:,.0f} ms", f"{theirs / max(ours):.1f}×"]
+        else:
+            cells += ["not run", ""]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
