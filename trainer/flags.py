@@ -85,7 +85,7 @@ def _add_model_arguments(group: argparse._ArgumentGroup) -> None:
         default="seq_aux_loss",
         help="balance each document (default; no plan changes it) or each pack",
     )
-    add("--moe-aux-loss-coeff", help="for each layer (default 0.01, or the model's)", **_NUMBER)
+    add("--moe-aux-loss-coeff", help="for each layer (default: the model's own)", **_NUMBER)
     add("--moe-z-loss-coeff", default=0.0, help="for each layer (default 0)", **_NUMBER)
     add("--mtp-loss-scaling-factor", default=0.1, help="for all depths (default 0.1)", **_NUMBER)
     precision = group.add_mutually_exclusive_group().add_argument

@@ -51,7 +51,8 @@ class _Problem:
     def ruling(self, constants: Floats) -> Floats:
         """Each observation's slowest way."""
         by_time = np.lexsort((self.ways @ constants, self._owners))
-        return self.ways.take(by_time[self._lasts], axis=0)
+        ruling: Floats = self.ways[by_time[self._lasts]]
+        return ruling
 
     def predict(self, constants: Floats) -> Floats:
         return np.maximum(self.ruling(constants) @ constants, 1e-6 * self.seconds)
