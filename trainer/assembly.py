@@ -49,13 +49,15 @@ def assemble(args: argparse.Namespace, device: torch.device) -> Iterator[Run]:
     timeout = flags.collective_timeout(args)
     agreement = Agreement(wait_seconds(timeout))
     agreement.require_same(flags.shared_settings(args))
-    mesh = Mesh(flags.parallel_config(args), device)
+    mesh = Mesh(flags.parallel_config(args), device, timeout)
     with agreement.together():
         config = model_config(args)
         spec = _job_spec(args, config, mesh)
-        resumed = checkpoint.find(args.load, args.save)
+        # Once a fine-tune has saved, a restart of the same command must carry on from there.
+        restarted = args.finetune and args.save and checkpoint.saved_in(args.save)
+        resumed = checkpoint.find(args.save if restarted else args.load, args.save)
     agreement.require_same(
-        {"a checkpoint to load": resumed is not None, "topology": vars(spec.topology)},
+        {"checkpoint": resumed and resumed.name, "topology": vars(spec.topology)},
         fix="all ranks must see the same --load folder, and nodes must be equal in size",
     )
     groups = CpGroups(spec.topology.cp_sizes, device, domains=mesh.domains, timeout=timeout)
@@ -88,14 +90,16 @@ def assemble(args: argparse.Namespace, device: torch.device) -> Iterator[Run]:
         optimizer_config = flags.optimizer_config(args, loader.iterations)
         optimizer = Optimizer(engine.model, engine.gradients, optimizer_config)
         checkpointer = Checkpointer(engine.model, config.identity(), optimizer, loader, agreement)
-        if resumed is not None and args.finetune:
+        if resumed is not None and args.finetune and not restarted:
             checkpointer.load_weights(resumed)
         elif resumed is not None:
             checkpointer.load(resumed, override_schedule=args.override_opt_param_scheduler)
+        if args.save:
+            checkpoint.prepare_folder(args.save, loader.iteration, agreement)
         metrics = None
         with agreement.together():
             if agreement.rank == 0:
-                metrics = _prepare_outputs(args, loader)
+                metrics = _metrics(args, loader)
                 stack.callback(metrics.close)
         yield Run(agreement, loader, validation, engine, optimizer, checkpointer, metrics)
     groups.close()
@@ -179,9 +183,7 @@ def _engine(
     return Engine(model, mesh, compute_dtype, overlap=overlap)
 
 
-def _prepare_outputs(args: argparse.Namespace, loader: Loader) -> Metrics:
-    if args.save:
-        checkpoint.prepare_folder(args.save, loader.iteration)
+def _metrics(args: argparse.Namespace, loader: Loader) -> Metrics:
     return Metrics(
         loader.iteration,
         loader.iterations,

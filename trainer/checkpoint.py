@@ -12,6 +12,7 @@ import logging
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -60,20 +61,23 @@ def find(load: Path | None, save: Path | None) -> Path | None:
     )
 
 
-def prepare_folder(folder: Path, iteration: int) -> None:
-    """Refuse now what would fail or mislead at the first save."""
-    if later := [path for at, path in saved_in(folder).items() if at > iteration]:
-        raise InputError(
-            f"{later[-1]} is ahead of this run, which starts at iteration {iteration}; "
-            f"resume it with --load {folder}, or give --save another folder"
-        )
-    with _reporting(f"write checkpoints in {folder}"):
-        folder.mkdir(parents=True, exist_ok=True)
-        for remains in folder.glob(f"iter_*{_PARTIAL}"):
-            shutil.rmtree(remains)
-        probe = folder / f"iter_{iteration}{_PARTIAL}"
-        probe.mkdir()
-        probe.rmdir()
+def prepare_folder(folder: Path, iteration: int, agreement: Agreement) -> None:
+    """Refuse now, on all ranks, what would fail or mislead at the first save."""
+    probe = folder / f"iter_{agreement.gather(uuid.uuid4().hex)[0]}{_PARTIAL}"
+    with agreement.together(), _reporting(f"write checkpoints in {folder}"):
+        if later := [path for at, path in saved_in(folder).items() if at > iteration]:
+            raise InputError(
+                f"{later[-1]} is ahead of this run, which starts at iteration {iteration}; "
+                f"resume it with --load {folder}, or give --save another folder"
+            )
+        if agreement.rank == 0:
+            for remains in folder.glob(f"iter_*{_PARTIAL}"):
+                shutil.rmtree(remains)
+            probe.mkdir(parents=True)
+    with agreement.together(), _reporting(f"write in rank 0's {folder}, which all must share"):
+        (probe / str(agreement.rank)).touch()
+    if agreement.rank == 0:
+        shutil.rmtree(probe, ignore_errors=True)
 
 
 @dataclass
@@ -130,13 +134,6 @@ class Checkpointer:
         return {"model": self.model.state_dict(), "optimizer": self.optimizer.state()}
 
     def _publish(self, partial: Path, final: Path) -> None:
-        metadata = dcp.FileSystemReader(partial).read_metadata()
-        for name in {part.relative_path for part in metadata.storage_data.values()}:
-            if not (partial / name).exists():
-                raise InputError(
-                    f"rank 0 cannot see {partial / name}; --save must be a folder that all "
-                    "ranks share"
-                )
         manifest = {
             "format_version": FORMAT_VERSION,
             "model": dict(self.identity),

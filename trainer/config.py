@@ -94,5 +94,7 @@ class OptimizerConfig:
     fused: bool = False
 
     def __post_init__(self) -> None:
+        if self.eps <= 0:
+            raise InputError("--adam-eps must be above 0, or a weight with no gradient turns NaN")
         if not all(0 <= beta < 1 for beta in self.betas):
             raise InputError(f"Adam's betas must be at least 0 and below 1, got {self.betas}")

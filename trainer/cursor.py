@@ -16,12 +16,12 @@ CURSOR_VERSION = 1
 
 
 def save_cursor(
-    iteration: int, spec: JobSpec, info: JobInfo, revisions: Revisions
+    iteration: int, spec: JobSpec, info: JobInfo, revisions: Revisions, *, last_batch_full: bool
 ) -> dict[str, Any]:
     return {
         "version": CURSOR_VERSION,
         "iteration": iteration,
-        "at_end_of_data": iteration == info.iterations,
+        "at_end_of_data": iteration == info.iterations and not last_batch_full,
         "batch": asdict(spec.batch),
         "weights": list(spec.weights),
         "datasets": [

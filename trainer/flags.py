@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import math
 from collections.abc import Sequence
 from datetime import timedelta
@@ -15,6 +16,8 @@ from scheduler_service.flags import non_negative_int, positive_int
 from trainer import megatron_flags
 from trainer.config import OptimizerConfig, ParallelConfig, RouterLossConfig, ScheduleConfig
 from trainer.loader_flags import add_loader_arguments
+
+_log = logging.getLogger(__name__)
 
 BUILT_IN = "tiny"
 SHAPE_FLAGS = {
@@ -66,6 +69,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     if args.train_iters is None and args.epochs is None:
         args.epochs = 1
     _check(args)
+    _warn_of_idle_flags(args, parser)
     return args
 
 
@@ -149,14 +153,16 @@ def _add_output_arguments(group: argparse._ArgumentGroup) -> None:
 
 
 def _check(args: argparse.Namespace) -> None:
-    """Refuse flags that would be ignored, and features that do not combine."""
+    """Refuse flags that lack another, and features that do not combine."""
     parallel_config(args)
     optimizer_config(args, iterations=None)
     if args.save_interval and not args.save:
         raise InputError("--save-interval needs --save DIR")
     if args.save_cost_file and not args.calibrate:
         raise InputError("--save-cost-file needs --calibrate, which measures the constants")
-    if args.finetune and (not args.load or args.load == args.save):
+    if args.finetune and (
+        not args.load or args.load.resolve() == (args.save and args.save.resolve())
+    ):
         raise InputError("--finetune needs --load DIR, and a folder other than that for --save")
     if args.valid_dataset and args.valid_data_path:
         raise InputError("give --valid-dataset or --valid-data-path, not both")
@@ -176,6 +182,21 @@ def _check(args: argparse.Namespace) -> None:
             f"{flag_of(given[0])} works only with the built-in model, not with {args.model}; "
             "drop it (--use-torch-fsdp2 shards any model)"
         )
+
+
+def _warn_of_idle_flags(args: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    """Only a warning, since Megatron takes these command lines too."""
+    routers = "moe_router_topk moe_router_load_balancing_type moe_aux_loss_coeff moe_z_loss_coeff"
+    for names, idle, why in (
+        ("lr_decay_iters min_lr", args.lr_decay_style == "constant", "without --lr-decay-style"),
+        (routers, args.model == BUILT_IN and not args.num_experts, "without --num-experts"),
+        ("mtp_loss_scaling_factor", not args.mtp_num_layers, "without --mtp-num-layers"),
+        ("override_opt_param_scheduler", not args.load, "without --load"),
+        ("hardware", args.cost_file, "beside --cost-file"),
+    ):
+        for name in names.split():
+            if idle and getattr(args, name) != parser.get_default(name):
+                _log.warning("%s has no effect %s", flag_of(name), why)
 
 
 def collective_timeout(args: argparse.Namespace) -> timedelta:

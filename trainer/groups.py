@@ -80,19 +80,23 @@ def own_group(
     return mine
 
 
-def warm(group: CpGroup, device: torch.device) -> None:
-    """NCCL connects at first use, which would otherwise cost seconds and memory mid-run."""
+def warm(group: CpGroup, device: torch.device, hops: Iterable[int] = (1,)) -> None:
+    """Reduce, and send to the members that are `hops` further on.
+
+    NCCL connects at first use, which would otherwise cost seconds and memory mid-run.
+    """
     if group.process_group is None:
         return
     sent, received = torch.zeros(1, device=device), torch.zeros(1, device=device)
     dist.all_reduce(sent, group=group.process_group)
-    following, preceding = (group.ranks[(group.index + step) % group.size] for step in (1, -1))
-    exchange = [
-        dist.P2POp(dist.isend, sent, following, group.process_group),
-        dist.P2POp(dist.irecv, received, preceding, group.process_group),
-    ]
-    for work in dist.batch_isend_irecv(exchange):
-        work.wait()
+    for hop in hops:
+        to, source = (group.ranks[(group.index + step) % group.size] for step in (hop, -hop))
+        exchange = [
+            dist.P2POp(dist.isend, sent, to, group.process_group),
+            dist.P2POp(dist.irecv, received, source, group.process_group),
+        ]
+        for work in dist.batch_isend_irecv(exchange):
+            work.wait()
     received.cpu()  # finish on the device before another communicator starts
 
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import time
+import uuid
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from scheduler_service.errors import InputError
+from trainer.agreement import RankError
 
 
 def join_world(device_kind: str, timeout: timedelta) -> torch.device:
@@ -21,12 +24,35 @@ def join_world(device_kind: str, timeout: timedelta) -> torch.device:
     store: dist.Store
     if "RANK" in os.environ:
         store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
-        # torchrun keeps its store across restarts, with the dead ranks' addresses still in it.
-        store = dist.PrefixStore(f"try{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store = dist.PrefixStore(fresh_prefix(store, rank, world_size, timeout), store)
     else:
         store, rank, world_size = dist.HashStore(), 0, 1
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     return device
+
+
+def fresh_prefix(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> str:
+    """A name that the ranks of this try share, and that no earlier try has used.
+
+    torchrun keeps its store across restarts, with the dead ranks' addresses still in it, and its
+    count of restarts differs from node to node. So each rank draws a ticket, which is new for
+    certain, and rank 0 answers all tickets with its own name.
+    """
+    if rank:
+        prefix = store.get(f"dyncp/answer/{store.add('dyncp/tickets', 1)}").decode()
+        store.add(f"{prefix}/heard", 1)
+        return prefix
+    prefix, answered = uuid.uuid4().hex, 0
+    deadline = time.monotonic() + timeout.total_seconds()
+    while (absent := world_size - 1 - store.add(f"{prefix}/heard", 0)) > 0:
+        if time.monotonic() > deadline:
+            raise RankError(f"{absent} of {world_size} ranks never started; see their nodes' logs")
+        drawn = store.add("dyncp/tickets", 0)
+        for ticket in range(answered + 1, drawn + 1):
+            store.set(f"dyncp/answer/{ticket}", prefix)
+        answered = drawn
+        time.sleep(0.01)
+    return prefix
 
 
 def _choose_device(kind: str) -> torch.device:

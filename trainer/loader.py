@@ -21,13 +21,10 @@ import torch.distributed as dist
 from scheduler_service.calibration import CostFit
 from scheduler_service.client import SchedulerClient
 from scheduler_service.costs import DEFAULT_COST, load_cost_file
-from scheduler_service.data import Dataset, open_dataset, reopen_dataset
 from scheduler_service.errors import InputError
 from scheduler_service.flags import job_spec
-from scheduler_service.job import Job, JobSpec, Member
-from scheduler_service.local import LocalJob
+from scheduler_service.job import JobSpec, Member
 from scheduler_service.planning import CostModel, Sync
-from scheduler_service.schedule import Schedule
 from trainer.agreement import Agreement, RankError
 from trainer.attention import Backend
 from trainer.calibration.adoption import Adoption
@@ -42,9 +39,10 @@ from trainer.groups import (
     require_process_group,
 )
 from trainer.loader_flags import PlanSource, add_loader_arguments, plan_source
+from trainer.opening import opened_job
 from trainer.packing import PackedMicrobatch, Packer
 from trainer.prefetch import Prefetcher
-from trainer.rows import ReadRow, RowReader
+from trainer.rows import ReadRow
 from trainer.step import Step, pack_slice
 
 __all__ = ["Loader", "PackedMicrobatch", "Step", "add_loader_arguments"]
@@ -102,7 +100,7 @@ class Loader:
             raise InputError(f"prefetch must be at least 1, got {prefetch}")
         self.spec = spec
         self.device = groups.device if groups else current_device(device)
-        self.iteration = 0
+        self.iteration, self._last_batch_full = 0, False
         self.attention_backend: Backend | None = None
         self._revisions = Revisions(Revision(spec.revision, 0, spec.cost))
         self._prefetch, self._vocab_size = prefetch, vocab_size
@@ -111,50 +109,37 @@ class Loader:
         self._unreported: deque[Step] = deque()
         self._agreement = agreement = Agreement(timeout)
 
+        agreement.require_same(
+            asdict(spec)
+            | {"train_iters": train_iters, "calibrate": calibrate, "mtp_depths": mtp_depths}
+        )
+        if groups is None and spec.topology.ranks != agreement.size:
+            raise InputError(
+                f"the topology has {spec.topology.ranks} ranks and the world {agreement.size}; "
+                "make them equal"
+            )
+        self.run_id: str = agreement.gather(run_id or uuid.uuid4().hex[:12])[0]
+        rank = groups.rank if groups else agreement.rank
+        member = Member(self.run_id, rank, agreement.rank, agreement.size, socket.gethostname())
         with ExitStack() as resources:
-            agreement.require_same(
-                asdict(spec)
-                | {"train_iters": train_iters, "calibrate": calibrate, "mtp_depths": mtp_depths}
-            )
-            if groups is None and spec.topology.ranks != agreement.size:
-                raise InputError(
-                    f"the topology has {spec.topology.ranks} ranks and the world {agreement.size}"
+            self._job, self._reader = resources.enter_context(
+                opened_job(
+                    source,
+                    spec,
+                    member,
+                    agreement,
+                    vocab_size=vocab_size,
+                    read_row=read_row,
+                    path_map=path_map,
+                    cache_dir=cache_dir,
                 )
-            self.run_id: str = agreement.gather(run_id or uuid.uuid4().hex[:12])[0]
-            rank = groups.rank if groups else agreement.rank
-            member = Member(self.run_id, rank, agreement.rank, agreement.size, socket.gethostname())
-            datasets: Sequence[Dataset] = ()
-            with agreement.together():
-                self._job: Job
-                if isinstance(source, SchedulerClient):
-                    self._job = source.open_job(spec, member)
-                    resources.callback(self._job.close)
-                    if read_row is None:
-                        datasets = [
-                            reopen_dataset(ref, path_map=path_map, cache_dir=cache_dir)
-                            for ref in self._job.info.datasets
-                        ]
-                else:
-                    datasets = [open_dataset(each, cache_dir=cache_dir) for each in source]
-                    self._job = LocalJob(Schedule(datasets, spec, cache_dir=cache_dir), rank)
-                self._reader = RowReader(datasets, vocab_size, read_row)
-            self.info = info = self._job.info
-            self._adoption = None
-            if calibrate:
-                in_process = isinstance(self._job, LocalJob)
-                self._adoption = Adoption(self._job, spec, member, in_process=in_process)
-            agreement.require_same(
-                {
-                    "planner version": info.planner_version,
-                    "group sizes": info.cp_sizes,
-                    "data fingerprints": [ref.fingerprint for ref in info.datasets],
-                },
-                fix="use one version of dyncp, on the same data, on every replica and rank",
             )
+            self.info = self._job.info
             self._owns_groups = groups is None
-            self.groups = groups or CpGroups(info.cp_sizes, self.device)
+            self.groups = groups or CpGroups(self.info.cp_sizes, self.device)
             self._resources: ExitStack | None = resources.pop_all()
-        ends = [end for end in (train_iters, info.iterations) if end is not None]
+        self._adoption = Adoption(self._job, spec, member) if calibrate else None
+        ends = [end for end in (train_iters, self.info.iterations) if end is not None]
         self.iterations: int | None = min(ends, default=None)
 
     @classmethod
@@ -235,6 +220,7 @@ class Loader:
                 step = prefetcher.get()
                 step.start(time.perf_counter() - asked)
                 self.iteration = step.iteration + 1
+                self._last_batch_full = step.summary.samples == self.spec.batch.global_batch_size
                 yield step
                 step.finish()
                 self._unreported.append(step)
@@ -244,12 +230,23 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The cursor, as JSON. Take it after the optimizer's step; any rank's will do."""
-        return save_cursor(self.iteration, self.spec, self.info, self._revisions)
+        return save_cursor(
+            self.iteration,
+            self.spec,
+            self.info,
+            self._revisions,
+            last_batch_full=self._last_batch_full,
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Carry on from a `state_dict`, on any number of ranks. Call it before iterating."""
-        self.iteration, revisions = load_cursor(state, self.spec, self.info)
-        self._revisions = revisions or self._revisions
+        iteration, revisions = load_cursor(state, self.spec, self.info)
+        if self.iterations is not None and iteration > self.iterations:
+            raise InputError(
+                f"the saved job has trained {iteration} iterations, and this one ends at "
+                f"{self.iterations}; --train-iters and --epochs are totals, so raise them"
+            )
+        self.iteration, self._revisions = iteration, revisions or self._revisions
 
     @property
     def revision(self) -> Revision:

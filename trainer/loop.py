@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 import logging
+from typing import Any
 
 import torch
 
 from scheduler_service.costs import save_cost_file
-from scheduler_service.errors import ServiceError
+from scheduler_service.errors import InputError, ServiceError
 from trainer.assembly import Run, assemble
 from trainer.metrics import step_record
 from trainer.performance import garbage_collection
@@ -21,17 +22,20 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     with assemble(args, device) as run, garbage_collection(args.performance_mode) as collect:
         if args.calibrate:
             _profile(args, run)
-        saved_at = run.loader.iteration
+        unsaved = False
         try:
             for step in run.loader:
-                _train_step(args, run, step)
+                unsaved = False  # half-way through a step, there is no state to keep
+                record = _train_step(run, step)
+                unsaved = True
+                _validate_and_log(args, run, step, record)
                 if args.save and _is_due(step, args.save_interval, run):
+                    unsaved = False
                     run.checkpointer.save(args.save)
-                    saved_at = run.loader.iteration
                 collect(step.iteration)
-        except ServiceError:
-            # All ranks get this between the same two steps, so the work so far can be kept.
-            if args.save and run.loader.iteration > saved_at:
+        except (InputError, ServiceError):
+            # A loader raises these on all ranks between the same two steps, so the work is kept.
+            if args.save and unsaved:
                 run.checkpointer.save(args.save)
             raise
         _save_cost(args, run)
@@ -39,10 +43,15 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
             run.engine.model.export(args.export)
 
 
-def _train_step(args: argparse.Namespace, run: Run, step: Step) -> None:
+def _train_step(run: Run, step: Step) -> dict[str, Any]:
     losses = run.engine.forward_backward(step)
     update = run.optimizer.step(step.iteration)
-    record = step_record(step, step.finish(), losses | update)
+    return step_record(step, step.finish(), losses | update)
+
+
+def _validate_and_log(
+    args: argparse.Namespace, run: Run, step: Step, record: dict[str, Any]
+) -> None:
     try:
         if run.validation is not None and _is_due(step, args.eval_interval, run):
             run.validation.iteration = 0

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import astuple
-from statistics import median
+from statistics import median, median_low
 
 import numpy as np
 
@@ -27,18 +27,23 @@ class Stragglers:
         """Compare the ranks of one iteration, each by its own compute over the predicted."""
         if self._topology.sync == "lockstep":  # there, every rank's time holds the slowest's
             return
-        constants, paces = np.array(astuple(cost)), {}
-        for report in reports:
+        constants = np.array(astuple(cost))
+        # A place's n-th process is compared with the other places' n-th, since stages differ.
+        copies: Counter[int] = Counter()
+        alike: dict[int, dict[int, float]] = defaultdict(dict)
+        for report in sorted(reports, key=lambda report: report.world_rank):
+            copies[report.rank] += 1
             # A ring that reports no wait at all has not measured it, and its time includes it.
             clean = [t for t in report.timings if t.cp_size == 1 or t.wait_seconds > 0]
             predicted = sum(ways_of(timing, self._topology)[0] @ constants for timing in clean)
             if predicted > 0:
-                paces[report.world_rank] = sum(timing.seconds for timing in clean) / predicted
-        # The lower median, so that of two ranks the faster sets the standard.
-        typical = sorted(paces.values())[(len(paces) - 1) // 2] if len(paces) > 1 else 0
-        if typical > 0:
-            for rank, pace in paces.items():
-                self._paces.setdefault(rank, deque(maxlen=_WINDOW)).append(pace / typical)
+                pace = sum(timing.seconds for timing in clean) / predicted
+                alike[copies[report.rank]][report.world_rank] = pace
+        for paces in alike.values():
+            typical = median_low(paces.values())  # of two ranks, the faster sets the standard
+            if len(paces) > 1 and typical > 0:
+                for rank, pace in paces.items():
+                    self._paces.setdefault(rank, deque(maxlen=_WINDOW)).append(pace / typical)
 
     def named(self) -> dict[int, float]:
         """By world rank, how many times a typical rank's time it takes for the same work."""

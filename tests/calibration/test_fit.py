@@ -119,6 +119,16 @@ def test_only_a_persistently_slow_rank_is_named():
     assert follow(slowdown).slow_ranks == {5: pytest.approx(1.3, rel=0.05)}
 
 
+def test_a_heavier_stage_is_not_a_slow_rank():
+    calibrator = Calibrator(Topology(2, sync="pipeline", pipeline_stages=2), TRUTH, 4)
+    for iteration in range(24):
+        for world_rank, seconds in enumerate([1.0, 1.0, 1.5, 2.0]):
+            progress = Progress(iteration, 1, 0, (timing(world_rank % 2, 1, seconds),))
+            if reports := calibrator.collect(world_rank, world_rank % 2, progress):
+                calibrator.learn(reports)
+    assert list(calibrator.slow_ranks) == [3]
+
+
 def test_a_silent_rank_holds_back_only_a_few_iterations():
     calibrator = Calibrator(Topology(2), TRUTH, 2)
     released = [calibrator.collect(0, 0, Progress(iteration, 1, 0)) for iteration in range(100)]

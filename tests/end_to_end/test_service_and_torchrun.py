@@ -50,10 +50,10 @@ def train_at_the_pace_of(gate, argv):
     """Each iteration waits until the test has allowed it, so that kills land all over the run."""
     step = loop._train_step
 
-    def paced(args, run, current):
+    def paced(run, current):
         while current.iteration >= gate.stat().st_size:
             time.sleep(0.01)
-        step(args, run, current)
+        return step(run, current)
 
     with mock.patch.object(loop, "_train_step", paced):
         return run_training(argv)

@@ -127,6 +127,10 @@ def run_training(argv):
     return None
 
 
+def run_with_own_flags(argv):
+    return run_training(argv[torch.distributed.get_rank()])
+
+
 def read_metrics(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 

@@ -11,7 +11,9 @@ from tests.training.harness import (
     make_documents,
     read_metrics,
     run_training,
+    run_with_own_flags,
     words,
+    write_dataset,
 )
 
 DOCUMENTS = make_documents([90, 3, 17, 40, 9, 31, 1, 22, 14, 5, 28, 55, 47])
@@ -78,6 +80,29 @@ def test_finetune_takes_the_weights_alone(run, tmp_path):
     flags = ["--finetune --seed 5 --lr 0.1 --load", tmp_path / "saved" / "iter_0000002"]
     (record,) = run(3, whole, 1, flags, metrics="new.jsonl")
     assert (record["iteration"], record["loss"]) == (0, pytest.approx(unbroken[2]["loss"], 1e-9))
+    flags += ["--save", tmp_path / "tuned"]
+    run(2, whole, 2, flags, metrics="new.jsonl")
+    restarted = run(2, whole, 3, flags, metrics="restarted.jsonl")
+    assert [record["iteration"] for record in restarted] == [2]
+
+
+def test_a_bad_validation_row_loses_no_training(run, tmp_path):
+    bad = write_dataset(tmp_path / "bad.arrow", [([1, 300], [True, True])])
+    fault = run(2, "--train-iters 3 --valid-data-path", bad, "--save", tmp_path / "saved")
+    assert "token id 300" in fault
+    assert [path.name for path in (tmp_path / "saved").iterdir()] == ["iter_0000003"]
+
+
+def test_a_second_epoch_can_follow_a_full_last_batch(run, tmp_path):
+    saved = ["--global-batch-size 13 --save", tmp_path / "saved", "--load", tmp_path / "saved"]
+    run(2, saved, "--epochs 1")
+    assert [record["samples"] for record in run(2, saved, "--epochs 2")] == [13, 13]
+
+
+def test_a_folder_that_ranks_do_not_share_is_refused_before_training(ranks, tmp_path):
+    job = words(job_flags(tmp_path, DOCUMENTS, cap=48), "--save")
+    argv = [[*job, str(tmp_path / node)] for node in ("one", "other")]
+    assert all("which all must share" in fault for fault in ranks.run(2, run_with_own_flags, argv))
 
 
 def test_refusals_name_their_cause(run, tmp_path):
@@ -88,6 +113,7 @@ def test_refusals_name_their_cause(run, tmp_path):
     assert "--lr 0.003, and this run has 0.1" in run(2, "--lr 0.1 --load", saved)
     overridden = run(2, "--lr 0.1 --override-opt-param-scheduler --train-iters 3 --load", saved)
     assert overridden[2]["lr"] == 0.1
+    assert "has trained 2 iterations" in run(2, "--train-iters 1 --load", saved)
     assert "iter_0000002 is ahead of this run" in run(2, "--save", saved)
     assert "cannot write checkpoints in" in run(2, "--save", tmp_path / "data.arrow")
 

@@ -14,6 +14,11 @@ def test_hybrid_is_an_alias_that_warns(caplog):
     assert "use --dynamic-context-parallel" in caplog.text
 
 
+def test_a_flag_with_no_effect_warns(caplog):
+    parse_args(["--min-lr=1e-5", "--num-experts=4", "--moe-z-loss-coeff=0.1"])
+    assert caplog.messages == ["--min-lr has no effect without --lr-decay-style"]
+
+
 def test_dp_balanced_holds_the_planner_to_one_size():
     args = parse_args(["--sequence-packing-scheduler=dp_balanced", "--context-parallel-size=3"])
     assert job_spec(args, ranks=12).topology.cp_sizes == (3,)
@@ -38,6 +43,8 @@ def test_batches_do_not_depend_on_the_hardware():
         ("--export out", "for Hugging Face models"),
         ("--save-interval 5", "needs --save"),
         ("--eval-interval 5", "validation needs"),
+        ("--adam-eps 0", "above 0"),
+        ("--finetune --load a --save b/../a", "a folder other than"),
         ("--lr 0.1 --min-lr 0.2", "above --lr"),
     ],
 )

@@ -14,6 +14,7 @@ from tests.training.harness import (
     read_metrics,
     run_first_step,
     run_training,
+    run_with_own_flags,
     words,
     write_dataset,
 )
@@ -81,10 +82,6 @@ def test_a_metrics_file_never_overwrites_something_else(ranks, tmp_path):
     argv = words(job_flags(tmp_path, DOCUMENTS, cap=24), "--metrics-file", notes)
     assert all("other than metrics" in fault for fault in ranks.run(2, run_training, argv))
     assert notes.read_text() == "precious\n"
-
-
-def run_with_own_flags(argv):
-    return run_training(argv[torch.distributed.get_rank()])
 
 
 def test_a_rank_with_other_trainer_flags_is_named(ranks, tmp_path):

@@ -9,6 +9,7 @@ from typing import Any
 
 from scheduler_service.calibration import Calibrator
 from scheduler_service.job import Job, JobSpec, Member, MicrobatchTiming, Progress
+from scheduler_service.local import LocalJob
 from scheduler_service.planning import CostModel
 
 
@@ -18,8 +19,9 @@ class Adoption:
     With no service, ranks pool their timings at these meetings, and rank 0 does the fitting.
     """
 
-    def __init__(self, job: Job, spec: JobSpec, member: Member, *, in_process: bool) -> None:
-        self._job, self._member, self._in_process = job, member, in_process
+    def __init__(self, job: Job, spec: JobSpec, member: Member) -> None:
+        self._job, self._member = job, member
+        self._in_process = isinstance(job, LocalJob)
         self._unshared: deque[Progress] = deque()
         self._topology = spec.topology
         self._calibrator: Calibrator | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -11,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 from trainer.config import ParallelConfig
-from trainer.groups import CpGroup, warm
+from trainer.groups import COLLECTIVE_TIMEOUT, CpGroup, warm
 
 
 class Mesh:
@@ -21,7 +22,9 @@ class Mesh:
     neighbours that hold different experts (`expert`) and copies of them (`expert_copies`).
     """
 
-    def __init__(self, config: ParallelConfig, device: torch.device) -> None:
+    def __init__(
+        self, config: ParallelConfig, device: torch.device, timeout: timedelta = COLLECTIVE_TIMEOUT
+    ) -> None:
         """Collective over the world."""
         self.config, self.device = config, device
         places = config.domain_size(dist.get_world_size())
@@ -43,8 +46,11 @@ class Mesh:
             self.expert, self.expert_copies = cut["expert"], cut["expert_copies"]
         for axis in (self.pipeline, self.domain, self.tensor, self.expert, self.expert_copies):
             if axis is not None and axis.size() > 1:
-                ranks = tuple(axis.mesh.tolist())
-                warm(CpGroup(ranks, axis.get_local_rank(), axis.get_group()), device)
+                axis.get_group().set_timeout(timeout)  # a mesh's groups start with torch's default
+                group = CpGroup(tuple(axis.mesh.tolist()), axis.get_local_rank(), axis.get_group())
+                # Stages send both ways, and experts to all of their peers.
+                hops = range(1, group.size) if axis is self.expert else (1, -1)
+                warm(group, device, hops if axis is self.expert or axis is self.pipeline else ())
 
     @property
     def stage(self) -> int:
