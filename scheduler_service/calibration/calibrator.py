@@ -13,10 +13,10 @@ from scheduler_service.planning import CostModel, Topology
 
 _WARM_UP = 2  # iterations, which also pay for allocation and kernel tuning
 _WINDOW = 64  # iterations
-_KEPT_PER_ITERATION = 128  # observations
+_KEPT_PER_ITERATION = 128  # observations of rings, and as many others
 _LEAST_OBSERVATIONS = 12
 _MOST_PENDING = 16  # iterations that some rank has yet to report
-_WORTH_ADOPTING = 0.03  # a revision discards the plans made ahead, so small changes wait
+_WORTH_ADOPTING = 0.02  # a revision discards the plans made ahead, so small changes wait
 _LONGEST_GAP = 32  # iterations between fits
 
 
@@ -54,7 +54,10 @@ class Calibrator:
         if self._iterations <= _WARM_UP:
             return
         observations = observe(reports, self._topology)
-        self._recent.append(observations[:: len(observations) // _KEPT_PER_ITERATION + 1])
+        # Rings are thinned apart from the rest, since they are few and tell the most.
+        rings = [each for each in observations if len(each.ways) > 1]
+        others = [each for each in observations if len(each.ways) == 1]
+        self._recent.append(_thinned(rings) + _thinned(others))
         if self._iterations >= self._next_fit:
             self._refit()
         if self.fit is not None:
@@ -65,10 +68,13 @@ class Calibrator:
         observations = [each for iteration in self._recent for each in iteration]
         if len(observations) < _LEAST_OBSERVATIONS:
             return
-        self._next_fit = self._iterations + min(1 + self._iterations // 8, _LONGEST_GAP)
+        self._next_fit = self._iterations + min(1 + self._iterations // 16, _LONGEST_GAP)
         current = self.proposal or self._prior
         self.fit = fit_cost(observations, current)
-        # About twice the standard error of a fit of six constants to such noisy times.
-        chance = 7 * self.fit.error / len(observations) ** 0.5
-        if disagreement(observations, self.fit.cost, current) > max(_WORTH_ADOPTING, chance):
+        if disagreement(observations, self.fit.cost, current) > _WORTH_ADOPTING:
             self.proposal = self.fit.cost
+
+
+def _thinned(observations: list[Observation]) -> list[Observation]:
+    kept = min(len(observations), _KEPT_PER_ITERATION)
+    return [observations[index * len(observations) // kept] for index in range(kept)]

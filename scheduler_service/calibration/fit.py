@@ -21,7 +21,7 @@ from scheduler_service.planning import CostModel
 Floats = NDArray[np.float64]
 
 _PASSES = 10
-_PULL = 0.02  # the prior's weight, in observations
+_PULL = 0.001  # the prior's weight, in observations: too little to outvote even a doubted one
 _OUTLIER_WIDTHS = 4.685  # Tukey's: a residual of this many deviations has no weight left
 _LEAST_DEVIATION = 0.02
 _WIRES = slice(4, 6)
@@ -89,7 +89,6 @@ def fit_cost(observations: Sequence[Observation], prior: CostModel) -> CostFit:
     starts[1][_WIRES] = 0
     starts[2][_WIRES] = 0.5 * problem.units[_WIRES]
     answers = [problem.descend(start, believed) for start in starts]
-    answers.append(problem.descend(answers[1], np.where(np.arange(6) < 4, believed, 0)))
     errors = [problem.log_errors(answer) for answer in answers]
     cap = _OUTLIER_WIDTHS * min(map(_deviation, errors))
     losses = [np.minimum(np.abs(each), cap).sum() for each in errors]
@@ -101,10 +100,13 @@ def fit_cost(observations: Sequence[Observation], prior: CostModel) -> CostFit:
 
 
 def disagreement(observations: Sequence[Observation], one: CostModel, other: CostModel) -> float:
-    """The relative gap between two models' predictions: its root mean square, over time spent."""
+    """The largest gap between two models' predictions, as a share of the longest duration.
+
+    The largest, because a step lasts as long as its most underrated microbatch makes it.
+    """
     problem = _Problem(observations)
     ours, theirs = (problem.predict(np.array(astuple(cost))) for cost in (one, other))
-    return float(np.sqrt(np.average(np.log(ours / theirs) ** 2, weights=problem.seconds)))
+    return float(np.abs(ours - theirs).max() / ours.max())
 
 
 def _deviation(errors: Floats) -> float:

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from scheduler_service.job import MicrobatchTiming
 from scheduler_service.planning import Topology
 
+_TELLING_WAIT = 0.02
+
 
 class Report(NamedTuple):
     world_rank: int
@@ -46,7 +48,8 @@ def observe(reports: Iterable[Report], topology: Topology) -> list[Observation]:
     """One for each microbatch that all of its group has reported; under lockstep, each round.
 
     The member that waited least kept the others waiting. What it still spent blocked was a
-    transfer that attention did not hide, so its whole time is the microbatch's.
+    transfer that attention did not hide, so its whole time is the microbatch's. As that time then
+    says little about attention, its work alone is observed too.
     """
     places: dict[tuple[int, int], dict[int, list[MicrobatchTiming]]] = defaultdict(dict)
     for report in reports:
@@ -64,8 +67,10 @@ def observe(reports: Iterable[Report], topology: Topology) -> list[Observation]:
                 (fmean(t.wait_seconds for t in copies), fmean(t.seconds for t in copies))
                 for copies in members.values()
             )
-            seconds = (waited + worked) * topology.pipeline_stages
-            rounds[number].append(Observation(ways_of(timing, topology), seconds))
+            ways, stages = ways_of(timing, topology), topology.pipeline_stages
+            rounds[number].append(Observation(ways, (waited + worked) * stages))
+            if waited > _TELLING_WAIT * worked and topology.sync != "lockstep":
+                rounds[number].append(Observation(ways[[0, 0]], worked * stages))
 
     if topology.sync != "lockstep":
         return [observation for together in rounds.values() for observation in together]

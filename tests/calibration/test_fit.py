@@ -68,7 +68,7 @@ def timing(first_rank, cp_size, seconds, wait_seconds=0.0):
 
 def test_waiting_for_a_late_peer_is_left_out_but_an_exposed_transfer_is_not():
     reports = [Report(0, 0, [timing(0, 2, 1.0, 5.25)]), Report(1, 1, [timing(0, 2, 1.0, 0.25)])]
-    assert [each.seconds for each in observe(reports, Topology(2))] == [1.25]
+    assert [each.seconds for each in observe(reports, Topology(2))] == [1.25, 1.0]
 
 
 def test_stages_add_up_and_a_lockstep_round_counts_once():
