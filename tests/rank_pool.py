@@ -10,6 +10,9 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 
 import cloudpickle
+import psutil
+
+_MOST_THREADS = 100
 
 
 class RankFailure(AssertionError):
@@ -58,7 +61,7 @@ class RankPool:
     def __init__(self, folder):
         self._folder = folder
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["torch", "torch.distributed", "torch._dynamo"])
+        self._context.set_forkserver_preload(["torch._dynamo", "trainer.loop", "numba", "pytest"])
         self._worlds = {}
         self._started = 0
 
@@ -92,6 +95,11 @@ class RankPool:
         return [results[rank] for rank in range(len(connections))]
 
     def _world(self, size):
+        # A device mesh's groups last as long as the process, and each polls in a thread of its
+        # own. Hundreds of those would starve the tests.
+        for each, members in list(self._worlds.items()):
+            if psutil.Process(members[0][0].pid).num_threads() > _MOST_THREADS:
+                self._stop(each)
         if size not in self._worlds:
             self._started += 1
             store = self._folder / f"store-{self._started}"
