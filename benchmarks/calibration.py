@@ -79,6 +79,7 @@ def main() -> None:
         print(
             f"{name:18} median error {median(errors):.1%}, "
             f"90th percentile {errors[len(errors) * 9 // 10]:.1%}, "
+            f"median bias {median(p / m - 1 for m, p in pairs):+.1%}, "
             f"mean step {sum(measured for measured, _ in pairs) / len(pairs):.3f} s"
         )
     if options.plot:
