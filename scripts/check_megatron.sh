@@ -24,7 +24,7 @@ fi
 if [[ ! -f $stamp ]]; then
     # Megatron imports triton and yaml without declaring them.
     "$environment/bin/pip" install --quiet --editable . "torch==$torch" \
-        "megatron-core==$version" triton pyyaml cloudpickle pytest pytest-timeout
+        "megatron-core==$version" triton pyyaml cloudpickle psutil pytest pytest-timeout
     touch "$stamp"
 fi
 

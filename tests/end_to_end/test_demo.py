@@ -82,5 +82,6 @@ def test_a_wheel_serves_without_torch_and_runs_the_demo_with_it(install):
 @pytest.mark.timeout(1500)
 @pytest.mark.skipif(not (shutil.which("git") and (ROOT / ".git").exists()), reason="needs git")
 def test_a_git_url_runs_the_demo(install):
-    install.pip(f"dyncp[trainer] @ git+{ROOT.as_uri()}")
+    url = ROOT.as_uri().replace("file://", "file://localhost", 1)  # older pips insist on a host
+    install.pip(f"dyncp[trainer] @ git+{url}")
     assert_demo_output(install("python", "-m", "trainer.demo", "--train-iters", 10))

@@ -16,6 +16,7 @@ from tests.training.harness import (
     run_training,
     torchrun,
     words,
+    write_dataset,
 )
 from trainer import loop
 
@@ -44,6 +45,23 @@ def test_torchrun_with_the_service_equals_planning_in_process(ranks, tmp_path):
     assert all(record["grad_norm"] > 0 and record["step_seconds"] > 0 for record in records)
     assert "attention backend: torch" in output
     assert job["completed_iterations"] == 6
+
+
+def test_a_validation_stream_from_the_service_leaves_training_alone(ranks, tmp_path):
+    assert ranks.run(4, run_training, flags(tmp_path, "plain", 4)) == [None] * 4
+    held_out = write_dataset(tmp_path / "held.arrow", make_documents([30, 7, 12] * 4, seed=1))
+    local = words(flags(tmp_path, "local", 4), "--eval-interval 2 --valid-data-path", held_out)
+    assert ranks.run(4, run_training, local) == [None] * 4
+    with ServiceProcess(tmp_path / "data.arrow", held_out) as service:
+        served = flags(tmp_path, "served", 4, service.address)
+        served += words("--dataset data --eval-interval 2 --valid-dataset held")
+        assert ranks.run(4, run_training, served) == [None] * 4
+    assert losses(tmp_path / "served") == losses(tmp_path / "plain")
+    ours, expected = (
+        [record["valid_loss"] for record in read_metrics(tmp_path / name)[1::2]]
+        for name in ("served", "local")
+    )
+    assert ours == expected
 
 
 def train_at_the_pace_of(gate, argv):

@@ -113,7 +113,7 @@ def _interrupt(number: int, frame: object) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m trainer.demo", description=__doc__)
-    parser.add_argument("--train-iters", type=positive_int, default=40, metavar="N")
+    parser.add_argument("--train-iters", type=positive_int, default=20, metavar="N")
     args = parser.parse_args()
     if importlib.util.find_spec("torch") is None:
         sys.exit("the demo needs torch; install dyncp with its `trainer` extra")
