@@ -14,6 +14,7 @@ from scheduler_service.data import Row, Samples
 from scheduler_service.planning import Topology
 from trainer.attention import Backend, PackLayout, shard_indices
 from trainer.groups import CpGroup
+from trainer.upload import upload
 
 IGNORED = -100  # the label that cross_entropy skips
 
@@ -125,14 +126,6 @@ def locate_shard(
     held = shard_indices(padded_lengths, cp_size, cp_rank)
     documents = np.searchsorted(ends, held, side="right")
     return documents, held - (ends - padded_lengths)[documents]
-
-
-def upload(values: NDArray[np.generic] | Tensor, device: torch.device) -> Tensor:
-    """Host values on `device`, without waiting for it."""
-    tensor = torch.as_tensor(values, device="cpu")
-    if device.type == "cpu":
-        return tensor
-    return tensor.pin_memory().to(device, non_blocking=True)
 
 
 def _concatenate(rows: Sequence[Row]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

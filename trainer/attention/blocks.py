@@ -18,13 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-
-def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
-    """Copy to the device without making the host wait for the work queued there."""
-    tensor = torch.from_numpy(array)
-    if device.type == "cuda":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
+from trainer.upload import upload
 
 
 def running_sum(lengths: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from scheduler_service.errors import InputError
 from trainer.attention.backend import Backend
-from trainer.attention.blocks import concatenated_ranges, ring_blocks, running_sum, upload
+from trainer.attention.blocks import concatenated_ranges, ring_blocks, running_sum
 from trainer.groups import CpGroup
 from trainer.timing import Stopwatch
+from trainer.upload import upload
 
 Lengths = Sequence[int] | NDArray[np.integer]
 

@@ -15,7 +15,8 @@ from torch import Tensor
 from scheduler_service.data import Row
 from scheduler_service.errors import InputError
 from trainer.groups import CpGroup
-from trainer.packing import IGNORED, PackedMicrobatch, Packer, upload
+from trainer.packing import IGNORED, PackedMicrobatch, Packer
+from trainer.upload import upload
 
 Batch = dict[str, Any]
 

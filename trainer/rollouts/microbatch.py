@@ -13,8 +13,9 @@ from torch import Tensor
 
 from scheduler_service.errors import InputError
 from trainer.groups import CpGroup
-from trainer.packing import IGNORED, PackedMicrobatch, locate_shard, upload
+from trainer.packing import IGNORED, PackedMicrobatch, locate_shard
 from trainer.rollouts.batch import FlatBatch
+from trainer.upload import upload
 
 NOWHERE = -1
 
