@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint c
 .PHONY: demo test test-slow lint stubs
 
 demo: $(VENV)/.trainer
-	@exec $(BIN)/python -m trainer.demo
+	@exec $(BIN)/python -m dyncp.demo
 
 # The planner is compiled first, so that no test's deadline has to allow for that.
 test: $(VENV)/.dev

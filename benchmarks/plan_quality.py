@@ -14,8 +14,8 @@ from statistics import geometric_mean, mean
 import numpy as np
 from plan_inputs import HAS_MEGATRON, as_plan, draw_batches, megatron_scheduler, topology_for
 
+from scheduler_service.cli.dry_run.comparison import compare
 from scheduler_service.costs import DEFAULT_COST
-from scheduler_service.dry_run.comparison import compare
 from scheduler_service.planning import Topology, step_seconds
 from scheduler_service.planning.bound import lower_bound_seconds
 

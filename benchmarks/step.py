@@ -30,21 +30,24 @@ import torch
 import torch.distributed as dist
 
 from scheduler_service.data import DataSource, open_dataset
-from scheduler_service.flags import job_spec
 from scheduler_service.schedule import Schedule
-from trainer.assembly import Run, assemble
+from trainer.app.assembly import Run, assemble
+from trainer.app.flags import parse_args
+from trainer.app.launch import join_world
 from trainer.attention.transport import Link
 from trainer.demo.corpus import write_corpus
-from trainer.flags import parse_args
 from trainer.groups import CpGroup
-from trainer.launch import join_world
-from trainer.packing import Packer
-from trainer.rows import RowReader
+from trainer.loader.packing import Packer
+from trainer.loader.rows import RowReader
 
 DEFAULTS = (
     "--hidden-size 128 --global-batch-size 16 --seq-length 8192 --overlong truncate "
     "--max-seqlen-per-dp-cp-rank 8192"
 )
+
+
+def config_of(flags: list[str]):
+    return parse_args([*flags, "--data-path", "unread"])
 
 
 def fixed(size: int) -> list[str]:
@@ -53,7 +56,9 @@ def fixed(size: int) -> list[str]:
 
 def fitting_sizes(args: argparse.Namespace, ranks: int) -> list[int]:
     sizes = (size for size in range(1, ranks + 1) if ranks % size == 0)
-    return [size for size in sizes if size * args.max_seqlen_per_dp_cp_rank >= args.seq_length]
+    return [
+        size for size in sizes if size * args.job.max_tokens_per_rank >= args.job.batch.seq_length
+    ]
 
 
 def synchronize(device: torch.device) -> float:
@@ -80,7 +85,7 @@ def service(data: Path) -> Iterator[str]:
 
 def wall(data: Path, flags: list[str], device: torch.device) -> None:
     """All settings train on the same batches, and take turns at every iteration."""
-    args = parse_args(flags)
+    args = config_of(flags)
     settings = {"dynamic": [], "dynamic, --performance-mode": ["--performance-mode"]}
     settings |= {
         f"fixed {size}": fixed(size) for size in fitting_sizes(args, dist.get_world_size())
@@ -95,7 +100,7 @@ def wall(data: Path, flags: list[str], device: torch.device) -> None:
             for name, own in settings.items()
         }
         steps = {name: iter(run.loader) for name, run in runs.items()}
-        for _ in range(args.train_iters):
+        for _ in range(args.loader.train_iters):
             for name, run in runs.items():
                 dist.barrier()
                 start = synchronize(device)
@@ -118,10 +123,16 @@ def wall(data: Path, flags: list[str], device: torch.device) -> None:
 
 def replay(data: Path, flags: list[str], device: torch.device, ranks: int) -> None:
     dataset = open_dataset(DataSource(str(data)))
-    args = parse_args(flags)
+    args = config_of(flags)
     settings = {"dynamic": []} | {f"fixed {n}": fixed(n) for n in fitting_sizes(args, ranks)}
     seconds = {name: [] for name in settings}
-    alone = [*flags, "--data-path", str(data), "--max-seqlen-per-dp-cp-rank", str(args.seq_length)]
+    alone = [
+        *flags,
+        "--data-path",
+        str(data),
+        "--max-seqlen-per-dp-cp-rank",
+        str(args.job.batch.seq_length),
+    ]
     with (
         assemble(parse_args(alone), device) as run,
         mock.patch.object(Link, "pass_on", lambda _, *pair: pair),
@@ -130,11 +141,11 @@ def replay(data: Path, flags: list[str], device: torch.device, ranks: int) -> No
         # A cost model with free transfers, since the replay has none.
         cost = replace(run.loader.spec.cost, hop_per_token_in_node=0, hop_per_token_across_nodes=0)
         schedules = {
-            name: Schedule([dataset], job_spec(parse_args(flags + own), ranks=ranks, cost=cost))
+            name: Schedule([dataset], config_of(flags + own).job.spec(ranks=ranks, cost=cost))
             for name, own in settings.items()
         }
         reader = RowReader([dataset], None)
-        for iteration in range(args.train_iters):
+        for iteration in range(args.loader.train_iters):
             for name, schedule in schedules.items():
                 seconds[name].append(replay_iteration(run, schedule, reader, iteration))
     print(f"replay of {ranks} ranks on one {device.type}: compute alone, without the first step")
@@ -181,7 +192,7 @@ def main() -> None:
     options, rest = parser.parse_known_args()
     flags = [*DEFAULTS.split(), "--train-iters", str(options.steps + 1), *rest]
     torch.set_num_threads(1)
-    device = join_world(parse_args(flags).device, timedelta(minutes=10))
+    device = join_world(config_of(flags).device, timedelta(minutes=10))
     with tempfile.TemporaryDirectory() as folder:
         data = options.data or Path(folder) / "stdlib.arrow"
         if options.data is None and dist.get_rank() == 0:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import logging
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 from scheduler_service.costs import DEFAULT_COST
 from scheduler_service.data import BatchSpec
@@ -17,6 +18,10 @@ __all__ = ["add_job_arguments", "job_spec"]
 
 _log = logging.getLogger(__name__)
 _DEFAULT_BATCH_SIZE = 64
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def positive_int(text: str) -> int:
@@ -117,6 +122,44 @@ def _add_packing_arguments(group: argparse._ArgumentGroup) -> None:
     group.add_argument("--max-dynamic-context-parallel-size", type=positive_int, metavar="N")
 
 
+@dataclass(frozen=True)
+class JobConfig:
+    """What the job flags say: a spec, less what only the cluster and the model can tell."""
+
+    batch: BatchSpec
+    max_tokens_per_rank: int
+    min_cp_size: int = 1
+    max_cp_size: int | None = None
+    fixed_cp: bool = False
+
+    @classmethod
+    def from_args(cls, args: argparse.Namespace) -> Self:
+        size = args.global_batch_size
+        batch = BatchSpec(
+            global_batch_size=size or (None if args.global_batch_tokens else _DEFAULT_BATCH_SIZE),
+            global_batch_tokens=args.global_batch_tokens,
+            seed=args.seed,
+            seq_length=args.seq_length,
+            overlong=args.overlong,
+            shuffle=not args.no_shuffle,
+            epochs=args.epochs,
+        )
+        fixed = args.sequence_packing_scheduler == "dp_balanced"
+        return cls(batch, args.max_seqlen_per_dp_cp_rank, *_cp_range(args), fixed)
+
+    def spec(self, *, ranks: int, cost: CostModel = DEFAULT_COST, **topology: Any) -> JobSpec:
+        if self.fixed_cp and ranks % self.min_cp_size:
+            raise InputError(
+                f"--context-parallel-size {self.min_cp_size} does not divide the {ranks} ranks"
+            )
+        fields = {
+            "max_tokens_per_rank": self.max_tokens_per_rank,
+            "min_cp_size": self.min_cp_size,
+            "max_cp_size": self.max_cp_size,
+        }
+        return JobSpec(self.batch, Topology(ranks=ranks, **(fields | topology)), cost)
+
+
 def job_spec(
     args: argparse.Namespace, *, ranks: int, cost: CostModel = DEFAULT_COST, **topology: Any
 ) -> JobSpec:
@@ -124,26 +167,10 @@ def job_spec(
 
     Further keywords are fields of `Topology`, such as `ranks_per_node` and `sync`.
     """
-    size = args.global_batch_size
-    batch = BatchSpec(
-        global_batch_size=size or (None if args.global_batch_tokens else _DEFAULT_BATCH_SIZE),
-        global_batch_tokens=args.global_batch_tokens,
-        seed=args.seed,
-        seq_length=args.seq_length,
-        overlong=args.overlong,
-        shuffle=not args.no_shuffle,
-        epochs=args.epochs,
-    )
-    smallest, largest = _cp_range(args, ranks)
-    fields = {
-        "max_tokens_per_rank": args.max_seqlen_per_dp_cp_rank,
-        "min_cp_size": smallest,
-        "max_cp_size": largest,
-    }
-    return JobSpec(batch, Topology(ranks=ranks, **(fields | topology)), cost)
+    return JobConfig.from_args(args).spec(ranks=ranks, cost=cost, **topology)
 
 
-def _cp_range(args: argparse.Namespace, ranks: int) -> tuple[int, int | None]:
+def _cp_range(args: argparse.Namespace) -> tuple[int, int | None]:
     smallest = args.min_dynamic_context_parallel_size
     largest = args.max_dynamic_context_parallel_size
     if args.sequence_packing_scheduler == "default_dynamic_cp":
@@ -164,8 +191,6 @@ def _cp_range(args: argparse.Namespace, ranks: int) -> tuple[int, int | None]:
                 "which fixes the CP size; drop one of them"
             )
     fixed = args.context_parallel_size or 1
-    if ranks % fixed:
-        raise InputError(f"--context-parallel-size {fixed} does not divide the {ranks} ranks")
     return fixed, fixed
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,9 +14,8 @@ import numpy as np
 
 from scheduler_service.data import Batch, Batches, Dataset
 from scheduler_service.errors import InputError
-from scheduler_service.job import JobInfo, JobSpec
+from scheduler_service.job import Assignment, JobInfo, JobSpec, PlanSlice, PlanSummary, Progress
 from scheduler_service.planning import PLANNER_VERSION, CostModel, Plan, plan_batch
-from scheduler_service.slices import Assignment, PlanSlice, PlanSummary
 
 
 class IterationPlan:
@@ -108,3 +108,33 @@ class Schedule:
         schedule = copy.copy(self)
         schedule.spec = replace(self.spec, cost=cost, revision=revision)
         return schedule
+
+
+class LocalJob:
+    """Implements `Job`."""
+
+    def __init__(self, schedule: Schedule, rank: int) -> None:
+        self._schedule = schedule
+        self._rank = rank
+
+    @property
+    def info(self) -> JobInfo:
+        return self._schedule.info
+
+    def plans(self, start: int, stop: int | None = None) -> Generator[PlanSlice, None, None]:
+        schedule = self._schedule
+        ends = [end for end in (stop, self.info.iterations) if end is not None]
+        for iteration in range(start, min(ends)) if ends else itertools.count(start):
+            yield schedule.plan(iteration).slice(self._rank)
+
+    def report(self, progress: Progress) -> None:
+        """There is nobody to tell."""
+
+    def revise(self, cost: CostModel, revision: int) -> None:
+        self._schedule = self._schedule.revised(cost, revision)
+
+    def fitted_cost(self) -> CostModel | None:
+        return None
+
+    def close(self) -> None:
+        """Nothing is held open."""

@@ -61,7 +61,9 @@ class RankPool:
     def __init__(self, folder):
         self._folder = folder
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["torch._dynamo", "trainer.loop", "numba", "pytest"])
+        self._context.set_forkserver_preload(
+            ["torch._dynamo", "trainer.app.loop", "numba", "pytest"]
+        )
         self._worlds = {}
         self._started = 0
 

@@ -1,4 +1,4 @@
-"""`torchrun --nproc-per-node N -m trainer ...`"""
+"""`torchrun --nproc-per-node N -m dyncp.train ...`"""
 
 from __future__ import annotations
 
@@ -7,30 +7,31 @@ import os
 import sys
 
 from scheduler_service.errors import DyncpError
-from trainer.allocator import compute_capability, enable_expandable_segments
-from trainer.flags import collective_timeout, parse_args
+
+from .app.allocator import compute_capability, enable_expandable_segments
+from .app.flags import parse_args
 
 
 def run(rank: int) -> None:
     logging.basicConfig(format="%(message)s")
-    for package in ("trainer", "scheduler_service"):
+    for package in (__package__, "scheduler_service"):
         logging.getLogger(package).setLevel(logging.INFO if rank == 0 else logging.ERROR)
-    args = parse_args()
-    if args.performance_mode:
+    config = parse_args()
+    if config.performance_mode:
         index = int(os.environ.get("LOCAL_RANK", 0))
-        capability = None if args.device == "cpu" else compute_capability(index)
+        capability = None if config.device == "cpu" else compute_capability(index)
         outcome = enable_expandable_segments(os.environ, capability)
-        logging.getLogger("trainer").info("performance mode: expandable segments: %s", outcome)
+        logging.getLogger(__package__).info("performance mode: expandable segments: %s", outcome)
 
     # torch reads the allocator's settings once, so it is imported only now.
     import torch.distributed as dist
 
-    from trainer.attention import prepare_environment
-    from trainer.launch import join_world
-    from trainer.loop import train
+    from .app.launch import join_world
+    from .app.loop import train
+    from .attention import prepare_environment
 
-    prepare_environment(args.attention_backend)
-    train(args, join_world(args.device, collective_timeout(args)))
+    prepare_environment(config.attention_backend)
+    train(config, join_world(config.device, config.collective_timeout))
     dist.destroy_process_group()
 
 
@@ -45,7 +46,7 @@ def main() -> None:
     except KeyboardInterrupt:
         status = 130
     except Exception:
-        logging.getLogger("trainer").exception("rank %d failed", rank)
+        logging.getLogger(__package__).exception("rank %d failed", rank)
         status = 1
     # An orderly exit would wait for collectives that the other ranks may never finish.
     sys.stdout.flush()

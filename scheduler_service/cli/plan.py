@@ -10,6 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from scheduler_service.cli.dry_run.comparison import compare
+from scheduler_service.cli.dry_run.picture import svg_picture
+from scheduler_service.cli.dry_run.report import as_text, make_report
+from scheduler_service.cli.dry_run.timeline import perfetto_trace
 from scheduler_service.costs import (
     HARDWARE,
     MODELS,
@@ -18,10 +22,6 @@ from scheduler_service.costs import (
     load_model_shape,
 )
 from scheduler_service.data import add_source_arguments, open_dataset, source_from_args
-from scheduler_service.dry_run.comparison import compare
-from scheduler_service.dry_run.picture import svg_picture
-from scheduler_service.dry_run.report import as_text, make_report
-from scheduler_service.dry_run.timeline import perfetto_trace
 from scheduler_service.errors import InputError
 from scheduler_service.flags import add_job_arguments, job_spec, positive_int, split_blend
 from scheduler_service.job import JobSpec

@@ -10,9 +10,9 @@ import time
 from rich.console import Console
 from rich.live import Live
 
+from scheduler_service.cli.stats_table import render
 from scheduler_service.client import SchedulerClient, add_client_arguments
 from scheduler_service.client.flags import seconds
-from scheduler_service.client.stats_table import render
 from scheduler_service.wire.address import DEFAULT_ADDRESS
 
 _FASTEST_REFRESH_SECONDS = 0.1

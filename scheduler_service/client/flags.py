@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import math
+from dataclasses import dataclass
+from typing import Self
 
 from scheduler_service.wire.credentials import TOKEN_VARIABLE
 
@@ -18,6 +20,33 @@ def seconds(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"expected a number of seconds, got {text!r}")
+
+
+@dataclass(frozen=True)
+class ClientConfig:
+    """What the flags below say."""
+
+    addresses: str
+    timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS
+    token_file: str | None = None
+    tls: bool = False
+    tls_ca: str | None = None
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    tls_server_name: str | None = None
+
+    @classmethod
+    def from_args(cls, args: argparse.Namespace) -> Self:
+        return cls(
+            args.scheduler_addr,
+            timeout_seconds=args.scheduler_timeout,
+            token_file=args.scheduler_token_file,
+            tls=args.scheduler_tls,
+            tls_ca=args.scheduler_tls_ca,
+            tls_cert=args.scheduler_tls_cert,
+            tls_key=args.scheduler_tls_key,
+            tls_server_name=args.scheduler_tls_server_name,
+        )
 
 
 def add_client_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,9 +15,8 @@ from scheduler_service.client.reporter import Reporter
 from scheduler_service.client.slice_stream import SliceStream
 from scheduler_service.data import check_same_data
 from scheduler_service.errors import InputError, ServiceError
-from scheduler_service.job import JobInfo, JobSpec, Member, Progress
+from scheduler_service.job import JobInfo, JobSpec, Member, PlanSlice, Progress
 from scheduler_service.planning import CostModel
-from scheduler_service.slices import PlanSlice
 from scheduler_service.wire import convert
 from scheduler_service.wire.limits import MAX_ITERATION
 from scheduler_service.wire.v1 import scheduler_pb2 as pb

@@ -6,6 +6,7 @@ import argparse
 import operator
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scheduler_service.client.connection import CallFailed, Connection, Link, Target, final_error
-from scheduler_service.client.flags import DEFAULT_TIMEOUT_SECONDS
+from scheduler_service.client.flags import DEFAULT_TIMEOUT_SECONDS, ClientConfig
 from scheduler_service.client.remote_job import RemoteJob
 from scheduler_service.errors import InputError
 from scheduler_service.job import Job, JobSpec, Member
@@ -88,16 +89,12 @@ class SchedulerClient:
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> Self:
         """From the flags of `add_client_arguments`."""
-        return cls(
-            args.scheduler_addr,
-            timeout_seconds=args.scheduler_timeout,
-            token=read_token(args.scheduler_token_file),
-            tls=args.scheduler_tls,
-            tls_ca=args.scheduler_tls_ca,
-            tls_cert=args.scheduler_tls_cert,
-            tls_key=args.scheduler_tls_key,
-            tls_server_name=args.scheduler_tls_server_name,
-        )
+        return cls.from_config(ClientConfig.from_args(args))
+
+    @classmethod
+    def from_config(cls, config: ClientConfig) -> Self:
+        options = asdict(config)
+        return cls(token=read_token(options.pop("token_file")), **options)
 
     def open_job(self, spec: JobSpec, member: Member) -> Job:
         """Joins the run `member.run_id`, waiting for the service if it has yet to start."""

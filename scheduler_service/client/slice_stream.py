@@ -9,7 +9,7 @@ import grpc
 from grpc import StatusCode
 
 from scheduler_service.client.connection import CallFailed, Link
-from scheduler_service.slices import PlanSlice
+from scheduler_service.job import PlanSlice
 from scheduler_service.wire import convert
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 

@@ -6,8 +6,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from scheduler_service.job import Member, Progress
-from scheduler_service.slices import PlanSummary
+from scheduler_service.job import Member, PlanSummary, Progress
 
 _RECENT_ITERATIONS = 128
 

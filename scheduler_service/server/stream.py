@@ -9,10 +9,9 @@ from typing import Any
 import grpc
 
 from scheduler_service.errors import InputError
-from scheduler_service.job import Member
+from scheduler_service.job import Member, PlanSummary
 from scheduler_service.schedule import Schedule
 from scheduler_service.server.jobs import ServedJob
-from scheduler_service.slices import PlanSummary
 from scheduler_service.wire.limits import MAX_ITERATION, MAX_WINDOW, check_limit
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 

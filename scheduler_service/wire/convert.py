@@ -14,9 +14,17 @@ from google.protobuf.message import Message
 
 from scheduler_service.data import BatchSpec, DatasetRef, DataSource, Samples
 from scheduler_service.errors import InputError
-from scheduler_service.job import JobInfo, JobSpec, Member, MicrobatchTiming, Progress
+from scheduler_service.job import (
+    Assignment,
+    JobInfo,
+    JobSpec,
+    Member,
+    MicrobatchTiming,
+    PlanSlice,
+    PlanSummary,
+    Progress,
+)
 from scheduler_service.planning import PLANNER_VERSION, CostModel, Microbatch, Plan, Topology
-from scheduler_service.slices import Assignment, PlanSlice, PlanSummary
 from scheduler_service.wire import limits
 from scheduler_service.wire.limits import check_limit
 from scheduler_service.wire.text import plain

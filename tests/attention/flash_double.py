@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from trainer.attention import ring
-from trainer.attention.cuda_kernel import CudaKernel
+from trainer.attention.kernels.cuda import CudaKernel
 
 
 def _documents(q, k, v, cu_q, cu_k, max_q, max_k, dropout):

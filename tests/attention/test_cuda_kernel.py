@@ -14,7 +14,9 @@ from tests.attention import signatures
 from tests.attention.flash_double import cuda_kernel_on_cpu
 from tests.attention.one_process import run_group, verify_group
 from tests.attention.reference import ALONE, Pack
-from trainer.attention import PackLayout, attention, blocks, cpu_kernel, cuda_kernel, ring
+from trainer.attention import PackLayout, attention, blocks, ring
+from trainer.attention.kernels import cpu as cpu_kernel
+from trainer.attention.kernels import cuda as cuda_kernel
 
 CP_SIZES = [1, 2, 3, 4]
 

@@ -15,7 +15,7 @@ from scheduler_service.errors import InputError
 from tests.attention.reference import ALONE, Pack
 from tests.rank_pool import shared_groups
 from trainer.attention import attention
-from trainer.attention.cpu_kernel import CpuKernel
+from trainer.attention.kernels.cpu import CpuKernel
 from trainer.attention.transport import Link
 
 MIXED = [13, 1, 6, 20]

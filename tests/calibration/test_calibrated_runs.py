@@ -8,8 +8,8 @@ import pytest
 import torch.distributed as dist
 from rich.console import Console
 
+from scheduler_service.cli.stats_table import render
 from scheduler_service.client import SchedulerClient
-from scheduler_service.client.stats_table import render
 from scheduler_service.costs import load_cost_file
 from tests.service_process import ServiceProcess
 from tests.training.harness import (
@@ -22,7 +22,7 @@ from tests.training.harness import (
     words,
 )
 from tests.training.test_loader import make_loader, own_rows
-from trainer.calibration.revisions import Revisions
+from trainer.loader.revisions import Revisions
 
 DOCUMENTS = make_documents([40, 3, 17, 40, 9, 21, 1, 22, 14, 5, 18, 45, 47, 20, 23, 19, 16])
 

@@ -18,7 +18,7 @@ from tests.training.harness import (
     words,
     write_dataset,
 )
-from trainer import loop
+from trainer.app import loop
 
 DOCUMENTS = make_documents([90, 3, 17, 40, 9, 21, 1, 22, 14, 5, 18, 45, 47, 20, 23, 19, 16])
 
@@ -156,7 +156,7 @@ def test_a_wrong_address_is_one_line_and_a_failure_on_every_rank(tmp_path):
 
 KILLED_WHILE_SAVING = """
 import os, signal
-from trainer import checkpoint
+from trainer.app import checkpoint
 from trainer.__main__ import main
 
 publish = checkpoint.Checkpointer._publish

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from scheduler_service.data import Row
 from scheduler_service.planning import Topology
 from trainer.groups import CpGroup
-from trainer.packing import Packer
+from trainer.loader.packing import Packer
 
 SMALL = {
     "vocab_size": 64,

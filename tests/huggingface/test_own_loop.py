@@ -15,7 +15,7 @@ from tests.huggingface.reference import Reference, assert_close
 from tests.training.harness import job_flags, make_documents, mixed_lengths, whole, words
 from trainer.huggingface import PackedCausalLM
 from trainer.loader import Loader
-from trainer.models import cross_entropy
+from trainer.losses import cross_entropy
 
 DOCUMENTS = make_documents([13, 1, 7])
 HEADS = ["llama", "phi", "granite", "gemma3_text"]  # tied, biased, scaled and soft-capped

@@ -22,9 +22,9 @@ from tests.training.harness import (
     run_training,
     words,
 )
-from trainer.assembly import assemble
-from trainer.flags import parse_args
-from trainer.models.selection import model_config
+from trainer.app.assembly import assemble
+from trainer.app.flags import parse_args
+from trainer.app.models.selection import blueprint_of
 
 DOCUMENTS = make_documents(mixed_lengths(2, 16))
 FSDP = "--use-torch-fsdp2"
@@ -50,7 +50,7 @@ def train(ranks, argv):
 
 
 def config_of(model):
-    return model_config(parse_args(words("--data-path unread --model", model)))
+    return blueprint_of(parse_args(words("--data-path unread --model", model)))
 
 
 def edit_json(path, **changes):

@@ -15,7 +15,7 @@ from scheduler_service.client import SchedulerClient
 from scheduler_service.errors import ServiceError
 from tests.service.support import ROOT
 from tests.service_process import free_address
-from trainer.flags import parse_args as parse_trainer
+from trainer.app.flags import parse_args as parse_trainer
 
 DEPLOY = ROOT / "deploy"
 
@@ -41,8 +41,8 @@ def test_the_jobset_the_probes_and_the_service_agree():
     name, domain = replicas["metadata"]["name"], replicas["spec"]["serviceName"]
     port = service.listen.rpartition(":")[2]
     pods = [f"{name}-{n}.{domain}:{port}" for n in range(replicas["spec"]["replicas"])]
-    assert trainer.scheduler_addr.split(",") == pods
-    assert trainer.dataset == [word.partition("=")[0] for word in service.datasets]
+    assert trainer.loader.service.addresses.split(",") == pods
+    assert list(trainer.loader.datasets) == [word.partition("=")[0] for word in service.datasets]
     assert f"--nnodes={job['template']['spec']['completions']}" in ranks["command"]
 
 
@@ -75,6 +75,6 @@ def test_the_slurm_script_serves_during_srun_and_stops_after_it(rows, tmp_path):
     )
     assert "serving rows (100 rows)" in output
     trainer = parse_trainer((tmp_path / "command").read_text().partition("-m trainer")[2].split())
-    assert (trainer.scheduler_addr, trainer.train_iters) == (address, 5)
+    assert (trainer.loader.service.addresses, trainer.loader.train_iters) == (address, 5)
     with SchedulerClient(address) as client, pytest.raises(ServiceError, match="refused"):
         client.stats()

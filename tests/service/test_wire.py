@@ -11,9 +11,17 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from scheduler_service.data import BatchSpec, DatasetRef, DataSource, Samples
-from scheduler_service.job import JobInfo, JobSpec, Member, MicrobatchTiming, Progress
+from scheduler_service.job import (
+    Assignment,
+    JobInfo,
+    JobSpec,
+    Member,
+    MicrobatchTiming,
+    PlanSlice,
+    PlanSummary,
+    Progress,
+)
 from scheduler_service.planning import CostModel, Microbatch, Plan, Topology
-from scheduler_service.slices import Assignment, PlanSlice, PlanSummary
 from scheduler_service.wire import convert
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 from tests.service.support import channel

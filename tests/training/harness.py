@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 
 from scheduler_service.costs import save_cost_file
 from scheduler_service.planning import CostModel
-from trainer.assembly import assemble
-from trainer.flags import parse_args
-from trainer.loop import train
+from trainer.app.assembly import assemble
+from trainer.app.flags import parse_args
+from trainer.app.loop import train
 
 SMALL = ["--hidden-size", 32, "--ffn-hidden-size", 24, "--vocab-size", 64, "--fp64"]
 # Rings are dear, so each sample gets the smallest group that holds it, and sizes mix.

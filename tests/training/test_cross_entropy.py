@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainer.models import cross_entropy
+from trainer.losses import cross_entropy
 
 
 class LargestTensor(TorchDispatchMode):

@@ -4,13 +4,18 @@ import sys
 import pytest
 
 from scheduler_service.errors import InputError
-from scheduler_service.flags import job_spec, split_blend
-from trainer.config import ScheduleConfig
-from trainer.flags import parse_args
+from scheduler_service.flags import split_blend
+from trainer.app import flags as trainer_flags
+from trainer.app.config import ScheduleConfig
+
+
+def parse_args(words):
+    return trainer_flags.parse_args(["--data-path=unread", *words])
 
 
 def test_hybrid_is_an_alias_that_warns(caplog):
-    assert parse_args(["--hybrid-context-parallel"]).dynamic_context_parallel
+    with pytest.raises(InputError, match="--dynamic-context-parallel contradicts"):
+        parse_args(["--hybrid-context-parallel", "--sequence-packing-scheduler=dp_balanced"])
     assert "use --dynamic-context-parallel" in caplog.text
 
 
@@ -21,12 +26,12 @@ def test_a_flag_with_no_effect_warns(caplog):
 
 def test_dp_balanced_holds_the_planner_to_one_size():
     args = parse_args(["--sequence-packing-scheduler=dp_balanced", "--context-parallel-size=3"])
-    assert job_spec(args, ranks=12).topology.cp_sizes == (3,)
+    assert args.job.spec(ranks=12).topology.cp_sizes == (3,)
 
 
 def test_batches_do_not_depend_on_the_hardware():
-    small = job_spec(parse_args(["--max-seqlen-per-dp-cp-rank=16"]), ranks=2)
-    assert small.batch == job_spec(parse_args([]), ranks=64).batch
+    small = parse_args(["--max-seqlen-per-dp-cp-rank=16"]).job.spec(ranks=2)
+    assert small.batch == parse_args([]).job.spec(ranks=64).batch
     assert small.batch.seq_length is None
 
 
@@ -77,7 +82,7 @@ def test_cosine_decay():
     ("module", "unwanted"),
     [
         ("trainer.__main__", "torch"),
-        ("trainer.loop", "scheduler_service.server"),
+        ("trainer.app.loop", "scheduler_service.server"),
         ("scheduler_service.cli.serve", "torch"),
         ("scheduler_service.planning", "grpc pyarrow"),
     ],

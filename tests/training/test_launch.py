@@ -5,7 +5,7 @@ import pytest
 import torch.distributed as dist
 
 from trainer.agreement import RankError
-from trainer.launch import fresh_prefix
+from trainer.app.launch import fresh_prefix
 
 
 def join(store, present, world_size, seconds=60):

@@ -5,7 +5,7 @@ import torch
 from scheduler_service.data import Row
 from scheduler_service.planning import Topology
 from trainer.groups import CpGroup
-from trainer.packing import Packer
+from trainer.loader.packing import Packer
 
 
 def shards(rows, cp_size, mtp_depths=0, **topology):

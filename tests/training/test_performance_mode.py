@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 
 from tests.training.harness import SMALL, job_flags, make_documents, words
-from trainer.allocator import enable_expandable_segments
-from trainer.assembly import assemble
-from trainer.flags import parse_args
-from trainer.parallel import gradients
-from trainer.performance import GC_INTERVAL, garbage_collection
+from trainer.app.allocator import enable_expandable_segments
+from trainer.app.assembly import assemble
+from trainer.app.flags import parse_args
+from trainer.app.parallel import gradients
+from trainer.app.performance import GC_INTERVAL, garbage_collection
 
 OLD, NEW, ON = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "expandable_segments:True"
 
@@ -126,7 +126,7 @@ def test_expandable_segments_extend_the_variable_in_effect(before, capability, a
 @pytest.mark.gpu
 def test_expandable_segments_are_really_on():
     program = (
-        "import os; from trainer.allocator import *; major = compute_capability(0);"
+        "import os; from trainer.app.allocator import *; major = compute_capability(0);"
         "enable_expandable_segments(os.environ, major); import torch;"
         "kept = torch.ones(1, device='cuda');"
         "print(major, torch.cuda.memory_snapshot()[0]['is_expandable'])"

@@ -1,9 +1,9 @@
 """Causal attention over a pack of documents that a group of ranks shares in zigzag order."""
 
-from trainer.attention.backend import Backend
-from trainer.attention.dispatch import attention
-from trainer.attention.layout import PackLayout, shard_indices
-from trainer.attention.selection import BACKEND_NAMES, prepare_environment, select_backend
+from .backend import Backend
+from .dispatch import attention
+from .layout import PackLayout, shard_indices
+from .selection import BACKEND_NAMES, prepare_environment, select_backend
 
 __all__ = [
     "BACKEND_NAMES",

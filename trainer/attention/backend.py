@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from trainer.attention.layout import PackLayout
+    from .layout import PackLayout
 
 
 class Backend(Protocol):

@@ -18,7 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainer.upload import upload
+from ..device import upload
 
 
 def running_sum(lengths: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from scheduler_service.errors import InputError
-from trainer.attention.layout import PackLayout
-from trainer.attention.ring import RingBackend
+
+from .layout import PackLayout
+from .ring import RingBackend
 
 _DEFAULT_BACKEND = RingBackend()
 

@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 
 from scheduler_service.errors import InputError
-from trainer.attention.backend import Backend
-from trainer.attention.blocks import concatenated_ranges, ring_blocks, running_sum
-from trainer.groups import CpGroup
-from trainer.timing import Stopwatch
-from trainer.upload import upload
+
+from ..device import Stopwatch, upload
+from ..groups import CpGroup
+from .backend import Backend
+from .blocks import concatenated_ranges, ring_blocks, running_sum
 
 Lengths = Sequence[int] | NDArray[np.integer]
 

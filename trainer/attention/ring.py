@@ -15,12 +15,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from scheduler_service.errors import InputError
-from trainer.attention.blocks import Rows
-from trainer.attention.cpu_kernel import CpuKernel
-from trainer.attention.cuda_kernel import CudaKernel
-from trainer.attention.kernel import Gradients, Kernel
-from trainer.attention.layout import PackLayout
-from trainer.attention.transport import Link
+
+from .blocks import Rows
+from .kernels.base import Gradients, Kernel
+from .kernels.cpu import CpuKernel
+from .kernels.cuda import CudaKernel
+from .layout import PackLayout
+from .transport import Link
 
 KERNELS: dict[str, Kernel] = {"cpu": CpuKernel(), "cuda": CudaKernel()}
 

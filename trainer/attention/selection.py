@@ -13,12 +13,13 @@ import torch
 import torch.distributed as dist
 
 from scheduler_service.errors import InputError
-from trainer.attention import te_backend
-from trainer.attention.backend import Backend
-from trainer.attention.dispatch import HeadShape
-from trainer.attention.ring import RingBackend, kernel_for
-from trainer.attention.trial import Outcome, Status, run_trial
-from trainer.groups import COLLECTIVE_TIMEOUT, CpGroups
+
+from ..groups import COLLECTIVE_TIMEOUT, CpGroups
+from . import te_backend
+from .backend import Backend
+from .dispatch import HeadShape
+from .ring import RingBackend, kernel_for
+from .trial import Outcome, Status, run_trial
 
 BACKEND_NAMES = ("auto", "te", "torch")
 

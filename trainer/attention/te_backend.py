@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from scheduler_service.errors import InputError
-from trainer.attention.blocks import running_sum
-from trainer.attention.layout import PackLayout, shard_indices
-from trainer.groups import CpGroup
-from trainer.upload import upload
+
+from ..device import upload
+from ..groups import CpGroup
+from .blocks import running_sum
+from .layout import PackLayout, shard_indices
 
 DEVICE_TYPE = "cuda"
 BATCHED_SENDS = "NVTE_BATCH_MHA_P2P_COMM"

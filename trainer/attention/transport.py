@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer.attention.layout import PackLayout
+from .layout import PackLayout
 
 Pair = tuple[Tensor, Tensor]
 

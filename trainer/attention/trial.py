@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.attention.backend import Backend
-from trainer.attention.dispatch import HeadShape, attention
-from trainer.attention.layout import PackLayout, shard_indices
-from trainer.groups import CpGroup
+from ..groups import CpGroup
+from .backend import Backend
+from .dispatch import HeadShape, attention
+from .layout import PackLayout, shard_indices
 
 # Far above the first call's compilation, and well below the collective timeout.
 DEADLINE_SECONDS = 240.0

@@ -1,1 +1,1 @@
-"""`python -m trainer.demo`: the whole path on one machine, with nothing to download."""
+"""`python -m dyncp.demo`: the whole path on one machine, with nothing to download."""

@@ -22,7 +22,8 @@ from typing import Any
 
 from scheduler_service.errors import DyncpError
 from scheduler_service.flags import positive_int
-from trainer.demo.corpus import write_corpus
+
+from .corpus import write_corpus
 
 _MODULES = {"dyncp": "scheduler_service.cli", "torchrun": "torch.distributed.run"}
 _ON_LOOPBACK = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
@@ -97,7 +98,7 @@ def _demo(folder: Path, iterations: int) -> None:
     with _running("dyncp serve --listen 127.0.0.1:0", data, stdout=subprocess.PIPE) as service:
         address = _await_service(service)
         _finish(
-            f"torchrun --nproc-per-node 4 {_ON_LOOPBACK} -m trainer --scheduler-addr {address} "
+            f"torchrun --nproc-per-node 4 {_ON_LOOPBACK} -m dyncp.train --scheduler-addr {address} "
             f"{_JOB} --train-iters {iterations} --metrics-file",
             metrics,
         )
@@ -112,7 +113,7 @@ def _interrupt(number: int, frame: object) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m trainer.demo", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m dyncp.demo", description=__doc__)
     parser.add_argument("--train-iters", type=positive_int, default=20, metavar="N")
     args = parser.parse_args()
     if importlib.util.find_spec("torch") is None:

@@ -1,5 +1,5 @@
 """Unmodified transformers causal language models on packed microbatches. Needs the `hf` extra."""
 
-from trainer.huggingface.packed import PackedCausalLM, PackedOutput
+from .packed import PackedCausalLM, PackedOutput
 
 __all__ = ["PackedCausalLM", "PackedOutput"]

@@ -9,14 +9,15 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from scheduler_service.errors import InputError
-from trainer.attention import attention
-from trainer.config import RouterLossConfig
-from trainer.huggingface import limits
-from trainer.huggingface.head import Head
-from trainer.huggingface.interface import IMPLEMENTATION, Pack, call, implemented_by
-from trainer.huggingface.routers import Routers
-from trainer.huggingface.trial import Trial
-from trainer.packing import PackedMicrobatch
+
+from ..attention import attention
+from ..loader.packing import PackedMicrobatch
+from ..losses.terms import RouterLossConfig
+from . import limits
+from .head import Head
+from .interface import IMPLEMENTATION, Pack, call, implemented_by
+from .routers import Routers
+from .trial import Trial
 
 Result = Literal["loss", "log_probs", "logits"]
 

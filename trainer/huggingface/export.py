@@ -17,9 +17,10 @@ from torch.distributed.tensor import DTensor
 from transformers import GenerationConfig
 
 from scheduler_service.errors import InputError
-from trainer.agreement import Agreement
-from trainer.groups import WAIT_SECONDS
-from trainer.huggingface.source import Source, quietly, summary
+
+from ..agreement import Agreement
+from ..groups import WAIT_SECONDS
+from .source import Source, quietly, summary
 
 _PARTIAL = ".partial"
 

@@ -15,8 +15,9 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 from scheduler_service.errors import InputError
-from trainer.huggingface.limits import Unsupported
-from trainer.models import cross_entropy as chunked
+
+from ..losses import cross_entropy as chunked
+from .limits import Unsupported
 
 _SCALE_FIELDS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
 

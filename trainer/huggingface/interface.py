@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from scheduler_service.errors import InputError
-from trainer.huggingface.limits import Unsupported
+
+from .limits import Unsupported
 
 IMPLEMENTATION = "dyncp"
 

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from transformers.utils.generic import ModelOutput
 
 from scheduler_service.errors import InputError
-from trainer.config import RouterLossConfig
-from trainer.huggingface.adapter import Adapter, Result
-from trainer.huggingface.interface import implemented_by
-from trainer.packing import PackedMicrobatch
+
+from ..loader.packing import PackedMicrobatch
+from ..losses.terms import RouterLossConfig
+from .adapter import Adapter, Result
+from .interface import implemented_by
 
 Balance = Literal["seq_aux_loss", "aux_loss", "none"]
 

@@ -13,10 +13,11 @@ from torch.nn.functional import linear, logsigmoid
 from torch.overrides import TorchFunctionMode
 
 from scheduler_service.errors import InputError
-from trainer.config import RouterLossConfig
-from trainer.huggingface.limits import Unsupported
-from trainer.models.router_losses import RouterLosses, Tally, tally
-from trainer.packing import PackedMicrobatch
+
+from ..loader.packing import PackedMicrobatch
+from ..losses.routers import RouterLosses, Tally, tally
+from ..losses.terms import RouterLossConfig
+from .limits import Unsupported
 
 _TOP_K_FIELDS = ("num_experts_per_tok", "moe_k", "moe_topk")
 

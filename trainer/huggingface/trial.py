@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from trainer.huggingface.interface import MissingPack, Pack, call, call_plainly, implemented_by
-from trainer.huggingface.limits import Unsupported
+from .interface import MissingPack, Pack, call, call_plainly, implemented_by
+from .limits import Unsupported
 
 _LENGTHS = (9, 6)
 _DRAWS = 3  # rounding can tip a router's choice, but hardly on three sets of tokens

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from scheduler_service.data import Row
 from scheduler_service.errors import InputError
-from trainer.groups import CpGroup
-from trainer.packing import IGNORED, PackedMicrobatch, Packer
-from trainer.upload import upload
+
+from ..device import upload
+from ..groups import CpGroup
+from ..loader.packing import IGNORED, PackedMicrobatch, Packer
 
 Batch = dict[str, Any]
 

@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Topology
-from trainer.groups import CpGroup, CpGroups, current_device, ranks_per_node, warm
+
+from ..groups import CpGroup, CpGroups, current_device, ranks_per_node, warm
 
 # What the rows of each matrix product must be a multiple of, after sequence-parallel splitting.
 _FP8_ROWS, _MXFP8_ROWS, _FP4_ROWS = 16, 32, 128

@@ -14,13 +14,14 @@ from scheduler_service.data import BatchSpec
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec
 from scheduler_service.planning import CostModel
-from trainer.groups import require_process_group
-from trainer.loader import Loader
-from trainer.loader_flags import PlanSource
-from trainer.megatron.batches import MegatronMicrobatch, MegatronPacker
-from trainer.megatron.grid import MegatronGroups, check_config, needs_tp_cp_groups, read_topology
-from trainer.packing import Packer
-from trainer.step import Step
+
+from ..groups import require_process_group
+from ..loader import Loader
+from ..loader.opening import PlanSource
+from ..loader.packing import Packer
+from ..loader.step import Step
+from .batches import MegatronMicrobatch, MegatronPacker
+from .grid import MegatronGroups, check_config, needs_tp_cp_groups, read_topology
 
 _LOADER_OPTIONS = (
     *("train_iters", "vocab_size", "read_row", "path_map", "cache_dir"),

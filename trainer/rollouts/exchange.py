@@ -11,7 +11,8 @@ from torch import Tensor
 
 from scheduler_service.errors import InputError
 from scheduler_service.job import first_difference
-from trainer.agreement import Agreement, RankError, most_common
+
+from ..agreement import Agreement, RankError, most_common
 
 Kind = list[Any]  # a tensor's dtype and trailing dimensions, as JSON
 

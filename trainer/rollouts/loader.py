@@ -15,16 +15,17 @@ from scheduler_service.data import Batch, Samples
 from scheduler_service.errors import InputError
 from scheduler_service.planning import CostModel, Microbatch, Plan, Topology, plan_batch
 from scheduler_service.schedule import IterationPlan
-from trainer.agreement import Agreement
-from trainer.attention import Backend
-from trainer.groups import WAIT_SECONDS, CpGroups, current_device, require_process_group
-from trainer.packing import Packer
-from trainer.rollouts import exchange
-from trainer.rollouts.batch import FlatBatch, Rollouts
-from trainer.rollouts.microbatch import RolloutMicrobatch
-from trainer.rollouts.step import RolloutStep
-from trainer.rows import RowReader
-from trainer.step import pack_slice
+
+from ..agreement import Agreement
+from ..attention import Backend
+from ..groups import WAIT_SECONDS, CpGroups, current_device, require_process_group
+from ..loader.packing import Packer
+from ..loader.rows import RowReader
+from ..loader.step import pack_slice
+from . import exchange
+from .batch import FlatBatch, Rollouts
+from .microbatch import RolloutMicrobatch
+from .step import RolloutStep
 
 
 class RolloutLoader:

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from scheduler_service.errors import InputError
-from trainer.groups import CpGroup
-from trainer.packing import IGNORED, PackedMicrobatch, locate_shard
-from trainer.rollouts.batch import FlatBatch
-from trainer.upload import upload
+
+from ..device import upload
+from ..groups import CpGroup
+from ..loader.packing import IGNORED, PackedMicrobatch, locate_shard
+from .batch import FlatBatch
 
 NOWHERE = -1
 

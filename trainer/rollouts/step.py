@@ -10,10 +10,11 @@ from torch import Tensor
 
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Plan
-from trainer.agreement import Agreement
-from trainer.rollouts import exchange
-from trainer.rollouts.batch import FlatBatch
-from trainer.rollouts.microbatch import NOWHERE, RolloutMicrobatch, require_rows
+
+from ..agreement import Agreement
+from . import exchange
+from .batch import FlatBatch
+from .microbatch import NOWHERE, RolloutMicrobatch, require_rows
 
 Outputs = Iterable[Tensor] | None
 

@@ -1,0 +1,179 @@
+"""Builds everything that a run needs from its config, refusing early what cannot work."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from scheduler_service.costs import HARDWARE, derive_cost, forward_only, load_cost_file
+from scheduler_service.job import JobSpec
+
+from ..agreement import Agreement
+from ..attention import select_backend
+from ..groups import CpGroups, ranks_per_node, wait_seconds
+from ..loader import Loader
+from . import checkpoint, performance
+from .checkpoint import Checkpointer
+from .config import TrainerConfig
+from .engine import Engine
+from .metrics import Metrics
+from .models.interface import Blueprint
+from .models.selection import blueprint_of
+from .optimizer import Optimizer
+from .parallel.fsdp import shard_model
+from .parallel.mesh import Mesh
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Run:
+    agreement: Agreement
+    loader: Loader
+    validation: Loader | None
+    engine: Engine
+    optimizer: Optimizer
+    checkpointer: Checkpointer
+    metrics: Metrics | None  # on rank 0
+
+
+@contextmanager
+def assemble(config: TrainerConfig, device: torch.device) -> Iterator[Run]:
+    """Collective over the world. A fault on one rank is raised on all of them."""
+    timeout, checkpoints = config.collective_timeout, config.checkpoints
+    agreement = Agreement(wait_seconds(timeout))
+    agreement.require_same(config.shared_flags)
+    mesh = Mesh(config.parallel, device, timeout)
+    with agreement.together():
+        blueprint = blueprint_of(config)
+        spec = _job_spec(config, blueprint, mesh)
+        # Once a fine-tune has saved, a restart of the same command must carry on from there.
+        restarted = (
+            checkpoints.finetune and checkpoints.save and checkpoint.saved_in(checkpoints.save)
+        )
+        resumed = checkpoint.find(
+            checkpoints.save if restarted else checkpoints.load, checkpoints.save
+        )
+    agreement.require_same(
+        {"checkpoint": resumed and resumed.name, "topology": vars(spec.topology)},
+        fix="all ranks must see the same --load folder, and nodes must be equal in size",
+    )
+    groups = CpGroups(spec.topology.cp_sizes, device, domains=mesh.domains, timeout=timeout)
+
+    with ExitStack() as stack:
+        options: dict[str, Any] = {
+            "groups": groups,
+            "vocab_size": blueprint.vocab_size,
+            "mtp_depths": blueprint.mtp_depths,
+            "pad_for_ddp": False,
+            "timeout": agreement.timeout,
+        }
+        loader = stack.enter_context(Loader.from_config(config.loader, spec, **options))
+        loaders, validation = [loader], None
+        if config.validation:
+            validation = Loader.from_config(
+                config.validation.loader,
+                _validation_spec(spec),
+                run_id=f"{loader.run_id}/validation",
+                **options,
+            )
+            loaders.append(stack.enter_context(validation))
+        _log.info(
+            "run %s: %d ranks on %s, CP sizes %s, %s plans",
+            *(loader.run_id, dist.get_world_size(), device.type),
+            *(list(spec.topology.cp_sizes), spec.topology.sync),
+        )
+
+        engine = _engine(config, blueprint, mesh, loaders, agreement)
+        optimizer_config = config.optimizer.over(loader.iterations)
+        optimizer = Optimizer(engine.model, engine.gradients, optimizer_config)
+        checkpointer = Checkpointer(
+            engine.model, blueprint.identity(), optimizer, loader, agreement
+        )
+        if resumed is not None and checkpoints.finetune and not restarted:
+            checkpointer.load_weights(resumed)
+        elif resumed is not None:
+            checkpointer.load(resumed, override_schedule=checkpoints.override_schedule)
+        if checkpoints.save:
+            checkpoint.prepare_folder(checkpoints.save, loader.iteration, agreement)
+        metrics = None
+        with agreement.together():
+            if agreement.rank == 0:
+                metrics = Metrics(config.metrics, loader.iteration, loader.iterations)
+                stack.callback(metrics.close)
+        yield Run(agreement, loader, validation, engine, optimizer, checkpointer, metrics)
+    groups.close()
+    agreement.close()
+
+
+def _job_spec(config: TrainerConfig, blueprint: Blueprint, mesh: Mesh) -> JobSpec:
+    parallel = mesh.config
+    if config.loader.cost_file:
+        cost = load_cost_file(config.loader.cost_file)
+    else:
+        hardware = config.hardware or _detect_hardware(mesh.device)
+        cost = derive_cost(blueprint.shape, hardware, tensor_parallel_size=parallel.tensor)
+    return config.job.spec(
+        ranks=mesh.domain.size(),
+        cost=cost,
+        ranks_per_node=mesh.places_per_node(ranks_per_node()),
+        sync=parallel.sync,
+        pipeline_stages=parallel.pipeline,
+        sample_multiple=parallel.tensor if parallel.sequence_parallel else 1,
+    )
+
+
+def _detect_hardware(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "cpu"
+    name = torch.cuda.get_device_name(device).lower()
+    return next((preset for preset in HARDWARE if preset in name), "h100")
+
+
+def _validation_spec(spec: JobSpec) -> JobSpec:
+    return replace(spec, batch=replace(spec.batch, epochs=1), cost=forward_only(spec.cost))
+
+
+def _engine(
+    config: TrainerConfig,
+    blueprint: Blueprint,
+    mesh: Mesh,
+    loaders: list[Loader],
+    agreement: Agreement,
+) -> Engine:
+    precision = config.model.precision
+    weight_dtype = torch.float64 if precision == "fp64" else torch.float32
+    # The GPU's attention kernels take nothing wider.
+    bf16 = precision == "bf16" or (precision == "auto" and mesh.device.type == "cuda")
+    compute_dtype = torch.bfloat16 if bf16 else weight_dtype
+    shape, peers = blueprint.shape, mesh.tensor.size()
+    backend = select_backend(
+        config.attention_backend,
+        loaders[0].groups,
+        dtype=compute_dtype,
+        heads=shape.heads // peers,
+        kv_heads=shape.kv_heads // peers,
+        head_dim=shape.head_dim,
+        value_dim=shape.value_dim,
+    )
+    for loader in loaders:
+        loader.attention_backend = backend
+    with agreement.together():
+        model = blueprint.build(
+            mesh,
+            weight_dtype,
+            recompute=config.model.recompute,
+            longest_sample=max(loader.info.longest_sample for loader in loaders),
+        )
+    if mesh.config.fsdp:
+        shard_model(model, mesh, compute_dtype)
+    if config.performance_mode:
+        performance.log_choices(mesh.config)
+    overlap = config.performance_mode and performance.overlaps_reduction(mesh.config)
+    return Engine(model, mesh, compute_dtype, overlap=overlap)

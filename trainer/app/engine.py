@@ -1,0 +1,102 @@
+"""Forward and backward over one step, for any model and layout."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+
+from ..loader.packing import PackedMicrobatch
+from ..loader.step import Step
+from ..losses.terms import LOSS, mtp_loss
+from .models.interface import LanguageModel
+from .parallel.gradients import Gradients
+from .parallel.mesh import Mesh
+from .parallel.pipeline import Pipeline
+
+
+class Engine:
+    """Each loss term is summed over all ranks' tokens and divided by its global count."""
+
+    def __init__(
+        self, model: LanguageModel, mesh: Mesh, compute_dtype: torch.dtype, *, overlap: bool
+    ) -> None:
+        self.model, self.mesh = model, mesh
+        self.gradients = Gradients(model, mesh)
+        self._bf16 = compute_dtype == torch.bfloat16
+        self._weight_dtype = self.gradients.parameters[0].dtype
+        self._overlap = overlap
+        self._counts: dict[str, int] = {}
+        self._sums = torch.zeros(len(model.loss_weights), dtype=torch.float64, device=mesh.device)
+        self._pipeline = None
+        if mesh.pipeline.size() > 1:
+            self._pipeline = Pipeline(mesh.pipeline, self._forward, self._stage_buffer)
+
+    def forward_backward(self, step: Step) -> dict[str, float]:
+        """Leave the step's raw gradients on the parameters, and return each loss term."""
+        self.gradients.zero()
+        self._sums.zero_()
+        self._counts = self._global_counts(step)
+        if self._pipeline is not None:
+            self._pipeline.forward_backward(step)
+        else:
+            for microbatch in step:
+                _, loss = self._forward(microbatch, None)
+                if self._overlap and microbatch.may_overlap:
+                    self.gradients.overlap_next_backward()
+                if loss is not None:
+                    loss.backward()
+        self.gradients.reduce()
+        return {name: total / self._counts[name] for name, total in self._global_sums().items()}
+
+    @torch.no_grad()
+    def evaluate(self, steps: Iterable[Step]) -> float:
+        """The mean loss over all targets of all steps."""
+        self.model.eval()
+        self._sums.zero_()
+        targets = 0
+        for step in steps:
+            self._counts = self._global_counts(step)
+            targets += step.supervised_tokens
+            if self._pipeline is not None:
+                self._pipeline.forward_only(step)
+            else:
+                for microbatch in step:
+                    self._forward(microbatch, None)
+        if isinstance(self.model, FSDPModule):  # the root stays gathered until a backward
+            self.model.reshard()
+        self.model.train()
+        return self._global_sums()[LOSS] / max(targets, 1)
+
+    def _forward(
+        self, microbatch: PackedMicrobatch, hidden: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        with torch.autocast(self.mesh.device.type, torch.bfloat16, enabled=self._bf16):
+            output, sums = self.model(microbatch, hidden)
+        loss = None
+        for index, (name, weight) in enumerate(self.model.loss_weights.items()):
+            if name in sums:
+                self._sums[index] += sums[name].detach()
+                term = sums[name] * (weight / self._counts[name])
+                loss = term if loss is None else loss + term
+        return output, loss
+
+    def _global_counts(self, step: Step) -> dict[str, int]:
+        counts = dict.fromkeys(self.model.loss_weights, step.tokens)
+        counts[LOSS] = step.targets
+        return counts | {mtp_loss(d + 1): n for d, n in enumerate(step.future_targets)}
+
+    def _global_sums(self) -> dict[str, float]:
+        if dist.get_world_size() > 1:
+            dist.all_reduce(self._sums)
+        config = self.mesh.config
+        copies = 1 if config.sequence_parallel else config.tensor
+        return dict(zip(self.model.loss_weights, (self._sums / copies).tolist(), strict=True))
+
+    def _stage_buffer(self, microbatch: PackedMicrobatch) -> Tensor:
+        config = self.mesh.config
+        tokens = len(microbatch.tokens) // (config.tensor if config.sequence_parallel else 1)
+        return microbatch.tokens.new_empty(tokens, self.model.hidden_size, dtype=self._weight_dtype)

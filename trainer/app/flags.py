@@ -1,0 +1,308 @@
+"""Turns the command line into a config. Imports no torch, so mistakes are reported at once."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import logging
+import math
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from scheduler_service.costs import HARDWARE
+from scheduler_service.errors import InputError
+from scheduler_service.flags import JobConfig, flag_of, non_negative_int, positive_int
+
+from ..loader.flags import LoaderConfig, add_loader_arguments
+from ..losses.terms import RouterLossConfig
+from .config import (
+    BUILT_IN,
+    SHAPE_FIELDS,
+    CheckpointConfig,
+    MetricsConfig,
+    ModelConfig,
+    OptimizerConfig,
+    ParallelConfig,
+    ScheduleConfig,
+    TrainerConfig,
+    ValidationConfig,
+)
+
+_DEFAULT_MOCK_LENGTH = 8192
+
+_log = logging.getLogger(__name__)
+
+
+def _non_negative_float(text: str) -> float:
+    try:
+        if math.isfinite(float(text)) and float(text) >= 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a finite number of at least 0, got {text!r}")
+
+
+_COUNT: dict[str, Any] = {"type": positive_int, "metavar": "N"}
+_NUMBER: dict[str, Any] = {"type": _non_negative_float, "metavar": "X"}
+
+
+def parse_args(argv: Sequence[str] | None = None) -> TrainerConfig:
+    parser = argparse.ArgumentParser(
+        prog="torchrun ... -m dyncp.train",
+        description="Train a language model with dynamic context parallelism.",
+        usage="%(prog)s (--scheduler-addr ADDR | --data-path DATASET) [options]",
+        allow_abbrev=False,
+    )
+    add_loader_arguments(parser)
+    _add_model_arguments(parser.add_argument_group("model"))
+    _add_parallel_arguments(parser.add_argument_group("parallelism and speed"))
+    _add_optimizer_arguments(parser.add_argument_group("optimizer"))
+    _add_validation_arguments(parser.add_argument_group("validation"))
+    _add_output_arguments(parser.add_argument_group("checkpoints and logs"))
+    _add_megatron_arguments(parser.add_argument_group("accepted from Megatron"))
+    args = parser.parse_args(argv)
+    _resolve_megatron_flags(args)
+    if args.train_iters is None and args.epochs is None:
+        args.epochs = 1
+    config = _trainer_config(args)
+    _warn_of_idle_flags(args, parser)
+    return config
+
+
+def _add_model_arguments(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add(
+        "--model",
+        default=BUILT_IN,
+        metavar="NAME_OR_PATH",
+        help=f"{BUILT_IN}, the built-in model (default), or a Hugging Face causal LM",
+    )
+    for name, summary in SHAPE_FIELDS.items():
+        add(flag_of(name), help=f"built-in model: {summary}", **_COUNT)
+    add(
+        "--moe-router-load-balancing-type",
+        choices=["seq_aux_loss", "aux_loss", "none"],
+        default="seq_aux_loss",
+        help="balance each document (default; no plan changes it) or each pack",
+    )
+    add("--moe-aux-loss-coeff", help="for each layer (default: the model's own)", **_NUMBER)
+    add("--moe-z-loss-coeff", default=0.0, help="for each layer (default 0)", **_NUMBER)
+    add("--mtp-loss-scaling-factor", default=0.1, help="for all depths (default 0.1)", **_NUMBER)
+    precision = group.add_mutually_exclusive_group().add_argument
+    precision("--bf16", action="store_true", help="compute in bfloat16 (always so on a GPU)")
+    precision("--fp64", action="store_true", help="compute in float64, on a CPU")
+
+
+def _add_parallel_arguments(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--tensor-model-parallel-size", default=1, **_COUNT)
+    add("--sequence-parallel", action="store_true", help="tensor peers split the tokens too")
+    add("--pipeline-model-parallel-size", default=1, **_COUNT)
+    add("--expert-model-parallel-size", default=1, **_COUNT)
+    add("--use-torch-fsdp2", "--fsdp", action="store_true", help="shard weights and optimizer")
+    add("--recompute-activations", action="store_true", help="run each layer again in backward")
+    add("--attention-backend", choices=["auto", "te", "torch"], default="auto")
+    add("--performance-mode", action="store_true", help="speed-ups that keep the mathematics")
+    add("--distributed-timeout-minutes", default=10, help="for a collective (default 10)", **_COUNT)
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    add("--hardware", choices=list(HARDWARE), help="estimate costs for this (default: detected)")
+
+
+def _add_optimizer_arguments(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--lr", help="(default 3e-3 for the built-in model, otherwise 2e-5)", **_NUMBER)
+    add("--min-lr", default=0.0, **_NUMBER)
+    add("--lr-warmup-iters", type=non_negative_int, default=0, metavar="N")
+    add("--lr-decay-style", choices=["constant", "linear", "cosine"], default="constant")
+    add("--lr-decay-iters", help="(default: the whole run)", **_COUNT)
+    add("--weight-decay", default=OptimizerConfig.weight_decay, help="(default 0.01)", **_NUMBER)
+    add("--adam-beta1", default=OptimizerConfig.betas[0], help="(default 0.9)", **_NUMBER)
+    add("--adam-beta2", default=OptimizerConfig.betas[1], help="(default 0.95)", **_NUMBER)
+    add("--adam-eps", default=OptimizerConfig.eps, help="(default 1e-8)", **_NUMBER)
+    add("--clip-grad", default=OptimizerConfig.clip_grad, help="(default 1; 0 is off)", **_NUMBER)
+    add(
+        "--override-opt-param-scheduler",
+        action="store_true",
+        help="resume with a learning-rate schedule other than the checkpoint's",
+    )
+
+
+def _add_validation_arguments(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--valid-dataset", metavar="NAME", help="validate on this dataset of the service")
+    add("--valid-data-path", metavar="DATASET", help="validate on this, planned in-process")
+    add("--eval-interval", help="iterations between validations (default: at the end)", **_COUNT)
+    add("--eval-iters", help="batches in a validation (default: the whole dataset)", **_COUNT)
+
+
+def _add_output_arguments(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--save", type=Path, metavar="DIR", help="write checkpoints here, always one at the end")
+    add("--save-interval", help="iterations between checkpoints", **_COUNT)
+    add("--load", type=Path, metavar="DIR", help="resume from the newest checkpoint here")
+    add("--finetune", action="store_true", help="take only the weights from --load, and start at 0")
+    add("--export", type=Path, metavar="DIR", help="save_pretrained a Hugging Face model here")
+    add("--save-cost-file", type=Path, metavar="FILE", help="keep what --calibrate measures")
+    add("--metrics-file", type=Path, metavar="FILE", help="one JSON line per iteration")
+    add("--tensorboard-dir", type=Path, metavar="DIR")
+    add("--log-interval", default=1, help="iterations between progress lines", **_COUNT)
+
+
+def _add_megatron_arguments(group: argparse._ArgumentGroup) -> None:
+    """Flags that a Megatron command line carries, and that have only one meaning here."""
+    add = group.add_argument
+    add("--calculate-per-token-loss", action="store_true", help="always so")
+    add("--dataloader-type", default="single", metavar="single")
+    add("--cuda-graph-impl", default="none", metavar="none")
+    add("--sft", action="store_true", help="always so: a row is a sample, and masks are honoured")
+    add("--mock-data", action="store_true", help="see --sft-mock-dataset-config-json")
+
+
+def _resolve_megatron_flags(args: argparse.Namespace) -> None:
+    """Refuse values that cannot work, and give `--mock-data` its default distribution."""
+    if args.dataloader_type != "single":
+        raise InputError(
+            f"--dataloader-type {args.dataloader_type} is not supported: the order of samples "
+            "follows from --seed, and is shuffled anew each epoch; use single"
+        )
+    if args.cuda_graph_impl != "none":
+        raise InputError(
+            f"--cuda-graph-impl {args.cuda_graph_impl} is not supported: shapes and groups change "
+            "with every microbatch, and a CUDA graph fixes both; use none"
+        )
+    if not args.mock_data:
+        return
+    if args.scheduler_addr or args.data_path:
+        raise InputError(
+            "--mock-data stands in for --scheduler-addr and --data-path; drop one, or give "
+            "--sft-mock-dataset-config-json to `dyncp serve`"
+        )
+    if args.sft_mock_dataset_config_json is None:
+        longest = args.seq_length or _DEFAULT_MOCK_LENGTH
+        args.sft_mock_dataset_config_json = json.dumps(
+            {
+                "mode": "distribution",
+                "type": "lognormal",
+                "min_seq_len": max(longest // 64, 1),
+                "max_seq_len": longest,
+                "mean_seq_len": max(longest // 8, 1),
+                "lognormal_sigma": 1.5,
+            }
+        )
+
+
+def _warn_of_idle_flags(args: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    """Only a warning, since Megatron takes these command lines too."""
+    routers = "moe_router_topk moe_router_load_balancing_type moe_aux_loss_coeff moe_z_loss_coeff"
+    for names, idle, why in (
+        ("lr_decay_iters min_lr", args.lr_decay_style == "constant", "without --lr-decay-style"),
+        (routers, args.model == BUILT_IN and not args.num_experts, "without --num-experts"),
+        ("mtp_loss_scaling_factor", not args.mtp_num_layers, "without --mtp-num-layers"),
+        ("override_opt_param_scheduler", not args.load, "without --load"),
+        ("hardware", args.cost_file, "beside --cost-file"),
+    ):
+        for name in names.split():
+            if idle and getattr(args, name) != parser.get_default(name):
+                _log.warning("%s has no effect %s", flag_of(name), why)
+
+
+def _trainer_config(args: argparse.Namespace) -> TrainerConfig:
+    return TrainerConfig(
+        job=JobConfig.from_args(args),
+        loader=LoaderConfig.from_args(args),
+        model=_model_config(args),
+        parallel=_parallel_config(args),
+        optimizer=_optimizer_config(args),
+        validation=_validation_config(args),
+        checkpoints=CheckpointConfig(
+            save=args.save,
+            interval=args.save_interval,
+            load=args.load,
+            finetune=args.finetune,
+            override_schedule=args.override_opt_param_scheduler,
+        ),
+        metrics=MetricsConfig(args.metrics_file, args.tensorboard_dir, args.log_interval),
+        device=args.device,
+        hardware=args.hardware,
+        attention_backend=args.attention_backend,
+        performance_mode=args.performance_mode,
+        collective_timeout=timedelta(minutes=args.distributed_timeout_minutes),
+        save_cost_file=args.save_cost_file,
+        shared_flags=_shared_flags(args),
+    )
+
+
+def _model_config(args: argparse.Namespace) -> ModelConfig:
+    return ModelConfig(
+        name=args.model,
+        shape={name: getattr(args, name) for name in SHAPE_FIELDS if getattr(args, name)},
+        router_losses=RouterLossConfig(
+            args.moe_router_load_balancing_type, args.moe_aux_loss_coeff, args.moe_z_loss_coeff
+        ),
+        mtp_loss_scaling_factor=args.mtp_loss_scaling_factor,
+        precision="fp64" if args.fp64 else "bf16" if args.bf16 else "auto",
+        recompute=args.recompute_activations,
+        export=args.export,
+    )
+
+
+def _parallel_config(args: argparse.Namespace) -> ParallelConfig:
+    return ParallelConfig(
+        tensor=args.tensor_model_parallel_size,
+        pipeline=args.pipeline_model_parallel_size,
+        expert=args.expert_model_parallel_size,
+        sequence_parallel=args.sequence_parallel,
+        fsdp=args.use_torch_fsdp2,
+    )
+
+
+def _optimizer_config(args: argparse.Namespace) -> OptimizerConfig:
+    default_lr = 3e-3 if args.model == BUILT_IN else 2e-5
+    schedule = ScheduleConfig(
+        lr=default_lr if args.lr is None else args.lr,
+        min_lr=args.min_lr,
+        lr_warmup_iters=args.lr_warmup_iters,
+        lr_decay_style=args.lr_decay_style,
+        lr_decay_iters=args.lr_decay_iters,
+    )
+    return OptimizerConfig(
+        schedule,
+        weight_decay=args.weight_decay,
+        betas=(args.adam_beta1, args.adam_beta2),
+        eps=args.adam_eps,
+        clip_grad=args.clip_grad,
+        fused=args.performance_mode,
+    )
+
+
+def _validation_config(args: argparse.Namespace) -> ValidationConfig | None:
+    if args.valid_dataset and args.valid_data_path:
+        raise InputError("give --valid-dataset or --valid-data-path, not both")
+    if args.valid_dataset and not args.scheduler_addr:
+        raise InputError("--valid-dataset names a service's dataset; use --valid-data-path")
+    if not (args.valid_dataset or args.valid_data_path):
+        if args.eval_interval or args.eval_iters:
+            raise InputError("validation needs --valid-dataset NAME or --valid-data-path DATASET")
+        return None
+    changes = {"train_iters": args.eval_iters, "calibrate": False}
+    changes |= {"sft_mock_dataset_config_json": None, "split": None}
+    if args.valid_dataset:
+        changes |= {"dataset": [args.valid_dataset]}
+    else:
+        changes |= {"scheduler_addr": None, "dataset": [], "data_path": [args.valid_data_path]}
+    loader = LoaderConfig.from_args(argparse.Namespace(**(vars(args) | changes)))
+    return ValidationConfig(loader, args.eval_interval)
+
+
+def _shared_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """What must be equal on all ranks, by flag. Addresses, secrets and mounts may differ."""
+    per_host = ("scheduler_", "data_path", "cache_dir")
+    only_presence = ("save", "load", "export", "valid_data_path", "cost_file", "save_cost_file")
+    only_rank_0 = ("metrics_file", "tensorboard_dir")
+    return {
+        flag_of(name): ("given" if value else "not given") if name in only_presence else value
+        for name, value in vars(args).items()
+        if not name.startswith(per_host) and name not in only_rank_0
+    }

@@ -1,0 +1,110 @@
+"""Rank 0's record of a run: the progress line, the metrics file and TensorBoard."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TextIO
+
+from scheduler_service.errors import InputError
+
+from ..loader.step import Step
+from .config import MetricsConfig
+
+
+def step_record(step: Step, seconds: float, values: Mapping[str, float]) -> dict[str, Any]:
+    summary = step.summary
+    return {
+        "iteration": step.iteration,
+        **values,
+        "samples": summary.samples,
+        "tokens": summary.tokens,
+        "targets": step.supervised_tokens,
+        "padding_tokens": summary.padding_tokens,
+        "truncated_tokens": summary.truncated_tokens,
+        "dropped_tokens": summary.dropped_tokens,
+        "tokens_by_cp_size": {str(size): tokens for size, tokens in summary.tokens_by_cp_size},
+        "step_seconds": seconds,
+        "predicted_seconds": summary.predicted_seconds,
+        "wait_seconds": step.wait_seconds,
+        "cost_revision": step.cost_revision,
+    }
+
+
+class Metrics:
+    def __init__(self, config: MetricsConfig, first_iteration: int, iterations: int | None) -> None:
+        self._iterations, self._log_interval = iterations, config.log_interval
+        file, tensorboard_dir = config.file, config.tensorboard_dir
+        self._resources = ExitStack()
+        self._file = self._board = None
+        try:
+            if tensorboard_dir is not None:
+                self._board = _summary_writer(tensorboard_dir, first_iteration)
+                self._resources.callback(self._board.close)
+            if file is not None:
+                self._file = self._resources.enter_context(_continue_file(file, first_iteration))
+        except OSError as error:
+            raise InputError(f"cannot write the metrics: {error}") from error
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        iteration = record["iteration"]
+        if self._file is not None:
+            print(json.dumps(record), file=self._file, flush=True)
+        if self._board is not None:
+            for name, value in record.items():
+                if name != "iteration" and isinstance(value, int | float):
+                    self._board.add_scalar(name, value, iteration)
+        is_last = iteration + 1 == self._iterations
+        if iteration % self._log_interval == 0 or is_last or "valid_loss" in record:
+            print(self._progress_line(record), flush=True)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _progress_line(self, record: Mapping[str, Any]) -> str:
+        tokens = record["tokens"]
+        mix = (f"{size}:{n / tokens:.0%}" for size, n in record["tokens_by_cp_size"].items())
+        parts = [
+            f"iteration {record['iteration']:>{len(str(self._iterations))}}/{self._iterations}"
+        ]
+        parts += [f"{name} {value:.4f}" for name, value in record.items() if name.endswith("loss")]
+        parts += [
+            f"grad_norm {record['grad_norm']:.3f}",
+            f"{tokens / record['step_seconds']:,.0f} tokens/s",
+            f"cp {' '.join(mix)}",
+        ]
+        if lost := record["truncated_tokens"] + record["dropped_tokens"]:
+            parts.append(f"{lost:,} tokens cut or dropped")
+        return " | ".join(parts)
+
+
+def _continue_file(path: Path, first_iteration: int) -> TextIO:
+    """Open for appending, without the iterations that a resumed run is about to repeat."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_file():
+        with path.open("r+b") as file:
+            kept = 0
+            for line in file:
+                try:
+                    if json.loads(line)["iteration"] >= first_iteration:
+                        break
+                except (ValueError, KeyError, TypeError):
+                    if line.startswith(b'{"iteration"'[: len(line)]) and not line.endswith(b"\n"):
+                        break  # cut short by a kill
+                    if line.strip():
+                        raise InputError(
+                            f"{path} holds something other than metrics; choose another file"
+                        ) from None
+                kept += len(line)
+            file.truncate(kept)
+    return path.open("a", encoding="utf-8")
+
+
+def _summary_writer(folder: Path, first_iteration: int) -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError as error:
+        raise InputError("--tensorboard-dir needs `pip install tensorboard`") from error
+    return SummaryWriter(str(folder), purge_step=first_iteration)

@@ -1,0 +1,177 @@
+"""A Llama-style decoder, with optional experts and multi-token prediction."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ...loader.packing import PackedMicrobatch
+from ...losses.cross_entropy import summed_cross_entropy
+from ...losses.routers import RouterLosses, Tally
+from ...losses.terms import LOSS, mtp_loss
+from ..parallel.mesh import Mesh, shard_parameter
+from ..parallel.tensor import TensorPeers
+from .experts import MixtureOfExperts
+from .interface import LanguageModel
+from .layers import NORM_EPS, Mlp, Pack, Projection, SelfAttention, rotary_tables
+
+if TYPE_CHECKING:
+    from .builtin_shape import BuiltinShape
+
+_INIT_STD = 0.02
+_BALANCE_WEIGHT = 0.01
+
+
+class Block(nn.Module):
+    def __init__(self, config: BuiltinShape, peers: TensorPeers, mlp: nn.Module) -> None:
+        super().__init__()
+        size = config.hidden_size
+        self.attention_norm = nn.RMSNorm(size, NORM_EPS)
+        self.attention = SelfAttention(
+            size, config.num_attention_heads, config.num_query_groups, peers
+        )
+        self.mlp_norm = nn.RMSNorm(size, NORM_EPS)
+        self.mlp = mlp
+
+    def forward(self, hidden: Tensor, pack: Pack) -> tuple[Tensor, Tally | None]:
+        hidden = hidden + self.attention(self.attention_norm(hidden), pack)
+        update, tally = self.mlp(self.mlp_norm(hidden), pack)
+        return hidden + update, tally
+
+
+class PredictionDepth(nn.Module):
+    """Joins a token's state with the embedding of a later token, to predict the one after that."""
+
+    def __init__(self, config: BuiltinShape, peers: TensorPeers) -> None:
+        super().__init__()
+        size = config.hidden_size
+        self.hidden_norm = nn.RMSNorm(size, NORM_EPS)
+        self.embedding_norm = nn.RMSNorm(size, NORM_EPS)
+        self.join = Projection(2 * size, size)
+        self.block = Block(config, peers, Mlp(size, config.ffn_hidden_size, peers))
+        self.norm = nn.RMSNorm(size, NORM_EPS)
+
+    def forward(self, hidden: Tensor, embedded: Tensor) -> Tensor:
+        both = torch.cat([self.hidden_norm(hidden), self.embedding_norm(embedded)], -1)
+        joined: Tensor = self.join(both)
+        return joined.to(hidden.dtype)
+
+
+class BuiltinModel(LanguageModel):
+    """Parameters keep their names under every layout, so checkpoints move between layouts.
+
+    Tensor peers split attention and dense MLPs, and each holds the whole embedding and head.
+    """
+
+    def __init__(
+        self, config: BuiltinShape, mesh: Mesh, dtype: torch.dtype, recompute: bool
+    ) -> None:
+        super().__init__()
+        self.hidden_size = size = config.hidden_size
+        self._head_dim = size // config.num_attention_heads
+        self._recompute = recompute
+        self._peers = peers = TensorPeers(mesh.tensor, mesh.config.sequence_parallel)
+        self._routers = RouterLosses(config.router_losses, config.num_layers, _BALANCE_WEIGHT)
+        depths = config.mtp_num_layers
+        self.loss_weights = {
+            LOSS: 1.0,
+            **(self._routers.weights if config.num_experts else {}),
+            **{mtp_loss(d + 1): config.mtp_loss_scaling_factor / depths for d in range(depths)},
+        }
+
+        def mlp() -> nn.Module:
+            if not config.num_experts:
+                return Mlp(size, config.ffn_hidden_size, peers)
+            experts = config.num_experts, config.moe_router_topk, mesh.expert
+            return MixtureOfExperts(size, config.ffn_hidden_size, *experts)
+
+        per_stage = config.num_layers // mesh.pipeline.size()
+        numbers = range(mesh.stage * per_stage, (mesh.stage + 1) * per_stage)
+        self._is_last_stage = numbers.stop == config.num_layers
+        if numbers.start == 0:
+            self.embedding = nn.Embedding(config.vocab_size, size)
+        self.layers = nn.ModuleDict({str(n): Block(config, peers, mlp()) for n in numbers})
+        if self._is_last_stage:
+            self.norm = nn.RMSNorm(size, NORM_EPS)
+            self.head = Projection(size, config.vocab_size)
+            self.depths = nn.ModuleList(PredictionDepth(config, peers) for _ in range(depths))
+        self._initialize(config.seed)
+        self.to(mesh.device, dtype)
+        self._shard(mesh)
+
+    def forward(
+        self, microbatch: PackedMicrobatch, hidden: Tensor | None = None
+    ) -> tuple[Tensor | None, dict[str, Tensor]]:
+        own = self._peers.own
+        if hidden is None:
+            hidden = self.embedding(own(microbatch.tokens))
+        wide = torch.promote_types(hidden.dtype, torch.float32)
+        pack = Pack(
+            microbatch.layout,
+            *rotary_tables(microbatch.positions, self._head_dim, wide),
+            own(microbatch.documents),
+            own(microbatch.padding_mask),
+        )
+        tallies = []
+        for block in self.layers.values():
+            hidden, tally = self._through(block, hidden, pack)
+            if tally is not None:
+                tallies.append(tally)
+        tensor_group = self._peers.group if self._peers.splits_tokens else None
+        sums = self._routers.sums(tallies, [pack.layout.group.process_group, tensor_group])
+        if not self._is_last_stage:
+            return hidden, sums
+
+        head = self.head.weight
+        sums[LOSS] = summed_cross_entropy(self.norm(hidden), head, own(microbatch.labels))
+        futures = zip(microbatch.future_tokens, microbatch.future_labels, strict=True)
+        for number, (tokens, labels) in enumerate(futures):
+            depth = self.depths[number]
+            joined = depth(hidden, self.embedding(own(tokens)))
+            hidden, _ = self._through(depth.get_submodule("block"), joined, pack)
+            normed = depth.get_submodule("norm")(hidden)
+            sums[mtp_loss(number + 1)] = summed_cross_entropy(normed, head, own(labels))
+        return None, sums
+
+    def blocks(self) -> Sequence[nn.Module]:
+        return [module for module in self.modules() if isinstance(module, Block)]
+
+    def _through(self, block: nn.Module, hidden: Tensor, pack: Pack) -> tuple[Tensor, Tally | None]:
+        result: tuple[Tensor, Tally | None]
+        if self._recompute and torch.is_grad_enabled():
+            result = checkpoint(block, hidden, pack, use_reentrant=False, preserve_rng_state=False)
+        else:
+            result = block(hidden, pack)
+        return result
+
+    @torch.no_grad()
+    def _initialize(self, seed: int) -> None:
+        """Each matrix has a generator of its own, so no layout changes what is drawn."""
+        for name, parameter in self.named_parameters():
+            if parameter.ndim > 1:
+                key = hashlib.blake2b(f"{seed} {name}".encode(), digest_size=7).digest()
+                generator = torch.Generator().manual_seed(int.from_bytes(key))
+                parameter.normal_(std=_INIT_STD, generator=generator)
+
+    def _shard(self, mesh: Mesh) -> None:
+        for module in self.modules():
+            if isinstance(module, Projection) and module.split is not None:
+                if mesh.tensor.size() > 1:
+                    shard_parameter(module, "weight", mesh.tensor, module.split)
+            elif isinstance(module, MixtureOfExperts) and mesh.expert is not None:
+                for name in module.EXPERT_WEIGHTS:
+                    shard_parameter(module, name, mesh.expert, 0)
+
+
+class BuiltinBlueprint(BuiltinShape):
+    """Implements `Blueprint`."""
+
+    def build(
+        self, mesh: Mesh, dtype: torch.dtype, *, recompute: bool, longest_sample: int
+    ) -> LanguageModel:
+        return BuiltinModel(self, mesh, dtype, recompute)

@@ -1,0 +1,69 @@
+"""What the trainer asks of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from scheduler_service.costs import ModelShape
+
+from ...loader.packing import PackedMicrobatch
+from ..parallel.mesh import Mesh
+
+
+class LanguageModel(nn.Module):
+    """One pipeline stage of a causal language model; without a pipeline, all of it.
+
+    Attributes:
+        loss_weights: Every term of the whole model's objective, and its weight there.
+        hidden_size: The width of what stages exchange.
+    """
+
+    loss_weights: Mapping[str, float]
+    hidden_size: int
+
+    def forward(
+        self, microbatch: PackedMicrobatch, hidden: Tensor | None = None
+    ) -> tuple[Tensor | None, dict[str, Tensor]]:
+        """The input for the next stage, if there is one, and this rank's sum of each loss term.
+
+        The trainer divides each sum by the step's global count: of targets for a cross-entropy,
+        and of tokens for a router's loss.
+        """
+        raise NotImplementedError
+
+    def blocks(self) -> Sequence[nn.Module]:
+        """The modules that FSDP gathers one at a time."""
+        raise NotImplementedError
+
+    def export(self, folder: Path) -> None:
+        """Write the model for use elsewhere. Every rank calls it."""
+        raise NotImplementedError
+
+
+class Blueprint(Protocol):
+    """What is known of a model before its weights are loaded."""
+
+    @property
+    def shape(self) -> ModelShape: ...
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def mtp_depths(self) -> int: ...
+
+    def identity(self) -> Mapping[str, Any]:
+        """JSON that is equal for two models if one can load the other's checkpoints."""
+
+    def build(
+        self, mesh: Mesh, dtype: torch.dtype, *, recompute: bool, longest_sample: int
+    ) -> LanguageModel:
+        """This rank's part, with weights in `dtype`. It must not communicate.
+
+        Under FSDP the result may stay on the CPU, since sharding moves it layer by layer.
+        """

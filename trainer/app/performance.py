@@ -1,0 +1,50 @@
+"""What `--performance-mode` changes in the loop. None of it changes the mathematics."""
+
+from __future__ import annotations
+
+import gc
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from .config import ParallelConfig
+
+GC_INTERVAL = 100
+
+_log = logging.getLogger(__name__)
+
+
+def overlaps_reduction(parallel: ParallelConfig) -> bool:
+    """FSDP overlaps its own reduction, and a stage must hand its last gradient on first."""
+    return parallel.pipeline == 1 and not parallel.fsdp
+
+
+def log_choices(parallel: ParallelConfig) -> None:
+    overlap = "on" if overlaps_reduction(parallel) else "off (left to FSDP or the pipeline)"
+    _log.info("performance mode: gradient reduction during the last backward: %s", overlap)
+    _log.info("performance mode: fused optimizer: on")
+    _log.info("performance mode: garbage collection: every %d iterations", GC_INTERVAL)
+
+
+@contextmanager
+def garbage_collection(in_step: bool) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call after each iteration.
+
+    Left alone, each rank pauses at a moment of its own, and all the others wait for it each time.
+    """
+    manual = in_step and gc.isenabled()
+
+    def after(iteration: int) -> None:
+        if manual and (iteration + 1) % GC_INTERVAL == 0:
+            gc.collect()
+
+    if manual:
+        gc.collect()
+        gc.freeze()  # what start-up made is never scanned again
+        gc.disable()
+    try:
+        yield after
+    finally:
+        if manual:
+            gc.unfreeze()
+            gc.enable()

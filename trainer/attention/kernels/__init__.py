@@ -1,0 +1,1 @@
+"""Attention over one block of queries and keys, on each kind of device."""

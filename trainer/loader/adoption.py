@@ -1,0 +1,60 @@
+"""What ranks tell each other, when they meet over an iteration, to change the cost constants."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from scheduler_service.calibration import Calibrator
+from scheduler_service.job import Job, JobSpec, Member, MicrobatchTiming, Progress
+from scheduler_service.planning import CostModel
+from scheduler_service.schedule import LocalJob
+
+
+class Adoption:
+    """Only rank 0 proposes, so ranks agree whichever replica each of them talks to.
+
+    With no service, ranks pool their timings at these meetings, and rank 0 does the fitting.
+    """
+
+    def __init__(self, job: Job, spec: JobSpec, member: Member) -> None:
+        self._job, self._member = job, member
+        self._in_process = isinstance(job, LocalJob)
+        self._unshared: deque[Progress] = deque()
+        self._topology = spec.topology
+        self._calibrator: Calibrator | None = None
+
+    def record(self, progress: Progress) -> None:
+        """From the training thread."""
+        if self._in_process:
+            self._unshared.append(progress)
+
+    def note(self, latest: CostModel) -> dict[str, Any]:
+        """This rank's news, as JSON; empty if it has none."""
+        note: dict[str, Any] = {}
+        if reports := [asdict(self._unshared.popleft()) for _ in range(len(self._unshared))]:
+            note |= {"reports": reports, "rank": self._member.rank}
+        if self._member.world_rank == 0:
+            if self._calibrator is None:  # only now, so that it starts from a profile's constants
+                self._calibrator = Calibrator(self._topology, latest, self._member.world_size)
+            fitted = self._calibrator.proposal if self._in_process else self._job.fitted_cost()
+            if fitted is not None and fitted != latest:
+                note["cost"] = asdict(fitted)
+        return note
+
+    def hear(self, notes: Sequence[dict[str, Any]]) -> CostModel | None:
+        """Takes every rank's note, and returns the constants to adopt, if any."""
+        if self._calibrator is not None:
+            _feed(self._calibrator, notes)
+        return CostModel(**notes[0]["cost"]) if "cost" in notes[0] else None
+
+
+def _feed(calibrator: Calibrator, notes: Sequence[dict[str, Any]]) -> None:
+    for world_rank, note in enumerate(notes):
+        for fields in note.get("reports", ()):
+            timings = tuple(MicrobatchTiming(**each) for each in fields["microbatches"])
+            progress = Progress(**(fields | {"microbatches": timings}))
+            if reports := calibrator.collect(world_rank, note["rank"], progress):
+                calibrator.learn(reports)

@@ -1,0 +1,323 @@
+"""The loader that a training loop iterates over: plans in, packed microbatches out."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import socket
+import sys
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+
+from scheduler_service.calibration import CostFit
+from scheduler_service.client import SchedulerClient
+from scheduler_service.costs import DEFAULT_COST, load_cost_file
+from scheduler_service.errors import InputError
+from scheduler_service.flags import job_spec
+from scheduler_service.job import JobSpec, Member
+from scheduler_service.planning import CostModel, Sync
+
+from ..agreement import Agreement, RankError
+from ..attention import Backend
+from ..groups import (
+    WAIT_SECONDS,
+    CpGroups,
+    current_device,
+    ranks_per_node,
+    require_process_group,
+)
+from .adoption import Adoption
+from .cursor import load_cursor, save_cursor
+from .flags import LoaderConfig
+from .opening import PlanSource, opened_job
+from .packing import Packer
+from .prefetch import Prefetcher
+from .profile import profile_cost
+from .revisions import Revision, Revisions
+from .rows import ReadRow
+from .step import Step, pack_slice
+
+_CLOSE_AFTER_FAULT_SECONDS = 2.0
+_VOCABULARY_OF_ANY_MODEL = 2
+
+
+class Loader:
+    """Yields one `Step` per iteration. Every rank creates it, iterates over it and closes it.
+
+    Attributes:
+        iteration: The next iteration to train. A step counts as trained once it is yielded.
+        groups: This rank's CP groups, all built and warmed.
+        attention_backend: What `attention` runs on; set it before iterating. None is our ring.
+    """
+
+    def __init__(
+        self,
+        spec: JobSpec,
+        source: PlanSource,
+        *,
+        train_iters: int | None = None,
+        device: torch.device | str | None = None,
+        vocab_size: int | None = None,
+        read_row: ReadRow | None = None,
+        path_map: Sequence[tuple[str, str]] = (),
+        cache_dir: Path | None = None,
+        calibrate: bool = False,
+        prefetch: int = 2,
+        timeout: float = WAIT_SECONDS,
+        groups: CpGroups | None = None,
+        mtp_depths: int = 0,
+        pad_for_ddp: bool = True,
+        run_id: str | None = None,
+    ) -> None:
+        """Opens the job and builds its groups. A fault on any rank is raised on all of them.
+
+        Args:
+            spec: The job. Its topology's `ranks` is the world's size, unless `groups` is given.
+            source: A service's client, or datasets to plan in this process.
+            train_iters: Stop before this iteration, or with the data if that ends first.
+            device: Where tensors go; by default the current GPU under NCCL, or else the CPU.
+            vocab_size: Refuse token ids from this one up.
+            read_row: Fetches rows in place of the datasets, which then need only hold lengths.
+            path_map: (the service's folder, this rank's folder) pairs.
+            calibrate: Adopt the cost constants that are fitted to the job's timings.
+            prefetch: Steps to hold ready.
+            timeout: Seconds to wait for a step or for another rank.
+            groups: Groups to use in place of new ones over the whole world.
+            pad_for_ddp: Make each rank's last backward a safe place to reduce gradients.
+        """
+        require_process_group()
+        if prefetch < 1:
+            raise InputError(f"prefetch must be at least 1, got {prefetch}")
+        self.spec = spec
+        self.device = groups.device if groups else current_device(device)
+        self.iteration, self._last_batch_full = 0, False
+        self.attention_backend: Backend | None = None
+        self._revisions = Revisions(Revision(spec.revision, 0, spec.cost))
+        self._prefetch, self._vocab_size = prefetch, vocab_size
+        self._mtp_depths, self._pad_for_ddp = mtp_depths, pad_for_ddp
+        self._prefetcher: Prefetcher | None = None
+        self._unreported: deque[Step] = deque()
+        self._agreement = agreement = Agreement(timeout)
+
+        agreement.require_same(
+            asdict(spec)
+            | {"train_iters": train_iters, "calibrate": calibrate, "mtp_depths": mtp_depths}
+        )
+        if groups is None and spec.topology.ranks != agreement.size:
+            raise InputError(
+                f"the topology has {spec.topology.ranks} ranks and the world {agreement.size}; "
+                "make them equal"
+            )
+        self.run_id: str = agreement.gather(run_id or uuid.uuid4().hex[:12])[0]
+        rank = groups.rank if groups else agreement.rank
+        member = Member(self.run_id, rank, agreement.rank, agreement.size, socket.gethostname())
+        with ExitStack() as resources:
+            self._job, self._reader = resources.enter_context(
+                opened_job(
+                    source,
+                    spec,
+                    member,
+                    agreement,
+                    vocab_size=vocab_size,
+                    read_row=read_row,
+                    path_map=path_map,
+                    cache_dir=cache_dir,
+                )
+            )
+            self.info = self._job.info
+            self._owns_groups = groups is None
+            self.groups = groups or CpGroups(self.info.cp_sizes, self.device)
+            self._resources: ExitStack | None = resources.pop_all()
+        self._adoption = Adoption(self._job, spec, member) if calibrate else None
+        ends = [end for end in (train_iters, self.info.iterations) if end is not None]
+        self.iterations: int | None = min(ends, default=None)
+
+    @classmethod
+    def from_args(
+        cls,
+        args: argparse.Namespace,
+        *,
+        cost: CostModel = DEFAULT_COST,
+        sync: Sync = "free",
+        spec: JobSpec | None = None,
+        **options: Any,
+    ) -> Self:
+        """The loader that the flags of `add_loader_arguments` describe.
+
+        `--cost-file` overrides `cost`. Under FSDP, pass `sync="lockstep"`. A `spec` replaces the
+        one made from the job flags, and other keywords go to the constructor.
+        """
+        require_process_group()
+        spec = spec or job_spec(
+            args,
+            ranks=dist.get_world_size(),
+            ranks_per_node=ranks_per_node(),
+            sync=sync,
+            cost=load_cost_file(args.cost_file) if args.cost_file else cost,
+        )
+        return cls.from_config(LoaderConfig.from_args(args), spec, **options)
+
+    @classmethod
+    def from_config(cls, config: LoaderConfig, spec: JobSpec, **options: Any) -> Self:
+        timeout = options.get("timeout", WAIT_SECONDS)
+        if config.service and config.service.timeout_seconds >= timeout:
+            raise InputError(
+                f"--scheduler-timeout {config.service.timeout_seconds:g} must be below the "
+                f"{timeout:g} s that ranks wait for each other; lower it, or raise the loader's "
+                "timeout (--distributed-timeout-minutes, in the trainer)"
+            )
+        spec = replace(spec, datasets=config.datasets, weights=config.weights)
+        flagged = {
+            "train_iters": config.train_iters,
+            "path_map": config.path_map,
+            "cache_dir": config.cache_dir,
+            "calibrate": config.calibrate,
+        }
+        with ExitStack() as client:
+            source: PlanSource = config.sources
+            if config.service:
+                source = client.enter_context(SchedulerClient.from_config(config.service))
+            loader = cls(spec, source, **(flagged | options))
+            if loader._resources is not None:
+                client.enter_context(loader._resources)
+                loader._resources = client.pop_all()
+        return loader
+
+    def __iter__(self) -> Iterator[Step]:
+        """The steps from `iteration` on. After a `break`, iterating again carries on."""
+        if not self._stop_prefetching(self._agreement.timeout):
+            raise RankError("another rank is still in the previous loop over this loader")
+        if self._resources is None:
+            raise InputError("the loader is closed; make a new one")
+        packer = self._packer()
+        pack = functools.partial(
+            pack_slice,
+            reader=self._reader,
+            packer=packer,
+            groups=self.groups,
+            pad_for_ddp=self._pad_for_ddp,
+        )
+        iterations = range(
+            self.iteration, sys.maxsize if self.iterations is None else self.iterations
+        )
+        self._prefetcher = prefetcher = Prefetcher(
+            iterations,
+            self._job,
+            self._revisions,
+            self._agreement,
+            packer,
+            pack,
+            depth=self._prefetch,
+            adoption=self._adoption,
+        )
+        try:
+            for _ in iterations:
+                asked = time.perf_counter()
+                step = prefetcher.get()
+                step.start(time.perf_counter() - asked)
+                self.iteration = step.iteration + 1
+                self._last_batch_full = step.summary.samples == self.spec.batch.global_batch_size
+                yield step
+                step.finish()
+                self._unreported.append(step)
+                self._report()
+        finally:
+            prefetcher.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The cursor, as JSON. Take it after the optimizer's step; any rank's will do."""
+        return save_cursor(
+            self.iteration,
+            self.spec,
+            self.info,
+            self._revisions,
+            last_batch_full=self._last_batch_full,
+        )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Carry on from a `state_dict`, on any number of ranks. Call it before iterating."""
+        iteration, revisions = load_cursor(state, self.spec, self.info)
+        if self.iterations is not None and iteration > self.iterations:
+            raise InputError(
+                f"the saved job has trained {iteration} iterations, and this one ends at "
+                f"{self.iterations}; --train-iters and --epochs are totals, so raise them"
+            )
+        self.iteration, self._revisions = iteration, revisions or self._revisions
+
+    @property
+    def revision(self) -> Revision:
+        """The cost constants that the next iteration is planned with."""
+        return self._revisions.since(self.iteration)[0]
+
+    def adopt(self, cost: CostModel) -> None:
+        """Plan with rank 0's `cost` from now on. Every rank calls it, before iterating."""
+        if not self._stop_prefetching(self._agreement.timeout):
+            raise RankError("another rank is still iterating over this loader")
+        self._revisions.add(self.iteration, CostModel(**self._agreement.gather(asdict(cost))[0]))
+
+    def profile(self, forward_backward: Callable[[Step], object]) -> CostFit:
+        """Time a step of made-up packs, and adopt the constants that fit it.
+
+        Every rank calls it, before iterating. Discard the gradients that it leaves.
+        """
+        fit = profile_cost(
+            forward_backward,
+            self._packer(),
+            self.groups,
+            self._agreement,
+            prior=self.revision.cost,
+            longest_sample=self.info.longest_sample,
+            vocab_size=self._vocab_size or _VOCABULARY_OF_ANY_MODEL,
+        )
+        self.adopt(fit.cost)
+        return replace(fit, cost=self.revision.cost)
+
+    def close(self) -> None:
+        self._close(self._agreement.timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # After a fault the other ranks may be stuck in a collective until this one exits.
+        self._close(self._agreement.timeout if kind is None else _CLOSE_AFTER_FAULT_SECONDS)
+
+    def _packer(self) -> Packer:
+        return Packer(self.spec.topology, self.device, self.attention_backend, self._mtp_depths)
+
+    def _close(self, patience: float) -> None:
+        if self._resources is None:
+            return
+        if self._prefetcher is not None:
+            self._prefetcher.stop()
+        self._report()
+        self._resources.close()  # also ends a wait for a plan
+        self._resources = None
+        if self._stop_prefetching(patience) and patience > _CLOSE_AFTER_FAULT_SECONDS:
+            self._agreement.close()
+            if self._owns_groups:
+                self.groups.close()
+
+    def _stop_prefetching(self, patience: float) -> bool:
+        if self._prefetcher is None:
+            return True
+        self._prefetcher.stop()
+        return self._prefetcher.join(patience)
+
+    def _report(self) -> None:
+        topology = self.spec.topology
+        reduces = self._pad_for_ddp and topology.sync == "free" and topology.ranks > 1
+        while self._unreported and (progress := self._unreported[0].progress(reduces)):
+            self._job.report(progress)
+            if self._adoption is not None:
+                self._adoption.record(progress)
+            self._unreported.popleft()

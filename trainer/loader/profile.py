@@ -1,0 +1,97 @@
+"""Measures the real model, kernel and links on a few made-up packs, before the first step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+
+import numpy as np
+import torch
+
+from scheduler_service.calibration import CostFit, Report, fit_cost, observe
+from scheduler_service.data import Row, Samples
+from scheduler_service.job import Assignment, MicrobatchTiming, PlanSlice, PlanSummary
+from scheduler_service.planning import CostModel, Topology
+
+from ..agreement import Agreement
+from ..groups import CpGroups
+from .packing import Packer
+from .rows import RowReader
+from .step import Step, pack_slice
+
+_REPEATS = 2
+_SHORT_SAMPLES = 16  # in a pack that should cost next to no attention
+
+
+def profile_cost(
+    forward_backward: Callable[[Step], object],
+    packer: Packer,
+    groups: CpGroups,
+    agreement: Agreement,
+    *,
+    prior: CostModel,
+    longest_sample: int,
+    vocab_size: int,
+) -> CostFit:
+    """Collective over the world. All groups run the same shape at once, as they would in a step."""
+    topology = packer.topology
+    probes = list(_probes(topology, longest_sample))
+    warm_ups = list({size: (size, lengths) for size, lengths in reversed(probes)}.values())
+    plan = _as_slice(warm_ups + probes * _REPEATS, groups.rank)
+
+    def random_row(dataset: int, row: int, start: int, length: int) -> Row:
+        return Row(np.random.default_rng(row).integers(vocab_size, size=length), None)
+
+    reader = RowReader((), vocab_size, random_row)
+    microbatches, targets = pack_slice(plan, reader, packer, groups, pad_for_ddp=True)
+    # Counts only scale the gradients, which nobody keeps.
+    step = Step(plan, microbatches, targets.tolist(), topology.ranks)
+    forward_backward(step)
+    if packer.device.type == "cuda":
+        torch.cuda.synchronize(packer.device)
+
+    progress = step.progress()
+    own = [
+        asdict(t) for t in (progress.microbatches if progress else ()) if t.round >= len(warm_ups)
+    ]
+    reports = [
+        Report(world_rank, rank, [MicrobatchTiming(**fields) for fields in timings])
+        for world_rank, (rank, timings) in enumerate(agreement.gather([groups.rank, own]))
+    ]
+    # With equal work everywhere, lockstep holds nobody up.
+    apart = replace(topology, sync="free") if topology.sync == "lockstep" else topology
+    return fit_cost(observe(reports, apart), prior)
+
+
+def _probes(topology: Topology, longest_sample: int) -> Iterator[tuple[int, list[int]]]:
+    """(CP size, lengths): full and nearly empty packs, of long and of short samples."""
+    for size in _telling_sizes(topology):
+        room = replace(topology, min_cp_size=size, max_cp_size=size).max_sample_length
+        unit = topology.padded_length(1, size)
+        for tokens, length in (
+            (room, longest_sample),
+            (room, room // (_SHORT_SAMPLES * size)),
+            (room // 3, longest_sample),
+            (room // 32, longest_sample),
+        ):
+            length = max(min(length, tokens) // unit, 1) * unit
+            yield size, [length] * max(tokens // length, 1)
+
+
+def _telling_sizes(topology: Topology) -> list[int]:
+    """The smallest group, the largest ring inside a node, and the smallest that leaves one."""
+    rings = [size for size in topology.cp_sizes if size > 1]
+    inside = [size for size in rings if not topology.spans_nodes(0, size)]
+    across = [size for size in rings if topology.spans_nodes(0, size)]
+    return sorted({topology.cp_sizes[0], *inside[-1:], *across[:1]})
+
+
+def _as_slice(probes: list[tuple[int, list[int]]], rank: int) -> PlanSlice:
+    assignments = []
+    for number, (size, lengths) in enumerate(probes):
+        zeros = np.zeros(len(lengths), np.int64)
+        samples = Samples(zeros, np.arange(len(lengths)), zeros, np.array(lengths, np.int64))
+        assignments.append(Assignment(number, rank - rank % size, size, samples, 0.0, False))
+    tokens = sum(sum(lengths) for _, lengths in probes)
+    summary = PlanSummary(0, tokens, 0, 0.0, 0.0, ())
+    return PlanSlice(0, "", len(probes), tuple(assignments), summary)

@@ -1,0 +1,135 @@
+"""One iteration on one rank: its microbatches, their weight and their timings."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scheduler_service.job import Assignment, MicrobatchTiming, PlanSlice, Progress
+
+from ..device import Stopwatch
+from ..groups import CpGroups
+from .packing import PackedMicrobatch, Packer
+from .rows import RowReader
+
+
+class Step:
+    """Iterate over it for this rank's microbatches, of which there is always at least one.
+
+    Attributes:
+        iteration: Counted from 0.
+        tokens: Real tokens on all ranks together.
+        targets: Supervised tokens on all ranks together, or 1 if there are none.
+        future_targets: The same for each depth of multi-token prediction.
+    """
+
+    def __init__(
+        self,
+        plan: PlanSlice,
+        microbatches: Sequence[PackedMicrobatch],
+        targets: Sequence[int],
+        ranks: int,
+        squared_tokens: int = 0,
+    ) -> None:
+        self.iteration = plan.iteration
+        self.summary = plan.summary
+        self.tokens = plan.summary.tokens
+        self.squared_tokens = squared_tokens  # of all samples, for counting attention's work
+        self.supervised_tokens = targets[0]
+        self.targets, *self.future_targets = (max(count, 1) for count in targets)
+        self.microbatches = tuple(microbatches)
+        for microbatch in microbatches:
+            microbatch.loss_scale = ranks / self.targets
+        self.wait_seconds = 0.0
+        self.cost_revision = 0
+        self._plan = plan
+        self._stopwatches = {mb.round: Stopwatch(mb.tokens.device) for mb in microbatches}
+        self._started = time.perf_counter()
+        self._seconds: float | None = None
+
+    def __len__(self) -> int:
+        return len(self.microbatches)
+
+    def __iter__(self) -> Iterator[PackedMicrobatch]:
+        for microbatch in self.microbatches:
+            with self.timing(microbatch):
+                yield microbatch
+
+    def timing(self, microbatch: PackedMicrobatch) -> AbstractContextManager[None]:
+        """Count the block's time towards a microbatch. Iterating over the step does so too."""
+        return self._stopwatches[microbatch.round].running()
+
+    def start(self, wait_seconds: float) -> None:
+        self.wait_seconds = wait_seconds
+        self._started = time.perf_counter() - wait_seconds
+
+    def finish(self) -> float:
+        """Stop the step's clock, which includes the wait for its data, and return its seconds."""
+        if self._seconds is None:
+            self._seconds = time.perf_counter() - self._started
+        return self._seconds
+
+    def progress(self, last_reduces: bool = False) -> Progress | None:
+        """What to report; None while the device is still at work on the step.
+
+        If `last_reduces` gradients, its time holds a wait for all ranks, and is left out.
+        """
+        by_round = {mb.round: mb for mb in self.microbatches}
+        timings = []
+        for planned in self._plan.microbatches:
+            seconds = self._stopwatches[planned.round].seconds()
+            if seconds is None:
+                return None
+            microbatch = by_round[planned.round]
+            if not seconds or (last_reduces and microbatch.is_last):
+                continue  # there are no seconds if the loop took microbatches without iterating
+            layout, waited = microbatch.layout, microbatch.layout.wait_seconds
+            timings.append(
+                MicrobatchTiming(
+                    round=planned.round,
+                    first_rank=planned.first_rank,
+                    cp_size=planned.cp_size,
+                    tokens=sum(layout.padded_lengths),
+                    squared_tokens=float(sum(n * n for n in layout.padded_lengths)),
+                    seconds=max(seconds - waited, 0.0),
+                    wait_seconds=waited,
+                )
+            )
+        return Progress(self.iteration, self.finish(), self.wait_seconds, tuple(timings))
+
+
+def pack_slice(
+    plan: PlanSlice, reader: RowReader, packer: Packer, groups: CpGroups, *, pad_for_ddp: bool
+) -> tuple[list[PackedMicrobatch], NDArray[np.int64]]:
+    """This rank's microbatches, zero-weight ones included, and its targets at each depth."""
+    microbatches = []
+    targets = np.zeros(packer.mtp_depths + 1, np.int64)
+    rounds = _rounds(plan, packer.topology.sync, pad_for_ddp)
+    for number, planned in rounds.items():
+        rows = reader.read(planned.samples) if planned else []
+        microbatch, counts = packer.pack(rows, groups[planned.cp_size if planned else 1])
+        microbatch.round = number
+        microbatch.samples = planned.samples if planned else None
+        microbatches.append(microbatch)
+        targets += counts
+    last = rounds[microbatches[-1].round]
+    microbatches[-1].is_last = True
+    microbatches[-1].may_overlap = last is None or last.last_for_group
+    return microbatches, targets
+
+
+def _rounds(plan: PlanSlice, sync: str, pad_for_ddp: bool) -> dict[int, Assignment | None]:
+    """What this rank runs in each round that it takes part in; None is zero weight."""
+    planned: dict[int, Assignment | None] = {mb.round: mb for mb in plan.microbatches}
+    if sync != "free":
+        return {number: planned.get(number) for number in range(plan.rounds)}
+    # DDP reduces during a rank's last backward. If a ring peer has work left, the two would issue
+    # ring and reduction in different orders, which can deadlock NCCL. A zero-weight microbatch
+    # moves the reduction out of the ring, in time that this rank would spend waiting anyway.
+    if not planned or (pad_for_ddp and not plan.microbatches[-1].last_for_group):
+        planned[plan.rounds] = None
+    return planned
