@@ -1,0 +1,103 @@
+"""How a job trains: what decides its speed and memory, besides the model and the data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from scheduler_service.errors import InputError
+from scheduler_service.planning import Sync
+
+Sharding = Literal["none", "optimizer", "fsdp", "hybrid"]
+Fp8Recipe = Literal["tensorwise", "mxfp8"]
+Precision = Literal["auto", "bf16", "fp64"]
+
+SHARDING_FLAGS = {
+    "optimizer": "--use-distributed-optimizer",
+    "fsdp": "--use-torch-fsdp2",
+    "hybrid": "--hybrid-sharding",
+}
+_FP8_MULTIPLES = {None: 1, "tensorwise": 16, "mxfp8": 32}
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Low-rank adapters on a frozen model. With no targets, on every linear layer but the head."""
+
+    rank: int
+    alpha: float | None = None
+    target_modules: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The same for the trainer and for a dry run.
+
+    Attributes:
+        tensor, pipeline, expert: Sizes of those kinds of parallelism.
+        sharding: What the DP × CP domain splits: nothing ("none"); master weights and moments
+            ("optimizer"); everything ("fsdp"); or everything inside each node ("hybrid").
+        recompute: Whether each layer runs again in backward.
+        precision: "auto" is bfloat16 on a GPU and float32 on a CPU.
+    """
+
+    tensor: int = 1
+    pipeline: int = 1
+    expert: int = 1
+    sequence_parallel: bool = False
+    sharding: Sharding = "none"
+    recompute: bool = False
+    lora: Lora | None = None
+    fp8_recipe: Fp8Recipe | None = None
+    compile: bool = False
+    precision: Precision = "auto"
+
+    def __post_init__(self) -> None:
+        if self.sharding not in get_args(Sharding):
+            choices = ", ".join(get_args(Sharding))
+            raise InputError(f"sharding is {self.sharding!r}; use one of {choices}")
+        if self.fp8_recipe not in _FP8_MULTIPLES:
+            raise InputError(f"fp8_recipe is {self.fp8_recipe!r}; use tensorwise or mxfp8")
+        if self.sequence_parallel and self.tensor == 1:
+            raise InputError("--sequence-parallel needs --tensor-model-parallel-size 2 or more")
+        if self.sharding != "none" and self.pipeline > 1:
+            raise InputError(
+                f"{SHARDING_FLAGS[self.sharding]} does not combine with "
+                "--pipeline-model-parallel-size; drop one of them"
+            )
+        if self.fp8_recipe and self.precision == "fp64":
+            raise InputError("--fp8-recipe does not combine with --fp64; drop one of them")
+
+    @property
+    def gathers_every_microbatch(self) -> bool:
+        return self.sharding in ("fsdp", "hybrid")
+
+    @property
+    def sync(self) -> Sync:
+        if self.pipeline > 1:
+            return "pipeline"
+        return "lockstep" if self.gathers_every_microbatch or self.expert > 1 else "free"
+
+    @property
+    def sample_multiple(self) -> int:
+        return self.tensor if self.sequence_parallel else 1
+
+    @property
+    def pack_multiple(self) -> int:
+        return _FP8_MULTIPLES[self.fp8_recipe] * self.sample_multiple if self.fp8_recipe else 1
+
+    def domain_size(self, world_size: int) -> int:
+        """How many places the DP × CP domain has."""
+        copies = self.tensor * self.pipeline
+        if world_size % copies:
+            raise InputError(
+                f"tensor {self.tensor} × pipeline {self.pipeline} = {copies} does not divide the "
+                f"{world_size} ranks; launch a multiple of {copies}, or change the sizes"
+            )
+        domain = world_size // copies
+        if domain % self.expert:
+            raise InputError(
+                f"--expert-model-parallel-size {self.expert} does not divide the DP × CP domain of "
+                f"{world_size} ranks ÷ (tensor {self.tensor} × pipeline {self.pipeline}) = {domain}"
+            )
+        return domain
