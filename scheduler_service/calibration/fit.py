@@ -80,7 +80,7 @@ class _Problem:
 def fit_cost(observations: Sequence[Observation], prior: CostModel) -> CostFit:
     """The constants that best explain some durations, of which there must be at least one."""
     problem = _Problem(observations)
-    believed = np.array(astuple(prior))
+    believed = np.array(astuple(prior)[:6])
     if (problem.ruling(believed) @ believed).all():  # only the prior's proportions are trusted
         believed = believed * np.exp(np.median(problem.log_errors(believed)))
 
@@ -105,7 +105,7 @@ def disagreement(observations: Sequence[Observation], one: CostModel, other: Cos
     The largest, because a step lasts as long as its most underrated microbatch makes it.
     """
     problem = _Problem(observations)
-    ours, theirs = (problem.predict(np.array(astuple(cost))) for cost in (one, other))
+    ours, theirs = (problem.predict(np.array(astuple(cost)[:6])) for cost in (one, other))
     return float(np.abs(ours - theirs).max() / ours.max())
 
 

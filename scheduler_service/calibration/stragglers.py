@@ -27,7 +27,7 @@ class Stragglers:
         """Compare the ranks of one iteration, each by its own compute over the predicted."""
         if self._topology.sync == "lockstep":  # there, every rank's time holds the slowest's
             return
-        constants = np.array(astuple(cost))
+        constants = np.array(astuple(cost)[:6])
         # A place's n-th process is compared with the other places' n-th, since stages differ.
         copies: Counter[int] = Counter()
         alike: dict[int, dict[int, float]] = defaultdict(dict)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import uuid
-from dataclasses import asdict, fields
+from dataclasses import MISSING, asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,9 @@ _FORMAT_VERSION = 1
 def save_cost_file(path: str | os.PathLike[str], cost: CostModel) -> None:
     """Writes JSON, atomically: a reader sees the old file or the new one."""
     target = Path(path)
-    text = json.dumps({"format_version": _FORMAT_VERSION, **asdict(cost)}, indent=2) + "\n"
+    unused = {field.name for field in fields(cost) if getattr(cost, field.name) == field.default}
+    values = {name: value for name, value in asdict(cost).items() if name not in unused}
+    text = json.dumps({"format_version": _FORMAT_VERSION, **values}, indent=2) + "\n"
     draft = target.parent / f".{target.name}.{uuid.uuid4().hex}"
     try:
         draft.write_text(text, encoding="utf-8")
@@ -48,7 +50,8 @@ def load_cost_file(path: str | os.PathLike[str]) -> CostModel:
             f"{_FORMAT_VERSION}; upgrade dyncp"
         )
     names = [field.name for field in fields(CostModel)]
-    faults = [f"lacks {name}" for name in names if name not in values]
+    needed = [field.name for field in fields(CostModel) if field.default is MISSING]
+    faults = [f"lacks {name}" for name in needed if name not in values]
     faults += [f"has the unknown key {name!r}" for name in values if name not in names]
     if faults:
         raise InputError(

@@ -4,6 +4,7 @@ Nothing here does I/O, and the compiled search is loaded only when the first pla
 """
 
 from scheduler_service.planning.cost import CostModel, microbatch_seconds
+from scheduler_service.planning.geometry import Ring
 from scheduler_service.planning.plan import PLANNER_VERSION, Microbatch, Plan
 from scheduler_service.planning.planner import plan_batch, warm_up
 from scheduler_service.planning.simulation import step_seconds
@@ -14,6 +15,7 @@ __all__ = [
     "CostModel",
     "Microbatch",
     "Plan",
+    "Ring",
     "Sync",
     "Topology",
     "microbatch_seconds",

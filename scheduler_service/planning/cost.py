@@ -1,15 +1,27 @@
-"""How long one microbatch takes."""
+"""How long one microbatch takes.
+
+`pack_seconds` is the formula. The bound, the simulation and calibration all call it, and the
+compiled search has its only mirror, `search.problem.seconds_with`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
-from numbers import Real
+from numbers import Integral, Real
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from scheduler_service.errors import InputError
 from scheduler_service.planning.topology import Topology
 
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
 _MAX_SECONDS = 1e12  # refuses infinity, and keeps every sum of costs finite
+_MAX_WINDOW = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -17,12 +29,25 @@ class CostModel:
     """Seconds for forward plus backward through the whole model, on one rank.
 
     Attributes:
-        per_token: Everything that is linear in tokens.
-        per_token_squared: Causal attention, per squared sample length.
+        per_token: Everything that is linear in tokens, recurrent layers included.
+        per_token_squared: Full causal attention, per squared sample length.
         per_microbatch: Fixed cost of a microbatch, also of one with zero weight.
         per_hop: Fixed cost of one ring step.
-        hop_per_token_in_node: Passing one token's keys and values on, in a ring inside a node.
-        hop_per_token_across_nodes: The same, in a ring that leaves its node.
+        hop_per_token_in_node: Passing one token's keys and values on, inside a node.
+        hop_per_token_across_nodes: The same, from one node to another.
+        window: How many keys a query sees in a window layer. The one field that is not seconds.
+        window_per_token_squared: As `per_token_squared`, for the window layers. Pairs of tokens
+            that lie outside the window are not charged.
+        halo_per_token_in_node: Fetching one token's keys and values for the window layers, in a
+            group inside a node.
+        halo_per_token_across_nodes: The same, in a group that leaves its node.
+        per_exchange: Fixed cost of the halos and the recurrent layers' exchanges, in any group
+            above one rank.
+        exchange_per_token_in_node: Moving one token to another member and back for the recurrent
+            layers, in a group inside a node.
+        exchange_per_token_across_nodes: The same, in a group that leaves its node.
+        weight_traffic: Gathering sharded weights and reducing their gradients. It runs beside
+            the rest, so no microbatch is shorter. What cannot overlap belongs in `per_microbatch`.
     """
 
     per_token: float
@@ -31,30 +56,125 @@ class CostModel:
     per_hop: float
     hop_per_token_in_node: float
     hop_per_token_across_nodes: float
+    window: int = 0
+    window_per_token_squared: float = 0.0
+    halo_per_token_in_node: float = 0.0
+    halo_per_token_across_nodes: float = 0.0
+    per_exchange: float = 0.0
+    exchange_per_token_in_node: float = 0.0
+    exchange_per_token_across_nodes: float = 0.0
+    weight_traffic: float = 0.0
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            is_number = isinstance(value, Real) and not isinstance(value, bool)
-            if not (is_number and 0 <= value <= _MAX_SECONDS):
+        for name in RATES:
+            value = getattr(self, name)
+            if not _is_between(value, Real, _MAX_SECONDS):
                 raise InputError(
-                    f"the cost {field.name} is {value!r}; give seconds from 0 to {_MAX_SECONDS:g}"
+                    f"the cost {name} is {value!r}; give seconds from 0 to {_MAX_SECONDS:g}"
                 )
-            object.__setattr__(self, field.name, abs(float(value)))  # abs: no negative zero
+            object.__setattr__(self, name, abs(float(value)))  # abs: no negative zero
+        if not _is_between(self.window, Integral, _MAX_WINDOW):
+            raise InputError(
+                f"the cost's window is {self.window!r}; give a whole number of tokens from 0 to "
+                f"{_MAX_WINDOW:,}"
+            )
+        object.__setattr__(self, "window", int(self.window))
+        halo = self.halo_per_token_in_node or self.halo_per_token_across_nodes
+        if (self.window_per_token_squared or halo) and not self.window:
+            raise InputError("the cost prices window layers but its window is 0; give the window")
+
+    @property
+    def idle_seconds(self) -> float:
+        """The time of a microbatch of zero weight."""
+        return max(self.per_microbatch, self.weight_traffic)
+
+
+RATES = tuple(field.name for field in fields(CostModel) if field.name != "window")
+"""The fields that are seconds. Scaling them all scales every prediction alike."""
+
+
+class Load(NamedTuple):
+    """All that the formula needs to know of samples, with one entry for each sample or pack.
+
+    A pack's load is the sum of its samples'. Floats hold the counts exactly and do not overflow.
+    """
+
+    tokens: Floats  # with padding
+    squares: Floats  # of the padded lengths
+    window_squares: Floats  # the part of `squares` that lies inside the window
+    halo_tokens: Floats  # that one member fetches for the window layers
+
+
+def sample_loads(lengths: Ints, cp_size: int | Ints, unit: int | Ints, window: int) -> Load:
+    """Each sample's load in a group of `cp_size`, where it pads to a multiple of `unit`."""
+    tokens = (lengths + -lengths % unit).astype(np.float64)
+    outside = np.maximum(tokens - window, 0)
+    # Each of a member's two chunks needs the window before it, as far as others hold the sample.
+    halo = np.minimum(2.0 * window, tokens - tokens / cp_size)
+    return Load(tokens, tokens * tokens, tokens * tokens - outside * outside, halo)
+
+
+def pack_loads(
+    lengths: Ints, pack_of: Ints, cp_sizes: Ints, topology: Topology, window: int
+) -> Load:
+    """The load of packs on groups of `cp_sizes`, given each sample's length and pack."""
+    sizes, level = np.unique(cp_sizes, return_inverse=True)
+    units = np.array([(topology.sample_unit(n), topology.pack_unit(n)) for n in sizes.tolist()])
+    samples = sample_loads(lengths, cp_sizes[pack_of], units[level[pack_of], 0], window)
+    load = Load(*(np.bincount(pack_of, part, len(cp_sizes)).astype(np.float64) for part in samples))
+    return load._replace(tokens=load.tokens + -load.tokens % units[level, 1])
+
+
+def pack_seconds(load: Load, cp_size: int | Ints, inner: int | Ints, cost: CostModel) -> Floats:
+    """Predicted time of packs on groups of `cp_size`, with inner rings of `inner` members.
+
+    A ring takes `cp_size` steps of attention, in laps of `inner`. The keys for the next step
+    travel inside the node meanwhile, and those for the next lap across nodes; a step or a lap
+    lasts as long as the slower of the two. Halos and exchanges are not hidden.
+    """
+    tokens, hops, across = load.tokens / cp_size, cp_size - 1, inner < cp_size
+    step = cost.per_token_squared * load.squares / (cp_size * cp_size)
+    lap = step + (inner - 1) * np.maximum(step, cost.hop_per_token_in_node * tokens)
+    crossing = cost.hop_per_token_across_nodes * tokens
+    ring = lap + (cp_size // inner - 1) * np.maximum(lap, crossing) + hops * cost.per_hop
+
+    halo = np.where(across, cost.halo_per_token_across_nodes, cost.halo_per_token_in_node)
+    windows = cost.window_per_token_squared * load.window_squares / cp_size
+    windows = windows + halo * load.halo_tokens
+
+    moved = np.where(across, cost.exchange_per_token_across_nodes, cost.exchange_per_token_in_node)
+    exchanges = (hops > 0) * cost.per_exchange + moved * tokens * hops / cp_size
+
+    busy = cost.per_microbatch + cost.per_token * tokens + ring + windows + exchanges
+    return np.asarray(np.maximum(busy, cost.weight_traffic))
+
+
+def placed_seconds(
+    load: Load, groups: Sequence[tuple[int, int]], topology: Topology, cost: CostModel
+) -> Floats:
+    """`pack_seconds` for packs on these groups, each a first rank and a size."""
+    inner = np.array([topology.inner_ring_size(*group) for group in groups], np.int64)
+    return pack_seconds(load, np.array([size for _, size in groups], np.int64), inner, cost)
+
+
+def microbatch_load(lengths: Iterable[int], cp_size: int, topology: Topology, window: int) -> Load:
+    """The load of one pack, given its samples' lengths."""
+    samples = np.fromiter(lengths, np.int64)
+    return pack_loads(samples, np.zeros_like(samples), np.array([cp_size]), topology, window)
 
 
 def microbatch_seconds(
     lengths: Iterable[int], first_rank: int, cp_size: int, topology: Topology, cost: CostModel
 ) -> float:
-    """Predicted time of one pack on one group, given its samples' unpadded lengths.
+    """Predicted time of one pack on one group, given its samples' unpadded lengths."""
+    load = microbatch_load(lengths, cp_size, topology, cost.window)
+    return float(placed_seconds(load, [(first_rank, cp_size)], topology, cost)[0])
 
-    A ring takes `cp_size` steps of attention. In all but one, the next keys and values travel
-    meanwhile, and the step lasts as long as the slower of the two.
-    """
-    padded = [topology.padded_length(length, cp_size) for length in lengths]
-    tokens = topology.pack_length(padded, cp_size) / cp_size
-    attention = cost.per_token_squared * sum(n * n for n in padded) / (cp_size * cp_size)
-    across = topology.spans_nodes(first_rank, cp_size)
-    transfer = tokens * (cost.hop_per_token_across_nodes if across else cost.hop_per_token_in_node)
-    ring = attention + (cp_size - 1) * (cost.per_hop + max(attention, transfer))
-    return cost.per_microbatch + cost.per_token * tokens + ring
+
+def _is_between(value: object, kind: type[Real], most: float) -> bool:
+    return (
+        isinstance(value, kind)
+        and not isinstance(value, bool)
+        and not (value < 0)
+        and value <= most
+    )

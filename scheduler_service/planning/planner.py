@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Sequence
+from dataclasses import astuple, replace
 from typing import TYPE_CHECKING, get_args
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from scheduler_service.errors import InputError
 from scheduler_service.planning.bound import lower_bound_seconds
-from scheduler_service.planning.cost import CostModel
+from scheduler_service.planning.cost import CostModel, microbatch_seconds
 from scheduler_service.planning.plan import Microbatch, Plan
 from scheduler_service.planning.simulation import finish_seconds
 from scheduler_service.planning.topology import Sync, Topology
@@ -21,7 +22,10 @@ if TYPE_CHECKING:
 
 
 def plan_batch(
-    lengths: Sequence[int] | NDArray[np.integer], topology: Topology, cost: CostModel
+    lengths: Sequence[int] | NDArray[np.integer],
+    topology: Topology,
+    cost: CostModel,
+    ties: Sequence[int] | NDArray[np.integer] | None = None,
 ) -> Plan:
     """Packs every sample exactly once, for the shortest step that the search finds.
 
@@ -31,6 +35,8 @@ def plan_batch(
     Raises:
         InputError: The batch is empty, or a length is not from 1 to `max_sample_length`.
     """
+    if ties is not None:
+        raise NotImplementedError("ties")
     checked = _checked(lengths, topology)
     bound = lower_bound_seconds(checked, topology, cost)
     longest_first = np.argsort(-checked, kind="stable")
@@ -43,6 +49,12 @@ def plan_batch(
     microbatches, tokens = _microbatches(packing, pack_of_sample, topology)
     rounds = microbatches[-1].round + 1
     rounds += -rounds % topology.round_multiple
+    if topology.ring != "flat" or any(astuple(cost)[6:]):
+        microbatches = tuple(
+            replace(mb, predicted_seconds=microbatch_seconds(own, *group, topology, cost))
+            for mb in microbatches
+            for own, group in [(checked[list(mb.samples)], (mb.first_rank, mb.cp_size))]
+        )
     seconds = [mb.predicted_seconds for mb in microbatches]
     predicted = finish_seconds(microbatches, seconds, rounds, topology, cost)
     # min: where a plan meets the bound, rounding must not put it below.

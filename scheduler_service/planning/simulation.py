@@ -60,7 +60,7 @@ def passes(
     cost: CostModel,
 ) -> Iterator[Pass]:
     """Every pass, after those that it waits for. Microbatches are sorted as in a plan."""
-    idle_seconds = 0.0 if topology.sync == "free" else cost.per_microbatch
+    idle_seconds = 0.0 if topology.sync == "free" else cost.idle_seconds
     work: list[list[tuple[int, int, float]]] = [[] for _ in range(rounds)]
     for mb, duration in zip(microbatches, seconds, strict=True):
         work[mb.round].append((mb.first_rank, mb.cp_size, duration))

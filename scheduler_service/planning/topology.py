@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import Literal, get_args
 
 from scheduler_service.errors import InputError
+from scheduler_service.planning.geometry import Ring, inner_ring_size, padded_length, sample_unit
 from scheduler_service.planning.group_sizes import choose_cp_sizes, divisors
 
 Sync = Literal["free", "lockstep", "pipeline"]
@@ -45,6 +46,8 @@ class Topology:
         pack_multiple: Each rank's share of a pack pads to a multiple of this.
         round_multiple: The number of rounds is a multiple of this.
         allowed_cp_sizes: The caller's own group sizes, in place of the planner's choice.
+        ring: How a group that leaves its node passes keys: round all its members ("flat"), or in
+            laps inside each node while the next lap's keys cross ("two_level").
     """
 
     ranks: int
@@ -58,6 +61,7 @@ class Topology:
     pack_multiple: int = 1
     round_multiple: int = 1
     allowed_cp_sizes: tuple[int, ...] | None = None
+    ring: Ring = "flat"
 
     def __post_init__(self) -> None:
         for name, limit in _LIMITS.items():
@@ -68,6 +72,8 @@ class Topology:
         if self.allowed_cp_sizes is not None:
             sizes = {_count("allowed_cp_sizes", n, self.ranks) for n in self.allowed_cp_sizes}
             object.__setattr__(self, "allowed_cp_sizes", tuple(sorted(sizes)))
+        if self.ring not in get_args(Ring):
+            raise InputError(f"ring is {self.ring!r}; use one of {', '.join(get_args(Ring))}")
         self._check_sync()
         self._check_groups()
 
@@ -89,7 +95,7 @@ class Topology:
 
     def sample_unit(self, cp_size: int) -> int:
         """What each sample's length is rounded up to a multiple of."""
-        return self.sample_multiple * (2 * cp_size if cp_size > 1 else 1)
+        return sample_unit(cp_size, self.sample_multiple)
 
     def pack_unit(self, cp_size: int) -> int:
         """What a whole pack's length is rounded up to a multiple of."""
@@ -102,7 +108,7 @@ class Topology:
 
     def padded_length(self, length: int, cp_size: int) -> int:
         """One sample's length in a group of `cp_size`."""
-        return int(length) + -int(length) % self.sample_unit(cp_size)
+        return padded_length(length, cp_size, self.sample_multiple)
 
     def pack_length(self, lengths: Iterable[int], cp_size: int) -> int:
         """A whole pack's length: its padded samples, then any trailing document of padding."""
@@ -111,8 +117,11 @@ class Topology:
 
     def spans_nodes(self, first_rank: int, cp_size: int) -> bool:
         """Whether this group's ring leaves its node."""
-        last_rank = first_rank + cp_size - 1
-        return first_rank // self.ranks_per_node != last_rank // self.ranks_per_node
+        return self.inner_ring_size(first_rank, cp_size) < cp_size
+
+    def inner_ring_size(self, first_rank: int, cp_size: int) -> int:
+        """How many consecutive members of this group make a lap inside one node."""
+        return inner_ring_size(first_rank, cp_size, self.ranks_per_node, self.ring)
 
     def _check_sync(self) -> None:
         if self.sync not in get_args(Sync):

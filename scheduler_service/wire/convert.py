@@ -37,10 +37,17 @@ _MAX_REPORTED = 1e30  # refuses infinity, and keeps every sum in the stats finit
 _SAMPLE_COLUMNS = ("datasets", "rows", "starts", "lengths")
 
 
+_NOT_YET_CARRIED = {"ring": "flat"} | {field.name: 0 for field in fields(CostModel)[6:]}
+
+
+def _without_defaults(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {k: v for k, v in pairs if k not in _NOT_YET_CARRIED or v != _NOT_YET_CARRIED[k]}
+
+
 def write(kind: type[M], value: Any) -> M:
     """The message for a dataclass of numbers, strings, tuples and further such dataclasses."""
     try:
-        return kind(**asdict(value))
+        return kind(**asdict(value, dict_factory=_without_defaults))
     except (TypeError, ValueError, OverflowError) as error:
         raise InputError(f"cannot send {value}: {error}") from None
 
@@ -51,6 +58,8 @@ def _read(kind: type[T], message: Message, **converted: Any) -> T:
     described = message.DESCRIPTOR.fields_by_name
     for field in fields(kind):  # type: ignore[arg-type]
         name = field.name
+        if name not in described:
+            continue
         if name not in values and (not described[name].has_presence or message.HasField(name)):
             values[name] = getattr(message, name)
     return kind(**values)

@@ -49,14 +49,13 @@ def test_an_8b_llama_on_h100_matches_the_arithmetic():
     kv_bytes = 32 * 8 * 2 * 128 * 2
     expected = [6 * 7.5e9 / 500e12, 7 * 4096 * 32 / 550e12, 0.01, 0.003]
     expected += [3 * kv_bytes / 200e9, 3 * kv_bytes / 40e9]
-    assert list(astuple(DEFAULT_COST)) == pytest.approx(expected, rel=1e-3)
+    assert list(astuple(DEFAULT_COST)[:6]) == pytest.approx(expected, rel=1e-3)
 
 
 def test_tensor_peers_split_the_work_but_keep_a_whole_kv_head():
     split = derive_cost(MODELS["llama3-8b"], "h100", tensor_parallel_size=16)
-    ratios = [
-        whole / part for whole, part in zip(astuple(DEFAULT_COST), astuple(split), strict=True)
-    ]
+    pairs = zip(astuple(DEFAULT_COST)[:6], astuple(split)[:6], strict=True)
+    ratios = [whole / part for whole, part in pairs]
     assert ratios == pytest.approx([16, 16, 1, 1, 8, 8])
 
 

@@ -73,7 +73,7 @@ def make_problem(lengths: Ints, topology: Topology, cost: CostModel) -> Problem:
         (n, topology.sample_unit(n), topology.pack_unit(n), topology.capacity(n), 1 / n)
         for n in topology.cp_sizes
     ]
-    rates = (topology.ranks, topology.ranks_per_node, *astuple(cost))
+    rates = (topology.ranks, topology.ranks_per_node, *astuple(cost)[:6])
     work = _expected_work(lengths, topology, cost)
     return Problem(
         lengths.astype(np.float64), work, np.array(levels, LEVEL), np.array([rates], _RATES)[0]
