@@ -152,7 +152,7 @@ class JobConfig:
             raise InputError(
                 f"--context-parallel-size {self.min_cp_size} does not divide the {ranks} ranks"
             )
-        fields = {
+        fields: dict[str, Any] = {
             "max_tokens_per_rank": self.max_tokens_per_rank,
             "min_cp_size": self.min_cp_size,
             "max_cp_size": self.max_cp_size,

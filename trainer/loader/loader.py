@@ -176,7 +176,7 @@ class Loader:
                 "timeout (--distributed-timeout-minutes, in the trainer)"
             )
         spec = replace(spec, datasets=config.datasets, weights=config.weights)
-        flagged = {
+        flagged: dict[str, Any] = {
             "train_iters": config.train_iters,
             "path_map": config.path_map,
             "cache_dir": config.cache_dir,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -16,12 +15,10 @@ from ...losses.routers import RouterLosses, Tally
 from ...losses.terms import LOSS, mtp_loss
 from ..parallel.mesh import Mesh, shard_parameter
 from ..parallel.tensor import TensorPeers
+from .builtin_shape import BuiltinShape
 from .experts import MixtureOfExperts
 from .interface import LanguageModel
 from .layers import NORM_EPS, Mlp, Pack, Projection, SelfAttention, rotary_tables
-
-if TYPE_CHECKING:
-    from .builtin_shape import BuiltinShape
 
 _INIT_STD = 0.02
 _BALANCE_WEIGHT = 0.01
