@@ -25,6 +25,7 @@ from tests.training.harness import (
 from trainer.app.assembly import assemble
 from trainer.app.flags import parse_args
 from trainer.app.models.selection import blueprint_of
+from trainer.huggingface.source import Source
 
 DOCUMENTS = make_documents(mixed_lengths(2, 16))
 FSDP = "--use-torch-fsdp2"
@@ -183,7 +184,7 @@ def test_a_damaged_model_gets_a_one_line_error(saved, tmp_path, damage, message)
     folder = shutil.copytree(saved("llama"), tmp_path / "model")
     damage(folder)
     with pytest.raises(InputError, match=message) as caught:
-        config_of(folder).build(None, torch.float32, recompute=False, longest_sample=8)
+        Source(str(folder)).load_model(torch.float32)
     assert "\n" not in str(caught.value)
 
 

@@ -23,10 +23,9 @@ from .checkpoint import Checkpointer
 from .config import TrainerConfig
 from .engine import Engine
 from .metrics import Metrics
-from .models.interface import Blueprint
+from .models.interface import Blueprint, Site
 from .models.selection import blueprint_of
 from .optimizer import Optimizer
-from .parallel.fsdp import shard_model
 from .parallel.mesh import Mesh
 
 _log = logging.getLogger(__name__)
@@ -49,7 +48,7 @@ def assemble(config: TrainerConfig, device: torch.device) -> Iterator[Run]:
     timeout, checkpoints = config.collective_timeout, config.checkpoints
     agreement = Agreement(wait_seconds(timeout))
     agreement.require_same(config.shared_flags)
-    mesh = Mesh(config.parallel, device, timeout)
+    mesh = Mesh(config.settings, device, timeout)
     with agreement.together():
         blueprint = blueprint_of(config)
         spec = _job_spec(config, blueprint, mesh)
@@ -113,19 +112,20 @@ def assemble(config: TrainerConfig, device: torch.device) -> Iterator[Run]:
 
 
 def _job_spec(config: TrainerConfig, blueprint: Blueprint, mesh: Mesh) -> JobSpec:
-    parallel = mesh.config
+    settings = mesh.settings
     if config.loader.cost_file:
         cost = load_cost_file(config.loader.cost_file)
     else:
         hardware = config.hardware or _detect_hardware(mesh.device)
-        cost = derive_cost(blueprint.shape, hardware, tensor_parallel_size=parallel.tensor)
+        cost = derive_cost(blueprint.shape, hardware, tensor_parallel_size=settings.tensor)
     return config.job.spec(
         ranks=mesh.domain.size(),
         cost=cost,
         ranks_per_node=mesh.places_per_node(ranks_per_node()),
-        sync=parallel.sync,
-        pipeline_stages=parallel.pipeline,
-        sample_multiple=parallel.tensor if parallel.sequence_parallel else 1,
+        sync=settings.sync,
+        pipeline_stages=settings.pipeline,
+        sample_multiple=settings.sample_multiple,
+        pack_multiple=settings.pack_multiple,
     )
 
 
@@ -147,16 +147,11 @@ def _engine(
     loaders: list[Loader],
     agreement: Agreement,
 ) -> Engine:
-    precision = config.model.precision
-    weight_dtype = torch.float64 if precision == "fp64" else torch.float32
-    # The GPU's attention kernels take nothing wider.
-    bf16 = precision == "bf16" or (precision == "auto" and mesh.device.type == "cuda")
-    compute_dtype = torch.bfloat16 if bf16 else weight_dtype
     shape, peers = blueprint.shape, mesh.tensor.size()
     backend = select_backend(
         config.attention_backend,
         loaders[0].groups,
-        dtype=compute_dtype,
+        dtype=mesh.compute_dtype,
         heads=shape.heads // peers,
         kv_heads=shape.kv_heads // peers,
         head_dim=shape.head_dim,
@@ -164,16 +159,10 @@ def _engine(
     )
     for loader in loaders:
         loader.attention_backend = backend
-    with agreement.together():
-        model = blueprint.build(
-            mesh,
-            weight_dtype,
-            recompute=config.model.recompute,
-            longest_sample=max(loader.info.longest_sample for loader in loaders),
-        )
-    if mesh.config.fsdp:
-        shard_model(model, mesh, compute_dtype)
+    longest_sample = max(loader.info.longest_sample for loader in loaders)
+    topology = loaders[0].spec.topology
+    model = blueprint.build(Site(mesh, topology, loaders[0].groups, agreement, longest_sample))
     if config.performance_mode:
-        performance.log_choices(mesh.config)
-    overlap = config.performance_mode and performance.overlaps_reduction(mesh.config)
-    return Engine(model, mesh, compute_dtype, overlap=overlap)
+        performance.log_choices(mesh.settings)
+    overlap = config.performance_mode and performance.overlaps_reduction(mesh.settings)
+    return Engine(model, mesh, overlap=overlap)

@@ -9,9 +9,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
+from scheduler_service.costs.settings import Settings
 from scheduler_service.errors import InputError
 from scheduler_service.flags import JobConfig, flag_of
-from scheduler_service.planning import Sync
 
 from ..loader.flags import LoaderConfig
 from ..losses.terms import RouterLossConfig
@@ -36,13 +36,20 @@ class ModelConfig:
     shape: Mapping[str, int]  # those of SHAPE_FIELDS that were given
     router_losses: RouterLossConfig
     mtp_loss_scaling_factor: float = 0.1
-    precision: Literal["auto", "bf16", "fp64"] = "auto"
-    recompute: bool = False
+    overrides: tuple[tuple[str, Any], ...] = ()  # of a Hugging Face model's config
     export: Path | None = None
+    export_merged: bool = False
 
     def __post_init__(self) -> None:
         if self.name == BUILT_IN and self.export:
             raise InputError("--export is for Hugging Face models; use --save for the built-in")
+        if self.name == BUILT_IN and self.overrides:
+            raise InputError(
+                "--model-config is for Hugging Face models; the built-in has flags of its own, "
+                "such as --num-layers"
+            )
+        if self.export_merged and not self.export:
+            raise InputError("--export-merged needs --export DIR")
         for field in self.shape:
             self.require_built_in(flag_of(field))
 
@@ -52,46 +59,6 @@ class ModelConfig:
                 f"{flag} works only with the built-in model, not with {self.name}; "
                 "drop it (--use-torch-fsdp2 shards any model)"
             )
-
-
-@dataclass(frozen=True)
-class ParallelConfig:
-    tensor: int = 1
-    pipeline: int = 1
-    expert: int = 1
-    sequence_parallel: bool = False
-    fsdp: bool = False
-
-    def __post_init__(self) -> None:
-        if self.sequence_parallel and self.tensor == 1:
-            raise InputError("--sequence-parallel needs --tensor-model-parallel-size 2 or more")
-        if self.fsdp and self.pipeline > 1:
-            raise InputError(
-                "--use-torch-fsdp2 does not combine with --pipeline-model-parallel-size; "
-                "drop one of them"
-            )
-
-    @property
-    def sync(self) -> Sync:
-        if self.pipeline > 1:
-            return "pipeline"
-        return "lockstep" if self.fsdp or self.expert > 1 else "free"
-
-    def domain_size(self, world_size: int) -> int:
-        """How many places the DP × CP domain has."""
-        copies = self.tensor * self.pipeline
-        if world_size % copies:
-            raise InputError(
-                f"tensor {self.tensor} × pipeline {self.pipeline} = {copies} does not divide the "
-                f"{world_size} ranks; launch a multiple of {copies}, or change the sizes"
-            )
-        domain = world_size // copies
-        if domain % self.expert:
-            raise InputError(
-                f"--expert-model-parallel-size {self.expert} does not divide the DP × CP domain of "
-                f"{world_size} ranks ÷ (tensor {self.tensor} × pipeline {self.pipeline}) = {domain}"
-            )
-        return domain
 
 
 @dataclass(frozen=True)
@@ -176,7 +143,7 @@ class TrainerConfig:
     job: JobConfig
     loader: LoaderConfig
     model: ModelConfig
-    parallel: ParallelConfig
+    settings: Settings
     optimizer: OptimizerConfig
     validation: ValidationConfig | None
     checkpoints: CheckpointConfig
@@ -192,6 +159,8 @@ class TrainerConfig:
     def __post_init__(self) -> None:
         if self.save_cost_file and not self.loader.calibrate:
             raise InputError("--save-cost-file needs --calibrate, which measures the constants")
-        for kind in ("tensor", "pipeline", "expert"):
-            if getattr(self.parallel, kind) > 1:
+        for kind in ("tensor", "pipeline"):
+            if getattr(self.settings, kind) > 1:
                 self.model.require_built_in(f"--{kind}-model-parallel-size")
+        if self.settings.lora and self.model.name == BUILT_IN:
+            raise InputError("--lora-rank adapts a pretrained model; name one with --model")

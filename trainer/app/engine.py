@@ -21,12 +21,10 @@ from .parallel.pipeline import Pipeline
 class Engine:
     """Each loss term is summed over all ranks' tokens and divided by its global count."""
 
-    def __init__(
-        self, model: LanguageModel, mesh: Mesh, compute_dtype: torch.dtype, *, overlap: bool
-    ) -> None:
+    def __init__(self, model: LanguageModel, mesh: Mesh, *, overlap: bool) -> None:
         self.model, self.mesh = model, mesh
         self.gradients = Gradients(model, mesh)
-        self._bf16 = compute_dtype == torch.bfloat16
+        self._bf16 = mesh.compute_dtype == torch.bfloat16
         self._weight_dtype = self.gradients.parameters[0].dtype
         self._overlap = overlap
         self._counts: dict[str, int] = {}
@@ -92,11 +90,11 @@ class Engine:
     def _global_sums(self) -> dict[str, float]:
         if dist.get_world_size() > 1:
             dist.all_reduce(self._sums)
-        config = self.mesh.config
-        copies = 1 if config.sequence_parallel else config.tensor
+        settings = self.mesh.settings
+        copies = 1 if settings.sequence_parallel else settings.tensor
         return dict(zip(self.model.loss_weights, (self._sums / copies).tolist(), strict=True))
 
     def _stage_buffer(self, microbatch: PackedMicrobatch) -> Tensor:
-        config = self.mesh.config
-        tokens = len(microbatch.tokens) // (config.tensor if config.sequence_parallel else 1)
+        settings = self.mesh.settings
+        tokens = len(microbatch.tokens) // (settings.tensor if settings.sequence_parallel else 1)
         return microbatch.tokens.new_empty(tokens, self.model.hidden_size, dtype=self._weight_dtype)

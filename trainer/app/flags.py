@@ -14,6 +14,11 @@ from typing import Any
 from scheduler_service.costs import HARDWARE
 from scheduler_service.errors import InputError
 from scheduler_service.flags import JobConfig, flag_of, non_negative_int, positive_int
+from scheduler_service.settings_flags import (
+    add_model_config_argument,
+    add_settings_arguments,
+    settings_from_args,
+)
 
 from ..loader.flags import LoaderConfig, add_loader_arguments
 from ..losses.terms import RouterLossConfig
@@ -24,7 +29,6 @@ from .config import (
     MetricsConfig,
     ModelConfig,
     OptimizerConfig,
-    ParallelConfig,
     ScheduleConfig,
     TrainerConfig,
     ValidationConfig,
@@ -57,7 +61,8 @@ def parse_args(argv: Sequence[str] | None = None) -> TrainerConfig:
     )
     add_loader_arguments(parser)
     _add_model_arguments(parser.add_argument_group("model"))
-    _add_parallel_arguments(parser.add_argument_group("parallelism and speed"))
+    add_settings_arguments(parser)
+    _add_speed_arguments(parser.add_argument_group("devices and speed"))
     _add_optimizer_arguments(parser.add_argument_group("optimizer"))
     _add_validation_arguments(parser.add_argument_group("validation"))
     _add_output_arguments(parser.add_argument_group("checkpoints and logs"))
@@ -77,7 +82,7 @@ def _add_model_arguments(group: argparse._ArgumentGroup) -> None:
         "--model",
         default=BUILT_IN,
         metavar="NAME_OR_PATH",
-        help=f"{BUILT_IN}, the built-in model (default), or a Hugging Face causal LM",
+        help=f"{BUILT_IN}, the built-in (default), a Hugging Face causal LM, or a LoRA adapter",
     )
     for name, summary in SHAPE_FIELDS.items():
         add(flag_of(name), help=f"built-in model: {summary}", **_COUNT)
@@ -90,19 +95,11 @@ def _add_model_arguments(group: argparse._ArgumentGroup) -> None:
     add("--moe-aux-loss-coeff", help="for each layer (default: the model's own)", **_NUMBER)
     add("--moe-z-loss-coeff", default=0.0, help="for each layer (default 0)", **_NUMBER)
     add("--mtp-loss-scaling-factor", default=0.1, help="for all depths (default 0.1)", **_NUMBER)
-    precision = group.add_mutually_exclusive_group().add_argument
-    precision("--bf16", action="store_true", help="compute in bfloat16 (always so on a GPU)")
-    precision("--fp64", action="store_true", help="compute in float64, on a CPU")
+    add_model_config_argument(group)
 
 
-def _add_parallel_arguments(group: argparse._ArgumentGroup) -> None:
+def _add_speed_arguments(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
-    add("--tensor-model-parallel-size", default=1, **_COUNT)
-    add("--sequence-parallel", action="store_true", help="tensor peers split the tokens too")
-    add("--pipeline-model-parallel-size", default=1, **_COUNT)
-    add("--expert-model-parallel-size", default=1, **_COUNT)
-    add("--use-torch-fsdp2", "--fsdp", action="store_true", help="shard weights and optimizer")
-    add("--recompute-activations", action="store_true", help="run each layer again in backward")
     add("--attention-backend", choices=["auto", "te", "torch"], default="auto")
     add("--performance-mode", action="store_true", help="speed-ups that keep the mathematics")
     add("--distributed-timeout-minutes", default=10, help="for a collective (default 10)", **_COUNT)
@@ -112,7 +109,11 @@ def _add_parallel_arguments(group: argparse._ArgumentGroup) -> None:
 
 def _add_optimizer_arguments(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
-    add("--lr", help="(default 3e-3 for the built-in model, otherwise 2e-5)", **_NUMBER)
+    add(
+        "--lr",
+        help="(default 2e-5; 2e-4 with --lora-rank; 3e-3 for the built-in)",
+        **_NUMBER,
+    )
     add("--min-lr", default=0.0, **_NUMBER)
     add("--lr-warmup-iters", type=non_negative_int, default=0, metavar="N")
     add("--lr-decay-style", choices=["constant", "linear", "cosine"], default="constant")
@@ -144,6 +145,7 @@ def _add_output_arguments(group: argparse._ArgumentGroup) -> None:
     add("--load", type=Path, metavar="DIR", help="resume from the newest checkpoint here")
     add("--finetune", action="store_true", help="take only the weights from --load, and start at 0")
     add("--export", type=Path, metavar="DIR", help="save_pretrained a Hugging Face model here")
+    add("--export-merged", action="store_true", help="with LoRA: the whole model, not an adapter")
     add("--save-cost-file", type=Path, metavar="FILE", help="keep what --calibrate measures")
     add("--metrics-file", type=Path, metavar="FILE", help="one JSON line per iteration")
     add("--tensorboard-dir", type=Path, metavar="DIR")
@@ -213,7 +215,7 @@ def _trainer_config(args: argparse.Namespace) -> TrainerConfig:
         job=JobConfig.from_args(args),
         loader=LoaderConfig.from_args(args),
         model=_model_config(args),
-        parallel=_parallel_config(args),
+        settings=settings_from_args(args),
         optimizer=_optimizer_config(args),
         validation=_validation_config(args),
         checkpoints=CheckpointConfig(
@@ -242,24 +244,14 @@ def _model_config(args: argparse.Namespace) -> ModelConfig:
             args.moe_router_load_balancing_type, args.moe_aux_loss_coeff, args.moe_z_loss_coeff
         ),
         mtp_loss_scaling_factor=args.mtp_loss_scaling_factor,
-        precision="fp64" if args.fp64 else "bf16" if args.bf16 else "auto",
-        recompute=args.recompute_activations,
+        overrides=tuple(args.model_config),
         export=args.export,
-    )
-
-
-def _parallel_config(args: argparse.Namespace) -> ParallelConfig:
-    return ParallelConfig(
-        tensor=args.tensor_model_parallel_size,
-        pipeline=args.pipeline_model_parallel_size,
-        expert=args.expert_model_parallel_size,
-        sequence_parallel=args.sequence_parallel,
-        fsdp=args.use_torch_fsdp2,
+        export_merged=args.export_merged,
     )
 
 
 def _optimizer_config(args: argparse.Namespace) -> OptimizerConfig:
-    default_lr = 3e-3 if args.model == BUILT_IN else 2e-5
+    default_lr = 3e-3 if args.model == BUILT_IN else 2e-4 if args.lora_rank else 2e-5
     schedule = ScheduleConfig(
         lr=default_lr if args.lr is None else args.lr,
         min_lr=args.min_lr,

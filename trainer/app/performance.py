@@ -7,20 +7,20 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from .config import ParallelConfig
+from scheduler_service.costs.settings import Settings
 
 GC_INTERVAL = 100
 
 _log = logging.getLogger(__name__)
 
 
-def overlaps_reduction(parallel: ParallelConfig) -> bool:
+def overlaps_reduction(settings: Settings) -> bool:
     """FSDP overlaps its own reduction, and a stage must hand its last gradient on first."""
-    return parallel.pipeline == 1 and not parallel.fsdp
+    return settings.pipeline == 1 and settings.sharding == "none"
 
 
-def log_choices(parallel: ParallelConfig) -> None:
-    overlap = "on" if overlaps_reduction(parallel) else "off (left to FSDP or the pipeline)"
+def log_choices(settings: Settings) -> None:
+    overlap = "on" if overlaps_reduction(settings) else "off (left to FSDP or the pipeline)"
     _log.info("performance mode: gradient reduction during the last backward: %s", overlap)
     _log.info("performance mode: fused optimizer: on")
     _log.info("performance mode: garbage collection: every %d iterations", GC_INTERVAL)

@@ -13,11 +13,12 @@ from ...loader.packing import PackedMicrobatch
 from ...losses.cross_entropy import summed_cross_entropy
 from ...losses.routers import RouterLosses, Tally
 from ...losses.terms import LOSS, mtp_loss
+from ..parallel.fsdp import shard_model
 from ..parallel.mesh import Mesh, shard_parameter
 from ..parallel.tensor import TensorPeers
 from .builtin_shape import BuiltinShape
 from .experts import MixtureOfExperts
-from .interface import LanguageModel
+from .interface import LanguageModel, Site
 from .layers import NORM_EPS, Mlp, Pack, Projection, SelfAttention, rotary_tables
 
 _INIT_STD = 0.02
@@ -72,7 +73,7 @@ class BuiltinModel(LanguageModel):
         self.hidden_size = size = config.hidden_size
         self._head_dim = size // config.num_attention_heads
         self._recompute = recompute
-        self._peers = peers = TensorPeers(mesh.tensor, mesh.config.sequence_parallel)
+        self._peers = peers = TensorPeers(mesh.tensor, mesh.settings.sequence_parallel)
         self._routers = RouterLosses(config.router_losses, config.num_layers, _BALANCE_WEIGHT)
         depths = config.mtp_num_layers
         self.loss_weights = {
@@ -168,7 +169,10 @@ class BuiltinModel(LanguageModel):
 class BuiltinBlueprint(BuiltinShape):
     """Implements `Blueprint`."""
 
-    def build(
-        self, mesh: Mesh, dtype: torch.dtype, *, recompute: bool, longest_sample: int
-    ) -> LanguageModel:
-        return BuiltinModel(self, mesh, dtype, recompute)
+    def build(self, site: Site) -> LanguageModel:
+        mesh = site.mesh
+        with site.agreement.together():
+            model = BuiltinModel(self, mesh, mesh.weight_dtype, mesh.settings.recompute)
+        if mesh.settings.sharding != "none":
+            shard_model(model, mesh, mesh.compute_dtype)
+        return model

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from scheduler_service.costs import ModelShape
+from scheduler_service.costs.settings import Settings
 from scheduler_service.errors import InputError
 from scheduler_service.flags import flag_of
 
 from ...losses.terms import RouterLossConfig
-from ..config import BUILT_IN, SHAPE_FIELDS, ParallelConfig
+from ..config import BUILT_IN, SHAPE_FIELDS
 
 
 @dataclass(frozen=True)
@@ -41,20 +42,20 @@ class BuiltinShape:
                 f"{self.num_experts}; lower it"
             )
 
-    def check_layout(self, parallel: ParallelConfig) -> None:
-        tensor = parallel.tensor, "--tensor-model-parallel-size"
+    def check_layout(self, settings: Settings) -> None:
+        tensor = settings.tensor, "--tensor-model-parallel-size"
         self._require_multiple("num_query_groups", *tensor)
         self._require_multiple("ffn_hidden_size", *tensor)
-        self._require_multiple("num_layers", parallel.pipeline, "--pipeline-model-parallel-size")
-        self._require_multiple("num_experts", parallel.expert, "--expert-model-parallel-size")
-        if parallel.expert > 1 and not self.num_experts:
+        self._require_multiple("num_layers", settings.pipeline, "--pipeline-model-parallel-size")
+        self._require_multiple("num_experts", settings.expert, "--expert-model-parallel-size")
+        if settings.expert > 1 and not self.num_experts:
             raise InputError("--expert-model-parallel-size needs --num-experts")
-        if self.num_experts and parallel.tensor > 1 and not parallel.sequence_parallel:
+        if self.num_experts and settings.tensor > 1 and not settings.sequence_parallel:
             raise InputError(
                 "with experts, tensor peers would each route the same tokens; "
                 "add --sequence-parallel"
             )
-        if self.mtp_num_layers and parallel.pipeline > 1:
+        if self.mtp_num_layers and settings.pipeline > 1:
             raise InputError(
                 "--mtp-num-layers does not combine with --pipeline-model-parallel-size, since "
                 "the last stage holds no embedding; drop one of them"

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor, nn
 
 from scheduler_service.costs import ModelShape
+from scheduler_service.planning import Topology
 
+from ...agreement import Agreement
+from ...groups import CpGroups
 from ...loader.packing import PackedMicrobatch
 from ..parallel.mesh import Mesh
 
@@ -45,6 +48,17 @@ class LanguageModel(nn.Module):
         raise NotImplementedError
 
 
+@dataclass(frozen=True)
+class Site:
+    """The job that a model is built for."""
+
+    mesh: Mesh
+    topology: Topology
+    groups: CpGroups
+    agreement: Agreement
+    longest_sample: int
+
+
 class Blueprint(Protocol):
     """What is known of a model before its weights are loaded."""
 
@@ -60,10 +74,5 @@ class Blueprint(Protocol):
     def identity(self) -> Mapping[str, Any]:
         """JSON that is equal for two models if one can load the other's checkpoints."""
 
-    def build(
-        self, mesh: Mesh, dtype: torch.dtype, *, recompute: bool, longest_sample: int
-    ) -> LanguageModel:
-        """This rank's part, with weights in `dtype`. It must not communicate.
-
-        Under FSDP the result may stay on the CPU, since sharding moves it layer by layer.
-        """
+    def build(self, site: Site) -> LanguageModel:
+        """This rank's part, sharded and on its device. Collective over the world."""

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -22,8 +21,9 @@ from ...huggingface.export import Exporter
 from ...huggingface.source import Source, quietly
 from ...loader.packing import PackedMicrobatch
 from ...losses.terms import LOSS, RouterLossConfig
+from ..parallel.fsdp import shard_model
 from ..parallel.mesh import Mesh
-from .interface import LanguageModel
+from .interface import LanguageModel, Site
 
 # Checkpoints record these, so the list is ours and not whatever a config happens to hold.
 _IDENTITY = (
@@ -86,13 +86,19 @@ class PretrainedBlueprint:
         shape = self.shape
         return fields | {"kv_heads": shape.kv_heads, "head_dim": shape.head_dim}
 
-    def build(
-        self, mesh: Mesh, dtype: torch.dtype, *, recompute: bool, longest_sample: int
-    ) -> LanguageModel:
+    def build(self, site: Site) -> LanguageModel:
+        mesh = site.mesh
+        with site.agreement.together():
+            model = self._load(mesh, site.longest_sample)
+        if mesh.settings.sharding != "none":
+            shard_model(model, mesh, mesh.compute_dtype)
+        return model
+
+    def _load(self, mesh: Mesh, longest_sample: int) -> LanguageModel:
         for limit in limits.config_limits(self._config):
             limit.check(longest_sample)
-        model = self._source.load_model(dtype)
-        if mesh.config.fsdp:
+        model = self._source.load_model(mesh.weight_dtype)
+        if mesh.settings.sharding != "none":
             _check_shardable(model)
         else:
             model.to(mesh.device)
@@ -100,7 +106,7 @@ class PretrainedBlueprint:
             adapter = Adapter(model, longest_sample, self._router_losses)
         if adapter.is_random:
             raise _refusal_of_randomness(self._config)
-        if recompute:
+        if mesh.settings.recompute:
             _enable_recompute(model)
         for name, weight in adapter.routers.weights.items():
             _log.info("%s, a mean over the sparse layers, has the weight %g", name, weight)

@@ -20,7 +20,7 @@ def blueprint_of(config: TrainerConfig) -> Blueprint:
             router_losses=model.router_losses,
             **model.shape,
         )
-        blueprint.check_layout(config.parallel)
+        blueprint.check_layout(config.settings)
         return blueprint
     if find_spec("transformers") is None:
         raise InputError(f"--model {model.name} needs transformers; pip install 'dyncp[hf]'")

@@ -73,7 +73,7 @@ class Gradients:
         for work in self._works:
             work.wait()
         self._started, self._works = 0, []
-        if self._mesh.config.sequence_parallel:  # each peer has seen only its share of the tokens
+        if self._mesh.settings.sequence_parallel:  # each peer has seen only its share of the tokens
             for parameter, gradient in self._shards():
                 if "tensor" not in sharded_over(parameter):
                     sum_over(gradient, self._mesh.tensor)

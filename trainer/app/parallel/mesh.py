@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
+from scheduler_service.costs.settings import Settings
+
 from ...groups import COLLECTIVE_TIMEOUT, CpGroup, warm
-from ..config import ParallelConfig
 
 
 class Mesh:
@@ -23,24 +24,29 @@ class Mesh:
     """
 
     def __init__(
-        self, config: ParallelConfig, device: torch.device, timeout: timedelta = COLLECTIVE_TIMEOUT
+        self, settings: Settings, device: torch.device, timeout: timedelta = COLLECTIVE_TIMEOUT
     ) -> None:
         """Collective over the world."""
-        self.config, self.device = config, device
-        places = config.domain_size(dist.get_world_size())
+        self.settings, self.device = settings, device
+        self.weight_dtype = torch.float64 if settings.precision == "fp64" else torch.float32
+        # The GPU's attention kernels take nothing wider.
+        auto = settings.precision == "auto"
+        narrow = settings.precision == "bf16" or (auto and device.type == "cuda")
+        self.compute_dtype = torch.bfloat16 if narrow else self.weight_dtype
+        places = settings.domain_size(dist.get_world_size())
         mesh = init_device_mesh(
             device.type,
-            (config.pipeline, places, config.tensor),
+            (settings.pipeline, places, settings.tensor),
             mesh_dim_names=("pipeline", "domain", "tensor"),
         )
         self.pipeline, self.domain, self.tensor = mesh["pipeline"], mesh["domain"], mesh["tensor"]
         self.domains: list[list[int]] = mesh.mesh.permute(0, 2, 1).reshape(-1, places).tolist()
         self.expert: DeviceMesh | None = None
         self.expert_copies: DeviceMesh | None = None
-        if config.expert > 1:
+        if settings.expert > 1:
             cut = init_device_mesh(
                 device.type,
-                (config.pipeline, places // config.expert, config.expert, config.tensor),
+                (settings.pipeline, places // settings.expert, settings.expert, settings.tensor),
                 mesh_dim_names=("pipeline", "expert_copies", "expert", "tensor"),
             )
             self.expert, self.expert_copies = cut["expert"], cut["expert_copies"]
@@ -58,11 +64,11 @@ class Mesh:
 
     def places_per_node(self, ranks_per_node: int) -> int:
         """The largest aligned run of the domain's places that never crosses a node."""
-        places = max(ranks_per_node // self.config.tensor, 1)
+        places = max(ranks_per_node // self.settings.tensor, 1)
         if self.domain.size() <= places and places % self.domain.size() == 0:
             return self.domain.size()
         # Later stages may start in the middle of a node.
-        return math.gcd(places, self.domain.size()) if self.config.pipeline > 1 else places
+        return math.gcd(places, self.domain.size()) if self.settings.pipeline > 1 else places
 
 
 def local(tensor: Tensor) -> Tensor:
