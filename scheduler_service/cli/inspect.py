@@ -6,8 +6,12 @@ import argparse
 import json
 from typing import Any
 
+from rich.console import Console
+from rich.table import Column, Table
+
 from scheduler_service.data import Dataset, add_source_arguments, open_dataset, source_from_args
 from scheduler_service.data.length_counts import LengthCounts
+from scheduler_service.text import plain
 
 _PERCENTILES = (50, 90, 99)
 _BAR_WIDTH = 30
@@ -24,7 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     source = source_from_args(args.dataset, args)
     report = _report(open_dataset(source, cache_dir=args.cache_dir, progress=True))
-    print(json.dumps(report, indent=2) if args.json else _text(report))
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        _show(report)
     return 0
 
 
@@ -48,7 +55,7 @@ def _report(dataset: Dataset) -> dict[str, Any]:
     }
 
 
-def _text(report: dict[str, Any]) -> str:
+def _show(report: dict[str, Any]) -> None:
     files, percentiles = report["files"], [f"p{percent}" for percent in _PERCENTILES]
     facts = {
         "format": report["format"] + (f", {files:,} files" if files > 1 else ""),
@@ -62,11 +69,16 @@ def _text(report: dict[str, Any]) -> str:
         ),
         "longest": report["longest_row"],
     }
-    lines = [f"{name:<12} {value}" for name, value in facts.items() if value]
-    lines += ["", f"{'length up to':>12} {'rows':>14} {'tokens':>8}"]
+    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    for name, value in facts.items():
+        if value:
+            console.print(f"{name:<12} {plain(value)}")
+    headers = (Column(name, justify="right") for name in ("length up to", "rows", "tokens"))
+    table = Table(*headers, "", box=None, pad_edge=False)
     most = max(bucket["tokens"] for bucket in report["histogram"])
     for bucket in report["histogram"]:
         share = bucket["tokens"] / report["tokens"]
         bar = "#" * round(_BAR_WIDTH * bucket["tokens"] / most)
-        lines.append(f"{bucket['up_to']:>12,} {bucket['rows']:>14,} {share:>8.1%}  {bar}".rstrip())
-    return "\n".join(lines)
+        table.add_row(f"{bucket['up_to']:,}", f"{bucket['rows']:,}", f"{share:.1%}", bar)
+    console.print()
+    console.print(table)

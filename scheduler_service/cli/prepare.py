@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from scheduler_service.data.discovery import absolute, find_files
-from scheduler_service.data.progress import progress_bar
-from scheduler_service.data.source import split_suffix
-from scheduler_service.data.strict_json import DECODER
+from scheduler_service.data.flags import split_suffix
+from scheduler_service.data.storage.discovery import absolute, find_files
+from scheduler_service.data.storage.progress import progress_bar
 from scheduler_service.errors import InputError
 from scheduler_service.prepare.examples import Example, read_examples
 from scheduler_service.prepare.output import Totals, write_rows
+from scheduler_service.text import DECODER
 
 _BATCH_ROWS = 1024
 _BATCH_CHARACTERS = 1 << 22

@@ -9,13 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from scheduler_service.data.cache import Cache, CacheDir
 from scheduler_service.data.dataset import Dataset, FileDataset
-from scheduler_service.data.digests import Advance
-from scheduler_service.data.discovery import DataFile, absolute, find_files
-from scheduler_service.data.mock import MockDataset, draw_lengths
-from scheduler_service.data.mock_config import canonical_config, parse_config
-from scheduler_service.data.progress import map_in_threads
+from scheduler_service.data.mock import MockDataset, canonical_config, draw_lengths, parse_config
 from scheduler_service.data.shard import DigestedFile, Shard
 from scheduler_service.data.source import (
     DatasetRef,
@@ -24,6 +19,9 @@ from scheduler_service.data.source import (
     file_difference,
     other_data,
 )
+from scheduler_service.data.storage.cache import Cache, CacheDir
+from scheduler_service.data.storage.discovery import DataFile, absolute, find_files
+from scheduler_service.data.storage.progress import Advance, map_in_threads
 from scheduler_service.errors import InputError
 
 

@@ -12,16 +12,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler_service.data.cache import Cache
-from scheduler_service.data.digests import (
-    Advance,
+from scheduler_service.data.storage.cache import Cache
+from scheduler_service.data.storage.digests import (
     Stamp,
     check_not_written,
     file_digest,
-    ignore_progress,
 )
-from scheduler_service.data.discovery import DataFile
-from scheduler_service.data.index import (
+from scheduler_service.data.storage.discovery import DataFile
+from scheduler_service.data.storage.index import (
     Chunk,
     MappedIndex,
     Summary,
@@ -29,6 +27,7 @@ from scheduler_service.data.index import (
     read_summary,
     write_index,
 )
+from scheduler_service.data.storage.progress import Advance, ignore_progress
 from scheduler_service.errors import InputError
 
 _OPEN_FILES = 256  # each map holds a descriptor, of which a process often gets only 1,024
@@ -114,14 +113,8 @@ class Shard:
         return Row(tokens, bits[bit : bit + length].view(np.bool_))
 
     def _index(self, advance: Advance) -> Summary:
-        summary = read_summary(self._entry, self._cache)
-        if summary is None:
-            with self._cache.turn(self._entry, lambda: advance(0)):
-                summary = read_summary(self._entry, self._cache)
-                if summary is None:
-                    return self._build(advance)
-        advance(sum(part.stamp.size for part in self.parts))
-        return summary
+        load = functools.partial(read_summary, self._entry, self._cache)
+        return self._cache.once(self._entry, load, lambda: self._build(advance), lambda: advance(0))
 
     def _build(self, advance: Advance) -> Summary:
         from scheduler_service.data import formats  # with a warm cache, pyarrow is never loaded

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import argparse
-import re
 from dataclasses import dataclass
-from pathlib import Path
 
-from scheduler_service.data.mock_config import canonical_config
 from scheduler_service.errors import InputError
 
 
@@ -28,50 +24,6 @@ class DatasetRef:
     source: DataSource
     fingerprint: str
     files: tuple[tuple[str, str], ...]
-
-
-def add_source_arguments(parser: argparse._ActionsContainer) -> None:
-    """Adds the flags that `source_from_args` reads, and `--cache-dir`."""
-    parser.add_argument(
-        "--column",
-        metavar="NAME",
-        help="the column of token ids, or of lengths (default: found by its usual names)",
-    )
-    parser.add_argument(
-        "--split", metavar="NAME", help="the split to read; also PATH@NAME (default: train)"
-    )
-    parser.add_argument(
-        "--cache-dir",
-        metavar="DIR",
-        help="where indexes and converted files are kept "
-        "(default: $DYNCP_CACHE_DIR, else ~/.cache/dyncp)",
-    )
-    parser.add_argument(
-        "--sft-mock-dataset-config-json",
-        metavar="JSON",
-        help="mock data in place of a dataset: a JSON config, inline or in a file",
-    )
-
-
-def source_from_args(path: str | None, args: argparse.Namespace) -> DataSource:
-    """The source for `path`, which may end in @SPLIT. None stands for the mock data flag."""
-    mock = args.sft_mock_dataset_config_json
-    if path is None:
-        if mock is None:
-            raise InputError("no data: name a dataset, or pass --sft-mock-dataset-config-json")
-        return DataSource(column=args.column, mock=canonical_config(mock))
-    if mock is not None:
-        raise InputError(f"both {path} and --sft-mock-dataset-config-json were given; pass one")
-    path, split = split_suffix(path)
-    return DataSource(path=path, column=args.column, split=split or args.split)
-
-
-def split_suffix(path: str) -> tuple[str, str | None]:
-    """Takes @SPLIT off a path, unless a file really has that name."""
-    match = re.fullmatch(r"(.+)@([\w-]+)", path)
-    if match is None or Path(path).exists() or Path(f"{path}.idx").exists():
-        return path, None
-    return match[1], match[2]
 
 
 def check_same_data(expected: DatasetRef, found: DatasetRef) -> None:

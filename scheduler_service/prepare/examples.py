@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from scheduler_service.data import formats
-from scheduler_service.data.digests import Advance
 from scheduler_service.data.formats.arrow import IpcFile
 from scheduler_service.data.formats.jsonl import Record, nonblank_lines, parse_records
 from scheduler_service.data.formats.parquet import ParquetFile
+from scheduler_service.data.storage.progress import Advance
 from scheduler_service.errors import InputError
 
 _USUAL_NAMES = ("messages", "text", "conversations", "conversation", "content")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from scheduler_service.data import Batches, BatchSpec
-from scheduler_service.data.token_batches import TokenBoundaries
+from scheduler_service.data.sampling.token_batches import TokenBoundaries
 from scheduler_service.errors import InputError
 from tests.data.files import with_lengths
 

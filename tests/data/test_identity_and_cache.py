@@ -11,7 +11,7 @@ import pytest
 
 from scheduler_service.data import check_same_data, reopen_dataset
 from scheduler_service.data import shard as shard_module
-from scheduler_service.data.cache import Cache
+from scheduler_service.data.storage.cache import Cache
 from scheduler_service.errors import InputError
 from tests.data.files import (
     ROWS,
@@ -230,7 +230,7 @@ def test_processes_share_a_cold_cache_and_import_nothing_heavy(tmp_path):
 
 
 def test_a_frozen_builder_is_not_waited_for_without_end(tmp_path, builds, monkeypatch):
-    monkeypatch.setattr("scheduler_service.data.cache._LOCK_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("scheduler_service.data.storage.cache._LOCK_PATIENCE_SECONDS", 0.05)
     path = write_parquet(tmp_path / "d.parquet", ROWS)
     load(path)
     builds[0].unlink()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from scheduler_service.data import Batches, BatchSpec
-from scheduler_service.data.order import shuffled
+from scheduler_service.data.sampling.order import shuffled
 from tests.data.files import with_lengths
 
 

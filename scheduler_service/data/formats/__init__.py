@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from scheduler_service.data.digests import Advance, ignore_progress
-from scheduler_service.data.discovery import DataFile, format_by_name
 from scheduler_service.data.formats import arrow, delimited, jsonl, megatron, npy, parquet
 from scheduler_service.data.formats.text import line_blocks
-from scheduler_service.data.index import Chunk
+from scheduler_service.data.storage.discovery import DataFile, format_by_name
+from scheduler_service.data.storage.index import Chunk
+from scheduler_service.data.storage.progress import Advance, ignore_progress
 from scheduler_service.errors import InputError
 
 

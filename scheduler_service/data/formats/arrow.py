@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from scheduler_service.data.digests import Advance
 from scheduler_service.data.formats.columns import choose_columns, types_of
 from scheduler_service.data.formats.documents import Origin
 from scheduler_service.data.formats.lists import dtype_of
 from scheduler_service.data.formats.rows import CHUNK_ROWS, chunk_in_place, chunks_of
-from scheduler_service.data.index import MAX_LENGTH, ROWS_PER_RUN, Chunk, Columns, map_file
+from scheduler_service.data.storage.index import MAX_LENGTH, ROWS_PER_RUN, Chunk, Columns, map_file
+from scheduler_service.data.storage.progress import Advance
 from scheduler_service.errors import InputError
 
 FILE_MAGIC = b"ARROW1"

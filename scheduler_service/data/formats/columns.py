@@ -8,7 +8,7 @@ from typing import Literal
 
 import pyarrow as pa
 
-from scheduler_service.data.index import Columns
+from scheduler_service.data.storage.index import Columns
 from scheduler_service.errors import InputError
 
 TOKEN_NAMES = ("input_ids", "tokens", "token_ids", "input_tokens", "ids")

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
-from scheduler_service.data.digests import Advance
 from scheduler_service.data.formats.columns import LENGTH_NAMES
 from scheduler_service.data.formats.documents import Origin
 from scheduler_service.data.formats.rows import CHUNK_ROWS, chunk_of_lengths
 from scheduler_service.data.formats.text import line_blocks, trimmed
-from scheduler_service.data.index import MAX_LENGTH, Chunk, Columns
+from scheduler_service.data.storage.index import MAX_LENGTH, Chunk, Columns
+from scheduler_service.data.storage.progress import Advance
 from scheduler_service.errors import InputError
 
 _SEPARATORS = "\t;|, "

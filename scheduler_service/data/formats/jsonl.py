@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,16 +9,15 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.json
 
-from scheduler_service.data.digests import Advance
-from scheduler_service.data.formats.columns import choose_columns, kind_of, types_of
+from scheduler_service.data.formats.columns import choose_columns, kind_of
 from scheduler_service.data.formats.documents import Origin
 from scheduler_service.data.formats.rows import chunks_of
 from scheduler_service.data.formats.text import line_blocks, trimmed
-from scheduler_service.data.index import Chunk, Columns
-from scheduler_service.data.strict_json import DECODER
+from scheduler_service.data.storage.index import Chunk, Columns
+from scheduler_service.data.storage.progress import Advance
 from scheduler_service.errors import InputError
+from scheduler_service.text import DECODER
 
 Record = dict[str, Any]
 
@@ -29,10 +27,12 @@ _SCALAR_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa
 def read(path: Path, column: str | None, advance: Advance) -> Iterator[Chunk]:
     columns = None
     for lines, origin in nonblank_lines(path, advance):
-        parsed = _parse_quickly(lines, path, column, columns)
-        if parsed is None:
-            parsed = _parse_carefully(lines, origin, column, columns)
-        columns, arrays = parsed
+        records = parse_records(lines, origin)
+        columns = _choose(records, origin, column, columns)
+        if columns.lengths is not None:
+            arrays = {columns.lengths: _lengths(records, columns.lengths, origin)}
+        else:
+            arrays = {name: _lists(records, name, columns, origin) for name in columns.read}
         yield from chunks_of(arrays, columns, origin)
 
 
@@ -80,29 +80,10 @@ def _not_lines(origin: Origin, row: int) -> InputError:
     )
 
 
-def _parse_quickly(
-    lines: list[str], path: Path, column: str | None, expected: Columns | None
-) -> tuple[Columns, dict[str, pa.Array]] | None:
-    """Arrow's parser frees the GIL but names no lines, so it is trusted with clean blocks only."""
-    if not all(line[0] == "{" and line[-1] == "}" for line in lines):
-        return None
-    with contextlib.suppress(pa.ArrowException, InputError, UnicodeError):
-        text = "\n".join(lines).encode()
-        options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1)
-        table = pyarrow.json.read_json(pa.BufferReader(text), options)
-        table.validate()
-        columns = choose_columns(path, types_of(path, table.schema), column)
-        arrays = {name: table[name].combine_chunks() for name in columns.read}
-        complete = len(table) == len(lines) and not any(a.null_count for a in arrays.values())
-        if complete and expected in (None, columns):
-            return columns, arrays
-    return None
-
-
-def _parse_carefully(
-    lines: list[str], origin: Origin, column: str | None, expected: Columns | None
-) -> tuple[Columns, dict[str, pa.Array]]:
-    records = parse_records(lines, origin)
+def _choose(
+    records: list[Record], origin: Origin, column: str | None, expected: Columns | None
+) -> Columns:
+    """The columns of a block of lines, which must be those of the blocks before it."""
     types: dict[str, pa.DataType] = {}
     usable = set()
     for record in records:
@@ -131,9 +112,7 @@ def _parse_carefully(
         for name in columns.read if record.get(columns.read[0]) else columns.read[:1]:
             if name not in record:
                 raise origin.error(row, f"{name!r} is missing; give it on every line")
-    if columns.lengths is not None:
-        return columns, {columns.lengths: _lengths(records, columns.lengths, origin)}
-    return columns, {name: _lists(records, name, columns, origin) for name in columns.read}
+    return columns
 
 
 def _type_of(value: Any) -> pa.DataType:

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from scheduler_service.data.digests import Advance
 from scheduler_service.data.formats.rows import CHUNK_ROWS
-from scheduler_service.data.index import MAX_LENGTH, Chunk, Columns, map_file
+from scheduler_service.data.storage.index import MAX_LENGTH, Chunk, Columns, map_file
+from scheduler_service.data.storage.progress import Advance
 from scheduler_service.errors import InputError
 
 MAGIC = b"MMIDIDX\0\0"

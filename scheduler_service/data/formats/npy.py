@@ -8,10 +8,10 @@ from tokenize import TokenError
 
 import numpy as np
 
-from scheduler_service.data.digests import Advance
 from scheduler_service.data.formats.documents import Origin
 from scheduler_service.data.formats.rows import CHUNK_ROWS, chunk_of_lengths
-from scheduler_service.data.index import Chunk, Columns
+from scheduler_service.data.storage.index import Chunk, Columns
+from scheduler_service.data.storage.progress import Advance
 from scheduler_service.errors import InputError
 
 _FIX = "save one length per row with numpy.save; tokens belong in Arrow or Parquet"

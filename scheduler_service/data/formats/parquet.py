@@ -8,11 +8,11 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from scheduler_service.data.digests import Advance
 from scheduler_service.data.formats.columns import choose_columns, types_of
 from scheduler_service.data.formats.documents import Origin
 from scheduler_service.data.formats.rows import CHUNK_ROWS, CHUNK_TOKENS, chunks_of
-from scheduler_service.data.index import Chunk
+from scheduler_service.data.storage.index import Chunk
+from scheduler_service.data.storage.progress import Advance
 
 
 class ParquetFile:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from scheduler_service.data.formats.documents import Origin, TokenRows, find_documents
 from scheduler_service.data.formats.lists import Lists, dtype_of, to_numpy, validity
-from scheduler_service.data.index import MAX_LENGTH, Chunk, Columns
+from scheduler_service.data.storage.index import MAX_LENGTH, Chunk, Columns
 
 CHUNK_ROWS = 1 << 16
 CHUNK_TOKENS = 1 << 20

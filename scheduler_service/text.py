@@ -1,9 +1,16 @@
-"""JSON in which a key given twice is an error, where Python would quietly keep the last value."""
+"""Text from outside: JSON that hides no value, and names that are safe to show."""
 
 from __future__ import annotations
 
 import json
 from typing import Any
+
+
+def plain(text: str) -> str:
+    """Spells out line breaks, terminal escapes and other characters that do not print."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

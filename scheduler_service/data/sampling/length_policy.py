@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scheduler_service.data.dataset import Dataset
-from scheduler_service.data.index import MAX_LENGTH
 from scheduler_service.data.length_counts import longest_row
+from scheduler_service.data.storage.index import MAX_LENGTH
 from scheduler_service.errors import InputError
 
 Overlong = Literal["error", "truncate", "split", "drop"]

@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from scheduler_service.data.cache import Cache
+from scheduler_service.data.storage.cache import Cache
 from scheduler_service.errors import InputError
 
 _FIRST_BLOCK = 1 << 12  # blocks double from here, so that the first batch comes at once

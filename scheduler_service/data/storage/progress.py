@@ -11,13 +11,23 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeVar
 
-from scheduler_service.data.digests import Advance, ignore_progress
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
+
+from scheduler_service.text import plain
+
+Advance = Callable[[int], None]  # told of each further count of bytes dealt with
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 _MAX_THREADS = 16
 _SECONDS_BETWEEN_LINES = 10.0
+
+
+def ignore_progress(count: int) -> None:
+    """The `Advance` of callers that show none."""
 
 
 def map_in_threads(
@@ -52,27 +62,17 @@ def progress_bar(label: str | None, total: int) -> Iterator[Advance]:
     """A bar on a terminal, a line now and then in a log, and nothing without a label."""
     if label is None:
         yield ignore_progress
-    elif sys.stderr.isatty():
-        from rich.console import Console
-        from rich.markup import escape
-        from rich.progress import Progress
+        return
+    console, shown_at = Console(stderr=True), time.monotonic()
+    hidden = not console.is_terminal
+    with Progress(console=console, transient=True, redirect_stdout=False, disable=hidden) as bar:
+        task = bar.add_task(escape(plain(label)), total=total)
 
-        with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task(escape(label), total=total)
-            yield lambda count: bar.advance(task, count)
-    else:
-        yield _ProgressLines(label, total).advance
+        def advance(count: int) -> None:
+            nonlocal shown_at
+            bar.advance(task, count)
+            if hidden and time.monotonic() - shown_at >= _SECONDS_BETWEEN_LINES:
+                shown_at = time.monotonic()
+                print(f"{plain(label)}: {bar.tasks[0].percentage:.0f}%", file=sys.stderr)
 
-
-class _ProgressLines:
-    def __init__(self, label: str, total: int) -> None:
-        self._label, self._total, self._done = label, max(total, 1), 0
-        self._shown_at = time.monotonic()
-        self._lock = threading.Lock()
-
-    def advance(self, count: int) -> None:
-        with self._lock:
-            self._done += count
-            if time.monotonic() - self._shown_at >= _SECONDS_BETWEEN_LINES:
-                self._shown_at = time.monotonic()
-                print(f"{self._label}: {min(self._done / self._total, 1):.0%}", file=sys.stderr)
+        yield advance

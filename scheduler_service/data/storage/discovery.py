@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from scheduler_service.data.splits import check_one_dataset, choose_split, pick_split
+from scheduler_service.data.storage.splits import check_one_dataset, choose_split, pick_split
 from scheduler_service.errors import InputError
 
 _COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".lz4")

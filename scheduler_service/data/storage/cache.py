@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import fcntl
 import functools
 import hashlib
 import json
@@ -13,12 +12,14 @@ import os
 import shutil
 import tempfile
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
+
+import filelock
 
 from scheduler_service.errors import InputError
+from scheduler_service.files import atomic_write, drafts_of
 
 # Raise this whenever an entry's layout or meaning changes. Each version has a folder of its own,
 # so releases that share a cache never read each other's entries.
@@ -27,6 +28,7 @@ CACHE_VERSION = 1
 _LOCK_PATIENCE_SECONDS = 120.0
 _log = logging.getLogger(__name__)
 
+_Value = TypeVar("_Value")
 CacheDir = str | os.PathLike[str] | None
 
 
@@ -52,33 +54,34 @@ class Cache:
     @contextlib.contextmanager
     def writing(self, entry: Path) -> Iterator[BinaryIO]:
         """A file that becomes `entry` in one step if the block ends well, and else vanishes."""
-        draft = entry.with_name(f"{entry.name}.{uuid.uuid4().hex}.tmp")
         try:
             entry.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("wb") as file:
+            with atomic_write(entry, durable=False) as file:
                 yield file
-            draft.replace(entry)
         except OSError as error:
             raise self._unwritable(error) from None
-        finally:
-            with contextlib.suppress(OSError):
-                draft.unlink()
 
-    @contextlib.contextmanager
-    def turn(self, entry: Path, on_wait: Callable[[], None]) -> Iterator[None]:
-        """Waits while another process builds `entry`, so that the work is done once.
+    def once(
+        self,
+        entry: Path,
+        load: Callable[[], _Value | None],
+        build: Callable[[], _Value],
+        on_wait: Callable[[], None],
+    ) -> _Value:
+        """What `load` finds, or else what `build` makes while other processes wait for it.
 
         The lock only saves work: writes are atomic without it. So this goes on without the lock
         where the file system has none, or when its holder has stopped making progress.
         """
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):
-                entry.parent.mkdir(parents=True, exist_ok=True)
-                lock = stack.enter_context(entry.with_suffix(".lock").open("ab"))
-                if _acquire(lock, entry, on_wait):
-                    for draft in _abandoned_drafts(entry):
-                        draft.unlink()
-            yield
+        if (found := load()) is not None:
+            return found
+        lock = filelock.FileLock(entry.with_suffix(".lock"), mode=0o666)
+        try:
+            with contextlib.suppress(OSError, NotImplementedError):
+                _acquire(lock, entry, on_wait)
+            return build() if (found := load()) is None else found
+        finally:
+            lock.release()
 
     def _unwritable(self, error: OSError) -> InputError:
         return InputError(
@@ -87,31 +90,16 @@ class Cache:
         )
 
 
-def _acquire(lock: BinaryIO, entry: Path, on_wait: Callable[[], None]) -> bool:
-    deadline, written = time.monotonic() + _LOCK_PATIENCE_SECONDS, 0
-    while True:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        except BlockingIOError:
+def _acquire(lock: filelock.BaseFileLock, entry: Path, on_wait: Callable[[], None]) -> None:
+    written, before = 0, -1
+    while written != before:
+        deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            with contextlib.suppress(filelock.Timeout):
+                lock.acquire(timeout=0.2, poll_interval=0.02)
+                return
             on_wait()
-        if time.monotonic() > deadline:
-            before, written = written, sum(draft.stat().st_size for draft in _drafts(entry))
-            if written == before:
-                return False
-            deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
-        time.sleep(0.02)
-
-
-def _drafts(entry: Path) -> list[Path]:
-    return list(entry.parent.glob(f"{entry.name}.*.tmp"))
-
-
-def _abandoned_drafts(entry: Path) -> list[Path]:
-    """Left by killed processes. Age decides, as locks may be local to each machine."""
-    if not entry.with_suffix(".lock").stat().st_mtime < time.time() - 3600:
-        return []  # spares a listing of the folder for each new entry
-    return [draft for draft in _drafts(entry) if draft.stat().st_mtime < time.time() - 3600]
+        before, written = written, sum(draft.stat().st_size for draft in drafts_of(entry))
 
 
 @functools.cache

@@ -27,8 +27,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from scheduler_service.data.cache import Cache
-from scheduler_service.data.digests import Stamp, file_digest, remember
+from scheduler_service.data.storage.cache import Cache
+from scheduler_service.data.storage.digests import Stamp, file_digest, remember
 
 RUN = np.dtype(
     [

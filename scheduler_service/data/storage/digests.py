@@ -6,16 +6,14 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
 
-from scheduler_service.data.cache import Cache
+from scheduler_service.data.storage.cache import Cache
+from scheduler_service.data.storage.progress import Advance, ignore_progress
 from scheduler_service.errors import InputError
-
-Advance = Callable[[int], None]  # told of each further count of bytes dealt with
 
 _BLOCK_BYTES = 1 << 18
 _WORTH_REMEMBERING_BYTES = 1 << 20
@@ -34,10 +32,6 @@ class Stamp(NamedTuple):
         return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def ignore_progress(count: int) -> None:
-    """The `Advance` of callers that show none."""
-
-
 def file_digest(
     path: Path, cache: Cache, advance: Advance = ignore_progress, *, skip_last: int = 0
 ) -> tuple[str, Stamp]:
@@ -47,16 +41,13 @@ def file_digest(
     if stamp.size < _WORTH_REMEMBERING_BYTES:
         return _hash(path, stamp, size, advance), stamp
     memo = _memo(path, stamp, cache)
-    digest = _recall(memo)
-    if digest is None:
-        with cache.turn(memo, lambda: advance(0)):
-            digest = _recall(memo)
-            if digest is None:
-                digest = _hash(path, stamp, size, advance)
-                remember(path, stamp, digest, cache)
-                return digest, stamp
-    advance(size)
-    return digest, stamp
+
+    def build() -> str:
+        digest = _hash(path, stamp, size, advance)
+        remember(path, stamp, digest, cache)
+        return digest
+
+    return cache.once(memo, lambda: _recall(memo), build, lambda: advance(0)), stamp
 
 
 def remember(path: Path, stamp: Stamp, digest: str, cache: Cache) -> None:

@@ -10,12 +10,11 @@ from typing import get_args
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from scheduler_service.data.blend import Blend, Draw
-from scheduler_service.data.cache import Cache, CacheDir
 from scheduler_service.data.dataset import Dataset
-from scheduler_service.data.length_policy import EpochSamples, Overlong, Spans
-from scheduler_service.data.order import shuffled
-from scheduler_service.data.token_batches import TokenBoundaries
+from scheduler_service.data.sampling.length_policy import EpochSamples, Overlong, Spans
+from scheduler_service.data.sampling.order import Blend, Draw, shuffled
+from scheduler_service.data.sampling.token_batches import TokenBoundaries
+from scheduler_service.data.storage.cache import Cache, CacheDir
 from scheduler_service.errors import InputError
 
 _MAX_POSITION = 2**62

@@ -1,0 +1,1 @@
+"""Which samples make up each iteration: the length policy, the order, and the batches."""

@@ -1,0 +1,1 @@
+"""Where bytes lie: finding a dataset's files, and the cache that holds their indexes."""
