@@ -160,7 +160,7 @@ def replay_iteration(run: Run, schedule: Schedule, reader: RowReader, iteration:
     for mb in planned.plan.microbatches:
         members = range(mb.first_rank, mb.first_rank + mb.cp_size)
         rows = reader.read(planned.samples.take(list(mb.samples)))
-        microbatch, _ = packer.pack(rows, CpGroup(tuple(members), mb.cp_size // 2, None))
+        microbatch = packer.pack(rows, CpGroup(tuple(members), mb.cp_size // 2, None))
         start = synchronize(device)
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
             _, sums = run.engine.model(microbatch)

@@ -11,8 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from scheduler_service.data import Batch, Batches, Dataset
+from scheduler_service.data import Batch, Batches, Dataset, Samples
 from scheduler_service.errors import InputError
 from scheduler_service.job import Assignment, JobInfo, JobSpec, PlanSlice, PlanSummary, Progress
 from scheduler_service.planning import PLANNER_VERSION, CostModel, Plan, plan_batch
@@ -66,6 +67,14 @@ class IterationPlan:
     def slice(self, rank: int) -> PlanSlice:
         microbatches = tuple(self._by_rank[rank])
         return PlanSlice(self.iteration, self.digest, self.plan.rounds, microbatches, self.summary)
+
+
+def slice_in_memory(plan: Plan, lengths: ArrayLike, ranks: int, rank: int) -> PlanSlice:
+    """A rank's slice of a plan for samples that no dataset holds. Sample n is row n."""
+    sizes = np.asarray(lengths, np.int64)
+    zeros = np.zeros_like(sizes)
+    batch = Batch(Samples(zeros, np.arange(len(sizes)), zeros, sizes), 0, 0, 0, 0)
+    return IterationPlan(0, batch, plan, ranks).slice(rank)
 
 
 class Schedule:

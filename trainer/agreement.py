@@ -26,37 +26,55 @@ class RankError(DyncpError, RuntimeError):
     """Another rank died, stalled, failed or disagrees."""
 
 
+def collective_timeout(wait_seconds: float) -> timedelta:
+    """For groups whose user waits that long. Our waits end first, since they can name the cause."""
+    return timedelta(seconds=wait_seconds / 0.8)
+
+
+def host_group(timeout: timedelta) -> dist.ProcessGroup:
+    """A new gloo group of the whole world."""
+    try:
+        group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=timeout)
+    except RuntimeError as error:
+        # NCCL picks its own interface, and gloo whatever the host's name resolves to.
+        raise RankError(
+            f"the ranks cannot connect over gloo ({str(error).strip().splitlines()[0]}); set "
+            "GLOO_SOCKET_IFNAME to the network interface on which the nodes reach each other"
+        ) from error
+    return group
+
+
 class Agreement:
     """Every method is collective over the world. Use it from one thread at a time."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        self.group = dist.new_group(backend="gloo", timeout=_GROUP_TIMEOUT)
+        self.group = host_group(_GROUP_TIMEOUT)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
 
-    def gather(self, note: Any, *, patient: bool = False) -> list[Any]:
-        """Every rank's note, which must be JSON. A `patient` call has no deadline."""
+    def gather(self, note: Any, *, wait_forever: bool = False) -> list[Any]:
+        """Every rank's note, which must be JSON. `wait_forever` lifts the deadline."""
         data = torch.frombuffer(
             bytearray(json.dumps(note, default=str).encode()), dtype=torch.uint8
         )
         longest = torch.tensor([len(data)])
-        self._finish(dist.all_reduce(longest, dist.ReduceOp.MAX, self.group, True), patient)
+        self._finish(dist.all_reduce(longest, dist.ReduceOp.MAX, self.group, True), wait_forever)
         padded = torch.nn.functional.pad(data, (0, int(longest) - len(data)), value=ord(" "))
         notes = [torch.empty_like(padded) for _ in range(self.size)]
-        self._finish(dist.all_gather(notes, padded, self.group, True), patient)
+        self._finish(dist.all_gather(notes, padded, self.group, True), wait_forever)
         return [json.loads(note.numpy().tobytes()) for note in notes]
 
-    def total(self, counts: Sequence[int], key: str) -> tuple[list[int], bool]:
-        """The sums of `counts`, and whether all ranks gave one `key`: one small, patient call."""
+    def all_reduce_counts(self, counts: Sequence[int], key: str) -> tuple[list[int], bool]:
+        """The sums of `counts`, and whether all ranks gave one `key`. It has no deadline."""
         digest = hashlib.blake2b(key.encode(), digest_size=15).digest()
         limbs = [int.from_bytes(digest[at : at + 5]) for at in (0, 5, 10)]
         sums = torch.tensor([*limbs, *counts])
-        self._finish(dist.all_reduce(sums, group=self.group, async_op=True), patient=True)
+        self._finish(dist.all_reduce(sums, group=self.group, async_op=True), wait_forever=True)
         return sums[3:].tolist(), sums[:3].tolist() == [limb * self.size for limb in limbs]
 
-    def add(self, tensor: torch.Tensor) -> None:
+    def all_reduce(self, tensor: torch.Tensor) -> None:
         """Sum a CPU tensor over all ranks, in place."""
-        self._finish(dist.all_reduce(tensor, group=self.group, async_op=True), patient=False)
+        self._finish(dist.all_reduce(tensor, group=self.group, async_op=True), wait_forever=False)
 
     def require_same(
         self, settings: Mapping[str, Any], fix: str = "launch every rank with the same flags"
@@ -72,24 +90,24 @@ class Agreement:
                 )
 
     @contextmanager
-    def together(self, *, patient: bool = False) -> Iterator[None]:
+    def together(self, *, wait_forever: bool = False) -> Iterator[None]:
         """If the block fails on any rank, fail on all of them, so that none is left waiting."""
         error = None
         try:
             yield
         except Exception as caught:
             error = caught
-        raise_fault(self.gather(describe_fault(error), patient=patient), error)
+        raise_fault(self.gather(describe_fault(error), wait_forever=wait_forever), error)
 
     def close(self) -> None:
         if dist.is_initialized():
             dist.destroy_process_group(self.group)
 
-    def _finish(self, work: dist.Work | None, patient: bool) -> None:
+    def _finish(self, work: dist.Work | None, wait_forever: bool) -> None:
         if work is None:
             return
         try:
-            work.wait(_GROUP_TIMEOUT if patient else timedelta(seconds=self.timeout))
+            work.wait(_GROUP_TIMEOUT if wait_forever else timedelta(seconds=self.timeout))
         except RuntimeError as error:
             if work.is_completed():
                 raise RankError("another rank has exited; its log has the cause") from error

@@ -74,4 +74,4 @@ def pack_alone(documents):
     """The documents as one microbatch of one rank."""
     rows = [Row(torch.tensor(t).numpy(), torch.tensor(m).numpy()) for t, m in documents]
     packer = Packer(Topology(ranks=1, pack_multiple=8), torch.device("cpu"))
-    return packer.pack(rows, CpGroup((0,), 0, None))[0]
+    return packer.pack(rows, CpGroup((0,), 0, None))

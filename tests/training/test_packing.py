@@ -12,7 +12,7 @@ def shards(rows, cp_size, mtp_depths=0, **topology):
     packer = Packer(Topology(ranks=cp_size, **topology), torch.device("cpu"), None, mtp_depths)
     rows = [row if isinstance(row, Row) else Row(np.array(row), None) for row in rows]
     members = tuple(range(cp_size))
-    return [packer.pack(rows, CpGroup(members, index, None))[0] for index in members]
+    return [packer.pack(rows, CpGroup(members, index, None)) for index in members]
 
 
 def test_positions_and_labels_are_made_before_sharding():

@@ -278,7 +278,7 @@ def _validation_config(args: argparse.Namespace) -> ValidationConfig | None:
         if args.eval_interval or args.eval_iters:
             raise InputError("validation needs --valid-dataset NAME or --valid-data-path DATASET")
         return None
-    changes = {"train_iters": args.eval_iters, "calibrate": False}
+    changes = {"train_iters": args.eval_iters, "calibrate": False, "skip_iterations": ""}
     changes |= {"sft_mock_dataset_config_json": None, "split": None}
     if args.valid_dataset:
         changes |= {"dataset": [args.valid_dataset]}

@@ -51,7 +51,7 @@ class Exporter:
         agreement = Agreement(WAIT_SECONDS)
         weights = self._gather(model, keep=agreement.rank == 0)
         # Writing a large model may outlast any deadline, and a rank that dies ends the wait.
-        with agreement.together(patient=True), _writing(folder), quietly():
+        with agreement.together(wait_forever=True), _writing(folder), quietly():
             if agreement.rank == 0:
                 self._save(model, weights, folder / _PARTIAL)
                 _publish(folder / _PARTIAL, folder)

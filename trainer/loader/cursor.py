@@ -12,12 +12,19 @@ from scheduler_service.job import JobInfo, JobSpec, first_difference
 from scheduler_service.planning import CostModel
 
 from .revisions import Revision, Revisions
+from .skipping import Skipped
 
 CURSOR_VERSION = 1
 
 
 def save_cursor(
-    iteration: int, spec: JobSpec, info: JobInfo, revisions: Revisions, *, last_batch_full: bool
+    iteration: int,
+    spec: JobSpec,
+    info: JobInfo,
+    revisions: Revisions,
+    skipped: Skipped,
+    *,
+    last_batch_full: bool,
 ) -> dict[str, Any]:
     return {
         "version": CURSOR_VERSION,
@@ -29,6 +36,7 @@ def save_cursor(
             {"fingerprint": ref.fingerprint, "files": [list(file) for file in ref.files]}
             for ref in info.datasets
         ],
+        "skipped": skipped.to_json(),
         "first_cost": asdict(spec.cost),
         "revisions": [revision.to_json() for revision in revisions.since(iteration)],
     }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -12,6 +12,8 @@ from scheduler_service.client.flags import ClientConfig
 from scheduler_service.data import DataSource, add_source_arguments, source_from_args
 from scheduler_service.errors import InputError
 from scheduler_service.flags import add_job_arguments, split_blend
+
+from .skipping import IterationSet
 
 
 def add_loader_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +43,12 @@ def add_loader_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="THEIRS=OURS",
         help="this rank mounts the service's folder THEIRS at OURS",
     )
+    group.add_argument(
+        "--skip-iterations",
+        default="",
+        metavar="120,300-310",
+        help="pass over these batches without reading their rows",
+    )
     add_source_arguments(parser)
     group = parser.add_argument_group("cost model")
     group.add_argument("--cost-file", metavar="FILE", help="the cost constants to plan with")
@@ -69,6 +77,7 @@ class LoaderConfig:
     cache_dir: Path | None = None
     cost_file: str | None = None
     calibrate: bool = False
+    skip_iterations: IterationSet = field(default_factory=IterationSet)
 
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> Self:
@@ -84,6 +93,7 @@ class LoaderConfig:
             cache_dir=args.cache_dir,
             cost_file=args.cost_file,
             calibrate=args.calibrate,
+            skip_iterations=IterationSet.parse(args.skip_iterations),
         )
         if args.scheduler_addr:
             for flag, value in (("--column", args.column), ("--split", args.split)):

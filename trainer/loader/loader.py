@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import functools
+import logging
 import socket
 import sys
-import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -21,12 +20,14 @@ import torch.distributed as dist
 from scheduler_service.calibration import CostFit
 from scheduler_service.client import SchedulerClient
 from scheduler_service.costs import DEFAULT_COST, load_cost_file
+from scheduler_service.data import Dataset, DataSource, open_dataset, reopen_dataset
 from scheduler_service.errors import InputError
 from scheduler_service.flags import job_spec
-from scheduler_service.job import JobSpec, Member
+from scheduler_service.job import Job, JobSpec, Member
 from scheduler_service.planning import CostModel, Sync
+from scheduler_service.schedule import LocalJob, Schedule
 
-from ..agreement import Agreement, RankError
+from ..agreement import Agreement, RankError, collective_timeout
 from ..attention import Backend
 from ..groups import (
     WAIT_SECONDS,
@@ -35,17 +36,19 @@ from ..groups import (
     ranks_per_node,
     require_process_group,
 )
-from .adoption import Adoption
 from .cursor import load_cursor, save_cursor
 from .flags import LoaderConfig
-from .opening import PlanSource, opened_job
 from .packing import Packer
 from .prefetch import Prefetcher
 from .profile import profile_cost
-from .revisions import Revision, Revisions
-from .rows import ReadRow
-from .step import Step, pack_slice
+from .revisions import Adoption, Revision, Revisions
+from .rows import ReadRow, RowReader
+from .skipping import IterationSet, Skipped
+from .step import Step, StepBuilder
 
+PlanSource = SchedulerClient | Sequence[DataSource]
+
+_log = logging.getLogger(__name__)
 _CLOSE_AFTER_FAULT_SECONDS = 2.0
 _VOCABULARY_OF_ANY_MODEL = 2
 
@@ -55,6 +58,7 @@ class Loader:
 
     Attributes:
         iteration: The next iteration to train. A step counts as trained once it is yielded.
+        skipped: The iterations passed over so far, with their samples and tokens.
         groups: This rank's CP groups, all built and warmed.
         attention_backend: What `attention` runs on; set it before iterating. None is our ring.
     """
@@ -77,6 +81,8 @@ class Loader:
         mtp_depths: int = 0,
         pad_for_ddp: bool = True,
         run_id: str | None = None,
+        skip_iterations: Iterable[int | range] = (),
+        packer: Packer | None = None,
     ) -> None:
         """Opens the job and builds its groups. A fault on any rank is raised on all of them.
 
@@ -93,6 +99,8 @@ class Loader:
             timeout: Seconds to wait for a step or for another rank.
             groups: Groups to use in place of new ones over the whole world.
             pad_for_ddp: Make each rank's last backward a safe place to reduce gradients.
+            skip_iterations: Pass over these batches without reading their rows.
+            packer: For an adapter that gives microbatches another form.
         """
         require_process_group()
         if prefetch < 1:
@@ -103,7 +111,9 @@ class Loader:
         self.attention_backend: Backend | None = None
         self._revisions = Revisions(Revision(spec.revision, 0, spec.cost))
         self._prefetch, self._vocab_size = prefetch, vocab_size
-        self._mtp_depths, self._pad_for_ddp = mtp_depths, pad_for_ddp
+        self._pad_for_ddp = pad_for_ddp
+        self._own_packer = packer or Packer(spec.topology, self.device, None, mtp_depths)
+        self._skip, self.skipped = IterationSet.of(skip_iterations), Skipped()
         self._prefetcher: Prefetcher | None = None
         self._unreported: deque[Step] = deque()
         self._agreement = agreement = Agreement(timeout)
@@ -111,6 +121,7 @@ class Loader:
         agreement.require_same(
             asdict(spec)
             | {"train_iters": train_iters, "calibrate": calibrate, "mtp_depths": mtp_depths}
+            | {"skip_iterations": str(self._skip)}
         )
         if groups is None and spec.topology.ranks != agreement.size:
             raise InputError(
@@ -121,21 +132,27 @@ class Loader:
         rank = groups.rank if groups else agreement.rank
         member = Member(self.run_id, rank, agreement.rank, agreement.size, socket.gethostname())
         with ExitStack() as resources:
-            self._job, self._reader = resources.enter_context(
-                opened_job(
-                    source,
-                    spec,
-                    member,
-                    agreement,
-                    vocab_size=vocab_size,
-                    read_row=read_row,
-                    path_map=path_map,
-                    cache_dir=cache_dir,
-                )
+            with agreement.together():
+                self._job, datasets = _open(source, spec, member, cache_dir, resources)
+                self.info = self._job.info
+                if isinstance(source, SchedulerClient) and read_row is None:
+                    datasets = [
+                        reopen_dataset(ref, path_map=path_map, cache_dir=cache_dir)
+                        for ref in self.info.datasets
+                    ]
+                self._reader = RowReader(datasets, vocab_size, read_row)
+            agreement.require_same(
+                {
+                    "planner version": self.info.planner_version,
+                    "group sizes": self.info.cp_sizes,
+                    "data fingerprints": [ref.fingerprint for ref in self.info.datasets],
+                },
+                fix="use one version of dyncp, on the same data, on every replica and rank",
             )
-            self.info = self._job.info
             self._owns_groups = groups is None
-            self.groups = groups or CpGroups(self.info.cp_sizes, self.device)
+            self.groups = groups or CpGroups(
+                self.info.cp_sizes, self.device, timeout=collective_timeout(timeout)
+            )
             self._resources: ExitStack | None = resources.pop_all()
         self._adoption = Adoption(self._job, spec, member) if calibrate else None
         ends = [end for end in (train_iters, self.info.iterations) if end is not None]
@@ -181,6 +198,7 @@ class Loader:
             "path_map": config.path_map,
             "cache_dir": config.cache_dir,
             "calibrate": config.calibrate,
+            "skip_iterations": config.skip_iterations.spans,
         }
         with ExitStack() as client:
             source: PlanSource = config.sources
@@ -198,14 +216,6 @@ class Loader:
             raise RankError("another rank is still in the previous loop over this loader")
         if self._resources is None:
             raise InputError("the loader is closed; make a new one")
-        packer = self._packer()
-        pack = functools.partial(
-            pack_slice,
-            reader=self._reader,
-            packer=packer,
-            groups=self.groups,
-            pad_for_ddp=self._pad_for_ddp,
-        )
         iterations = range(
             self.iteration, sys.maxsize if self.iterations is None else self.iterations
         )
@@ -214,24 +224,38 @@ class Loader:
             self._job,
             self._revisions,
             self._agreement,
-            packer,
-            pack,
+            StepBuilder(self._reader, self._packer(), self.groups, self._pad_for_ddp),
             depth=self._prefetch,
             adoption=self._adoption,
+            skip=self._skip,
         )
         try:
             for _ in iterations:
-                asked = time.perf_counter()
                 step = prefetcher.get()
-                step.start(time.perf_counter() - asked)
                 self.iteration = step.iteration + 1
                 self._last_batch_full = step.summary.samples == self.spec.batch.global_batch_size
-                yield step
+                if step.iteration in self._skip:
+                    self.skipped = self.skipped.including(step.iteration, step.summary)
+                    _log.warning(
+                        "skipped iteration %d: %d samples, %d tokens",
+                        *(step.iteration, step.summary.samples, step.tokens),
+                    )
+                else:
+                    yield step
                 step.finish()
                 self._unreported.append(step)
                 self._report()
         finally:
             prefetcher.stop()
+
+    def wait(self, seconds: float) -> bool:
+        """Inside a loop: whether its next turn can begin, after waiting up to `seconds` for that.
+
+        So a loop that must answer a signal need not block on a service that is down.
+        """
+        if self._prefetcher is None or self.iteration == self.iterations:
+            return True
+        return self._prefetcher.wait(seconds)
 
     def state_dict(self) -> dict[str, Any]:
         """The cursor, as JSON. Take it after the optimizer's step; any rank's will do."""
@@ -240,6 +264,7 @@ class Loader:
             self.spec,
             self.info,
             self._revisions,
+            self.skipped,
             last_batch_full=self._last_batch_full,
         )
 
@@ -252,6 +277,7 @@ class Loader:
                 f"{self.iterations}; --train-iters and --epochs are totals, so raise them"
             )
         self.iteration, self._revisions = iteration, revisions or self._revisions
+        self.skipped = Skipped.from_json(state.get("skipped"))
 
     @property
     def revision(self) -> Revision:
@@ -292,7 +318,7 @@ class Loader:
         self._close(self._agreement.timeout if kind is None else _CLOSE_AFTER_FAULT_SECONDS)
 
     def _packer(self) -> Packer:
-        return Packer(self.spec.topology, self.device, self.attention_backend, self._mtp_depths)
+        return replace(self._own_packer, backend=self.attention_backend)
 
     def _close(self, patience: float) -> None:
         if self._resources is None:
@@ -321,3 +347,15 @@ class Loader:
             if self._adoption is not None:
                 self._adoption.record(progress)
             self._unreported.popleft()
+
+
+def _open(
+    source: PlanSource, spec: JobSpec, member: Member, cache_dir: Path | None, stack: ExitStack
+) -> tuple[Job, list[Dataset]]:
+    """This rank's plans, and the datasets if it had to open them to plan."""
+    if isinstance(source, SchedulerClient):
+        job = source.open_job(spec, member)
+        stack.callback(job.close)
+        return job, []
+    datasets = [open_dataset(each, cache_dir=cache_dir) for each in source]
+    return LocalJob(Schedule(datasets, spec, cache_dir=cache_dir), member.rank), datasets

@@ -63,13 +63,8 @@ class Packer:
     backend: Backend | None = None
     mtp_depths: int = 0
 
-    def pack(
-        self, rows: Sequence[Row], group: CpGroup
-    ) -> tuple[PackedMicrobatch, NDArray[np.int64]]:
-        """This rank's shard, and how many targets it holds at each depth, from 0.
-
-        No rows make a microbatch of padding alone.
-        """
+    def pack(self, rows: Sequence[Row], group: CpGroup) -> PackedMicrobatch:
+        """This rank's shard. No rows make a microbatch of padding alone."""
         return self._shard(rows, *self._lengths(rows, group.size), group)
 
     def _shard(
@@ -78,7 +73,7 @@ class Packer:
         lengths: NDArray[np.int64],
         padded: NDArray[np.int64],
         group: CpGroup,
-    ) -> tuple[PackedMicrobatch, NDArray[np.int64]]:
+    ) -> PackedMicrobatch:
         documents, positions = locate_shard(padded, group.size, group.index)
         remaining = lengths[documents] - positions  # real tokens from here to the document's end
 
@@ -96,7 +91,7 @@ class Packer:
         labels = np.stack([shifted(targets, depth + 1, IGNORED) for depth in depths])
         sent = upload(np.vstack([positions, documents, inputs, labels]), self.device)
         sent_inputs, sent_labels = sent[2:].chunk(2)
-        microbatch = PackedMicrobatch(
+        return PackedMicrobatch(
             tokens=sent_inputs[0],
             positions=sent[0],
             labels=sent_labels[0],
@@ -106,7 +101,6 @@ class Packer:
             future_tokens=sent_inputs[1:],
             future_labels=sent_labels[1:],
         )
-        return microbatch, (labels != IGNORED).sum(axis=1)
 
     def _lengths(
         self, rows: Sequence[Row], cp_size: int

@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import queue
 import threading
-from collections.abc import Callable, Generator
+import time
+from collections.abc import Container, Generator
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from scheduler_service.job import Job, PlanSlice
 
 from ..agreement import Agreement, RankError, describe_fault, most_common, raise_fault
-from .adoption import Adoption
-from .packing import PackedMicrobatch, Packer
-from .revisions import Revision, Revisions
-from .step import Step
-
-PackSlice = Callable[[PlanSlice], tuple[list[PackedMicrobatch], NDArray[np.int64]]]
+from .revisions import Adoption, Revision, Revisions
+from .step import Step, StepBuilder
 
 
 class Prefetcher:
@@ -37,36 +32,52 @@ class Prefetcher:
         job: Job,
         revisions: Revisions,
         agreement: Agreement,
-        packer: Packer,
-        pack: PackSlice,
+        builder: StepBuilder,
         *,
         depth: int,
         adoption: Adoption | None,
+        skip: Container[int],
     ) -> None:
+        """The step of an iteration in `skip` has its plan, but no microbatches."""
         self._job, self._revisions, self._agreement = job, revisions, agreement
-        self._packer, self._pack = packer, pack
+        self._builder, self._skip = builder, skip
         self._adoption = adoption
         self._iterations = iterations
         self._stream: Generator[PlanSlice, None, None] | None = None
         self._streamed_revision: Revision | None = None
         self._ready: queue.SimpleQueue[Step | Exception] = queue.SimpleQueue()
+        self._next: Step | Exception | None = None
+        self._asked = 0.0  # when the training thread began to wait for `_next`
         self._room = threading.Semaphore(depth)
         self._stopping = threading.Event()
         self._activity = "starting"
         self._thread = threading.Thread(target=self._run, name="dyncp-prefetch", daemon=True)
         self._thread.start()
 
+    def wait(self, seconds: float) -> bool:
+        """Whether `get` would answer at once, after waiting up to `seconds` for that."""
+        self._asked = self._asked or time.perf_counter()
+        if self._next is None:
+            left = self._asked + self._agreement.timeout - time.perf_counter()
+            try:
+                self._next = self._ready.get(timeout=max(min(seconds, left), 0))
+            except queue.Empty:
+                if left <= seconds:
+                    self._next = RankError(
+                        f"no step for {self._agreement.timeout:g} s: this rank is {self._activity}"
+                    )
+        return self._next is not None
+
     def get(self) -> Step:
-        try:
-            item = self._ready.get(timeout=self._agreement.timeout)
-        except queue.Empty:
-            raise RankError(
-                f"no step for {self._agreement.timeout:g} s: this rank is {self._activity}"
-            ) from None
-        if isinstance(item, Exception):
-            raise item
+        """The next step, with its clock running since it was first waited for."""
+        self.wait(self._agreement.timeout)
+        step, waited = self._next, time.perf_counter() - self._asked
+        if not isinstance(step, Step):
+            raise step or RankError("no step arrived")
+        self._next, self._asked = None, 0.0
         self._room.release()
-        return item
+        step.start(waited)
+        return step
 
     def stop(self) -> None:
         """The threads of all ranks end at their next meeting."""
@@ -79,8 +90,8 @@ class Prefetcher:
 
     def _run(self) -> None:
         try:
-            if self._packer.device.type == "cuda":
-                torch.cuda.set_device(self._packer.device)
+            if self._builder.packer.device.type == "cuda":
+                torch.cuda.set_device(self._builder.packer.device)
             for iteration in self._iterations:
                 self._room.acquire()
                 self._ready.put(self._step(iteration))
@@ -92,15 +103,15 @@ class Prefetcher:
 
     def _step(self, iteration: int) -> Step:
         plan, error = None, None
-        microbatches: list[PackedMicrobatch] = []
-        targets = np.zeros(self._packer.mtp_depths + 1, np.int64)
+        share, topology = self._builder.empty(), self._builder.packer.topology
         try:
             if self._stopping.is_set():
                 raise RankError(f"the loop ended before iteration {iteration}")
             self._activity = f"waiting for the plan of iteration {iteration}"
             plan = self._plan(iteration)
             self._activity = f"reading the rows of iteration {iteration}; check the data's disk"
-            microbatches, targets = self._pack(plan)
+            if iteration not in self._skip:
+                share = self._builder.build(plan)
         except Exception as caught:
             error = caught
 
@@ -109,22 +120,18 @@ class Prefetcher:
             "`dyncp stats` names the rank that is behind"
         )
         digest = plan.digest if plan else ""
-        costs = self._adoption.note(self._revisions.latest.cost) if self._adoption else {}
+        costs = self._adoption.outgoing(self._revisions.latest.cost) if self._adoption else {}
         has_news = error is not None or bool(costs)
-        led = (mb.layout for mb in microbatches if mb.layout.group.index == 0)
-        squares = sum(length**2 for layout in led for length in layout.lengths)
-        (news, *totals), same = self._agreement.total(
-            [has_news, squares, *targets.tolist()], digest
-        )
+        (news, *totals), same = self._agreement.all_reduce_counts([has_news, *share.counts], digest)
         if news or not same or plan is None:
             note = {"fault": describe_fault(error), "digest": digest, "costs": costs}
-            self._settle(iteration, self._agreement.gather(note, patient=True), error)
+            self._settle(iteration, self._agreement.gather(note, wait_forever=True), error)
         if plan is None:
             raise RankError(f"no plan for iteration {iteration}")
-        ranks = self._packer.topology.ranks
+        ranks = topology.ranks
         copies = self._agreement.size // ranks  # tensor and pipeline peers count the same targets
         squares, *counts = (total // copies for total in totals)
-        step = Step(plan, microbatches, counts, ranks, squares)
+        step = Step(plan, share.microbatches, counts, ranks, squares)
         step.cost_revision = self._revisions.since(iteration)[0].number
         return step
 
@@ -151,5 +158,5 @@ class Prefetcher:
                     f"ranks {rank} and {usual} hold different plans for iteration {iteration}; "
                     "run one version of dyncp, on the same data, on every replica and rank"
                 )
-        if self._adoption and (cost := self._adoption.hear([note["costs"] for note in notes])):
+        if self._adoption and (cost := self._adoption.receive([note["costs"] for note in notes])):
             self._revisions.add(iteration + 1, cost)

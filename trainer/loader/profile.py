@@ -9,15 +9,16 @@ import numpy as np
 import torch
 
 from scheduler_service.calibration import CostFit, Report, fit_cost, observe
-from scheduler_service.data import Row, Samples
-from scheduler_service.job import Assignment, MicrobatchTiming, PlanSlice, PlanSummary
-from scheduler_service.planning import CostModel, Topology
+from scheduler_service.data import Row
+from scheduler_service.job import MicrobatchTiming, PlanSlice
+from scheduler_service.planning import CostModel, Microbatch, Plan, Topology
+from scheduler_service.schedule import slice_in_memory
 
 from ..agreement import Agreement
 from ..groups import CpGroups
 from .packing import Packer
 from .rows import RowReader
-from .step import Step, pack_slice
+from .step import Step, StepBuilder
 
 _REPEATS = 2
 _SHORT_SAMPLES = 16  # in a pack that should cost next to no attention
@@ -37,15 +38,14 @@ def profile_cost(
     topology = packer.topology
     probes = list(_probes(topology, longest_sample))
     warm_ups = list({size: (size, lengths) for size, lengths in reversed(probes)}.values())
-    plan = _as_slice(warm_ups + probes * _REPEATS, groups.rank)
+    plan = _slice_of(warm_ups + probes * _REPEATS, topology.ranks, groups.rank)
 
     def random_row(dataset: int, row: int, start: int, length: int) -> Row:
         return Row(np.random.default_rng(row).integers(vocab_size, size=length), None)
 
-    reader = RowReader((), vocab_size, random_row)
-    microbatches, targets = pack_slice(plan, reader, packer, groups, pad_for_ddp=True)
+    share = StepBuilder(RowReader((), vocab_size, random_row), packer, groups).build(plan)
     # Counts only scale the gradients, which nobody keeps.
-    step = Step(plan, microbatches, targets.tolist(), topology.ranks)
+    step = Step(plan, share.microbatches, share.counts[1:], topology.ranks)
     forward_backward(step)
     if packer.device.type == "cuda":
         torch.cuda.synchronize(packer.device)
@@ -74,8 +74,9 @@ def _probes(topology: Topology, longest_sample: int) -> Iterator[tuple[int, list
             (room // 3, longest_sample),
             (room // 32, longest_sample),
         ):
-            length = max(min(length, tokens) // unit, 1) * unit
-            yield size, [length] * max(tokens // length, 1)
+            length = max(min(length, tokens, longest_sample) // unit, 1) * unit
+            # The model need not allow a sample that is longer than the job's.
+            yield size, [min(length, longest_sample)] * max(tokens // length, 1)
 
 
 def _telling_sizes(topology: Topology) -> list[int]:
@@ -86,12 +87,13 @@ def _telling_sizes(topology: Topology) -> list[int]:
     return sorted({topology.cp_sizes[0], *inside[-1:], *across[:1]})
 
 
-def _as_slice(probes: list[tuple[int, list[int]]], rank: int) -> PlanSlice:
-    assignments = []
-    for number, (size, lengths) in enumerate(probes):
-        zeros = np.zeros(len(lengths), np.int64)
-        samples = Samples(zeros, np.arange(len(lengths)), zeros, np.array(lengths, np.int64))
-        assignments.append(Assignment(number, rank - rank % size, size, samples, 0.0, False))
-    tokens = sum(sum(lengths) for _, lengths in probes)
-    summary = PlanSummary(0, tokens, 0, 0.0, 0.0, ())
-    return PlanSlice(0, "", len(probes), tuple(assignments), summary)
+def _slice_of(probes: list[tuple[int, list[int]]], ranks: int, rank: int) -> PlanSlice:
+    """This rank's part of a plan in which each probe takes a round, on every group of its size."""
+    lengths: list[int] = []
+    microbatches = []
+    for number, (size, pack) in enumerate(probes):
+        samples = tuple(range(len(lengths), len(lengths) + len(pack)))
+        lengths += pack
+        microbatches += [Microbatch(number, at, size, samples, 0.0) for at in range(0, ranks, size)]
+    plan = Plan(tuple(microbatches), len(probes), 0.0, 0.0, 0)
+    return slice_in_memory(plan, lengths, ranks, rank)

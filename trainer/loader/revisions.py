@@ -1,11 +1,16 @@
-"""Which cost constants a job plans with at each iteration."""
+"""Which cost constants a job plans with at each iteration, and how its ranks adopt new ones."""
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from scheduler_service.calibration import Calibrator
+from scheduler_service.job import Job, JobSpec, Member, MicrobatchTiming, Progress
 from scheduler_service.planning import CostModel
+from scheduler_service.schedule import LocalJob
 
 
 @dataclass(frozen=True)
@@ -44,3 +49,50 @@ class Revisions:
         revisions = self._all
         begun = sum(revision.first_iteration <= iteration for revision in revisions)
         return list(revisions[max(begun - 1, 0) :])
+
+
+class Adoption:
+    """Only rank 0 proposes, so ranks agree whichever replica each of them talks to.
+
+    With no service, ranks pool their timings at these meetings, and rank 0 does the fitting.
+    """
+
+    def __init__(self, job: Job, spec: JobSpec, member: Member) -> None:
+        self._job, self._member = job, member
+        self._in_process = isinstance(job, LocalJob)
+        self._unshared: deque[Progress] = deque()
+        self._topology = spec.topology
+        self._calibrator: Calibrator | None = None
+
+    def record(self, progress: Progress) -> None:
+        """From the training thread."""
+        if self._in_process:
+            self._unshared.append(progress)
+
+    def outgoing(self, latest: CostModel) -> dict[str, Any]:
+        """What this rank has to send to the others, as JSON; empty if it has none."""
+        note: dict[str, Any] = {}
+        if reports := [asdict(self._unshared.popleft()) for _ in range(len(self._unshared))]:
+            note |= {"reports": reports, "rank": self._member.rank}
+        if self._member.world_rank == 0:
+            if self._calibrator is None:  # only now, so that it starts from a profile's constants
+                self._calibrator = Calibrator(self._topology, latest, self._member.world_size)
+            fitted = self._calibrator.proposal if self._in_process else self._job.fitted_cost()
+            if fitted is not None and fitted != latest:
+                note["cost"] = asdict(fitted)
+        return note
+
+    def receive(self, notes: Sequence[dict[str, Any]]) -> CostModel | None:
+        """Takes every rank's note, and returns the constants to adopt, if any."""
+        if self._calibrator is not None:
+            _feed(self._calibrator, notes)
+        return CostModel(**notes[0]["cost"]) if "cost" in notes[0] else None
+
+
+def _feed(calibrator: Calibrator, notes: Sequence[dict[str, Any]]) -> None:
+    for world_rank, note in enumerate(notes):
+        for fields in note.get("reports", ()):
+            timings = tuple(MicrobatchTiming(**each) for each in fields["microbatches"])
+            progress = Progress(**(fields | {"microbatches": timings}))
+            if reports := calibrator.collect(world_rank, note["rank"], progress):
+                calibrator.learn(reports)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from scheduler_service.data import Row
 from scheduler_service.job import Assignment, MicrobatchTiming, PlanSlice, Progress
 
 from ..device import Stopwatch
@@ -41,9 +43,9 @@ class Step:
         self.squared_tokens = squared_tokens  # of all samples, for counting attention's work
         self.supervised_tokens = targets[0]
         self.targets, *self.future_targets = (max(count, 1) for count in targets)
-        self.microbatches = tuple(microbatches)
-        for microbatch in microbatches:
-            microbatch.loss_scale = ranks / self.targets
+        self.microbatches = tuple(
+            replace(microbatch, loss_scale=ranks / self.targets) for microbatch in microbatches
+        )
         self.wait_seconds = 0.0
         self.cost_revision = 0
         self._plan = plan
@@ -102,24 +104,58 @@ class Step:
         return Progress(self.iteration, self.finish(), self.wait_seconds, tuple(timings))
 
 
-def pack_slice(
-    plan: PlanSlice, reader: RowReader, packer: Packer, groups: CpGroups, *, pad_for_ddp: bool
-) -> tuple[list[PackedMicrobatch], NDArray[np.int64]]:
-    """This rank's microbatches, zero-weight ones included, and its targets at each depth."""
-    microbatches = []
-    targets = np.zeros(packer.mtp_depths + 1, np.int64)
-    rounds = _rounds(plan, packer.topology.sync, pad_for_ddp)
-    for number, planned in rounds.items():
-        rows = reader.read(planned.samples) if planned else []
-        microbatch, counts = packer.pack(rows, groups[planned.cp_size if planned else 1])
-        microbatch.round = number
-        microbatch.samples = planned.samples if planned else None
-        microbatches.append(microbatch)
-        targets += counts
-    last = rounds[microbatches[-1].round]
-    microbatches[-1].is_last = True
-    microbatches[-1].may_overlap = last is None or last.last_for_group
-    return microbatches, targets
+class Share(NamedTuple):
+    """One rank's part of an iteration.
+
+    Attributes:
+        microbatches: Zero-weight ones included.
+        counts: Squared sample lengths, then targets at each depth. A pack is counted by the
+            first rank of its group, so the counts add up over the domain.
+    """
+
+    microbatches: list[PackedMicrobatch]
+    counts: list[int]
+
+
+@dataclass(frozen=True)
+class StepBuilder:
+    """The one way from a rank's slice and its rows to tensors, for every kind of loader."""
+
+    reader: RowReader
+    packer: Packer
+    groups: CpGroups
+    pad_for_ddp: bool = True
+
+    def empty(self) -> Share:
+        return Share([], [0] * (self.packer.mtp_depths + 2))
+
+    def build(self, plan: PlanSlice) -> Share:
+        microbatches, counts = self.empty()
+        rounds = _rounds(plan, self.packer.topology.sync, self.pad_for_ddp)
+        last = max(rounds)
+        for number, planned in rounds.items():
+            rows = self.reader.read(planned.samples) if planned else []
+            group = self.groups[planned.cp_size if planned else 1]
+            microbatches.append(
+                replace(
+                    self.packer.pack(rows, group),
+                    samples=planned.samples if planned else None,
+                    round=number,
+                    is_last=number == last,
+                    may_overlap=number == last and (planned is None or planned.last_for_group),
+                )
+            )
+            for row in rows if group.index == 0 else ():
+                counts[0] += len(row.tokens) ** 2
+                for ahead in range(1, len(counts)):
+                    counts[ahead] += _count_targets(row, ahead)
+        return Share(microbatches, counts)
+
+
+def _count_targets(row: Row, ahead: int) -> int:
+    if row.loss_mask is None:
+        return len(row.tokens[ahead:])
+    return int(np.count_nonzero(row.loss_mask[ahead:]))
 
 
 def _rounds(plan: PlanSlice, sync: str, pad_for_ddp: bool) -> dict[int, Assignment | None]:

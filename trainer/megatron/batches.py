@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 from torch import Tensor
 
 from scheduler_service.data import Row
@@ -63,12 +62,10 @@ class MegatronPacker(Packer):
     tp_cp_groups: Mapping[int, dist.ProcessGroup]
     params_type: Callable[..., Any]
 
-    def pack(
-        self, rows: Sequence[Row], group: CpGroup
-    ) -> tuple[MegatronMicrobatch, NDArray[np.int64]]:
-        shard, targets = super().pack(rows, group)
+    def pack(self, rows: Sequence[Row], group: CpGroup) -> MegatronMicrobatch:
+        shard = super().pack(rows, group)
         batch = self._shard_batch(shard) if self.sharded else self._whole_batch(rows, group.size)
-        return MegatronMicrobatch(**vars(shard), batch=batch), targets
+        return MegatronMicrobatch(**vars(shard), batch=batch)
 
     def _shard_batch(self, shard: PackedMicrobatch) -> Batch:
         batch = {key: values[None] for key, values in _token_tensors(shard).items()}
@@ -112,7 +109,7 @@ class MegatronPacker(Packer):
         lengths, padded = self._lengths(rows, cp_size)
         padded[len(rows) - 1] += padded[len(rows) :].sum()
         alone = CpGroup((dist.get_rank(),), 0, None)
-        whole, _ = self._shard(rows, lengths[: len(rows)], padded[: len(rows)], alone)
+        whole = self._shard(rows, lengths[: len(rows)], padded[: len(rows)], alone)
         batch: Batch = _token_tensors(whole)
         batch |= {
             "cu_seqlens": whole.layout.cu_seqlens,

@@ -17,8 +17,7 @@ from scheduler_service.planning import CostModel
 
 from ..groups import require_process_group
 from ..loader import Loader
-from ..loader.opening import PlanSource
-from ..loader.packing import Packer
+from ..loader.loader import PlanSource
 from ..loader.step import Step
 from .batches import MegatronMicrobatch, MegatronPacker
 from .grid import MegatronGroups, check_config, needs_tp_cp_groups, read_topology
@@ -97,8 +96,7 @@ class MegatronLoader:
         self._stages: int = config.virtual_pipeline_model_parallel_size or 1
         self._reads = sharded or pg_collection.tp.rank() == 0
         spec = JobSpec(batch, self.topology, cost, tuple(datasets), tuple(weights))
-        self._loader = _Loader(spec, source, groups=groups, **options)
-        self._loader.packer = MegatronPacker(
+        packer = MegatronPacker(
             self.topology,
             groups.device,
             sharded=sharded,
@@ -106,6 +104,7 @@ class MegatronLoader:
             tp_cp_groups=pg_collection.dynamic_tp_cp if needs_tp_cp_groups(config) else {},
             params_type=params_type,
         )
+        self._loader = Loader(spec, source, groups=groups, packer=packer, **options)
         groups.warm()
 
     @property
@@ -150,13 +149,6 @@ class MegatronLoader:
             if "packed_seq_params" in batch:
                 batch["packed_seq_params"] = copy.copy(batch["packed_seq_params"])
         return self._replayable(iter(batches))
-
-
-class _Loader(Loader):
-    packer: Packer
-
-    def _packer(self) -> Packer:
-        return self.packer
 
 
 def _megatron_types() -> tuple[Any, Any]:

@@ -41,8 +41,8 @@ class Rollouts:
         return len(self.tokens)
 
     def select(self, indices: Iterable[int]) -> Rollouts:
-        """These samples in this order, such as one minibatch."""
-        chosen = list(indices)
+        """These samples in this order, such as one minibatch. Booleans are a mask."""
+        chosen = _positions(indices, len(self))
         for index in chosen:
             if not 0 <= index < len(self):
                 raise InputError(f"there is no sample {index} among {len(self)}; count from 0")
@@ -61,6 +61,19 @@ class Rollouts:
                 for name, column in self.per_sample.items()
             },
         )
+
+
+def _positions(indices: Iterable[Any], samples: int) -> list[int]:
+    values = [each.tolist() if hasattr(each, "tolist") else each for each in indices]
+    kinds = set(map(type, values))
+    if kinds == {bool}:
+        if len(values) != samples:
+            raise InputError(f"the mask has {len(values)} entries for {samples} samples")
+        return [index for index, kept in enumerate(values) if kept]
+    if not all(issubclass(kind, int) and kind is not bool for kind in kinds):
+        names = " and ".join(sorted(kind.__name__ for kind in kinds))
+        raise InputError(f"cannot select by {names}; give only indices, or a boolean per sample")
+    return values
 
 
 @dataclass(frozen=True, eq=False)

@@ -66,7 +66,7 @@ def merge(agreement: Agreement, values: Tensor) -> Tensor:
     which is the whole batch when one rank brings everything.
     """
     if values.numel():
-        agreement.add(as_bytes(values))
+        agreement.all_reduce(as_bytes(values))
     return values
 
 

@@ -6,22 +6,20 @@ import json
 from dataclasses import asdict, replace
 from typing import Self
 
-import numpy as np
 import torch
 
 from scheduler_service.client import SchedulerClient
 from scheduler_service.costs import DEFAULT_COST, forward_only
-from scheduler_service.data import Batch, Samples
 from scheduler_service.errors import InputError
 from scheduler_service.planning import CostModel, Microbatch, Plan, Topology, plan_batch
-from scheduler_service.schedule import IterationPlan
+from scheduler_service.schedule import slice_in_memory
 
-from ..agreement import Agreement
+from ..agreement import Agreement, collective_timeout
 from ..attention import Backend
 from ..groups import WAIT_SECONDS, CpGroups, current_device, require_process_group
 from ..loader.packing import Packer
 from ..loader.rows import RowReader
-from ..loader.step import pack_slice
+from ..loader.step import StepBuilder
 from . import exchange
 from .batch import FlatBatch, Rollouts
 from .microbatch import RolloutMicrobatch
@@ -89,7 +87,9 @@ class RolloutLoader:
             True: (_forward_topology(topology, forward_tokens_per_rank), forward_only(cost)),
         }
         self._owns_groups = groups is None
-        self.groups = groups or CpGroups(topology.cp_sizes, self.device)
+        self.groups = groups or CpGroups(
+            topology.cp_sizes, self.device, timeout=collective_timeout(timeout)
+        )
         for size in topology.cp_sizes:
             self.groups[size]  # the caller's groups may lack one; say so now, on every rank
 
@@ -142,18 +142,17 @@ class RolloutLoader:
             )
         plan = self._plan_once(batch, topology, cost)
 
-        zeros = np.zeros_like(lengths)
-        samples = Samples(zeros, np.arange(len(lengths)), zeros, lengths)
-        whole = IterationPlan(self._plans, Batch(samples, 0, 0, 0, 0), plan, topology.ranks)
+        builder = StepBuilder(
+            RowReader((), self._vocab_size, batch.read_row),
+            Packer(topology, self.device, self.attention_backend),
+            self.groups,
+            pad_for_ddp=not forward_only,
+        )
         with agreement.together():
-            packed, _ = pack_slice(
-                whole.slice(self.groups.rank),
-                RowReader((), self._vocab_size, batch.read_row),
-                Packer(topology, self.device, self.attention_backend),
-                self.groups,
-                pad_for_ddp=not forward_only,
-            )
-            microbatches = [RolloutMicrobatch._extend(mb, batch, topology.ranks) for mb in packed]
+            share = builder.build(slice_in_memory(plan, lengths, topology.ranks, self.groups.rank))
+            microbatches = [
+                RolloutMicrobatch._extend(mb, batch, topology.ranks) for mb in share.microbatches
+            ]
         self._plans += 1
         return RolloutStep(
             plan,
@@ -162,7 +161,7 @@ class RolloutLoader:
             agreement,
             rank=self.groups.rank,
             ranks=topology.ranks,
-            number=whole.iteration,
+            number=self._plans - 1,
         )
 
     def close(self) -> None:

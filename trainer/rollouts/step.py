@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,9 +47,9 @@ class RolloutStep:
         self.plan = plan
         self.tokens = len(batch.tokens)
         self.targets = max(batch.targets(), 1)
-        self.microbatches = tuple(microbatches)
-        for microbatch in microbatches:
-            microbatch.loss_scale = ranks / self.targets
+        self.microbatches = tuple(
+            replace(microbatch, loss_scale=ranks / self.targets) for microbatch in microbatches
+        )
         self._batch, self._agreement = batch, agreement
         self._rank, self._ranks, self._number = rank, ranks, number
 
