@@ -2,51 +2,227 @@
 
 from __future__ import annotations
 
-from scheduler_service.costs.hardware import HARDWARE
-from scheduler_service.costs.shape import MODELS, ModelShape
-from scheduler_service.errors import InputError
-from scheduler_service.planning import CostModel
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from scheduler_service.costs.hardware import hardware_named
+from scheduler_service.costs.layers import Attention, Layer
+from scheduler_service.costs.presets import MODELS
+from scheduler_service.costs.settings import Settings
+from scheduler_service.costs.setup import Setup, Weights
+from scheduler_service.costs.shape import ModelShape
+from scheduler_service.planning import CostModel, Topology
+from scheduler_service.planning.cost import RATES
+
+# A chunked scan takes about this many operations for each value of its state, in forward. Its
+# small products reach a small share of the rate of a large one.
+_SCAN_OPERATIONS, _SCAN_SHARE = 8, 0.1
 
 
-def derive_cost(shape: ModelShape, hardware: str, *, tensor_parallel_size: int = 1) -> CostModel:
+def derive_cost(
+    shape: ModelShape,
+    hardware: str,
+    *,
+    tensor_parallel_size: int = 1,
+    settings: Settings | None = None,
+    kernel: str | None = None,
+    topology: Topology | None = None,
+) -> CostModel:
     """An estimate on paper for a preset in `HARDWARE`.
 
-    Tensor-parallel peers split the arithmetic and the heads; their own collectives are left out.
+    `kernel` is "fa2" (PyTorch's own, the default), "fa3", "fa4" or "cudnn" (Transformer Engine).
+    The traffic of sharded weights and experts needs the `topology`. Tensor-parallel peers split
+    the arithmetic and the heads; their own collectives are left out.
     """
-    if hardware not in HARDWARE:
-        raise InputError(f"unknown hardware {hardware!r}; choose from {', '.join(HARDWARE)}")
-    if tensor_parallel_size < 1 or shape.heads % tensor_parallel_size:
-        raise InputError(
-            f"tensor-parallel size {tensor_parallel_size} does not divide the model's "
-            f"{shape.heads} attention heads; choose one that does"
-        )
-    device = HARDWARE[hardware]
-    # Forward and backward multiply by a key head 4 times and by a value head 3 times, at two
-    # operations a value, over the causal half of the square.
-    attention = shape.layers * shape.heads * (4 * shape.head_dim + 3 * shape.value_dim)
-    # Keys and values go round in forward, again in backward, and so do their gradients.
-    kv_heads = -(-shape.kv_heads // tensor_parallel_size)
-    values = 3 * shape.layers * kv_heads * (shape.head_dim + shape.value_dim)
-    return CostModel(
-        per_token=6 * shape.active_parameters / (device.matmul_flops * tensor_parallel_size),
-        per_token_squared=attention / (device.attention_flops * tensor_parallel_size),
-        per_microbatch=shape.layers * device.microbatch_seconds_per_layer,
-        per_hop=shape.layers * device.hop_seconds_per_layer,
-        hop_per_token_in_node=values * device.bytes_per_value / device.in_node_bandwidth,
-        hop_per_token_across_nodes=values * device.bytes_per_value / device.across_nodes_bandwidth,
+    settings = settings or Settings()
+    if tensor_parallel_size != 1:
+        settings = replace(settings, tensor=tensor_parallel_size)
+    return cost_of(
+        Setup(shape, hardware_named(hardware), settings, topology or Topology(1), kernel)
     )
+
+
+def cost_of(setup: Setup) -> CostModel:
+    device, layers = setup.hardware, setup.shape.each_layer
+    attending = [layer.attention for layer in layers if layer.attention]
+    full = [attention for attention in attending if not attention.window]
+    ring_bytes = _key_bytes(setup, full)
+    gathers, unhidden = _weight_traffic(setup)
+    cost = CostModel(
+        per_token=_token_seconds(setup) + _dispatch_seconds(setup),
+        per_token_squared=_attention_seconds(setup, full),
+        per_microbatch=len(layers) * device.microbatch_seconds_per_layer + unhidden,
+        per_hop=len(full) * device.hop_seconds_per_layer * _passes(setup) / 3,
+        hop_per_token_in_node=ring_bytes / device.in_node_bandwidth,
+        hop_per_token_across_nodes=ring_bytes / device.across_nodes_bandwidth,
+        weight_traffic=gathers,
+    )
+    windows = [attention for attention in attending if attention.window]
+    cost = replace(cost, **_window_terms(setup, windows))
+    return _with_recurrence(cost, setup)
+
+
+def reduction_seconds(setup: Setup) -> float:
+    """What a step spends once on summing gradients and sharing new weights. No plan changes it."""
+    sharding, master, topology = setup.settings.sharding, setup.master_bytes, setup.topology
+    trained = [weights for weights in setup.all_weights() if weights.trained]
+    if sharding == "fsdp":
+        return 0.0
+    if sharding == "hybrid":
+        nodes = topology.ranks // setup.shards
+        own = sum(weights.count / weights.shards for weights in trained)
+        return 2 * master * own * (1 - 1 / nodes) / setup.hardware.across_nodes_bandwidth
+    each = master + (setup.compute_bytes if sharding == "optimizer" else master)
+    moved = each * sum(weights.count for weights in trained) / setup.settings.pipeline
+    return moved * (1 - 1 / topology.ranks) / _collective_rate(setup, topology.ranks)
+
+
+def model_flops(shape: ModelShape, lengths: ArrayLike, settings: Settings) -> float:
+    """The useful operations of forward and backward: with no recompute, padding or masked pairs."""
+    tokens = np.asarray(lengths, np.float64)
+    total = _matmul_flops(shape, replace(settings, recompute=False)) * tokens.sum()
+    for layer in shape.each_layer:
+        if attention := layer.attention:
+            outside = np.maximum(tokens - (attention.window or np.inf), 0)
+            pairs = (tokens @ tokens - outside @ outside) / 2
+            total += 6 * (attention.query_width + attention.output_width) * pairs
+    return float(total)
 
 
 def forward_only(cost: CostModel) -> CostModel:
     """The cost of a pass with no backward, such as scoring rollouts."""
-    return CostModel(
-        per_token=cost.per_token / 3,
-        per_token_squared=cost.per_token_squared * 2 / 7,
-        per_microbatch=cost.per_microbatch / 3,
-        per_hop=cost.per_hop / 3,
-        hop_per_token_in_node=cost.hop_per_token_in_node / 3,
-        hop_per_token_across_nodes=cost.hop_per_token_across_nodes / 3,
+    shares = {name: 2 / 7 if name.endswith("squared") else 1 / 3 for name in RATES}
+    scaled: dict[str, Any] = {name: getattr(cost, name) * shares[name] for name in RATES}
+    return replace(cost, **scaled)
+
+
+def _passes(setup: Setup) -> int:
+    """In forward passes, of which backward takes two."""
+    return 4 if setup.settings.recompute else 3
+
+
+def _matmul_flops(shape: ModelShape, settings: Settings) -> float:
+    """For each token. A frozen weight needs no gradient of its own, which saves a third."""
+    lora, layers = settings.lora, shape.each_layer
+    adapters = sum(layer.adapter_parameters(lora) for layer in layers) if lora else 0
+    flops = (4 if lora else 6) * shape.active_parameters + 6 * adapters
+    if settings.recompute:
+        again = sum(map(_recomputed, layers)) if shape.decoder else shape.active_parameters
+        flops += 2 * (again + adapters)
+    return flops
+
+
+def _recomputed(layer: Layer) -> int:
+    """Recomputing stops at the last tensor that backward needs."""
+    return layer.active_parameters - (layer.linears[-1].size if layer.ends_in_linear else 0)
+
+
+def _token_seconds(setup: Setup) -> float:
+    shape, settings = setup.shape, setup.settings
+    flops = _matmul_flops(shape, settings)
+    if settings.fp8_recipe:  # the head and fused experts stay in bfloat16
+        linears = sum(linear.size for layer in shape.each_layer for linear in layer.linears)
+        saved = 1 - 1 / setup.hardware.fp8_speedup[settings.fp8_recipe]
+        flops *= 1 - saved * linears / shape.active_parameters
+    state = sum(layer.recurrence.state for layer in shape.each_layer if layer.recurrence)
+    flops += _passes(setup) * _SCAN_OPERATIONS * state / _SCAN_SHARE
+    return flops / (setup.hardware.matmul_flops * settings.tensor)
+
+
+def _attention_seconds(setup: Setup, layers: Iterable[Attention]) -> float:
+    """For each squared token: two operations a value, over the causal half of the square.
+
+    Forward multiplies once by a key head and once by a value head, and backward 3 and 2 times.
+    """
+    forwards = 2 if setup.settings.recompute else 1
+    flops = sum((3 + forwards) * a.query_width + (2 + forwards) * a.output_width for a in layers)
+    return flops / (setup.hardware.attention_rate(setup.kernel) * setup.settings.tensor)
+
+
+def _key_bytes(setup: Setup, layers: Iterable[Attention], *, ours: bool = False) -> float:
+    """A token's keys and values travel in each pass, and their gradients in backward.
+
+    Transformer Engine sends those in the compute type, and our ring in float32.
+    """
+    narrow = setup.kernel == "cudnn" and not ours
+    gradient = setup.compute_bytes if narrow else setup.master_bytes
+    each = (_passes(setup) - 1) * setup.compute_bytes + gradient
+    return each * sum(attention.kv_width(setup.settings.tensor) for attention in layers)
+
+
+def _window_terms(setup: Setup, layers: Sequence[Attention]) -> dict[str, Any]:
+    if not layers:
+        return {}
+    device, halo_bytes = setup.hardware, _key_bytes(setup, layers, ours=True)
+    own_kernel = replace(setup, kernel=None) if setup.kernel == "cudnn" else setup
+    return {
+        "window": min(sum(a.window or 0 for a in layers) // len(layers), 2**31 - 1),
+        "window_per_token_squared": _attention_seconds(own_kernel, layers),
+        "halo_per_token_in_node": halo_bytes / device.in_node_bandwidth,
+        "halo_per_token_across_nodes": halo_bytes / device.across_nodes_bandwidth,
+        "per_exchange": len(layers) * device.hop_seconds_per_layer * _passes(setup) / 3,
+    }
+
+
+def _with_recurrence(cost: CostModel, setup: Setup) -> CostModel:
+    """In each direction, hidden states move to contiguous slices and back, and states pass on."""
+    device, decoder = setup.hardware, setup.shape.decoder
+    layers = [layer.recurrence for layer in setup.shape.each_layer if layer.recurrence]
+    if not layers or not decoder:
+        return cost
+    directions = _passes(setup) - 1
+    moved = directions * 2 * len(layers) * decoder.hidden_size * setup.compute_bytes
+    states = directions * setup.master_bytes * sum(layer.state for layer in layers)
+    waits = directions * len(layers) * device.hop_seconds_per_layer
+    return replace(
+        cost,
+        per_hop=cost.per_hop + states / device.collective_bandwidth,
+        per_exchange=cost.per_exchange + waits,
+        exchange_per_token_in_node=moved / device.in_node_bandwidth,
+        exchange_per_token_across_nodes=moved / device.across_nodes_bandwidth,
     )
+
+
+def _dispatch_seconds(setup: Setup) -> float:
+    """For each token: to its experts on other ranks and back, in each direction."""
+    size, device = setup.settings.expert, setup.hardware
+    experts = [layer.experts for layer in setup.shape.each_layer if layer.experts]
+    values = 2 * (_passes(setup) - 1) * sum(each.picked * each.inputs for each in experts)
+    near = min(size, setup.topology.ranks_per_node)
+    per_byte = (near - 1) / device.in_node_bandwidth + (size - near) / device.across_nodes_bandwidth
+    return values * setup.compute_bytes * per_byte / size / setup.settings.sample_multiple
+
+
+def _weight_traffic(setup: Setup) -> tuple[float, float]:
+    """FSDP's seconds in a microbatch: those that run beside arithmetic, and those that cannot.
+
+    A layer is gathered in forward and in backward. The embedding and the head are gathered once,
+    before there is anything to compute, and reduced after the last of it.
+    """
+    if not setup.settings.gathers_every_microbatch:
+        return 0.0, 0.0
+
+    def seconds(weights: Weights, gathers: int) -> float:
+        each = gathers * setup.compute_bytes + weights.trained * setup.master_bytes
+        moved = each * weights.count * (1 - 1 / weights.shards)
+        return moved / _collective_rate(setup, setup.shards)
+
+    outer, *layers = setup.all_weights()
+    unhidden = seconds(outer, 1) if setup.shape.decoder else 0.0
+    hidden = layers if setup.shape.decoder else [outer]
+    return unhidden + sum(seconds(weights, 2) for weights in hidden), unhidden
+
+
+def _collective_rate(setup: Setup, ranks: int) -> float:
+    """A collective that leaves its node uses the network cards of all the node's places."""
+    device, per_node = setup.hardware, setup.topology.ranks_per_node
+    if ranks <= per_node:
+        return device.collective_bandwidth
+    return min(device.collective_bandwidth, per_node * device.across_nodes_bandwidth)
 
 
 DEFAULT_COST = derive_cost(MODELS["llama3-8b"], "h100")

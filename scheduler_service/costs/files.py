@@ -4,31 +4,35 @@ from __future__ import annotations
 
 import json
 import os
-import uuid
+import re
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import MISSING, asdict, fields
 from pathlib import Path
 from typing import Any
 
-from scheduler_service.costs.shape import MODELS, ModelShape
+from scheduler_service.costs.presets import PRESETS
+from scheduler_service.costs.shape import ModelShape
 from scheduler_service.errors import InputError
+from scheduler_service.files import atomic_write
 from scheduler_service.planning import CostModel
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
+_VERSION_1 = [field.name for field in fields(CostModel) if field.default is MISSING]
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def save_cost_file(path: str | os.PathLike[str], cost: CostModel) -> None:
-    """Writes JSON, atomically: a reader sees the old file or the new one."""
-    target = Path(path)
-    unused = {field.name for field in fields(cost) if getattr(cost, field.name) == field.default}
-    values = {name: value for name, value in asdict(cost).items() if name not in unused}
-    text = json.dumps({"format_version": _FORMAT_VERSION, **values}, indent=2) + "\n"
-    draft = target.parent / f".{target.name}.{uuid.uuid4().hex}"
+    """Writes JSON, atomically: a reader sees the old file or the new one.
+
+    A cost that uses only the terms of version 1 is written as version 1.
+    """
+    values = {name: value for name, value in asdict(cost).items() if value or name in _VERSION_1}
+    version = 1 if len(values) == len(_VERSION_1) else _FORMAT_VERSION
+    text = json.dumps({"format_version": version, **values}, indent=2) + "\n"
     try:
-        draft.write_text(text, encoding="utf-8")
-        try:
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        with atomic_write(Path(path)) as file:
+            file.write(text.encode())
     except OSError as error:
         raise InputError(
             f"cannot write the cost file {path}: {error.strerror}; choose another path"
@@ -41,17 +45,15 @@ def load_cost_file(path: str | os.PathLike[str]) -> CostModel:
     version = values.pop("format_version", 1)
     if type(version) is not int or version < 1:
         raise InputError(
-            f"the cost file {path} has format_version {version!r}; write the number "
-            f"{_FORMAT_VERSION}"
+            f"the cost file {path} has format_version {version!r}; write the number 1 or 2"
         )
     if version > _FORMAT_VERSION:
         raise InputError(
-            f"the cost file {path} has format version {version!r}, and this dyncp reads version "
+            f"the cost file {path} has format version {version!r}, and this dyncp reads up to "
             f"{_FORMAT_VERSION}; upgrade dyncp"
         )
     names = [field.name for field in fields(CostModel)]
-    needed = [field.name for field in fields(CostModel) if field.default is MISSING]
-    faults = [f"lacks {name}" for name in needed if name not in values]
+    faults = [f"lacks {name}" for name in _VERSION_1 if name not in values]
     faults += [f"has the unknown key {name!r}" for name in values if name not in names]
     if faults:
         raise InputError(
@@ -64,27 +66,63 @@ def load_cost_file(path: str | os.PathLike[str]) -> CostModel:
 
 
 def load_model_shape(model: str | os.PathLike[str]) -> ModelShape:
-    """From a preset's name, a Hugging Face config.json, or a folder that holds one."""
-    if isinstance(model, str) and model in MODELS:
-        return MODELS[model]
-    path = Path(model)
-    if not path.exists():
-        raise InputError(
-            f"the model {str(model)!r} is neither a preset ({', '.join(MODELS)}) nor a path; "
-            "for any other model, give the path of its config.json"
-        )
-    if path.is_dir():
-        path /= "config.json"
-    config = _read_object(path, "model config")
+    """From a preset's name, a Hugging Face config.json, its folder, or a name on the hub."""
+    return shape_of(load_model_config(model), model)
+
+
+def shape_of(config: Mapping[str, Any], model: str | os.PathLike[str]) -> ModelShape:
     try:
         return ModelShape.from_config(config)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(f"{model}: {error}") from None
+
+
+def load_model_config(model: str | os.PathLike[str]) -> Mapping[str, Any]:
+    """A preset's own name on the hub needs no download."""
+    if isinstance(model, str) and model in PRESETS:
+        return PRESETS[model].config
+    path = Path(model)
+    if path.exists():
+        return _read_object(path / "config.json" if path.is_dir() else path, "model config")
+    if not isinstance(model, str) or not _HUB_NAME.fullmatch(model) or path.suffix == ".json":
+        raise InputError(
+            f"the model {str(model)!r} is neither a preset ({', '.join(PRESETS)}) nor a path; "
+            "for any other model, give its config.json, or its name on the hub as OWNER/NAME"
+        )
+    known = {preset.hub_name: preset.config for preset in PRESETS.values()}
+    return known.get(model) or _read_object(_download_config(model), "model config")
+
+
+def _download_config(name: str) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError as error:
+        raise InputError(
+            f"{name} is not a path, and a name on the hub needs `pip install huggingface_hub`"
+        ) from error
+    try:
+        return Path(hf_hub_download(name, "config.json"))
+    except Exception as error:  # the hub and its HTTP client have types of their own
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise InputError(
+            f"{name} is not a path, and its config.json cannot be had from the hub ({cause}); "
+            "check the name and your access, or give the path of the file"
+        ) from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise InputError(f"gives {key!r} twice; keep one")
+    return dict(pairs)
 
 
 def _read_object(path: Path, kind: str) -> dict[str, Any]:
     try:
-        values = json.loads(path.read_bytes())  # from bytes, json skips a BOM
+        # From bytes, json skips a BOM.
+        values = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except InputError as error:
+        raise InputError(f"the {kind} {path} {error}") from None
     except OSError as error:
         raise InputError(
             f"cannot read the {kind} {path}: {error.strerror}; check the path"

@@ -1,76 +1,147 @@
+"""Derived costs against the operations that torch counts in a real model."""
+
 from dataclasses import astuple
 
 import pytest
 
-from scheduler_service.costs import DEFAULT_COST, MODELS, ModelShape, derive_cost, forward_only
+from scheduler_service.costs import (
+    DEFAULT_COST,
+    HARDWARE,
+    MODELS,
+    Lora,
+    ModelShape,
+    Settings,
+    derive_cost,
+    forward_only,
+)
+from scheduler_service.costs.derivation import model_flops
 from scheduler_service.errors import InputError
+from scheduler_service.planning import Topology, microbatch_seconds
 
-SMALL = {
-    "vocab_size": 96,
-    "hidden_size": 32,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "intermediate_size": 48,
-    "tie_word_embeddings": False,
-}
-MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
-FAMILIES = {
-    "llama": {"num_key_value_heads": 2},
-    "qwen3": {"num_key_value_heads": 1, "head_dim": 24},
-    "gpt_neox": {},
-    "mixtral": {"num_key_value_heads": 2, "num_local_experts": 8, "num_experts_per_tok": 2},
-    "qwen3_moe": MOE | {"num_experts": 8, "decoder_sparse_step": 2, "mlp_only_layers": [1]},
-    "deepseek_v3": MOE
-    | {"n_routed_experts": 8, "n_shared_experts": 1, "first_k_dense_replace": 1}
-    | {"q_lora_rank": 12, "kv_lora_rank": 8, "num_key_value_heads": 4, "n_group": 1}
-    | {"qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6, "topk_group": 1},
-}
+LLAMA = MODELS["llama3-8b"]
+CONFIG = {"model_type": "llama", "vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 8}
+CONFIG |= {"num_attention_heads": 4, "num_key_value_heads": 4, "intermediate_size": 48}
+TOKENS = 40
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_active_parameters_equal_those_of_the_real_model(family):
-    transformers = pytest.importorskip("transformers")
-    config = transformers.AutoConfig.for_model(family, **SMALL, **FAMILIES[family])
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    active = sum(
-        weight.numel() // (8 // 2 if ".experts." in name else 1)
-        for name, weight in model.named_parameters()
-        if weight.ndim > 1 and weight is not model.get_input_embeddings().weight
-    )
-    assert ModelShape.from_config(config.to_dict()).active_parameters == active
+def counted(settings, *, backward=True):
+    """Operations in linear layers, and in attention's whole square, by torch's own counter."""
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    from torch.utils import flop_counter
+
+    config = transformers.AutoConfig.for_model(**CONFIG, use_cache=False)
+    model = transformers.AutoModelForCausalLM.from_config(config).train()
+    if settings.recompute:
+        enable = getattr(model, "activation_checkpointing_enable", None)  # the newer name
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+    if settings.lora:
+        peft = pytest.importorskip("peft")
+        model.enable_input_require_grads()
+        lora = peft.LoraConfig(r=settings.lora.rank, target_modules="all-linear")
+        model = peft.get_peft_model(model, lora)
+    # The counter knows these kernels only under their names on a GPU.
+    aten = torch.ops.aten
+    flash = {
+        aten._scaled_dot_product_flash_attention_for_cpu: flop_counter.sdpa_flop_count,
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: (
+            flop_counter.sdpa_backward_flop_count
+        ),
+    }
+    mapping = {
+        op: lambda *shapes, count=count, tensors=tensors, **_: count(*shapes[:tensors])
+        for (op, count), tensors in zip(flash.items(), (3, 4), strict=True)
+    }
+    with flop_counter.FlopCounterMode(display=False, custom_mapping=mapping) as counter:
+        logits = model(torch.zeros(1, TOKENS, dtype=torch.long)).logits
+        if backward:
+            logits.sum().backward()
+    counts = counter.get_flop_counts()["Global"]
+    return counts[aten.mm], sum(counts.get(op, 0) for op in flash)
 
 
-def test_latent_attention_sends_expanded_keys_and_narrower_values():
-    shape = MODELS["deepseek-v3"]
-    assert (shape.kv_heads, shape.head_dim, shape.value_dim) == (128, 192, 128)
+def priced(cost):
+    """The same two counts. A causal kernel skips half of the square."""
+    cpu = HARDWARE["cpu"]
+    linear = cost.per_token * TOKENS * cpu.matmul_flops
+    return linear, 2 * cost.per_token_squared * TOKENS**2 * cpu.attention_flops
 
 
-def test_an_8b_llama_on_h100_matches_the_arithmetic():
-    kv_bytes = 32 * 8 * 2 * 128 * 2
-    expected = [6 * 7.5e9 / 500e12, 7 * 4096 * 32 / 550e12, 0.01, 0.003]
-    expected += [3 * kv_bytes / 200e9, 3 * kv_bytes / 40e9]
-    assert list(astuple(DEFAULT_COST)[:6]) == pytest.approx(expected, rel=1e-3)
+@pytest.mark.parametrize("settings", [Settings(), Settings(recompute=True), Settings(lora=Lora(4))])
+def test_a_training_pass_is_priced_at_the_operations_that_it_runs(settings):
+    cost = derive_cost(ModelShape.from_config(CONFIG), "cpu", settings=settings)
+    assert priced(cost) == pytest.approx(counted(settings))
+
+
+def test_a_forward_pass_is_priced_at_the_operations_that_it_runs():
+    shape, forward = ModelShape.from_config(CONFIG), counted(Settings(), backward=False)
+    assert priced(forward_only(derive_cost(shape, "cpu"))) == pytest.approx(forward)
+    useful = 3 * (forward[0] + forward[1] / 2)
+    assert model_flops(shape, [TOKENS], Settings(recompute=True)) == pytest.approx(useful)
+
+
+def test_the_ring_moves_what_the_backend_sends():
+    """In units of one token's keys and values in bfloat16, over all 32 layers."""
+
+    def units(**options):
+        cost = derive_cost(LLAMA, "h100", **options)
+        return cost.hop_per_token_across_nodes * 40e9 / (32 * 8 * 2 * 128 * 2)
+
+    again = Settings(recompute=True)
+    assert [units(kernel="cudnn"), units(), units(settings=again)] == pytest.approx([3, 4, 5])
+
+
+def test_the_kernel_changes_attention_alone():
+    fast = derive_cost(LLAMA, "h100", kernel="fa3")
+    assert DEFAULT_COST.per_token_squared / fast.per_token_squared == pytest.approx(550 / 350)
+    assert fast.per_token == DEFAULT_COST.per_token
+
+
+def test_fsdp_traffic_bounds_a_small_microbatch_and_hides_behind_a_large_one():
+    topology = Topology(32, sync="lockstep")
+
+    def seconds(tokens, sharding, **more):
+        settings = Settings(sharding=sharding, **more)
+        cost = derive_cost(LLAMA, "h100", settings=settings, topology=topology)
+        return microbatch_seconds([tokens], 0, 1, topology, cost)
+
+    assert seconds(1, "fsdp") == pytest.approx(0.2, rel=0.1)  # 8 bytes a weight, over 8 cards
+    assert seconds(1, "fsdp", lora=Lora(8)) < 0.55 * seconds(1, "fsdp")
+    assert seconds(1, "optimizer") < 0.02 < seconds(1, "hybrid") < seconds(1, "fsdp")
+    assert seconds(8192, "fsdp") < 1.03 * seconds(8192, "none")
+
+
+@pytest.mark.parametrize("name", ["gpt-oss-20b", "gemma3-27b", "qwen3.5-9b", "nemotron-h-8b"])
+def test_only_layers_of_full_attention_pay_for_the_square_and_the_ring(name):
+    shape = MODELS[name]
+    full = sum(bool(n.attention and not n.attention.window) for n in shape.decoder.layers)
+    cost, plain = derive_cost(shape, "h100"), derive_cost(ModelShape(*astuple(shape)[:6]), "h100")
+    for term in ("per_token_squared", "hop_per_token_in_node"):
+        assert getattr(cost, term) / getattr(plain, term) == pytest.approx(full / shape.layers)
+    assert cost.per_exchange and (cost.window or cost.exchange_per_token_in_node)
+
+
+def test_a_window_wider_than_the_sample_costs_what_full_attention_does():
+    shapes = [ModelShape.from_config(CONFIG | {"sliding_window": w}) for w in (None, 8000, 100)]
+    costs = [derive_cost(shape, "cpu") for shape in shapes]
+    full, wide, narrow = (microbatch_seconds([8000], 0, 1, Topology(1), c) for c in costs)
+    assert wide == pytest.approx(full) and narrow < full / 5
 
 
 def test_tensor_peers_split_the_work_but_keep_a_whole_kv_head():
-    split = derive_cost(MODELS["llama3-8b"], "h100", tensor_parallel_size=16)
+    split = derive_cost(LLAMA, "h100", tensor_parallel_size=16)
     pairs = zip(astuple(DEFAULT_COST)[:6], astuple(split)[:6], strict=True)
-    ratios = [whole / part for whole, part in pairs]
-    assert ratios == pytest.approx([16, 16, 1, 1, 8, 8])
+    assert [whole / part for whole, part in pairs] == pytest.approx([16, 16, 1, 1, 8, 8])
 
 
-def test_a_forward_pass_is_a_third_of_the_matmuls_and_two_sevenths_of_attention():
-    forward = forward_only(DEFAULT_COST)
-    assert forward.per_token == pytest.approx(2 * 7.5e9 / 500e12, rel=1e-3)
-    assert forward.per_token_squared == pytest.approx(2 * 4096 * 32 / 550e12)
-
-
-def test_bad_choices_are_refused():
-    with pytest.raises(InputError, match="choose from a100"):
-        derive_cost(MODELS["llama3-8b"], "tpu")
-    with pytest.raises(InputError, match="3 does not divide the model's 32"):
-        derive_cost(MODELS["llama3-8b"], "h100", tensor_parallel_size=3)
-    with pytest.raises(InputError, match="no num_hidden_layers"):
-        ModelShape.from_config({})
-    with pytest.raises(InputError, match="hidden_size is '32'"):
-        ModelShape.from_config(SMALL | {"hidden_size": "32"})
+@pytest.mark.parametrize(
+    ("hardware", "options", "message"),
+    [
+        ("tpu", {}, "choose from a100"),
+        ("h100", {"tensor_parallel_size": 3}, "3 does not divide the model's 32"),
+        ("a100", {"kernel": "fa3"}, "choose from fa2, cudnn"),
+        ("h100", {"settings": Settings(fp8_recipe="mxfp8")}, "no kernels for --fp8-recipe mxfp8"),
+    ],
+)
+def test_bad_choices_are_refused(hardware, options, message):
+    with pytest.raises(InputError, match=message):
+        derive_cost(LLAMA, hardware, **options)

@@ -1,8 +1,9 @@
 import json
+from dataclasses import replace
 
 import pytest
 
-from scheduler_service.costs import load_cost_file, load_model_shape, save_cost_file
+from scheduler_service.costs import MODELS, load_cost_file, load_model_shape, save_cost_file
 from scheduler_service.errors import InputError
 from scheduler_service.planning import CostModel
 
@@ -31,10 +32,11 @@ def test_the_format_is_pinned_and_exact(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (json.dumps(VERSION_1 | {"format_version": 2}), "upgrade dyncp"),
+        (json.dumps(VERSION_1 | {"format_version": 3}), "upgrade dyncp"),
         (json.dumps(VERSION_1 | {"format_version": "1"}), "write the number 1"),
         (json.dumps(VERSION_1 | {"per_hop": float("nan")}), "cost.json: the cost per_hop is nan"),
         (json.dumps(VERSION_1).replace("per_hop", "hop"), "lacks per_hop and .* key 'hop'"),
+        (json.dumps(VERSION_1)[:-1] + ', "per_hop": 1}', "gives 'per_hop' twice"),
         ("{", "not valid JSON"),
         ("[]", "JSON object"),
     ],
@@ -60,3 +62,31 @@ def test_a_model_is_read_from_its_config_or_its_folder(tmp_path):
     shape = load_model_shape(tmp_path)
     assert shape == load_model_shape(str(tmp_path / "config.json"))
     assert shape.active_parameters == 12 * 12 * 768**2 + 768 * 50257
+
+
+def test_new_terms_make_a_file_of_version_2(tmp_path):
+    cost = replace(COST, window=128, window_per_token_squared=1e-9)
+    save_cost_file(tmp_path / "cost.json", cost)
+    new = {"format_version": 2, "window": 128, "window_per_token_squared": 1e-9}
+    assert json.loads((tmp_path / "cost.json").read_text()) == VERSION_1 | new
+    assert load_cost_file(tmp_path / "cost.json") == cost
+
+
+def test_a_config_with_a_key_given_twice_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"text_config": {"n_layer": 2, "n_layer": 4}}')
+    with pytest.raises(InputError, match="gives 'n_layer' twice"):
+        load_model_shape(tmp_path)
+
+
+def test_a_presets_name_on_the_hub_needs_no_download():
+    assert load_model_shape("Qwen/Qwen3-32B") == MODELS["qwen3-32b"]
+
+
+@pytest.mark.slow
+def test_a_model_is_read_from_the_hub():
+    pytest.importorskip("huggingface_hub")
+    try:
+        shape = load_model_shape("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except InputError as error:
+        pytest.skip(str(error))
+    assert shape.decoder.parameters == pytest.approx(134.5e6, rel=1e-3)

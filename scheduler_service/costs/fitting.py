@@ -1,0 +1,69 @@
+"""Which token budget, sharding and recompute fit a GPU."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import replace
+
+from scheduler_service.costs.memory import fits
+from scheduler_service.costs.settings import SHARDING_FLAGS, Sharding
+from scheduler_service.costs.setup import Setup
+
+# Multiples of every padding unit in use. A pack beyond the last would only lengthen a round.
+BUDGETS = range(1024, 2**18 + 1, 1024)
+
+
+def with_budget(setup: Setup, tokens: int) -> Setup:
+    return replace(setup, topology=replace(setup.topology, max_tokens_per_rank=tokens))
+
+
+def filled(setup: Setup) -> Setup | None:
+    """At the largest budget that fits, if any does. A planner may always use less of it."""
+    count = bisect_left(BUDGETS, True, key=lambda tokens: not fits(with_budget(setup, tokens)))
+    return with_budget(setup, BUDGETS[count - 1]) if count else None
+
+
+def fitting_setups(setup: Setup, longest_sample: int, *, keep: bool = False) -> Iterator[Setup]:
+    """Each sharding, with and without recompute, filled, if it holds the longest sample.
+
+    The simplest comes first. With `keep`, a sharding or recompute that is already on stays on.
+    """
+    settings, topology = setup.settings, setup.topology
+    keep_sharding = keep and settings.sharding != "none"
+    for sharding in [settings.sharding] if keep_sharding else _shardings(setup):
+        for recompute in [True] if keep and settings.recompute else [False, True]:
+            other = replace(settings, sharding=sharding, recompute=recompute)
+            synced = replace(topology, sync=other.sync)
+            found = filled(replace(setup, settings=other, topology=synced))
+            if found and found.topology.max_sample_length >= longest_sample:
+                yield found
+
+
+def flags_of(setup: Setup) -> list[str]:
+    """The flags that this module chooses between."""
+    settings = setup.settings
+    flags = [SHARDING_FLAGS[settings.sharding]] if settings.sharding != "none" else []
+    flags += ["--recompute-activations"] * settings.recompute
+    return [*flags, "--max-seqlen-per-dp-cp-rank", str(setup.topology.max_tokens_per_rank)]
+
+
+def fewest_ranks(setup: Setup, longest_sample: int) -> Setup | None:
+    """The first that fits as the domain doubles."""
+    topology = setup.topology
+    while topology.ranks * 2 <= 2**14:
+        topology = replace(topology, ranks=topology.ranks * 2)
+        if found := next(fitting_setups(replace(setup, topology=topology), longest_sample), None):
+            return found
+    return None
+
+
+def _shardings(setup: Setup) -> list[Sharding]:
+    ranks, per_node = setup.topology.ranks, setup.topology.ranks_per_node
+    if ranks == 1:
+        return ["none"]
+    if setup.settings.pipeline > 1:
+        return ["none", "optimizer"]
+    if ranks > per_node > 1 and ranks % per_node == 0:
+        return ["none", "optimizer", "hybrid", "fsdp"]
+    return ["none", "optimizer", "fsdp"]

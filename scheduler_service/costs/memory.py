@@ -1,0 +1,189 @@
+"""The memory of one GPU at the fullest moment of a training step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass
+
+from scheduler_service.costs.layers import Layer
+from scheduler_service.costs.setup import Setup, Weights
+
+USABLE_SHARE = 0.9  # the rest is for the driver, fragmentation and this estimate's error
+_COMMUNICATOR_BYTES = 2**29
+_CHUNK_LOGITS = {"gpu": 2**28, "cpu": 2**26}  # as the trainer's loss takes them
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes by part.
+
+    Attributes:
+        weights: Master weights, and their copies in the compute type.
+        gradients: Also those on their way to being reduced.
+        optimizer: Adam's moments.
+        activations: What forward keeps of a full microbatch, and one layer's backward.
+        ring: Keys, values and their gradients in flight.
+        head: The loss's logits and gradients, beyond the room that a layer's backward uses later.
+        communicators: NCCL's buffers, which lie outside PyTorch's allocator.
+    """
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    ring: int
+    head: int
+    communicators: int
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(astuple(self))
+
+
+def usable_bytes(setup: Setup) -> int:
+    return int(USABLE_SHARE * setup.hardware.memory_bytes)
+
+
+def fits(setup: Setup) -> bool:
+    return memory_of(setup).total_bytes <= usable_bytes(setup)
+
+
+def memory_of(setup: Setup) -> Memory:
+    """With a pack that fills the token budget. Of a pipeline, the fullest stage."""
+    layers, stages = setup.shape.described().layers, setup.settings.pipeline
+    per_stage = -(-len(layers) // stages)
+    first = _stage(setup, layers[:per_stage], microbatches=stages, has_head=stages == 1)
+    if stages == 1:
+        return first
+    last = _stage(setup, layers[-per_stage:], microbatches=1, has_head=True)
+    return max(first, last, key=lambda memory: memory.total_bytes)
+
+
+def _stage(setup: Setup, layers: Sequence[Layer], *, microbatches: int, has_head: bool) -> Memory:
+    tokens, kinds = setup.topology.max_tokens_per_rank, set(layers)
+    groups = [setup.outer_weights(), *(w for layer in layers for w in setup.weights_of(layer))]
+    trained = sum(w.count / w.shards for w in groups if w.trained) * setup.master_bytes
+    kept = sum(_kept(setup, layer) for layer in layers) * microbatches * tokens
+    backward = max(_backward(setup, layer) for layer in kinds)
+    head = _head(setup) if has_head else 0
+    return Memory(
+        weights=int(_weights(setup, groups, kinds)),
+        gradients=int(_gradients(setup, groups)),
+        optimizer=int(2 * trained),
+        activations=int(kept + backward),
+        ring=int(max(_ring(setup, layer) for layer in kinds) * tokens),
+        head=int(max(head - backward, 0)),
+        communicators=_communicators(setup),
+    )
+
+
+def _count(groups: Iterable[Weights]) -> float:
+    return sum(weights.count for weights in groups)
+
+
+def _weights(setup: Setup, groups: Sequence[Weights], kinds: Iterable[Layer]) -> float:
+    compute, master, sharding = setup.compute_bytes, setup.master_bytes, setup.settings.sharding
+    stored = sum((master if w.trained else compute) * w.count / w.shards for w in groups)
+    if sharding == "none":  # autocast copies each matrix
+        return stored + (compute < master) * compute * _count(w for w in groups[1:] if w.trained)
+    if sharding == "optimizer":
+        return stored + compute * _count(groups)
+    largest = max(_count(setup.weights_of(layer)) for layer in kinds)
+    return stored + compute * (groups[0].count + 2 * largest)
+
+
+def _gradients(setup: Setup, groups: Sequence[Weights]) -> float:
+    whole = setup.settings.sharding == "optimizer"  # summed over microbatches, then reduced
+    trained = (w.count / (1 if whole else w.shards) for w in groups if w.trained)
+    return setup.master_bytes * sum(trained)
+
+
+def _residual_bytes(setup: Setup) -> int:
+    """Autocast leaves the residual stream in the type of the embedding."""
+    unsharded = setup.settings.sharding == "none" and not setup.settings.lora
+    return setup.master_bytes if unsharded else setup.compute_bytes
+
+
+def _kept(setup: Setup, layer: Layer) -> float:
+    """For each token, from a layer's forward to its backward."""
+    if setup.settings.recompute:
+        hidden = setup.shape.described().hidden_size
+        return hidden * _residual_bytes(setup) / setup.settings.sample_multiple
+    return _saved(setup, layer)
+
+
+def _saved(setup: Setup, layer: Layer) -> float:
+    """For each token, what autograd saves in one layer."""
+    settings, lora = setup.settings, setup.settings.lora
+    compute, residual = setup.compute_bytes, _residual_bytes(setup)
+    hidden, peers = setup.shape.described().hidden_size, settings.sample_multiple
+    # A norm keeps its input in float32, and its result for the gradient of its own weight.
+    norms = layer.normalized * (setup.master_bytes + (0 if lora else residual)) / peers
+    whole, split = 0.0, float(layer.inner)
+    attention = layer.attention
+    if attention:
+        split += attention.query_width + attention.output_width + attention.kv_width()
+    for linear in layer.linears:
+        adapted = lora is not None and linear.is_adapted(lora)
+        # Autocast copies an input for each of its readers.
+        is_own = not linear.shares_input or residual > compute
+        is_attended = attention is not None and linear.name == "o_proj"
+        if (adapted or not lora) and is_own and not is_attended:
+            if linear.inputs == hidden:
+                whole += linear.inputs
+            else:
+                split += linear.inputs
+        whole += lora.rank if lora and adapted else 0
+    routed = 0.0
+    if experts := layer.experts:
+        routed = experts.picked * (2 * experts.inputs + (4 if experts.gated else 2) * experts.width)
+        routed += hidden + 2 * experts.count
+    return norms + compute * (whole + split / settings.tensor + routed / peers)
+
+
+def _backward(setup: Setup, layer: Layer) -> float:
+    """What one layer's backward takes for a while, besides what forward has kept."""
+    settings, compute = setup.settings, setup.compute_bytes
+    widths = [linear.outputs / settings.tensor for linear in layer.linears]
+    if experts := layer.experts:
+        widths.append(experts.picked * max(experts.inputs, experts.width))
+    hidden = setup.shape.described().hidden_size
+    per_token = 2 * compute * max(widths) + 2 * hidden * _residual_bytes(setup)
+    if settings.recompute:
+        per_token += _saved(setup, layer)
+    trained = _count(weights for weights in setup.weights_of(layer) if weights.trained)
+    reducing = setup.master_bytes if settings.gathers_every_microbatch else 0
+    return per_token * setup.topology.max_tokens_per_rank + trained * (compute + reducing)
+
+
+def _ring(setup: Setup, layer: Layer) -> float:
+    """For each token: the buffers that keys and their gradients arrive in, and the float32 sums."""
+    attention, topology = layer.attention, setup.topology
+    if attention is None or topology.cp_sizes[-1] == 1:
+        return 0
+    two_level = topology.ring == "two_level" and topology.cp_sizes[-1] > topology.ranks_per_node
+    keys, sums = (5, 5) if two_level else (2, 3)
+    tensor, master = setup.settings.tensor, setup.master_bytes
+    buffers = attention.kv_width(tensor) * (keys * setup.compute_bytes + sums * master)
+    return buffers + master * attention.query_width / tensor
+
+
+def _head(setup: Setup) -> float:
+    decoder, compute, master = setup.shape.described(), setup.compute_bytes, setup.master_bytes
+    tokens = setup.topology.max_tokens_per_rank / setup.settings.sample_multiple
+    chunk = _CHUNK_LOGITS["gpu" if setup.hardware.kernel_flops else "cpu"]
+    logits = min(chunk, tokens * decoder.vocab_size) * (compute + master)
+    states = tokens * decoder.hidden_size * (master + 3 * _residual_bytes(setup))
+    gradient = 0 if setup.settings.lora else decoder.head_parameters * (master + compute)
+    return logits + states + gradient
+
+
+def _communicators(setup: Setup) -> int:
+    """One for each CP size, the world and each other axis, and one more for laps in a node."""
+    settings, topology = setup.settings, setup.topology
+    if not setup.hardware.kernel_flops or topology.ranks * settings.tensor * settings.pipeline == 1:
+        return 0
+    count = 1 + sum(size > 1 for size in (*topology.cp_sizes, settings.tensor, settings.pipeline))
+    count += 2 * (settings.expert > 1) + 2 * (settings.sharding == "hybrid")
+    count += topology.ring == "two_level" and topology.cp_sizes[-1] > topology.ranks_per_node
+    return count * _COMMUNICATOR_BYTES
