@@ -11,3 +11,11 @@ class InputError(DyncpError, ValueError):
 
 class ServiceError(DyncpError, RuntimeError):
     """The scheduler service is unreachable, or refused or failed a call."""
+
+
+class OutdatedServiceError(InputError):
+    """No replica knows these `settings`, such as "topology.ring". Their defaults would work."""
+
+    def __init__(self, message: str, settings: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.settings = settings

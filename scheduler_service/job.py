@@ -46,6 +46,7 @@ class Member:
     world_rank: int
     world_size: int
     host: str = ""
+    run_name: str = ""  # the user's, which outlasts a launch; only shown
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class MicrobatchTiming:
     squared_tokens: float  # the sum of its padded lengths' squares
     seconds: float  # without `wait_seconds`
     wait_seconds: float = 0.0  # blocked on other ranks
+    window_squares: float = 0.0  # these two as in `planning.cost.microbatch_load`
+    halo_tokens: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import os
 import random
+import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import grpc
 from grpc import StatusCode
 
-from scheduler_service.errors import DyncpError, InputError, ServiceError
-from scheduler_service.wire.options import client_options
+from scheduler_service.errors import DyncpError, InputError, OutdatedServiceError, ServiceError
+from scheduler_service.wire.address import Address
+from scheduler_service.wire.options import REFUSAL_MARK, client_options
 from scheduler_service.wire.text import plain
 from scheduler_service.wire.v1.scheduler_pb2_grpc import SchedulerStub
 
@@ -24,6 +28,7 @@ _log = logging.getLogger(__name__)
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 2.0
 _WARN_AFTER_SECONDS = 5.0
+_PROBE_SECONDS = 0.5
 
 _FINAL: dict[StatusCode, type[DyncpError]] = {
     StatusCode.INVALID_ARGUMENT: InputError,
@@ -39,48 +44,65 @@ _FINAL_FOR_ONE_REPLICA: dict[StatusCode, type[DyncpError]] = {
 }
 
 _SILENT = "it is silent; see `dyncp stats`, or raise --scheduler-timeout"
-_TLS_HINT = "check that the --scheduler-tls flags match the service's"
-_START_HINT = "start `dyncp serve` there, or correct --scheduler-addr"
-# gRPC's transport errors run to several lines. These fragments tell them apart.
-_EXPLANATIONS = (
-    ("is indexing", "it is still indexing; wait until it is ready, or raise --scheduler-timeout"),
-    ("is draining", "it is shutting down; start it again, or list another replica"),
-    ("connection refused", f"connection refused; {_START_HINT}"),
-    ("resolving", "the host name does not resolve; correct --scheduler-addr"),
-    ("dns resolution", "the host name does not resolve; correct --scheduler-addr"),
-    ("ping timeout", _SILENT),
-    ("watchdog", _SILENT),
-    ("timed out", _SILENT),
-    ("ssl", f"the TLS handshake failed; {_TLS_HINT}"),
-    ("tls", f"the TLS handshake failed; {_TLS_HINT}"),
-    ("verification", f"its certificate is for another name; {_TLS_HINT}"),
-    ("peer name", f"its certificate is for another name; {_TLS_HINT}"),
-    ("http/1", f"it is not a gRPC service; {_START_HINT}"),
-    ("failed to connect", f"the connection failed; if the address is right, {_TLS_HINT}"),
-)
 
 
 class CallFailed(Exception):
-    """One attempt on one replica."""
+    """One attempt on one replica. `refused` says that the details come from dyncp, not gRPC."""
 
-    def __init__(self, code: StatusCode, details: str) -> None:
+    def __init__(
+        self, code: StatusCode, details: str, *, refused: bool = False, unknown: Sequence[str] = ()
+    ) -> None:
         super().__init__(details)
         self.code = code
         self.details = details
+        self.refused = refused
+        self.unknown = tuple(unknown)  # settings that the replica predates
 
     @classmethod
-    def of(cls, error: grpc.RpcError) -> CallFailed:
-        return cls(error.code(), plain(error.details() or error.code().name))
+    def of(cls, error: grpc.RpcError, later_settings: Sequence[str] = ()) -> CallFailed:
+        refused = REFUSAL_MARK in [tuple(each) for each in error.trailing_metadata() or ()]
+        if later_settings and error.code() == StatusCode.INVALID_ARGUMENT and not refused:
+            return cls.outdated(later_settings)  # the first release checks for these first
+        return cls(error.code(), plain(error.details() or error.code().name), refused=refused)
 
-    def explanation(self) -> str:
+    @classmethod
+    def outdated(cls, settings: Sequence[str]) -> CallFailed:
+        details = f"it is too old to plan with {', '.join(settings)}; upgrade the service"
+        return cls(StatusCode.FAILED_PRECONDITION, details, unknown=settings)
+
+    def explanation(self, address: str) -> str:
         if self.code == StatusCode.UNIMPLEMENTED:
             return "it is not a dyncp service, or too old a one; check --scheduler-addr"
-        if self.code in _FINAL or self.code in _FINAL_FOR_ONE_REPLICA:
+        if self.refused or self.code in _FINAL or self.code in _FINAL_FOR_ONE_REPLICA:
             return self.details
+        if fault := _network_fault(address):
+            return fault
         if self.code == StatusCode.DEADLINE_EXCEEDED:
             return _SILENT
-        known = (text for fragment, text in _EXPLANATIONS if fragment in self.details.lower())
-        return next(known, self.details[:200])
+        return (
+            f"it is up, but the call failed ({self.details[:160]}); "
+            "if that lasts, check that the --scheduler-tls flags match the service's"
+        )
+
+
+def _network_fault(address: str) -> str | None:
+    """gRPC gives one status code to all of these, so ask the network itself."""
+    parsed = Address.parse(address)
+    try:
+        probe = socket.create_connection((parsed.host, parsed.port), _PROBE_SECONDS)
+    except (socket.gaierror, UnicodeError):
+        return "the host name does not resolve; correct --scheduler-addr"
+    except ConnectionRefusedError:
+        return "connection refused; start `dyncp serve` there, or correct --scheduler-addr"
+    except OSError:
+        return "the host cannot be reached; check that it is up, the network and any firewall"
+    with probe, contextlib.suppress(OSError):
+        try:
+            probe.shutdown(socket.SHUT_WR)
+            probe.recv(1)  # a live process greets us or hangs up; a frozen one does neither
+        except TimeoutError:
+            return _SILENT
+    return None
 
 
 @dataclass(frozen=True)
@@ -94,10 +116,31 @@ class Target:
     server_name: str | None = None
 
 
-class Link:
-    """One channel to one replica. Its calls raise CallFailed."""
+class _Process:
+    """gRPC's threads do not survive a fork, and a child that calls it waits for them for ever."""
+
+    dialled_by: int | None = None
+
+
+def is_forked() -> bool:
+    """Whether this process is a fork of one that had called a service."""
+    return _Process.dialled_by not in (None, os.getpid())
+
+
+def refuse_if_forked() -> None:
+    if is_forked():
+        raise ServiceError(
+            "this process was forked from one that had called the scheduler service, and gRPC "
+            "does not work after a fork; call from the parent, or use the `spawn` start method"
+        )
+
+
+class Channel:
+    """To one replica. Its calls raise CallFailed."""
 
     def __init__(self, target: Target, address: str) -> None:
+        refuse_if_forked()
+        _Process.dialled_by = os.getpid()
         self.address = address
         options = client_options(target.timeout_seconds)
         if target.server_name:
@@ -110,12 +153,15 @@ class Link:
         self._stub = SchedulerStub(self._channel)  # type: ignore[no-untyped-call]
         self._metadata = [("authorization", f"Bearer {target.token}")] if target.token else []
 
-    def call(self, method: str, request: Any, timeout_seconds: float | None) -> Any:
+    def call(
+        self, method: str, request: Any, timeout_seconds: float | None, later: Sequence[str] = ()
+    ) -> Any:
+        """`later` names the request's settings that an old replica would not know."""
         try:
             call = getattr(self._stub, method)
             return call(request, timeout=timeout_seconds, metadata=self._metadata)
         except grpc.RpcError as error:
-            raise CallFailed.of(error) from None
+            raise CallFailed.of(error, later) from None
         except ValueError as error:  # another thread closed the channel
             raise CallFailed(StatusCode.CANCELLED, str(error)) from None
 
@@ -135,37 +181,35 @@ class Connection:
         self.closed = threading.Event()
         self._lock = threading.Lock()
         self._index = 0
-        self._link: Link | None = None
+        self._channel: Channel | None = None
 
-    def link(self) -> Link:
+    def channel(self) -> Channel:
+        refuse_if_forked()  # before the lock, which a thread of the parent may have held
         with self._lock:
             if self.closed.is_set():
                 raise ServiceError("the connection to the scheduler service has been closed")
-            if self._link is None:
-                self._link = Link(self.target, self.target.addresses[self._index])
-            return self._link
+            if self._channel is None:
+                self._channel = Channel(self.target, self.target.addresses[self._index])
+            return self._channel
 
-    def call(self, method: str, request: Any) -> Any:
-        return self.persist(lambda link, patience: link.call(method, request, patience))
-
-    def persist(self, attempt: Callable[[Link, float], T]) -> T:
-        """Repeats `attempt(link, patience_seconds)` over the replicas until the timeout."""
+    def persist(self, attempt: Callable[[Channel, float], T]) -> T:
+        """Repeats `attempt(channel, patience_seconds)` over the replicas until the timeout."""
         addresses, timeout = self.target.addresses, self.target.timeout_seconds
         started = time.monotonic()
         failures: dict[str, CallFailed] = {}
         pause, attempts, warned = _FIRST_PAUSE_SECONDS, 0, False
         while (left := started + timeout - time.monotonic()) > 0 or not failures:
-            link = self.link()
+            channel = self.channel()
             try:
                 # One silent replica must leave time for the others.
-                return attempt(link, max(min(left, timeout / len(addresses)), 0.01))
+                return attempt(channel, max(min(left, timeout / len(addresses)), 0.01))
             except CallFailed as failure:
                 if failure.code in _FINAL:
-                    raise _FINAL[failure.code](_describe({link.address: failure})) from None
+                    raise _FINAL[failure.code](_describe({channel.address: failure})) from None
                 cut_short = failure.code == StatusCode.DEADLINE_EXCEEDED and left < timeout / 4
-                if not (cut_short and link.address in failures):
-                    failures[link.address] = failure
-            self._move_on(link)
+                if not (cut_short and channel.address in failures):
+                    failures[channel.address] = failure
+            self._move_on(channel)
             if sum(f.code in _FINAL_FOR_ONE_REPLICA for f in failures.values()) == len(addresses):
                 break
             if not warned and _WARN_AFTER_SECONDS < time.monotonic() - started < timeout:
@@ -182,14 +226,14 @@ class Connection:
     def close(self) -> None:
         with self._lock:
             self.closed.set()
-            link, self._link = self._link, None
-        if link:
-            link.close()
+            channel, self._channel = self._channel, None
+        if channel:
+            channel.close()
 
-    def _move_on(self, failed: Link) -> None:
+    def _move_on(self, failed: Channel) -> None:
         with self._lock:
-            if self._link is failed:
-                self._link = None
+            if self._channel is failed:
+                self._channel = None
                 self._index = (self._index + 1) % len(self.target.addresses)
         failed.close()
 
@@ -197,6 +241,8 @@ class Connection:
 def final_error(failures: dict[str, CallFailed], waited_seconds: float | None = None) -> DyncpError:
     """What to raise when no replica gave an answer."""
     for failure in failures.values():
+        if failure.unknown:
+            return OutdatedServiceError(_describe(failures), failure.unknown)
         if kind := (_FINAL | _FINAL_FOR_ONE_REPLICA).get(failure.code):
             return kind(_describe(failures))
     within = f" within {waited_seconds:g} s" if waited_seconds else ""
@@ -206,6 +252,6 @@ def final_error(failures: dict[str, CallFailed], waited_seconds: float | None = 
 def _describe(failures: dict[str, CallFailed]) -> str:
     by_cause: dict[str, list[str]] = {}
     for address, failure in failures.items():
-        by_cause.setdefault(failure.explanation(), []).append(address)
+        by_cause.setdefault(failure.explanation(address), []).append(address)
     causes = (f"at {', '.join(addresses)}: {cause}" for cause, addresses in by_cause.items())
     return "scheduler service " + "; ".join(causes)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import queue
 import threading
 from collections.abc import Generator
 from dataclasses import replace
 from functools import partial
 
+import grpc
 from grpc import StatusCode
 
-from scheduler_service.client.connection import CallFailed, Connection, Link, Target
+from scheduler_service.client.connection import CallFailed, Channel, Connection, Target, is_forked
 from scheduler_service.client.reporter import Reporter
-from scheduler_service.client.slice_stream import SliceStream
 from scheduler_service.data import check_same_data
 from scheduler_service.errors import InputError, ServiceError
 from scheduler_service.job import JobInfo, JobSpec, Member, PlanSlice, Progress
@@ -32,10 +33,16 @@ class RemoteJob:
             raise InputError("the run id is empty; give one that all ranks of the launch share")
         self._spec = spec
         self._member = convert.write(pb.Member, member)
-        request = pb.OpenJobRequest(spec=convert.write(pb.JobSpec, spec), member=self._member)
+        request = pb.OpenJobRequest(
+            spec=convert.write(pb.JobSpec, spec), member=self._member, obeys_row_settings=True
+        )
         self._connection = Connection(target)
+        later = convert.later_settings(request.spec)
         try:
-            self._info = convert.read_info(self._connection.call("OpenJob", request))
+            answer = self._connection.persist(
+                lambda channel, patience: channel.call("OpenJob", request, patience, later)
+            )
+            self._info = convert.read_info(answer)
         except BaseException:
             self._connection.close()
             raise
@@ -61,18 +68,18 @@ class RemoteJob:
         )
         stream: SliceStream | None = None
 
-        def take(iteration: int, link: Link, patience_seconds: float) -> PlanSlice:
+        def take(iteration: int, channel: Channel, patience_seconds: float) -> PlanSlice:
             nonlocal stream
-            if stream is None or stream.link is not link:
+            if stream is None or stream.channel is not channel:
                 request.start = iteration
-                stream = self._stream = SliceStream(link, request)
+                stream = self._stream = SliceStream(channel, request)
             try:
                 return stream.take(patience_seconds)
             except CallFailed as failure:
-                if self.closed:  # keep the link, which the last reports still need
+                if self.closed:  # keep the channel, which the last reports still need
                     raise ServiceError("the job is closed") from None
-                if failure.code == StatusCode.FAILED_PRECONDITION:
-                    self._name_changed_file(link, request.spec, patience_seconds)
+                if failure.code == StatusCode.FAILED_PRECONDITION and not failure.unknown:
+                    self._name_changed_file(channel, request.spec, patience_seconds)
                 raise
 
         try:
@@ -97,6 +104,8 @@ class RemoteJob:
         return self._reporter.proposed_cost
 
     def close(self) -> None:
+        if is_forked():  # the job is the parent's
+            return
         with self._closing:
             if self.closed:
                 return
@@ -107,10 +116,13 @@ class RemoteJob:
             self._reporter.close(_GOODBYE_SECONDS)
             self._connection.close()
 
-    def _name_changed_file(self, link: Link, spec: pb.JobSpec, patience_seconds: float) -> None:
+    def _name_changed_file(
+        self, channel: Channel, spec: pb.JobSpec, patience_seconds: float
+    ) -> None:
         """A stream carries only fingerprints, since a list of files can run to megabytes."""
         try:
-            answer = link.call("OpenJob", pb.OpenJobRequest(spec=spec), patience_seconds)
+            request = pb.OpenJobRequest(spec=spec, obeys_row_settings=True)
+            answer = channel.call("OpenJob", request, patience_seconds)
         except CallFailed:
             return
         try:
@@ -120,3 +132,57 @@ class RemoteJob:
                 check_same_data(ours, theirs)
         except InputError as error:
             raise CallFailed(StatusCode.FAILED_PRECONDITION, str(error)) from None
+
+
+class SliceStream:
+    """gRPC has deadlines only for whole calls, so a thread reads and `take` waits on a queue.
+
+    The stream's window bounds that queue.
+    """
+
+    def __init__(self, channel: Channel, request: pb.OpenStream) -> None:
+        self.channel = channel
+        self._cursor = request.start
+        self._later = convert.later_settings(request.spec)
+        self._outbox: queue.SimpleQueue[pb.StreamPlansRequest | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[pb.PlanSlice | CallFailed] = queue.SimpleQueue()
+        self._outbox.put(pb.StreamPlansRequest(open=request))
+        self._call = channel.call("StreamPlans", iter(self._outbox.get, None), None)
+        self._reader = threading.Thread(target=self._read, name="dyncp-plans", daemon=True)
+        self._reader.start()
+
+    def take(self, patience_seconds: float) -> PlanSlice:
+        """The next slice, or CallFailed."""
+        try:
+            message = self._inbox.get(timeout=patience_seconds)
+        except queue.Empty:
+            raise CallFailed(StatusCode.DEADLINE_EXCEEDED, "no plan came") from None
+        if isinstance(message, CallFailed):
+            raise message
+        if message.iteration != self._cursor:
+            wrong = f"it sent iteration {message.iteration} in place of {self._cursor}"
+            raise CallFailed(StatusCode.ABORTED, wrong)
+        self._cursor += 1
+        self._outbox.put(pb.StreamPlansRequest(acknowledged=self._cursor))
+        return convert.read_slice(message)
+
+    def end(self) -> None:
+        """Tells the service that the rank is done with this stream, not lost. Never blocks."""
+        self._outbox.put(pb.StreamPlansRequest(end=pb.EndStream()))
+        self._outbox.put(None)
+        self._inbox.put(CallFailed(StatusCode.CANCELLED, "the stream was ended"))  # wakes `take`
+
+    def wait_until_ended(self, seconds: float) -> None:
+        self._reader.join(seconds)
+
+    def _read(self) -> None:
+        try:
+            for message in self._call:
+                self._inbox.put(message)
+            self._inbox.put(
+                CallFailed(StatusCode.UNAVAILABLE, "the stream ended early", refused=True)
+            )
+        except grpc.RpcError as error:
+            self._inbox.put(CallFailed.of(error, self._later))
+        finally:
+            self._outbox.put(None)  # frees the thread in which gRPC waits for requests

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import threading
 from collections import deque
@@ -14,7 +15,7 @@ from scheduler_service.errors import InputError, ServiceError
 from scheduler_service.job import Progress
 from scheduler_service.planning import CostModel
 from scheduler_service.wire import convert
-from scheduler_service.wire.limits import MAX_REPORTS
+from scheduler_service.wire.limits import MAX_REPORTS, MAX_TIMINGS
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 
 _log = logging.getLogger(__name__)
@@ -60,29 +61,35 @@ class Reporter:
                 self._send()
                 self._closing.wait(self._member.world_size / _JOB_CALLS_PER_SECOND)
             request = pb.CloseJobRequest(member=self._member)
-            self._connection.link().call("CloseJob", request, _CALL_SECONDS)
+            self._connection.channel().call("CloseJob", request, _CALL_SECONDS)
 
     def _encode(self) -> None:
         while self._waiting:
             try:
                 message = convert.write(pb.Progress, self._waiting.popleft())
+                if len(message.microbatches) > MAX_TIMINGS:
+                    message.ClearField("microbatches")
+                    self._warn(f"a step has more than {MAX_TIMINGS:,} timings")
                 convert.read_progress(message)  # or one bad report would sink those beside it
                 self._unsent.append(message)
             except InputError as error:
                 self._warn(str(error))
 
     def _send(self) -> None:
-        if not self._unsent:
-            return
-        request = pb.ReportProgressRequest(member=self._member, progress=self._unsent)
-        try:
-            answer = self._connection.link().call("ReportProgress", request, _CALL_SECONDS)
-            self.proposed_cost = convert.read_proposal(answer)
-        except CallFailed as failure:
-            if failure.code in _NOT_RECEIVED:
-                return
-            self._warn(failure.explanation())
-        self._unsent.clear()
+        while self._unsent:
+            totals = itertools.accumulate(len(each.microbatches) for each in self._unsent)
+            count = sum(total <= MAX_TIMINGS for total in totals)
+            reports = itertools.islice(self._unsent, count)
+            request = pb.ReportProgressRequest(member=self._member, progress=reports)
+            try:
+                answer = self._connection.channel().call("ReportProgress", request, _CALL_SECONDS)
+                self.proposed_cost = convert.read_proposal(answer)
+            except CallFailed as failure:
+                if failure.code in _NOT_RECEIVED:
+                    return
+                self._warn(failure.details)
+            for _ in range(count):
+                self._unsent.popleft()
 
     def _warn(self, cause: str) -> None:
         if not self._warned:

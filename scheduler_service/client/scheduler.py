@@ -14,7 +14,14 @@ import grpc
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler_service.client.connection import CallFailed, Connection, Link, Target, final_error
+from scheduler_service.client.connection import (
+    CallFailed,
+    Channel,
+    Connection,
+    Target,
+    final_error,
+    is_forked,
+)
 from scheduler_service.client.flags import DEFAULT_TIMEOUT_SECONDS, ClientConfig
 from scheduler_service.client.remote_job import RemoteJob
 from scheduler_service.errors import InputError
@@ -104,7 +111,11 @@ class SchedulerClient:
         return job
 
     def plan_lengths(
-        self, lengths: Sequence[int] | NDArray[np.integer], topology: Topology, cost: CostModel
+        self,
+        lengths: Sequence[int] | NDArray[np.integer],
+        topology: Topology,
+        cost: CostModel,
+        ties: Sequence[int] | NDArray[np.integer] | None = None,
     ) -> Plan:
         """Exactly what `plan_batch` returns, so a replica with another planner is passed over."""
         check_limit("the number of samples", len(lengths), MAX_BATCH_SAMPLES)
@@ -117,7 +128,22 @@ class SchedulerClient:
             request.lengths.extend(map(operator.index, lengths))
         except (TypeError, ValueError, OverflowError) as error:
             raise InputError(f"lengths must be whole numbers of at least 1: {error}") from None
-        return convert.read_plan(self._connection.call("PlanLengths", request))
+        if ties is not None:
+            if len(ties) != len(lengths):
+                raise InputError(f"{len(ties)} ties for {len(lengths)} samples; give one for each")
+            try:
+                request.ties.extend(map(operator.index, ties))
+            except (TypeError, ValueError, OverflowError) as error:
+                raise InputError(f"ties must be whole numbers of 64 bits: {error}") from None
+        later = convert.later_settings(request)
+
+        def attempt(channel: Channel, patience_seconds: float) -> Plan:
+            answer = channel.call("PlanLengths", request, patience_seconds, later)
+            if request.ties and not answer.tied:
+                raise CallFailed.outdated(["ties"])
+            return convert.read_plan(answer)
+
+        return self._connection.persist(attempt)
 
     def stats(self, *, check: bool = True) -> dict[str, Any]:
         """What `dyncp stats --json` prints: `{"replicas": [...]}`, in the addresses' order.
@@ -132,7 +158,7 @@ class SchedulerClient:
         if check and len(failures) == len(answers):
             raise final_error(failures)
         replicas = [
-            {"address": address, "error": answer.explanation()}
+            {"address": address, "error": answer.explanation(address)}
             if isinstance(answer, CallFailed)
             else {"address": address, "error": None, **convert.to_json(answer)}
             for address, answer in answers.items()
@@ -141,6 +167,8 @@ class SchedulerClient:
 
     def close(self) -> None:
         """Closes its jobs too."""
+        if is_forked():  # the connections are the parent's
+            return
         for job in list(self._jobs):
             job.close()
         self._connection.close()
@@ -152,13 +180,13 @@ class SchedulerClient:
         self.close()
 
     def _ask_for_stats(self, address: str) -> pb.ServiceStats | CallFailed:
-        link = Link(self._target, address)
+        channel = Channel(self._target, address)
         try:
-            stats: pb.ServiceStats = link.call(
+            stats: pb.ServiceStats = channel.call(
                 "GetStats", pb.GetStatsRequest(), self._target.timeout_seconds
             )
             return stats
         except CallFailed as failure:
             return failure
         finally:
-            link.close()
+            channel.close()

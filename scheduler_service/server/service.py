@@ -29,6 +29,7 @@ from scheduler_service.server.stream import Context, PlanStream
 from scheduler_service.server.threads import in_thread
 from scheduler_service.wire import convert, limits
 from scheduler_service.wire.limits import check_limit
+from scheduler_service.wire.options import REFUSAL_MARK
 from scheduler_service.wire.text import plain
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 
@@ -148,7 +149,11 @@ class SchedulerService:
             lengths = list(request.lengths)
             mean = min(sum(lengths) / max(len(lengths), 1), topology.max_sample_length)
             limits.check_plan_size(len(lengths), mean, topology)
-            return convert.write_plan(plan_batch(lengths, topology, cost))
+            answer = convert.write_plan(
+                plan_batch(lengths, topology, cost, list(request.ties) or None)
+            )
+            answer.tied = bool(request.ties)
+            return answer
 
         async def plan() -> pb.Plan:
             async with self._batch_planners:
@@ -184,7 +189,7 @@ class SchedulerService:
 
     def _check_serving(self) -> None:
         if self.state != "serving":
-            raise Refusal(StatusCode.UNAVAILABLE, f"the service is {self.state}")
+            raise Refusal(StatusCode.UNAVAILABLE, f"it is still {self.state}")
 
     @asynccontextmanager
     async def _joined(
@@ -249,6 +254,6 @@ def _with_status(call: _Call) -> _Call:
             refusal = as_refusal(error, call.__name__)
         if refusal.code not in (StatusCode.UNAVAILABLE, StatusCode.NOT_FOUND):
             _log.warning("refused %s from %s: %s", call.__name__, context.peer(), refusal)
-        await context.abort(refusal.code, refusal.message)
+        await context.abort(refusal.code, refusal.message, (REFUSAL_MARK,))
 
     return guarded

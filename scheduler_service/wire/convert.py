@@ -6,7 +6,7 @@ The `read_` functions validate, and raise InputError.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import asdict, fields
+from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -34,22 +34,37 @@ M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 
 _MAX_REPORTED = 1e30  # refuses infinity, and keeps every sum in the stats finite
+_FIRST_RELEASE = {"batch": 7, "topology": 11, "cost": 6}  # the highest field numbers in 0.1.0
 _SAMPLE_COLUMNS = ("datasets", "rows", "starts", "lengths")
-
-
-_NOT_YET_CARRIED = {"ring": "flat"} | {field.name: 0 for field in fields(CostModel)[6:]}
-
-
-def _without_defaults(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {k: v for k, v in pairs if k not in _NOT_YET_CARRIED or v != _NOT_YET_CARRIED[k]}
 
 
 def write(kind: type[M], value: Any) -> M:
     """The message for a dataclass of numbers, strings, tuples and further such dataclasses."""
     try:
-        return kind(**asdict(value, dict_factory=_without_defaults))
+        return kind(**_changed(value))
     except (TypeError, ValueError, OverflowError) as error:
         raise InputError(f"cannot send {value}: {error}") from None
+
+
+def _changed(value: Any) -> dict[str, Any]:
+    """Leaves out defaults, so that a peer that predates a setting works unless it is used."""
+    values = {
+        field.name: given
+        for field in fields(value)
+        if (given := getattr(value, field.name)) != field.default
+    }
+    return {name: _changed(each) if is_dataclass(each) else each for name, each in values.items()}
+
+
+def later_settings(request: pb.JobSpec | pb.PlanLengthsRequest) -> tuple[str, ...]:
+    """Those that the request uses and the first release of dyncp.v1 did not have."""
+    return tuple(
+        f"{part}.{field.name}"
+        for part, last_number in _FIRST_RELEASE.items()
+        if part in request.DESCRIPTOR.fields_by_name
+        for field, _ in getattr(request, part).ListFields()
+        if field.number > last_number
+    )
 
 
 def _read(kind: type[T], message: Message, **converted: Any) -> T:
@@ -58,8 +73,6 @@ def _read(kind: type[T], message: Message, **converted: Any) -> T:
     described = message.DESCRIPTOR.fields_by_name
     for field in fields(kind):  # type: ignore[arg-type]
         name = field.name
-        if name not in described:
-            continue
         if name not in values and (not described[name].has_presence or message.HasField(name)):
             values[name] = getattr(message, name)
     return kind(**values)
@@ -77,6 +90,7 @@ def _refuse_unknown_fields(message: Message) -> None:
 def read_topology(message: pb.Topology) -> Topology:
     _refuse_unknown_fields(message)
     check_limit("the number of ranks", message.ranks, limits.MAX_RANKS)
+    check_limit("the number of CP sizes", len(message.allowed_cp_sizes), limits.MAX_CP_SIZES)
     return _read(Topology, message, allowed_cp_sizes=tuple(message.allowed_cp_sizes) or None)
 
 
@@ -109,14 +123,16 @@ def read_member(message: pb.Member, ranks: int) -> Member:
     """Its names come out as plain text."""
     world_size = message.world_size or ranks
     check_limit("the world size", world_size, limits.MAX_WORLD_SIZE)
-    check_limit("the length of the run id", len(message.run_id), limits.MAX_NAME_CHARACTERS)
-    check_limit("the length of the host name", len(message.host), limits.MAX_NAME_CHARACTERS)
+    names = {name: getattr(message, name) for name in ("run_id", "run_name", "host")}
+    for name, text in names.items():
+        what = f"the length of the {name.replace('_', ' ')}"
+        check_limit(what, len(text), limits.MAX_NAME_CHARACTERS)
     if message.rank >= ranks:
         raise InputError(f"rank is {message.rank}; the job's ranks are 0 to {ranks - 1}")
     if message.world_rank >= world_size:
         raise InputError(f"world_rank is {message.world_rank}; give 0 to {world_size - 1}")
-    run_id, host = plain(message.run_id), plain(message.host)
-    return _read(Member, message, run_id=run_id, host=host, world_size=world_size)
+    names = {name: plain(text) for name, text in names.items()}
+    return _read(Member, message, world_size=world_size, **names)
 
 
 def read_progress(message: pb.Progress) -> Progress:
@@ -133,8 +149,9 @@ def read_progress(message: pb.Progress) -> Progress:
 
 
 def write_info(info: JobInfo) -> pb.JobInfo:
-    values = asdict(info)
-    for ref in values["datasets"]:
+    values = _changed(info)
+    values["datasets"] = refs = [_changed(ref) for ref in info.datasets]
+    for ref in refs:
         ref["files"] = [pb.DataFile(name=name, digest=digest) for name, digest in ref["files"]]
     return pb.JobInfo(**values)
 

@@ -6,6 +6,7 @@ from scheduler_service.errors import InputError
 from scheduler_service.planning import Topology
 
 MAX_RANKS = 65_536  # places in the DP × CP domain
+MAX_CP_SIZES = 256  # no number of ranks has more divisors
 MAX_WORLD_SIZE = 262_144
 MAX_STREAMS = 262_144  # open on one replica, over all jobs
 MAX_BATCH_SAMPLES = 4_194_304
@@ -14,6 +15,7 @@ MAX_BLEND_DATASETS = 4_096
 MAX_ITERATION = 2**40
 MAX_NAME_CHARACTERS = 256
 MAX_REPORTS = 256  # in one call, and waiting in one client
+MAX_TIMINGS = 16_384  # in one call
 MAX_WINDOW = 64
 MAX_LOOKAHEAD = 1_024
 

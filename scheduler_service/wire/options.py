@@ -8,6 +8,9 @@ from scheduler_service.wire.limits import MAX_REQUEST_BYTES, MAX_RESPONSE_BYTES,
 
 Options = list[tuple[str, int | str]]
 
+# Trailing metadata that tells the service's own status from one that gRPC made up.
+REFUSAL_MARK = ("dyncp-refusal", "1")
+
 _FASTEST_PING_MS = 250
 _SLOWEST_PING_MS = 10_000
 

@@ -7,8 +7,8 @@ import pytest
 from grpc import StatusCode
 
 from scheduler_service.client import SchedulerClient
-from scheduler_service.client.connection import CallFailed, Link, Target
-from scheduler_service.client.slice_stream import SliceStream
+from scheduler_service.client.connection import CallFailed, Channel, Target
+from scheduler_service.client.remote_job import SliceStream
 from scheduler_service.costs import DEFAULT_COST
 from scheduler_service.errors import InputError, ServiceError
 from scheduler_service.job import Progress
@@ -90,20 +90,20 @@ def test_ranks_move_on_from_a_dead_and_then_a_frozen_replica(service, faulty, ro
 
 
 def test_pings_expose_a_frozen_service_long_before_grpc_would(faulty, run_id):
-    link = Link(Target((faulty.address,), timeout_seconds=2), faulty.address)
-    link.call("GetStats", pb.GetStatsRequest(), 60)
+    channel = Channel(Target((faulty.address,), timeout_seconds=2), faulty.address)
+    channel.call("GetStats", pb.GetStatsRequest(), 60)
     never_planned = opening(make_spec(seed=2), member(run_id), start=5)
-    stream = SliceStream(link, never_planned.open)
+    stream = SliceStream(channel, never_planned.open)
     time.sleep(1.5)  # by default, gRPC stops pinging after two pings with no data between
     faulty.freeze()
     try:
         with pytest.raises(CallFailed) as caught:
             stream.take(30)
+        assert "silent" in caught.value.explanation(faulty.address)
     finally:
         faulty.thaw()
-        link.close()
+        channel.close()
     assert caught.value.code == StatusCode.UNAVAILABLE  # not our own deadline
-    assert "silent" in caught.value.explanation()
 
 
 def test_a_wrong_address_fails_by_the_deadline_with_the_fix():

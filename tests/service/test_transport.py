@@ -98,18 +98,27 @@ def test_a_proxy_in_the_environment_is_not_used(service):
             proxy.accept()
 
 
-def test_a_rank_may_fork_workers_and_exit_without_closing(service, run_id):
+def test_a_rank_may_fork_workers_whose_own_calls_raise_at_once(service, run_id):
     program = f"""
 import os, time, grpc
 from scheduler_service.client import SchedulerClient
+from scheduler_service.errors import ServiceError
 from scheduler_service.job import Progress
 from tests.service.support import make_spec, member
-job = SchedulerClient({service.address!r}).open_job(make_spec(), member({run_id!r}))
+client = SchedulerClient({service.address!r})
+job = client.open_job(make_spec(), member({run_id!r}))
 plans = job.plans(0)
 for iteration in range(40):
     job.report(Progress(next(plans).iteration, 1, 0))
     if not (child := os.fork()):
         time.sleep(0.01)
+        for call in [plans.__next__, client.stats, SchedulerClient({service.address!r}).stats]:
+            try:
+                call()
+                os._exit(1)
+            except ServiceError as error:
+                assert "forked" in str(error) and "spawn" in str(error), error
+        client.close()
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
 """

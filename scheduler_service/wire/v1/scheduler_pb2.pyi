@@ -40,7 +40,7 @@ class BatchSpec(_message.Message):
     def __init__(self, global_batch_size: _Optional[int] = ..., global_batch_tokens: _Optional[int] = ..., seed: _Optional[int] = ..., seq_length: _Optional[int] = ..., overlong: _Optional[str] = ..., shuffle: bool = ..., epochs: _Optional[int] = ...) -> None: ...
 
 class Topology(_message.Message):
-    __slots__ = ("ranks", "ranks_per_node", "max_tokens_per_rank", "sync", "pipeline_stages", "min_cp_size", "max_cp_size", "sample_multiple", "pack_multiple", "round_multiple", "allowed_cp_sizes")
+    __slots__ = ("ranks", "ranks_per_node", "max_tokens_per_rank", "sync", "pipeline_stages", "min_cp_size", "max_cp_size", "sample_multiple", "pack_multiple", "round_multiple", "allowed_cp_sizes", "ring")
     RANKS_FIELD_NUMBER: _ClassVar[int]
     RANKS_PER_NODE_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_PER_RANK_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,7 @@ class Topology(_message.Message):
     PACK_MULTIPLE_FIELD_NUMBER: _ClassVar[int]
     ROUND_MULTIPLE_FIELD_NUMBER: _ClassVar[int]
     ALLOWED_CP_SIZES_FIELD_NUMBER: _ClassVar[int]
+    RING_FIELD_NUMBER: _ClassVar[int]
     ranks: int
     ranks_per_node: int
     max_tokens_per_rank: int
@@ -63,45 +64,66 @@ class Topology(_message.Message):
     pack_multiple: int
     round_multiple: int
     allowed_cp_sizes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, ranks: _Optional[int] = ..., ranks_per_node: _Optional[int] = ..., max_tokens_per_rank: _Optional[int] = ..., sync: _Optional[str] = ..., pipeline_stages: _Optional[int] = ..., min_cp_size: _Optional[int] = ..., max_cp_size: _Optional[int] = ..., sample_multiple: _Optional[int] = ..., pack_multiple: _Optional[int] = ..., round_multiple: _Optional[int] = ..., allowed_cp_sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+    ring: str
+    def __init__(self, ranks: _Optional[int] = ..., ranks_per_node: _Optional[int] = ..., max_tokens_per_rank: _Optional[int] = ..., sync: _Optional[str] = ..., pipeline_stages: _Optional[int] = ..., min_cp_size: _Optional[int] = ..., max_cp_size: _Optional[int] = ..., sample_multiple: _Optional[int] = ..., pack_multiple: _Optional[int] = ..., round_multiple: _Optional[int] = ..., allowed_cp_sizes: _Optional[_Iterable[int]] = ..., ring: _Optional[str] = ...) -> None: ...
 
 class CostModel(_message.Message):
-    __slots__ = ("per_token", "per_token_squared", "per_microbatch", "per_hop", "hop_per_token_in_node", "hop_per_token_across_nodes")
+    __slots__ = ("per_token", "per_token_squared", "per_microbatch", "per_hop", "hop_per_token_in_node", "hop_per_token_across_nodes", "window", "window_per_token_squared", "halo_per_token_in_node", "halo_per_token_across_nodes", "per_exchange", "exchange_per_token_in_node", "exchange_per_token_across_nodes", "weight_traffic")
     PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     PER_TOKEN_SQUARED_FIELD_NUMBER: _ClassVar[int]
     PER_MICROBATCH_FIELD_NUMBER: _ClassVar[int]
     PER_HOP_FIELD_NUMBER: _ClassVar[int]
     HOP_PER_TOKEN_IN_NODE_FIELD_NUMBER: _ClassVar[int]
     HOP_PER_TOKEN_ACROSS_NODES_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_PER_TOKEN_SQUARED_FIELD_NUMBER: _ClassVar[int]
+    HALO_PER_TOKEN_IN_NODE_FIELD_NUMBER: _ClassVar[int]
+    HALO_PER_TOKEN_ACROSS_NODES_FIELD_NUMBER: _ClassVar[int]
+    PER_EXCHANGE_FIELD_NUMBER: _ClassVar[int]
+    EXCHANGE_PER_TOKEN_IN_NODE_FIELD_NUMBER: _ClassVar[int]
+    EXCHANGE_PER_TOKEN_ACROSS_NODES_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_TRAFFIC_FIELD_NUMBER: _ClassVar[int]
     per_token: float
     per_token_squared: float
     per_microbatch: float
     per_hop: float
     hop_per_token_in_node: float
     hop_per_token_across_nodes: float
-    def __init__(self, per_token: _Optional[float] = ..., per_token_squared: _Optional[float] = ..., per_microbatch: _Optional[float] = ..., per_hop: _Optional[float] = ..., hop_per_token_in_node: _Optional[float] = ..., hop_per_token_across_nodes: _Optional[float] = ...) -> None: ...
+    window: int
+    window_per_token_squared: float
+    halo_per_token_in_node: float
+    halo_per_token_across_nodes: float
+    per_exchange: float
+    exchange_per_token_in_node: float
+    exchange_per_token_across_nodes: float
+    weight_traffic: float
+    def __init__(self, per_token: _Optional[float] = ..., per_token_squared: _Optional[float] = ..., per_microbatch: _Optional[float] = ..., per_hop: _Optional[float] = ..., hop_per_token_in_node: _Optional[float] = ..., hop_per_token_across_nodes: _Optional[float] = ..., window: _Optional[int] = ..., window_per_token_squared: _Optional[float] = ..., halo_per_token_in_node: _Optional[float] = ..., halo_per_token_across_nodes: _Optional[float] = ..., per_exchange: _Optional[float] = ..., exchange_per_token_in_node: _Optional[float] = ..., exchange_per_token_across_nodes: _Optional[float] = ..., weight_traffic: _Optional[float] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("run_id", "rank", "world_rank", "world_size", "host")
+    __slots__ = ("run_id", "rank", "world_rank", "world_size", "host", "run_name")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
+    RUN_NAME_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     rank: int
     world_rank: int
     world_size: int
     host: str
-    def __init__(self, run_id: _Optional[str] = ..., rank: _Optional[int] = ..., world_rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ...) -> None: ...
+    run_name: str
+    def __init__(self, run_id: _Optional[str] = ..., rank: _Optional[int] = ..., world_rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., run_name: _Optional[str] = ...) -> None: ...
 
 class OpenJobRequest(_message.Message):
-    __slots__ = ("spec", "member")
+    __slots__ = ("spec", "member", "obeys_row_settings")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     MEMBER_FIELD_NUMBER: _ClassVar[int]
+    OBEYS_ROW_SETTINGS_FIELD_NUMBER: _ClassVar[int]
     spec: JobSpec
     member: Member
-    def __init__(self, spec: _Optional[_Union[JobSpec, _Mapping]] = ..., member: _Optional[_Union[Member, _Mapping]] = ...) -> None: ...
+    obeys_row_settings: bool
+    def __init__(self, spec: _Optional[_Union[JobSpec, _Mapping]] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., obeys_row_settings: bool = ...) -> None: ...
 
 class JobInfo(_message.Message):
     __slots__ = ("datasets", "cp_sizes", "iterations", "longest_sample", "planner_version")
@@ -128,16 +150,22 @@ class DatasetRef(_message.Message):
     def __init__(self, source: _Optional[_Union[DataSource, _Mapping]] = ..., fingerprint: _Optional[str] = ..., files: _Optional[_Iterable[_Union[DataFile, _Mapping]]] = ...) -> None: ...
 
 class DataSource(_message.Message):
-    __slots__ = ("path", "column", "split", "mock")
+    __slots__ = ("path", "column", "split", "mock", "mask_columns", "ignore_columns", "renumber_positions")
     PATH_FIELD_NUMBER: _ClassVar[int]
     COLUMN_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     MOCK_FIELD_NUMBER: _ClassVar[int]
+    MASK_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    IGNORE_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    RENUMBER_POSITIONS_FIELD_NUMBER: _ClassVar[int]
     path: str
     column: str
     split: str
     mock: str
-    def __init__(self, path: _Optional[str] = ..., column: _Optional[str] = ..., split: _Optional[str] = ..., mock: _Optional[str] = ...) -> None: ...
+    mask_columns: _containers.RepeatedScalarFieldContainer[str]
+    ignore_columns: _containers.RepeatedScalarFieldContainer[str]
+    renumber_positions: bool
+    def __init__(self, path: _Optional[str] = ..., column: _Optional[str] = ..., split: _Optional[str] = ..., mock: _Optional[str] = ..., mask_columns: _Optional[_Iterable[str]] = ..., ignore_columns: _Optional[_Iterable[str]] = ..., renumber_positions: bool = ...) -> None: ...
 
 class DataFile(_message.Message):
     __slots__ = ("name", "digest")
@@ -264,32 +292,36 @@ class CpTokens(_message.Message):
     def __init__(self, cp_size: _Optional[int] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class PlanLengthsRequest(_message.Message):
-    __slots__ = ("lengths", "topology", "cost", "planner_version")
+    __slots__ = ("lengths", "topology", "cost", "planner_version", "ties")
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     TOPOLOGY_FIELD_NUMBER: _ClassVar[int]
     COST_FIELD_NUMBER: _ClassVar[int]
     PLANNER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TIES_FIELD_NUMBER: _ClassVar[int]
     lengths: _containers.RepeatedScalarFieldContainer[int]
     topology: Topology
     cost: CostModel
     planner_version: int
-    def __init__(self, lengths: _Optional[_Iterable[int]] = ..., topology: _Optional[_Union[Topology, _Mapping]] = ..., cost: _Optional[_Union[CostModel, _Mapping]] = ..., planner_version: _Optional[int] = ...) -> None: ...
+    ties: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, lengths: _Optional[_Iterable[int]] = ..., topology: _Optional[_Union[Topology, _Mapping]] = ..., cost: _Optional[_Union[CostModel, _Mapping]] = ..., planner_version: _Optional[int] = ..., ties: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("microbatches", "rounds", "predicted_seconds", "lower_bound_seconds", "padding_tokens", "planner_version")
+    __slots__ = ("microbatches", "rounds", "predicted_seconds", "lower_bound_seconds", "padding_tokens", "planner_version", "tied")
     MICROBATCHES_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
     PREDICTED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOWER_BOUND_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PADDING_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PLANNER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TIED_FIELD_NUMBER: _ClassVar[int]
     microbatches: _containers.RepeatedCompositeFieldContainer[Microbatch]
     rounds: int
     predicted_seconds: float
     lower_bound_seconds: float
     padding_tokens: int
     planner_version: int
-    def __init__(self, microbatches: _Optional[_Iterable[_Union[Microbatch, _Mapping]]] = ..., rounds: _Optional[int] = ..., predicted_seconds: _Optional[float] = ..., lower_bound_seconds: _Optional[float] = ..., padding_tokens: _Optional[int] = ..., planner_version: _Optional[int] = ...) -> None: ...
+    tied: bool
+    def __init__(self, microbatches: _Optional[_Iterable[_Union[Microbatch, _Mapping]]] = ..., rounds: _Optional[int] = ..., predicted_seconds: _Optional[float] = ..., lower_bound_seconds: _Optional[float] = ..., padding_tokens: _Optional[int] = ..., planner_version: _Optional[int] = ..., tied: bool = ...) -> None: ...
 
 class Microbatch(_message.Message):
     __slots__ = ("round", "first_rank", "cp_size", "samples", "predicted_seconds")
@@ -332,7 +364,7 @@ class Progress(_message.Message):
     def __init__(self, iteration: _Optional[int] = ..., step_seconds: _Optional[float] = ..., wait_seconds: _Optional[float] = ..., microbatches: _Optional[_Iterable[_Union[MicrobatchTiming, _Mapping]]] = ...) -> None: ...
 
 class MicrobatchTiming(_message.Message):
-    __slots__ = ("round", "first_rank", "cp_size", "tokens", "squared_tokens", "seconds", "wait_seconds")
+    __slots__ = ("round", "first_rank", "cp_size", "tokens", "squared_tokens", "seconds", "wait_seconds", "window_squares", "halo_tokens")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
     CP_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -340,6 +372,8 @@ class MicrobatchTiming(_message.Message):
     SQUARED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_SQUARES_FIELD_NUMBER: _ClassVar[int]
+    HALO_TOKENS_FIELD_NUMBER: _ClassVar[int]
     round: int
     first_rank: int
     cp_size: int
@@ -347,7 +381,9 @@ class MicrobatchTiming(_message.Message):
     squared_tokens: float
     seconds: float
     wait_seconds: float
-    def __init__(self, round: _Optional[int] = ..., first_rank: _Optional[int] = ..., cp_size: _Optional[int] = ..., tokens: _Optional[int] = ..., squared_tokens: _Optional[float] = ..., seconds: _Optional[float] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+    window_squares: float
+    halo_tokens: float
+    def __init__(self, round: _Optional[int] = ..., first_rank: _Optional[int] = ..., cp_size: _Optional[int] = ..., tokens: _Optional[int] = ..., squared_tokens: _Optional[float] = ..., seconds: _Optional[float] = ..., wait_seconds: _Optional[float] = ..., window_squares: _Optional[float] = ..., halo_tokens: _Optional[float] = ...) -> None: ...
 
 class GetStatsRequest(_message.Message):
     __slots__ = ()
@@ -384,7 +420,7 @@ class DatasetStats(_message.Message):
     def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., rows: _Optional[int] = ..., skipped_rows: _Optional[int] = ...) -> None: ...
 
 class JobStats(_message.Message):
-    __slots__ = ("run_id", "state", "reason", "datasets", "revision", "world_size", "seconds_since_progress", "queue_depth", "queue_capacity", "planned_iterations", "completed_iterations", "planning_seconds", "wait_seconds", "ranks", "missing_ranks", "slowest_ranks", "tokens_per_second", "measured_step_seconds", "predicted_step_seconds", "bound_ratio", "totals", "fit", "slow_ranks")
+    __slots__ = ("run_id", "state", "reason", "datasets", "revision", "world_size", "seconds_since_progress", "queue_depth", "queue_capacity", "planned_iterations", "completed_iterations", "planning_seconds", "wait_seconds", "ranks", "missing_ranks", "slowest_ranks", "tokens_per_second", "measured_step_seconds", "predicted_step_seconds", "bound_ratio", "totals", "fit", "slow_ranks", "run_name", "missing_rank_count")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -408,6 +444,8 @@ class JobStats(_message.Message):
     TOTALS_FIELD_NUMBER: _ClassVar[int]
     FIT_FIELD_NUMBER: _ClassVar[int]
     SLOW_RANKS_FIELD_NUMBER: _ClassVar[int]
+    RUN_NAME_FIELD_NUMBER: _ClassVar[int]
+    MISSING_RANK_COUNT_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     state: str
     reason: str
@@ -431,7 +469,9 @@ class JobStats(_message.Message):
     totals: PlanSummary
     fit: CostFit
     slow_ranks: _containers.RepeatedCompositeFieldContainer[SlowRank]
-    def __init__(self, run_id: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., datasets: _Optional[_Iterable[str]] = ..., revision: _Optional[int] = ..., world_size: _Optional[int] = ..., seconds_since_progress: _Optional[float] = ..., queue_depth: _Optional[int] = ..., queue_capacity: _Optional[int] = ..., planned_iterations: _Optional[int] = ..., completed_iterations: _Optional[int] = ..., planning_seconds: _Optional[_Union[Percentiles, _Mapping]] = ..., wait_seconds: _Optional[float] = ..., ranks: _Optional[_Iterable[_Union[RankStats, _Mapping]]] = ..., missing_ranks: _Optional[_Iterable[int]] = ..., slowest_ranks: _Optional[_Iterable[int]] = ..., tokens_per_second: _Optional[float] = ..., measured_step_seconds: _Optional[float] = ..., predicted_step_seconds: _Optional[float] = ..., bound_ratio: _Optional[float] = ..., totals: _Optional[_Union[PlanSummary, _Mapping]] = ..., fit: _Optional[_Union[CostFit, _Mapping]] = ..., slow_ranks: _Optional[_Iterable[_Union[SlowRank, _Mapping]]] = ...) -> None: ...
+    run_name: str
+    missing_rank_count: int
+    def __init__(self, run_id: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., datasets: _Optional[_Iterable[str]] = ..., revision: _Optional[int] = ..., world_size: _Optional[int] = ..., seconds_since_progress: _Optional[float] = ..., queue_depth: _Optional[int] = ..., queue_capacity: _Optional[int] = ..., planned_iterations: _Optional[int] = ..., completed_iterations: _Optional[int] = ..., planning_seconds: _Optional[_Union[Percentiles, _Mapping]] = ..., wait_seconds: _Optional[float] = ..., ranks: _Optional[_Iterable[_Union[RankStats, _Mapping]]] = ..., missing_ranks: _Optional[_Iterable[int]] = ..., slowest_ranks: _Optional[_Iterable[int]] = ..., tokens_per_second: _Optional[float] = ..., measured_step_seconds: _Optional[float] = ..., predicted_step_seconds: _Optional[float] = ..., bound_ratio: _Optional[float] = ..., totals: _Optional[_Union[PlanSummary, _Mapping]] = ..., fit: _Optional[_Union[CostFit, _Mapping]] = ..., slow_ranks: _Optional[_Iterable[_Union[SlowRank, _Mapping]]] = ..., run_name: _Optional[str] = ..., missing_rank_count: _Optional[int] = ...) -> None: ...
 
 class CostFit(_message.Message):
     __slots__ = ("cost", "error", "observations")

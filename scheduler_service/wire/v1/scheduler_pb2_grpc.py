@@ -89,7 +89,7 @@ class SchedulerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetStats(self, request, context):
-        """This replica's jobs. Consumes nothing, and answers while indexing and draining too.
+        """This replica's jobs. Consumes nothing, and answers while starting and draining too.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
