@@ -43,6 +43,10 @@ def _int_at_least(least: int, text: str) -> int:
     raise argparse.ArgumentTypeError(f"expected a whole number of at least {least}, got {text!r}")
 
 
+def _budget(text: str) -> int | str:
+    return text if text == "auto" else positive_int(text)
+
+
 class _HybridAlias(argparse.Action):
     """Resolved while parsing, so that no later check can miss it."""
 
@@ -90,10 +94,11 @@ def _add_batch_arguments(group: argparse._ArgumentGroup) -> None:
 def _add_packing_arguments(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--max-seqlen-per-dp-cp-rank",
-        type=positive_int,
+        type=_budget,
         default=8192,
-        metavar="N",
-        help="tokens that one rank holds in a microbatch, with padding (default 8192)",
+        metavar="N|auto",
+        help="tokens that one rank holds in a microbatch, with padding (default 8192); "
+        "auto takes the most that fit in memory",
     )
     group.add_argument(
         "--sequence-packing-scheduler",
@@ -127,7 +132,7 @@ class JobConfig:
     """What the job flags say: a spec, less what only the cluster and the model can tell."""
 
     batch: BatchSpec
-    max_tokens_per_rank: int
+    max_tokens_per_rank: int | None  # None is auto
     min_cp_size: int = 1
     max_cp_size: int | None = None
     fixed_cp: bool = False
@@ -145,12 +150,18 @@ class JobConfig:
             epochs=args.epochs,
         )
         fixed = args.sequence_packing_scheduler == "dp_balanced"
-        return cls(batch, args.max_seqlen_per_dp_cp_rank, *_cp_range(args), fixed)
+        budget = args.max_seqlen_per_dp_cp_rank
+        return cls(batch, None if budget == "auto" else budget, *_cp_range(args), fixed)
 
     def spec(self, *, ranks: int, cost: CostModel = DEFAULT_COST, **topology: Any) -> JobSpec:
         if self.fixed_cp and ranks % self.min_cp_size:
             raise InputError(
                 f"--context-parallel-size {self.min_cp_size} does not divide the {ranks} ranks"
+            )
+        if self.max_tokens_per_rank is None and "max_tokens_per_rank" not in topology:
+            raise InputError(
+                "--max-seqlen-per-dp-cp-rank auto needs to know the model, as dyncp's own trainer "
+                "does; give a number, which `dyncp plan --recommend` finds"
             )
         fields: dict[str, Any] = {
             "max_tokens_per_rank": self.max_tokens_per_rank,

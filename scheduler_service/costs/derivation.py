@@ -6,9 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-from numpy.typing import ArrayLike
-
 from scheduler_service.costs.hardware import hardware_named
 from scheduler_service.costs.layers import Attention, Layer
 from scheduler_service.costs.presets import MODELS
@@ -81,16 +78,18 @@ def reduction_seconds(setup: Setup) -> float:
     return moved * (1 - 1 / topology.ranks) / _collective_rate(setup, topology.ranks)
 
 
-def model_flops(shape: ModelShape, lengths: ArrayLike, settings: Settings) -> float:
-    """The useful operations of forward and backward: with no recompute, padding or masked pairs."""
-    tokens = np.asarray(lengths, np.float64)
-    total = _matmul_flops(shape, replace(settings, recompute=False)) * tokens.sum()
+def model_flops(shape: ModelShape, settings: Settings, tokens: int, squared_tokens: int) -> float:
+    """The useful operations of forward and backward, with no recompute, padding or masked pairs.
+
+    `squared_tokens` is the sum of the samples' squared lengths. In a window layer a token counts
+    for at most one window of keys.
+    """
+    total = _matmul_flops(shape, replace(settings, recompute=False)) * tokens
     for layer in shape.each_layer:
         if attention := layer.attention:
-            outside = np.maximum(tokens - (attention.window or np.inf), 0)
-            pairs = (tokens @ tokens - outside @ outside) / 2
+            pairs = min(squared_tokens / 2, tokens * (attention.window or squared_tokens))
             total += 6 * (attention.query_width + attention.output_width) * pairs
-    return float(total)
+    return total
 
 
 def forward_only(cost: CostModel) -> CostModel:
@@ -126,7 +125,7 @@ def _token_seconds(setup: Setup) -> float:
     flops = _matmul_flops(shape, settings)
     if settings.fp8_recipe:  # the head and fused experts stay in bfloat16
         linears = sum(linear.size for layer in shape.each_layer for linear in layer.linears)
-        saved = 1 - 1 / setup.hardware.fp8_speedup[settings.fp8_recipe]
+        saved = 1 - 1 / setup.hardware.fp8_speedup.get(settings.fp8_recipe, 1)
         flops *= 1 - saved * linears / shape.active_parameters
     state = sum(layer.recurrence.state for layer in shape.each_layer if layer.recurrence)
     flops += _passes(setup) * _SCAN_OPERATIONS * state / _SCAN_SHARE

@@ -6,12 +6,16 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 
-from scheduler_service.costs.memory import fits
+from scheduler_service.costs.hardware import GIB
+from scheduler_service.costs.memory import fits, usable_bytes
 from scheduler_service.costs.settings import SHARDING_FLAGS, Sharding
 from scheduler_service.costs.setup import Setup
+from scheduler_service.errors import InputError
 
 # Multiples of every padding unit in use. A pack beyond the last would only lengthen a round.
 BUDGETS = range(1024, 2**18 + 1, 1024)
+NO_REMEDY = "no number of ranks is enough without larger GPUs, or tensor or expert parallelism"
+_MOST_RANKS = 2**14
 
 
 def with_budget(setup: Setup, tokens: int) -> Setup:
@@ -22,6 +26,18 @@ def filled(setup: Setup) -> Setup | None:
     """At the largest budget that fits, if any does. A planner may always use less of it."""
     count = bisect_left(BUDGETS, True, key=lambda tokens: not fits(with_budget(setup, tokens)))
     return with_budget(setup, BUDGETS[count - 1]) if count else None
+
+
+def largest_budget(setup: Setup, longest_sample: int = 1) -> Setup:
+    """What `--max-seqlen-per-dp-cp-rank auto` means."""
+    found = filled(setup)
+    if found is None or found.topology.max_sample_length < longest_sample:
+        fault = f"a sample of {longest_sample:,} tokens" if found else "this model"
+        raise InputError(
+            f"{fault} does not fit in {usable_bytes(setup) / GIB:,.1f} GiB a rank under any token "
+            f"budget; {advice(setup, longest_sample)}"
+        )
+    return found
 
 
 def fitting_setups(setup: Setup, longest_sample: int, *, keep: bool = False) -> Iterator[Setup]:
@@ -48,14 +64,22 @@ def flags_of(setup: Setup) -> list[str]:
     return [*flags, "--max-seqlen-per-dp-cp-rank", str(setup.topology.max_tokens_per_rank)]
 
 
-def fewest_ranks(setup: Setup, longest_sample: int) -> Setup | None:
-    """The first that fits as the domain doubles."""
-    topology = setup.topology
-    while topology.ranks * 2 <= 2**14:
-        topology = replace(topology, ranks=topology.ranks * 2)
-        if found := next(fitting_setups(replace(setup, topology=topology), longest_sample), None):
-            return found
-    return None
+def what_would_fit(setup: Setup, longest_sample: int) -> list[Setup]:
+    """On these ranks, or else on the fewest that doubling them gives."""
+    while not (found := list(fitting_setups(setup, longest_sample))):
+        if (ranks := 2 * setup.topology.ranks) > _MOST_RANKS:
+            break
+        setup = replace(setup, topology=replace(setup.topology, ranks=ranks))
+    return found
+
+
+def advice(setup: Setup, longest_sample: int) -> str:
+    """The end of an error message for a job that does not fit."""
+    for other in what_would_fit(setup, longest_sample):
+        ranks = other.topology.ranks
+        where = "" if ranks == setup.topology.ranks else f"on {ranks:,} ranks "
+        return f"it would {where}with {' '.join(flags_of(other))}"
+    return NO_REMEDY
 
 
 def _shardings(setup: Setup) -> list[Sharding]:

@@ -92,7 +92,15 @@ HARDWARE: Mapping[str, Hardware] = MappingProxyType(
         ),
         # One core in float32, with gloo between processes. It only emulates FP8.
         "cpu": Hardware(
-            40e9, 40e9, 1e9, 0.5e9, 4, 1e-3, 1e-3, fp8_speedup={"tensorwise": 1, "mxfp8": 1}
+            40e9,
+            40e9,
+            1e9,
+            0.5e9,
+            4,
+            1e-3,
+            1e-3,
+            peak_flops=80e9,
+            fp8_speedup={"tensorwise": 1, "mxfp8": 1},
         ),
     }
 )

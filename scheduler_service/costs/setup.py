@@ -32,14 +32,12 @@ class Setup:
     kernel: str | None = None
 
     def __post_init__(self) -> None:
-        tensor, recipe = self.settings.tensor, self.settings.fp8_recipe
+        tensor = self.settings.tensor
         if tensor < 1 or self.shape.heads % tensor:
             raise InputError(
                 f"tensor-parallel size {tensor} does not divide the model's "
                 f"{self.shape.heads} attention heads; choose one that does"
             )
-        if recipe and recipe not in self.hardware.fp8_speedup:
-            raise InputError(f"this hardware has no kernels for --fp8-recipe {recipe}; drop it")
 
     @property
     def compute_bytes(self) -> int:

@@ -76,7 +76,7 @@ def test_a_forward_pass_is_priced_at_the_operations_that_it_runs():
     shape, forward = ModelShape.from_config(CONFIG), counted(Settings(), backward=False)
     assert priced(forward_only(derive_cost(shape, "cpu"))) == pytest.approx(forward)
     useful = 3 * (forward[0] + forward[1] / 2)
-    assert model_flops(shape, [TOKENS], Settings(recompute=True)) == pytest.approx(useful)
+    assert model_flops(shape, Settings(recompute=True), TOKENS, TOKENS**2) == pytest.approx(useful)
 
 
 def test_the_ring_moves_what_the_backend_sends():
@@ -139,7 +139,6 @@ def test_tensor_peers_split_the_work_but_keep_a_whole_kv_head():
         ("tpu", {}, "choose from a100"),
         ("h100", {"tensor_parallel_size": 3}, "3 does not divide the model's 32"),
         ("a100", {"kernel": "fa3"}, "choose from fa2, cudnn"),
-        ("h100", {"settings": Settings(fp8_recipe="mxfp8")}, "no kernels for --fp8-recipe mxfp8"),
     ],
 )
 def test_bad_choices_are_refused(hardware, options, message):
