@@ -60,7 +60,7 @@ class Settings:
             raise InputError(f"fp8_recipe is {self.fp8_recipe!r}; use tensorwise or mxfp8")
         if self.sequence_parallel and self.tensor == 1:
             raise InputError("--sequence-parallel needs --tensor-model-parallel-size 2 or more")
-        if self.sharding != "none" and self.pipeline > 1:
+        if self.gathers_every_microbatch and self.pipeline > 1:
             raise InputError(
                 f"{SHARDING_FLAGS[self.sharding]} does not combine with "
                 "--pipeline-model-parallel-size; drop one of them"
@@ -84,7 +84,9 @@ class Settings:
 
     @property
     def pack_multiple(self) -> int:
-        return _FP8_MULTIPLES[self.fp8_recipe] * self.sample_multiple if self.fp8_recipe else 1
+        # A compiled layer would be compiled again for a pack of one token.
+        rows = max(_FP8_MULTIPLES[self.fp8_recipe], 2 if self.compile else 1)
+        return rows * self.sample_multiple if rows > 1 else 1
 
     def domain_size(self, world_size: int) -> int:
         """How many places the DP × CP domain has."""

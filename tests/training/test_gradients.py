@@ -20,6 +20,7 @@ TENSOR = "--tensor-model-parallel-size 2"
 SEQUENCE = f"{TENSOR} --sequence-parallel"
 PIPELINE = "--pipeline-model-parallel-size 2"
 FSDP = "--use-torch-fsdp2"
+OPTIMIZER = "--use-distributed-optimizer"
 EXPERTS = "--num-experts 4 --moe-z-loss-coeff 0.003"
 EXPERT_PARALLEL = f"{EXPERTS} --expert-model-parallel-size 2"
 MTP = "--mtp-num-layers 2"
@@ -84,7 +85,9 @@ def test_every_layout_matches_with_mixed_cp_sizes(check, world, places, flags):
     assert cp_sizes_used(outcomes) >= {1, places}
 
 
-@pytest.mark.parametrize("flags", ["", FAST, FSDP, MTP, EXPERT_PARALLEL, SEQUENCE, PIPELINE])
+@pytest.mark.parametrize(
+    "flags", ["", FAST, FSDP, OPTIMIZER, MTP, EXPERT_PARALLEL, SEQUENCE, PIPELINE]
+)
 def test_a_rank_with_no_samples_still_takes_part(check, flags):
     outcomes = check(4, make_documents([10], supervised=1), flags)
     assert any(not any(rows for _, rows in outcome.microbatches) for outcome in outcomes)
@@ -128,7 +131,9 @@ def test_a_rank_with_no_supervised_token(check):
     assert sorted(rows for each in outcomes for _, rows in each.microbatches) == [[0], [1]]
 
 
-@pytest.mark.parametrize("flags", ["", FSDP, f"{SEQUENCE} {MTP}", PIPELINE])
+@pytest.mark.parametrize(
+    "flags", ["", FSDP, f"{SEQUENCE} {MTP}", PIPELINE, f"{PIPELINE} {OPTIMIZER}"]
+)
 def test_bfloat16_stays_within_its_rounding(check, flags):
     model = [word for word in SMALL if word != "--fp64"]
     check(4, make_documents(mixed_lengths(2, CAP)), f"--bf16 {flags}", tolerance=0.04, model=model)

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
 
 from ..loader.packing import PackedMicrobatch
 from ..loader.step import Step
 from ..losses.terms import LOSS, mtp_loss
 from .models.interface import LanguageModel
+from .parallel import fsdp
 from .parallel.gradients import Gradients
 from .parallel.mesh import Mesh
 from .parallel.pipeline import Pipeline
@@ -25,7 +25,8 @@ class Engine:
         self.model, self.mesh = model, mesh
         self.gradients = Gradients(model, mesh)
         self._bf16 = mesh.compute_dtype == torch.bfloat16
-        self._weight_dtype = self.gradients.parameters[0].dtype
+        # Under autocast alone, hidden states are as wide as the embedding that they start from.
+        self._hidden_dtype = mesh.weight_dtype if mesh.shards is None else mesh.compute_dtype
         self._overlap = overlap
         self._counts: dict[str, int] = {}
         self._sums = torch.zeros(len(model.loss_weights), dtype=torch.float64, device=mesh.device)
@@ -38,15 +39,11 @@ class Engine:
         self.gradients.zero()
         self._sums.zero_()
         self._counts = self._global_counts(step)
-        if self._pipeline is not None:
-            self._pipeline.forward_backward(step)
-        else:
-            for microbatch in step:
-                _, loss = self._forward(microbatch, None)
-                if self._overlap and microbatch.may_overlap:
-                    self.gradients.overlap_next_backward()
-                if loss is not None:
-                    loss.backward()
+        with fsdp.gathered(self.model, self.mesh):
+            if self._pipeline is not None:
+                self._pipeline.forward_backward(step)
+            else:
+                self._accumulate(step)
         self.gradients.reduce()
         return {name: total / self._counts[name] for name, total in self._global_sums().items()}
 
@@ -56,31 +53,42 @@ class Engine:
         self.model.eval()
         self._sums.zero_()
         targets = 0
-        for step in steps:
-            self._counts = self._global_counts(step)
-            targets += step.supervised_tokens
-            if self._pipeline is not None:
-                self._pipeline.forward_only(step)
-            else:
-                for microbatch in step:
-                    self._forward(microbatch, None)
-        if isinstance(self.model, FSDPModule):  # the root stays gathered until a backward
-            self.model.reshard()
+        with fsdp.gathered(self.model, self.mesh):
+            for step in steps:
+                self._counts = self._global_counts(step)
+                targets += step.supervised_tokens
+                if self._pipeline is not None:
+                    self._pipeline.forward_only(step)
+                else:
+                    for microbatch in step:
+                        self._forward(microbatch, None)
+        fsdp.reshard(self.model)
         self.model.train()
         return self._global_sums()[LOSS] / max(targets, 1)
+
+    def _accumulate(self, step: Step) -> None:
+        for microbatch in step:
+            _, loss = self._forward(microbatch, None)
+            if self._overlap and microbatch.may_overlap:
+                self.gradients.overlap_next_backward()
+            fsdp.reduce_across_nodes(self.model, self.mesh, now=microbatch is step.microbatches[-1])
+            if loss is not None:
+                loss.backward()
 
     def _forward(
         self, microbatch: PackedMicrobatch, hidden: Tensor | None
     ) -> tuple[Tensor | None, Tensor | None]:
+        """What stages exchange has the compute type."""
         with torch.autocast(self.mesh.device.type, torch.bfloat16, enabled=self._bf16):
-            output, sums = self.model(microbatch, hidden)
+            given = None if hidden is None else hidden.to(self._hidden_dtype)
+            output, sums = self.model(microbatch, given)
         loss = None
         for index, (name, weight) in enumerate(self.model.loss_weights.items()):
             if name in sums:
                 self._sums[index] += sums[name].detach()
                 term = sums[name] * (weight / self._counts[name])
                 loss = term if loss is None else loss + term
-        return output, loss
+        return None if output is None else output.to(self.mesh.compute_dtype), loss
 
     def _global_counts(self, step: Step) -> dict[str, int]:
         counts = dict.fromkeys(self.model.loss_weights, step.tokens)
@@ -97,4 +105,5 @@ class Engine:
     def _stage_buffer(self, microbatch: PackedMicrobatch) -> Tensor:
         settings = self.mesh.settings
         tokens = len(microbatch.tokens) // (settings.tensor if settings.sequence_parallel else 1)
-        return microbatch.tokens.new_empty(tokens, self.model.hidden_size, dtype=self._weight_dtype)
+        shape = tokens, self.model.hidden_size
+        return microbatch.tokens.new_empty(shape, dtype=self.mesh.compute_dtype)

@@ -24,6 +24,8 @@ class Optimizer:
         self.config = config
         self._gradients = gradients
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        # On a GPU, the unfused update needs 4 more bytes for each parameter.
+        self._fused = config.fused or gradients.parameters[0].is_cuda
         # One batched kernel cannot mix meshes, or DTensors with plain tensors.
         alike = defaultdict(list)
         for parameter in self._parameters.values():
@@ -35,7 +37,7 @@ class Optimizer:
             ],
             betas=config.betas,
             eps=config.eps,
-            fused=config.fused or None,
+            fused=self._fused or None,
         )
 
     def step(self, iteration: int) -> dict[str, float]:
@@ -59,9 +61,7 @@ class Optimizer:
         for parameter in self._parameters.values():
             if not self._adam.state[parameter]:
                 self._adam.state[parameter] = {
-                    "step": torch.zeros(
-                        (), device=parameter.device if self.config.fused else "cpu"
-                    ),
+                    "step": torch.zeros((), device=parameter.device if self._fused else "cpu"),
                     "exp_avg": torch.zeros_like(parameter),
                     "exp_avg_sq": torch.zeros_like(parameter),
                 }

@@ -10,6 +10,14 @@ from torch import Tensor
 from ..loader.packing import IGNORED
 
 CHUNK_LOGITS = 2**26  # 256 MB in float32: about 500 tokens of a 128,000-token vocabulary
+# Each chunk reads the whole weight and rewrites its gradient. On a GPU that takes as long as
+# multiplying 500 tokens, so chunks are larger there.
+_GPU_FACTOR = 4
+
+
+def chunk_rows(vocab_size: int, device: torch.device) -> int:
+    """How many tokens' logits to hold at a time."""
+    return max(CHUNK_LOGITS * (_GPU_FACTOR if device.type == "cuda" else 1) // vocab_size, 1)
 
 
 def summed_cross_entropy(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
@@ -34,7 +42,7 @@ class _ChunkedLoss(torch.autograd.Function):
         d_weight = torch.zeros_like(weight, dtype=wide) if for_weight else None
         total = hidden.new_zeros((), dtype=wide)
         matrix = weight.to(narrow)
-        rows = max(CHUNK_LOGITS // len(weight), 1)
+        rows = chunk_rows(len(weight), hidden.device)
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             inputs = hidden[chunk].to(narrow)
@@ -43,13 +51,15 @@ class _ChunkedLoss(torch.autograd.Function):
             log_probs = (inputs @ matrix.T).log_softmax(-1, dtype=wide)
             total -= log_probs.gather(1, targets).masked_fill(~counted, 0).sum()
             if for_hidden or for_weight:
-                d_logits = log_probs.exp_()
-                d_logits.scatter_add_(1, targets, torch.full_like(targets, -1, dtype=wide))
-                d_logits = d_logits.masked_fill_(~counted, 0).to(narrow)
+                minus_one = torch.full_like(targets, -1, dtype=wide)
+                d_logits = log_probs.exp_().scatter_add_(1, targets, minus_one).to(narrow)
+                # Masking the narrow side of each product saves a pass over the logits.
                 if d_hidden is not None:
-                    d_hidden[chunk] = d_logits @ matrix
+                    d_hidden[chunk] = (d_logits @ matrix).masked_fill_(~counted, 0)
                 if d_weight is not None:
-                    d_weight += d_logits.T @ inputs
+                    d_weight += d_logits.T @ inputs.masked_fill(~counted, 0)
+                del d_logits
+            del log_probs  # or two chunks' logits would be alive at once
         ctx.save_for_backward(d_hidden, d_weight)
         return total
 

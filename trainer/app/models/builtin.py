@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,11 @@ from ...loader.packing import PackedMicrobatch
 from ...losses.cross_entropy import summed_cross_entropy
 from ...losses.routers import RouterLosses, Tally
 from ...losses.terms import LOSS, mtp_loss
+from ..parallel.filling import fill
 from ..parallel.fsdp import shard_model
 from ..parallel.mesh import Mesh, shard_parameter
 from ..parallel.tensor import TensorPeers
+from .arithmetic import compile_layers, use_fp8
 from .builtin_shape import BuiltinShape
 from .experts import MixtureOfExperts
 from .interface import LanguageModel, Site
@@ -66,13 +68,11 @@ class BuiltinModel(LanguageModel):
     Tensor peers split attention and dense MLPs, and each holds the whole embedding and head.
     """
 
-    def __init__(
-        self, config: BuiltinShape, mesh: Mesh, dtype: torch.dtype, recompute: bool
-    ) -> None:
+    def __init__(self, config: BuiltinShape, mesh: Mesh) -> None:
         super().__init__()
         self.hidden_size = size = config.hidden_size
         self._head_dim = size // config.num_attention_heads
-        self._recompute = recompute
+        self._recompute = mesh.settings.recompute
         self._peers = peers = TensorPeers(mesh.tensor, mesh.settings.sequence_parallel)
         self._routers = RouterLosses(config.router_losses, config.num_layers, _BALANCE_WEIGHT)
         depths = config.mtp_num_layers
@@ -98,9 +98,6 @@ class BuiltinModel(LanguageModel):
             self.norm = nn.RMSNorm(size, NORM_EPS)
             self.head = Projection(size, config.vocab_size)
             self.depths = nn.ModuleList(PredictionDepth(config, peers) for _ in range(depths))
-        self._initialize(config.seed)
-        self.to(mesh.device, dtype)
-        self._shard(mesh)
 
     def forward(
         self, microbatch: PackedMicrobatch, hidden: Tensor | None = None
@@ -136,9 +133,6 @@ class BuiltinModel(LanguageModel):
             sums[mtp_loss(number + 1)] = summed_cross_entropy(normed, head, own(labels))
         return None, sums
 
-    def blocks(self) -> Sequence[nn.Module]:
-        return [module for module in self.modules() if isinstance(module, Block)]
-
     def _through(self, block: nn.Module, hidden: Tensor, pack: Pack) -> tuple[Tensor, Tally | None]:
         result: tuple[Tensor, Tally | None]
         if self._recompute and torch.is_grad_enabled():
@@ -147,32 +141,45 @@ class BuiltinModel(LanguageModel):
             result = block(hidden, pack)
         return result
 
-    @torch.no_grad()
-    def _initialize(self, seed: int) -> None:
-        """Each matrix has a generator of its own, so no layout changes what is drawn."""
-        for name, parameter in self.named_parameters():
-            if parameter.ndim > 1:
-                key = hashlib.blake2b(f"{seed} {name}".encode(), digest_size=7).digest()
-                generator = torch.Generator().manual_seed(int.from_bytes(key))
-                parameter.normal_(std=_INIT_STD, generator=generator)
-
-    def _shard(self, mesh: Mesh) -> None:
-        for module in self.modules():
-            if isinstance(module, Projection) and module.split is not None:
-                if mesh.tensor.size() > 1:
-                    shard_parameter(module, "weight", mesh.tensor, module.split)
-            elif isinstance(module, MixtureOfExperts) and mesh.expert is not None:
-                for name in module.EXPERT_WEIGHTS:
-                    shard_parameter(module, name, mesh.expert, 0)
-
 
 class BuiltinBlueprint(BuiltinShape):
     """Implements `Blueprint`."""
 
     def build(self, site: Site) -> LanguageModel:
-        mesh = site.mesh
+        mesh, settings = site.mesh, site.mesh.settings
         with site.agreement.together():
-            model = BuiltinModel(self, mesh, mesh.weight_dtype, mesh.settings.recompute)
-        if mesh.settings.sharding != "none":
-            shard_model(model, mesh, mesh.compute_dtype)
+            with torch.device("meta"):
+                model = BuiltinModel(self, mesh).to(mesh.weight_dtype)
+            _split(model, mesh)
+            blocks = [module for module in model.modules() if isinstance(module, Block)]
+            parts = [module for block in blocks for module in block.modules()]
+            if settings.fp8_recipe:
+                linears = [part for part in parts if isinstance(part, Projection)]
+                use_fp8(linears, settings.fp8_recipe, mesh.device)
+            if settings.compile:
+                compile_layers(blocks, [p for p in parts if isinstance(p, MixtureOfExperts)])
+            shard_model(model, blocks, mesh)
+            fill(model, _initial_values(model, self.seed), mesh.device)
         return model
+
+
+def _split(model: nn.Module, mesh: Mesh) -> None:
+    """Among tensor peers and expert ranks."""
+    for module in model.modules():
+        if isinstance(module, Projection) and module.split is not None:
+            if mesh.tensor.size() > 1:
+                shard_parameter(module, "weight", mesh.tensor, module.split)
+        elif isinstance(module, MixtureOfExperts) and mesh.expert is not None:
+            for name in module.EXPERT_WEIGHTS:
+                shard_parameter(module, name, mesh.expert, 0)
+
+
+def _initial_values(model: nn.Module, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each matrix has a generator of its own, so no layout changes what is drawn."""
+    for name, parameter in model.named_parameters():
+        whole = torch.ones(parameter.shape, dtype=torch.float32)
+        if parameter.ndim > 1:
+            key = hashlib.blake2b(f"{seed} {name}".encode(), digest_size=7).digest()
+            generator = torch.Generator().manual_seed(int.from_bytes(key))
+            whole.normal_(std=_INIT_STD, generator=generator)
+        yield parameter, whole

@@ -10,6 +10,7 @@ from torch.nn import functional
 from ...losses.routers import Tally, tally
 from ..parallel.expert import through_experts
 from ..parallel.mesh import local
+from .arithmetic import in_compute_dtype
 from .layers import Pack
 
 
@@ -39,7 +40,7 @@ class MixtureOfExperts(nn.Module):
         counts = routes.bincount(minlength=self.experts + 1).tolist()[:-1]
         order = routes.argsort(stable=True)[: sum(counts)]
         tokens = order // self.top_k
-        outputs = through_experts(hidden[tokens], counts, self._run, self.axis)
+        outputs = through_experts(in_compute_dtype(hidden)[tokens], counts, self._run, self.axis)
         weighted = (outputs * weights.flatten()[order].unsqueeze(1)).to(hidden.dtype)
         mixed = torch.zeros_like(hidden).index_add(0, tokens, weighted)
         return mixed, tally(logits, picks, pack.documents, pack.padding, len(pack.layout.lengths))

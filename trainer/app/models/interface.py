@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -37,10 +37,6 @@ class LanguageModel(nn.Module):
         The trainer divides each sum by the step's global count: of targets for a cross-entropy,
         and of tokens for a router's loss.
         """
-        raise NotImplementedError
-
-    def blocks(self) -> Sequence[nn.Module]:
-        """The modules that FSDP gathers one at a time."""
         raise NotImplementedError
 
     def export(self, folder: Path) -> None:

@@ -11,6 +11,7 @@ from torch.nn import functional
 from ...attention import PackLayout, attention
 from ..parallel.mesh import local
 from ..parallel.tensor import TensorPeers
+from .arithmetic import in_compute_dtype
 
 ROPE_BASE = 10_000.0
 NORM_EPS = 1e-5
@@ -44,6 +45,11 @@ def _rotate(heads: Tensor, pack: Pack) -> Tensor:
     return torch.cat(halves, -1).to(heads.dtype)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _attend(query: Tensor, key: Tensor, value: Tensor, pack: Pack) -> Tensor:
+    return attention(query, key, value, pack.layout).flatten(1)
+
+
 class Projection(nn.Module):
     """A linear map without bias. Tensor peers split the weight's dimension `split`, if any."""
 
@@ -66,13 +72,13 @@ class SelfAttention(nn.Module):
         self.output = Projection(hidden_size, hidden_size, split=1)
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
-        hidden = self.peers.enter(hidden)
+        hidden = self.peers.enter(in_compute_dtype(hidden))
         query, key, value = (
             project(hidden).unflatten(-1, (-1, self.head_dim))
             for project in (self.query, self.key, self.value)
         )
-        mixed = attention(_rotate(query, pack), _rotate(key, pack), value, pack.layout)
-        return self.peers.leave(self.output(mixed.flatten(1)))
+        mixed = _attend(_rotate(query, pack), _rotate(key, pack), value, pack)
+        return self.peers.leave(self.output(mixed))
 
 
 class Mlp(nn.Module):
@@ -84,6 +90,6 @@ class Mlp(nn.Module):
         self.down = Projection(width, hidden_size, split=1)
 
     def forward(self, hidden: Tensor, pack: Pack) -> tuple[Tensor, None]:
-        hidden = self.peers.enter(hidden)
+        hidden = self.peers.enter(in_compute_dtype(hidden))
         inner = functional.silu(self.gate(hidden)) * self.up(hidden)
         return self.peers.leave(self.down(inner)), None

@@ -90,8 +90,7 @@ class PretrainedBlueprint:
         mesh = site.mesh
         with site.agreement.together():
             model = self._load(mesh, site.longest_sample)
-        if mesh.settings.sharding != "none":
-            shard_model(model, mesh, mesh.compute_dtype)
+        shard_model(model, model.blocks(), mesh)
         return model
 
     def _load(self, mesh: Mesh, longest_sample: int) -> LanguageModel:

@@ -1,23 +1,81 @@
-"""Shards a model's weights, gradients and optimizer state over the DP × CP domain."""
+"""Shards a model over the DP × CP domain, and says when a step gathers and reduces it."""
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
 
-from ..models.interface import LanguageModel
-from .mesh import Mesh, sharded_over
+from ...sharding import sharded_modules, whole_weights
+from .mesh import Mesh, local, sharded_over
 
 
-def shard_model(model: LanguageModel, mesh: Mesh, compute_dtype: torch.dtype) -> None:
-    """Gathers happen in every microbatch, so the job needs lockstep plans."""
+def shard_model(
+    root: nn.Module,
+    layers: Iterable[nn.Module],
+    mesh: Mesh,
+    unsharded: Collection[nn.Parameter] = (),
+) -> None:
+    """Do what the settings ask, to a model that may be on the meta device.
+
+    `layers` are gathered one at a time, and come inner ones first. Parameters in `unsharded` stay
+    whole and keep their type.
+    """
+    if mesh.shards is None:
+        return
     policy = MixedPrecisionPolicy()
-    if compute_dtype == torch.bfloat16:  # inputs hold rotary tables, which keep their precision
+    if mesh.compute_dtype == torch.bfloat16:  # inputs hold rotary tables, which keep their type
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+    _shard_experts(root, mesh, policy)
     # Expert parallelism has cut these along the domain already.
-    experts = {p for p in model.parameters() if "expert" in sharded_over(p)}
-    for module in (*model.blocks(), model):
-        fully_shard(module, mesh=mesh.domain, mp_policy=policy, ignored_params=experts)
-        if isinstance(module, FSDPModule):  # the loss is divided by the global count, so sum
-            module.set_gradient_divide_factor(1.0)
-            module.set_force_sum_reduction_for_comms(True)
+    experts = {p for p in root.parameters() if "expert" in sharded_over(p)}
+    for module in (*layers, root):
+        fully_shard(
+            module, mesh=mesh.shards, mp_policy=policy, ignored_params=experts | {*unsharded}
+        )
+    for sharded in sharded_modules(root):  # the loss is divided by the global count, so sum
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+
+
+def _shard_experts(root: nn.Module, mesh: Mesh, policy: MixedPrecisionPolicy) -> None:
+    """Over the ranks that hold the same experts. A weight that they cannot split stays whole."""
+    if mesh.expert_shards is None:
+        return
+    parts = mesh.expert_shards.shape[-1]
+
+    def placement(weight: nn.Parameter) -> Shard | None:
+        sizes = enumerate(local(weight).shape[1:], 1)
+        return next((Shard(dim) for dim, size in sizes if size % parts == 0), None)
+
+    for module in root.modules():
+        own = set(module.parameters(recurse=False))
+        if experts := {p for p in own if "expert" in sharded_over(p) and placement(p)}:
+            fully_shard(
+                module,
+                mesh=mesh.expert_shards,
+                mp_policy=policy,
+                shard_placement_fn=placement,
+                ignored_params=own - experts,
+            )
+
+
+def gathered(model: nn.Module, mesh: Mesh) -> AbstractContextManager[None]:
+    """Goes around all microbatches of a step."""
+    return whole_weights(model) if mesh.settings.sharding == "optimizer" else nullcontext()
+
+
+def reduce_across_nodes(model: nn.Module, mesh: Mesh, *, now: bool) -> None:
+    """Under hybrid sharding, sums stay inside their node until the step's last backward."""
+    if mesh.settings.sharding == "hybrid":
+        sharded_modules(model)[0].set_requires_all_reduce(now)
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward that no backward follows, which leaves some weights gathered."""
+    for module in sharded_modules(model):
+        module.reshard()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from .mesh import Mesh, local, sharded_over, sum_over
+from .mesh import Mesh, local, parts_of, sharded_over, sum_over, under_fsdp
 
 BUCKET_BYTES = 64 * 2**20
 
@@ -39,8 +39,8 @@ class Gradients:
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
         self._mesh = mesh
         self.parameters = [p for p in model.parameters() if p.requires_grad]
-        self._under_fsdp = [p for p in self.parameters if "domain" in sharded_over(p)]
-        others = [p for p in reversed(self.parameters) if "domain" not in sharded_over(p)]
+        self._under_fsdp = [p for p in self.parameters if under_fsdp(p)]
+        others = [p for p in reversed(self.parameters) if not under_fsdp(p)]
         experts = [p for p in others if "expert" in sharded_over(p)]
         dense = [p for p in others if "expert" not in sharded_over(p)]
         self._buckets = [_Bucket(part, mesh.expert_copies) for part in _fill(experts)]
@@ -82,10 +82,7 @@ class Gradients:
         """Over all ranks and stages, counting each weight once."""
         ranks_in_stage = self._mesh.domain.size() * self._mesh.tensor.size()
         parameters, gradients = zip(*self._shards(), strict=True)
-        shares = [
-            (p.device_mesh.size() if isinstance(p, DTensor) else 1) / ranks_in_stage
-            for p in parameters
-        ]
+        shares = [parts_of(parameter) / ranks_in_stage for parameter in parameters]
         norms = torch.stack(torch._foreach_norm(list(gradients))).double()
         total = norms.square() @ norms.new_tensor(shares)
         if dist.get_world_size() > 1:

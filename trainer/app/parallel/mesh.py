@@ -7,68 +7,96 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 from scheduler_service.costs.settings import Settings
+from scheduler_service.planning.geometry import places_per_node
 
-from ...groups import COLLECTIVE_TIMEOUT, CpGroup, warm
+from ...groups import COLLECTIVE_TIMEOUT, CpGroup, ranks_per_node, warm
 
 
 class Mesh:
     """Tensor peers are neighbours, then come the domain's places, then the stages.
 
-    Each axis is a one-dimensional `DeviceMesh`. Expert parallelism cuts the domain again, into
-    neighbours that hold different experts (`expert`) and copies of them (`expert_copies`).
+    Attributes:
+        pipeline, domain, tensor: One-dimensional meshes.
+        expert, expert_copies: Expert parallelism cuts the domain again, into neighbours that hold
+            different experts, and copies of them.
+        shards, expert_shards: What FSDP splits dense weights and experts over, if anything. Under
+            hybrid sharding, they have the replicas as a first dimension.
     """
 
     def __init__(
         self, settings: Settings, device: torch.device, timeout: timedelta = COLLECTIVE_TIMEOUT
     ) -> None:
         """Collective over the world."""
-        self.settings, self.device = settings, device
+        self.settings, self.device, self._timeout = settings, device, timeout
         self.weight_dtype = torch.float64 if settings.precision == "fp64" else torch.float32
         # The GPU's attention kernels take nothing wider.
         auto = settings.precision == "auto"
         narrow = settings.precision == "bf16" or (auto and device.type == "cuda")
-        self.compute_dtype = torch.bfloat16 if narrow else self.weight_dtype
+        self.compute_dtype = torch.bfloat16 if narrow or settings.fp8_recipe else self.weight_dtype
+
         places = settings.domain_size(dist.get_world_size())
-        mesh = init_device_mesh(
-            device.type,
-            (settings.pipeline, places, settings.tensor),
-            mesh_dim_names=("pipeline", "domain", "tensor"),
-        )
+        mesh = self._cut(domain=places)
         self.pipeline, self.domain, self.tensor = mesh["pipeline"], mesh["domain"], mesh["tensor"]
         self.domains: list[list[int]] = mesh.mesh.permute(0, 2, 1).reshape(-1, places).tolist()
+        self.shards = None if settings.sharding == "none" else self.domain
+        together = self._places_in_smallest_node() if settings.sharding == "hybrid" else places
+        if together < places:
+            mesh = self._cut(replicas=places // together, shards=together)
+            self.shards, self.tensor = mesh["replicas", "shards"], mesh["tensor"]
+
         self.expert: DeviceMesh | None = None
         self.expert_copies: DeviceMesh | None = None
-        if settings.expert > 1:
-            cut = init_device_mesh(
-                device.type,
-                (settings.pipeline, places // settings.expert, settings.expert, settings.tensor),
-                mesh_dim_names=("pipeline", "expert_copies", "expert", "tensor"),
-            )
-            self.expert, self.expert_copies = cut["expert"], cut["expert_copies"]
-        for axis in (self.pipeline, self.domain, self.tensor, self.expert, self.expert_copies):
-            if axis is not None and axis.size() > 1:
-                axis.get_group().set_timeout(timeout)  # a mesh's groups start with torch's default
-                group = CpGroup(tuple(axis.mesh.tolist()), axis.get_local_rank(), axis.get_group())
-                # Stages send both ways, and experts to all of their peers.
-                hops = range(1, group.size) if axis is self.expert else (1, -1)
-                warm(group, device, hops if axis is self.expert or axis is self.pipeline else ())
+        self.expert_shards: DeviceMesh | None = None
+        if (experts := settings.expert) > 1:
+            mesh = self._cut(expert_copies=places // experts, expert=experts)
+            self.expert, self.expert_copies = mesh["expert"], mesh["expert_copies"]
+            if self.shards is not None and together > experts and together % experts == 0:
+                self.expert_shards = self.expert_copies
+                if together < places:
+                    sizes = {"replicas": places // together, "shards": together // experts}
+                    mesh = self._cut(**sizes, expert=experts)
+                    self.expert, self.expert_shards = mesh["expert"], mesh["replicas", "shards"]
+        self._warm()
 
     @property
     def stage(self) -> int:
         return self.pipeline.get_local_rank()
 
     def places_per_node(self, ranks_per_node: int) -> int:
-        """The largest aligned run of the domain's places that never crosses a node."""
-        places = max(ranks_per_node // self.settings.tensor, 1)
-        if self.domain.size() <= places and places % self.domain.size() == 0:
-            return self.domain.size()
-        # Later stages may start in the middle of a node.
-        return math.gcd(places, self.domain.size()) if self.settings.pipeline > 1 else places
+        settings = self.settings
+        return places_per_node(
+            ranks_per_node, self.domain.size(), settings.tensor, settings.pipeline
+        )
+
+    def _places_in_smallest_node(self) -> int:
+        """Ranks must make the same groups even if nodes differ, which is refused later."""
+        places = torch.tensor(self.places_per_node(ranks_per_node()), device=self.device)
+        dist.all_reduce(places, dist.ReduceOp.MIN)
+        return math.gcd(int(places), self.domain.size())
+
+    def _cut(self, **domain: int) -> DeviceMesh:
+        """The world, with these axes in place of the domain."""
+        sizes = {"pipeline": self.settings.pipeline, **domain, "tensor": self.settings.tensor}
+        return init_device_mesh(self.device.type, (*sizes.values(),), mesh_dim_names=(*sizes,))
+
+    def _warm(self) -> None:
+        axes = [self.pipeline, self.domain, self.tensor, self.expert, self.expert_copies]
+        for shards in (self.shards, self.expert_shards):
+            if shards is not None and shards.ndim > 1:
+                axes += [shards["replicas"], shards["shards"]]
+        for axis in axes:
+            if axis is not None and axis.size() > 1:
+                axis.get_group().set_timeout(self._timeout)  # it starts with torch's default
+                group = CpGroup(tuple(axis.mesh.tolist()), axis.get_local_rank(), axis.get_group())
+                # Stages send both ways, and experts to all of their peers.
+                hops = range(1, group.size) if axis is self.expert else (1, -1)
+                sends = axis is self.expert or axis is self.pipeline
+                warm(group, self.device, hops if sends else ())
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -78,16 +106,30 @@ def local(tensor: Tensor) -> Tensor:
 
 def sharded_over(tensor: Tensor) -> tuple[str, ...]:
     """The names of the axes that a parameter is cut along."""
-    return (tensor.device_mesh.mesh_dim_names or ()) if isinstance(tensor, DTensor) else ()
+    if not isinstance(tensor, DTensor):
+        return ()
+    axes = zip(tensor.device_mesh.mesh_dim_names or (), tensor.placements, strict=True)
+    return tuple(name for name, placement in axes if not placement.is_replicate())
 
 
-def shard_parameter(module: torch.nn.Module, name: str, axis: DeviceMesh, dim: int) -> None:
-    """Keep only this rank's slice of a parameter that all ranks of `axis` hold whole."""
-    mine = module.get_parameter(name).detach().chunk(axis.size(), dim)[axis.get_local_rank()]
-    sharded = DTensor.from_local(
-        mine.clone(memory_format=torch.contiguous_format), axis, [Shard(dim)]
-    )
-    module.register_parameter(name, torch.nn.Parameter(sharded))
+def under_fsdp(parameter: Tensor) -> bool:
+    return bool({"domain", "shards", "expert_copies"}.intersection(sharded_over(parameter)))
+
+
+def parts_of(tensor: Tensor) -> int:
+    """How many different parts ranks hold."""
+    if not isinstance(tensor, DTensor):
+        return 1
+    axes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, placement in axes if not placement.is_replicate())
+
+
+def shard_parameter(module: nn.Module, name: str, axis: DeviceMesh, dim: int) -> None:
+    """Cut a parameter that is still on the meta device into equal parts."""
+    whole = module.get_parameter(name)
+    part = whole.detach().chunk(axis.size(), dim)[0].clone(memory_format=torch.contiguous_format)
+    sharded = DTensor.from_local(part, axis, [Shard(dim)])
+    module.register_parameter(name, nn.Parameter(sharded, whole.requires_grad))
 
 
 def sum_over(tensor: Tensor, axis: DeviceMesh | None) -> None:

@@ -35,6 +35,9 @@ class _Conjugates(torch.autograd.Function):
         return ctx.move(gradient), None, None
 
 
+_exchange: Callable[[Tensor, _Move, _Move], Tensor] = torch.compiler.disable(_Conjugates.apply)
+
+
 class TensorPeers:
     """The ranks that share one place in the domain and split each layer's weights.
 
@@ -64,7 +67,7 @@ class TensorPeers:
         return self._moved(partial, self._sum, _unchanged)
 
     def _moved(self, tensor: Tensor, forward: _Move, backward: _Move) -> Tensor:
-        return tensor if self.size == 1 else _Conjugates.apply(tensor, forward, backward)  # type: ignore[no-untyped-call]
+        return tensor if self.size == 1 else _exchange(tensor, forward, backward)
 
     def _sum(self, tensor: Tensor) -> Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)
