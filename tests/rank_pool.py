@@ -4,6 +4,7 @@ import functools
 import importlib
 import multiprocessing
 import os
+import sys
 import time
 import traceback
 from datetime import timedelta
@@ -61,9 +62,10 @@ class RankPool:
     def __init__(self, folder):
         self._folder = folder
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(
-            ["torch._dynamo", "trainer.app.loop", "numba", "pytest"]
-        )
+        preload = ["torch._dynamo", "trainer.app.loop", "numba", "pytest"]
+        if "transformers" in sys.modules:  # seconds for each rank, and only some tests need it
+            preload += ["transformers.modeling_layers", "transformers.modeling_utils"]
+        self._context.set_forkserver_preload(preload)
         self._worlds = {}
         self._started = 0
 
