@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import uuid
 from collections.abc import Iterator
@@ -31,4 +32,4 @@ def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 
 def drafts_of(path: Path) -> list[Path]:
     """What writers of `path` are filling, or left behind when they were killed."""
-    return list(path.parent.glob(f".{path.name}.*.tmp"))
+    return list(path.parent.glob(f".{glob.escape(path.name)}.*.tmp"))

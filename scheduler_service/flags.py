@@ -6,6 +6,7 @@ import argparse
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from scheduler_service.costs import DEFAULT_COST
@@ -57,11 +58,12 @@ class _HybridAlias(argparse.Action):
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags that `job_spec` reads."""
-    _add_batch_arguments(parser.add_argument_group("batches"))
+    add_batch_arguments(parser.add_argument_group("batches"))
     _add_packing_arguments(parser.add_argument_group("packing"))
 
 
-def _add_batch_arguments(group: argparse._ArgumentGroup) -> None:
+def add_batch_arguments(group: argparse._ActionsContainer) -> None:
+    """Add the flags that `batch_spec` reads."""
     size = group.add_mutually_exclusive_group()
     size.add_argument(
         "--global-batch-size",
@@ -88,6 +90,19 @@ def _add_batch_arguments(group: argparse._ArgumentGroup) -> None:
         choices=["error", "truncate", "split", "drop"],
         default="error",
         help="what to do with a row above --seq-length (default error)",
+    )
+
+
+def batch_spec(args: argparse.Namespace) -> BatchSpec:
+    size = args.global_batch_size
+    return BatchSpec(
+        global_batch_size=size or (None if args.global_batch_tokens else _DEFAULT_BATCH_SIZE),
+        global_batch_tokens=args.global_batch_tokens,
+        seed=args.seed,
+        seq_length=args.seq_length,
+        overlong=args.overlong,
+        shuffle=not args.no_shuffle,
+        epochs=args.epochs,
     )
 
 
@@ -139,16 +154,7 @@ class JobConfig:
 
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> Self:
-        size = args.global_batch_size
-        batch = BatchSpec(
-            global_batch_size=size or (None if args.global_batch_tokens else _DEFAULT_BATCH_SIZE),
-            global_batch_tokens=args.global_batch_tokens,
-            seed=args.seed,
-            seq_length=args.seq_length,
-            overlong=args.overlong,
-            shuffle=not args.no_shuffle,
-            epochs=args.epochs,
-        )
+        batch = batch_spec(args)
         fixed = args.sequence_packing_scheduler == "dp_balanced"
         budget = args.max_seqlen_per_dp_cp_rank
         return cls(batch, None if budget == "auto" else budget, *_cp_range(args), fixed)
@@ -207,18 +213,31 @@ def _cp_range(args: argparse.Namespace) -> tuple[int, int | None]:
 
 def split_blend(words: Sequence[str]) -> tuple[tuple[str, ...], tuple[float, ...]]:
     """Read `A`, `A B` or `0.7 A 0.3 B` as (datasets, weights)."""
-    if len(words) < 2:
+    if len(words) < 2 or not _is_number(words[0]):
         return tuple(words), ()
+    weights, datasets = words[::2], words[1::2]
+    on_disk = [word for word in words if Path(word).exists() or Path(f"{word}.idx").exists()]
+    if len(words) % 2 or not all(map(_is_number, weights)):
+        if len(on_disk) == len(words):
+            return tuple(words), ()
+        raise InputError(
+            f"cannot read the blend {' '.join(words)!r}; "
+            "put a weight before every dataset, as in '0.7 A 0.3 B'"
+        )
+    doubtful = [word for word in weights if word in on_disk]
+    if len(words) == 2 and words[0].isdigit() and words[1].isdigit():  # a lone weight does nothing
+        doubtful.append(words[0])
+    if doubtful:
+        raise InputError(
+            f"in {' '.join(words)!r}, {doubtful[0]} could be a weight or a dataset; write a path "
+            f"as ./{doubtful[0]}, or put a weight such as 1.0 before every dataset"
+        )
+    return tuple(datasets), tuple(map(float, weights))
+
+
+def _is_number(word: str) -> bool:
     try:
-        float(words[0])
+        float(word)
     except ValueError:
-        return tuple(words), ()
-    try:
-        if len(words) % 2 == 0:
-            return tuple(words[1::2]), tuple(map(float, words[::2]))
-    except ValueError:
-        pass
-    raise InputError(
-        f"cannot read the blend {' '.join(words)!r}; "
-        "put a weight before every dataset, as in '0.7 A 0.3 B'"
-    )
+        return False
+    return True

@@ -15,6 +15,8 @@ _COMMANDS = {
     "serve": "serve plans for one or more datasets",
     "stats": "show the queues and ranks of every job",
     "inspect": "show what a dataset holds",
+    "batch": "list the files and rows of one iteration",
+    "cache": "show or prune the cache",
     "plan": "predict a job's step time, with no service and no GPU",
     "prepare": "tokenize text or chats into Arrow",
 }

@@ -15,11 +15,12 @@ from scheduler_service.text import plain
 
 _PERCENTILES = (50, 90, 99)
 _BAR_WIDTH = 30
+_LINES_PASSED_OVER = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "dataset", nargs="?", metavar="DATASET", help="a file, folder, glob or Megatron prefix"
+        "dataset", nargs="?", metavar="DATASET", help="a file, folder, glob, Megatron prefix or URL"
     )
     add_source_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
@@ -45,13 +46,17 @@ def _report(dataset: Dataset) -> dict[str, Any]:
         "fingerprint": dataset.ref.fingerprint,
         "rows": len(dataset),
         "skipped_rows": dataset.skipped_rows,
+        "pairs": len(dataset) // 2 if dataset.paired else 0,
         "tokens": counts.tokens,
+        "padding_tokens": dataset.padding_tokens,
         "min_length": int(counts.lengths[0]),
         "mean_length": counts.tokens / len(dataset),
         **{f"p{percent}_length": counts.percentile(percent) for percent in _PERCENTILES},
         "max_length": int(counts.lengths[-1]),
         "longest_row": dataset.locate(counts.longest_row),
         "histogram": [bucket._asdict() for bucket in counts.histogram()],
+        "passed_over_files": dict(dataset.passed_over.files),
+        "passed_over_columns": list(dataset.passed_over.columns),
     }
 
 
@@ -62,17 +67,24 @@ def _show(report: dict[str, Any]) -> None:
         "columns": ", ".join(report["columns"]) + ("" if report["has_tokens"] else " (no tokens)"),
         "fingerprint": report["fingerprint"],
         "rows": f"{report['rows']:,} usable, {report['skipped_rows']:,} skipped as empty or null",
+        "pairs": f"{report['pairs']:,}, of two rows each" if report["pairs"] else "",
         "tokens": f"{report['tokens']:,}",
+        "padding": f"{report['padding_tokens']:,} tokens removed"
+        if report["padding_tokens"]
+        else "",
         "lengths": ", ".join(
             f"{name} {report[f'{name}_length']:,.0f}"
             for name in ("min", "mean", *percentiles, "max")
         ),
         "longest": report["longest_row"],
     }
-    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-    for name, value in facts.items():
+    left = [f"column {name}" for name in report["passed_over_columns"]]
+    left += [f"{name} ({reason})" for name, reason in report["passed_over_files"].items()]
+    if len(left) > _LINES_PASSED_OVER:
+        left[_LINES_PASSED_OVER:] = [f"and {len(left) - _LINES_PASSED_OVER:,} more; see --json"]
+    for name, value in (*facts.items(), *(("passed over", line) for line in left)):
         if value:
-            console.print(f"{name:<12} {plain(value)}")
+            print(f"{name:<12} {plain(value)}")
     headers = (Column(name, justify="right") for name in ("length up to", "rows", "tokens"))
     table = Table(*headers, "", box=None, pad_edge=False)
     most = max(bucket["tokens"] for bucket in report["histogram"])
@@ -80,5 +92,5 @@ def _show(report: dict[str, Any]) -> None:
         share = bucket["tokens"] / report["tokens"]
         bar = "#" * round(_BAR_WIDTH * bucket["tokens"] / most)
         table.add_row(f"{bucket['up_to']:,}", f"{bucket['rows']:,}", f"{share:.1%}", bar)
-    console.print()
-    console.print(table)
+    print()
+    Console(highlight=False).print(table)

@@ -6,16 +6,44 @@ import abc
 import bisect
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from scheduler_service.data.shard import Row, Shard
 from scheduler_service.data.source import DatasetRef
+from scheduler_service.data.storage.discovery import NOT_DATA
 from scheduler_service.errors import InputError
+from scheduler_service.text import plain
 
-__all__ = ["Dataset", "FileDataset", "Row"]
+__all__ = ["Dataset", "FileDataset", "PairDataset", "PassedOver", "Row"]
+
+_NAMES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class PassedOver:
+    """What lies beside the data and was not used. Iterating gives printable lines about it."""
+
+    path: str = ""
+    files: Mapping[str, str] = field(default_factory=dict)  # the reason, by relative name
+    columns: Sequence[str] = ()
+    named_like_held_out: Sequence[str] = ()  # files and folders that were used all the same
+
+    def __iter__(self) -> Iterator[str]:
+        topics: dict[str, list[str]] = {}
+        for name, reason in self.files.items():
+            if reason != NOT_DATA:
+                topics.setdefault(f"files passed over ({reason})", []).append(name)
+        topics["columns passed over"] = list(self.columns)
+        topics["used, as these names are not a split's"] = list(self.named_like_held_out)
+        for topic, names in topics.items():
+            more = len(names) - _NAMES_SHOWN
+            if shown := ", ".join(names[:_NAMES_SHOWN]) + f" and {more:,} more" * (more > 0):
+                yield plain(f"{self.path}: {topic}: {shown}")
 
 
 class Dataset(abc.ABC):
@@ -26,6 +54,9 @@ class Dataset(abc.ABC):
     has_tokens: bool
     format: str  # for people to read
     columns: tuple[str, ...]  # those in use: tokens or lengths, then any masks and boundaries
+    padding_tokens = 0  # taken out of the rows
+    passed_over = PassedOver()
+    paired = False  # if so, row 2i is the chosen side of a preference pair and 2i + 1 the rejected
 
     @property
     @abc.abstractmethod
@@ -46,6 +77,10 @@ class Dataset(abc.ABC):
     @abc.abstractmethod
     def check_unchanged(self) -> None:
         """Raises InputError, naming the file, if the data has changed. One stat per file."""
+
+    def outline(self) -> list[tuple[str, int, str]]:
+        """For each file: its name, its count of rows, and a digest of their lengths."""
+        return [("the data", len(self), xxhash.xxh3_128_hexdigest(self.lengths.tobytes()))]
 
     def _checked_row(self, row: int) -> int:
         if not 0 <= row < len(self):
@@ -68,6 +103,7 @@ class FileDataset(Dataset):
         self._shards = shards
         self._first_rows = [0, *itertools.accumulate(shard.summary.rows for shard in shards)]
         self.skipped_rows = sum(shard.summary.skipped_rows for shard in shards)
+        self.padding_tokens = sum(shard.summary.padding_tokens for shard in shards)
         used = [shard.summary for shard in shards if shard.summary.rows]
         self.has_tokens = all(summary.columns.tokens is not None for summary in used)
         self.format = ", ".join(dict.fromkeys(summary.format for summary in used))
@@ -93,8 +129,8 @@ class FileDataset(Dataset):
     def read(self, row: int, start: int = 0, length: int | None = None) -> Row:
         if not self.has_tokens:
             raise InputError(
-                f"{self.ref.source.path} holds only lengths, which serve to plan but not to train; "
-                "use tokenized data, or mock tokens with --sft-mock-dataset-config-json"
+                f"{plain(self.ref.source.path)} holds only lengths, which serve to plan but not to "
+                "train; use tokenized data, or mock tokens with --sft-mock-dataset-config-json"
             )
         shard, row_in_shard = self._find(row)
         length = self._checked_length(row, shard.length(row_in_shard), start, length)
@@ -105,7 +141,65 @@ class FileDataset(Dataset):
             for part in shard.parts:
                 part.check_unchanged()
 
+    def outline(self) -> list[tuple[str, int, str]]:
+        return [
+            (each.name, each.summary.rows, each.summary.lengths_digest) for each in self._shards
+        ]
+
     def _find(self, row: int) -> tuple[Shard, int]:
         row = self._checked_row(row)
         number = bisect.bisect_right(self._first_rows, row) - 1
         return self._shards[number], row - self._first_rows[number]
+
+
+class PairDataset(Dataset):
+    """Preference pairs, from two columns of the same files."""
+
+    paired = True
+
+    def __init__(self, ref: DatasetRef, chosen: Sequence[Shard], rejected: Sequence[Shard]) -> None:
+        for sides in zip(chosen, rejected, strict=True):
+            _check_pairs(*sides)
+        self.ref = ref
+        self._sides = first, second = FileDataset(ref, chosen), FileDataset(ref, rejected)
+        self.skipped_rows, self.has_tokens, self.format = first.skipped_rows, True, first.format
+        self.columns = first.columns + second.columns
+        self.padding_tokens = first.padding_tokens + second.padding_tokens
+
+    @functools.cached_property
+    def lengths(self) -> NDArray[np.int32]:
+        lengths = np.stack([side.lengths for side in self._sides], axis=1).reshape(-1)
+        lengths.flags.writeable = False
+        return lengths
+
+    def __len__(self) -> int:
+        return 2 * len(self._sides[0])
+
+    def locate(self, row: int) -> str:
+        pair, side = divmod(self._checked_row(row), 2)
+        return f"{self._sides[side].locate(pair)} ({('chosen', 'rejected')[side]})"
+
+    def read(self, row: int, start: int = 0, length: int | None = None) -> Row:
+        pair, side = divmod(self._checked_row(row), 2)
+        return self._sides[side].read(pair, start, length)
+
+    def check_unchanged(self) -> None:
+        self._sides[0].check_unchanged()
+
+    def outline(self) -> list[tuple[str, int, str]]:
+        sides = zip(*(side.outline() for side in self._sides), strict=True)
+        return [(name, 2 * rows, one + other) for (name, rows, one), (_, _, other) in sides]
+
+
+def _check_pairs(chosen: Shard, rejected: Shard) -> None:
+    one, other = chosen.source_rows(), rejected.source_rows()
+    packed = np.concatenate([rows[1:][np.diff(rows) == 0] for rows in (one, other)])
+    for rows, fault in (
+        (packed, "a side is packed"),
+        (np.setxor1d(one, other), "one side is empty"),
+    ):
+        if len(rows):
+            raise InputError(
+                f"{chosen.name}, {chosen.summary.row_word} {rows.min()}: {fault}; "
+                "give each pair one chosen and one rejected sample, or remove it"
+            )

@@ -116,6 +116,7 @@ class MockDataset(Dataset):
     ) -> None:
         self.ref = ref
         self.skipped_rows = 0 if origin is None else origin.skipped_rows
+        self.passed_over = Dataset.passed_over if origin is None else origin.passed_over
         self._lengths, self._origin = lengths, origin
 
     @property

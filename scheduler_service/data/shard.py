@@ -6,12 +6,14 @@ import bisect
 import functools
 import mmap
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from scheduler_service.data.source import DataSource
 from scheduler_service.data.storage.cache import Cache
 from scheduler_service.data.storage.digests import (
     Stamp,
@@ -20,6 +22,7 @@ from scheduler_service.data.storage.digests import (
 )
 from scheduler_service.data.storage.discovery import DataFile
 from scheduler_service.data.storage.index import (
+    INDEX_VERSION,
     Chunk,
     MappedIndex,
     Summary,
@@ -29,6 +32,7 @@ from scheduler_service.data.storage.index import (
 )
 from scheduler_service.data.storage.progress import Advance, ignore_progress
 from scheduler_service.errors import InputError
+from scheduler_service.text import plain
 
 _OPEN_FILES = 256  # each map holds a descriptor, of which a process often gets only 1,024
 
@@ -45,11 +49,15 @@ class DigestedFile:
 
     def __init__(self, file: DataFile, cache: Cache, advance: Advance) -> None:
         self.path, self.name, self._cache = file.path, file.name, cache
+        self._original = file.copied_from[0] if file.copied_from else None
+        self.url = self._original.url if self._original else None
         self.digest, self.stamp = file_digest(file.path, cache, advance)
 
     def check_unchanged(self) -> None:
         """Costs one stat, unless the file was touched: then its content decides."""
         try:
+            if self._original and not self.path.exists():  # the cache was pruned
+                self._original.fetch(self.path, self._cache, ignore_progress)
             stamp = Stamp.of(self.path)
             if stamp == self.stamp:
                 return
@@ -62,7 +70,8 @@ class DigestedFile:
         except OSError as error:
             cause = f"has become unreadable ({error.strerror})"
         raise InputError(
-            f"{self.path} {cause} since it was opened; restore it, or start again on the new data"
+            f"{plain(str(self.path))} {cause} since it was opened; "
+            "restore it, or start again on the new data"
         )
 
 
@@ -72,15 +81,18 @@ class Shard:
     def __init__(
         self,
         parts: tuple[DigestedFile, ...],
-        column: str | None,
+        source: DataSource,
         cache: Cache,
         advance: Advance = ignore_progress,
     ) -> None:
         self.parts, self.name = parts, parts[0].name
-        self._column, self._cache = column, cache
+        self._source, self._cache = source, cache
         # The suffixes take part because they choose the reader of a text file.
-        key = [part.digest for part in parts], parts[0].path.suffixes[-2:], column
-        self._entry = cache.entry("indexes", *key)
+        content = [part.digest for part in parts], parts[0].path.suffixes[-2:]
+        columns = source.column, source.mask_columns, source.ignore_columns
+        self._entry = cache.entry(
+            "indexes", INDEX_VERSION, content, columns, source.renumber_positions
+        )
         self.summary = self._index(advance)
         self._generation = object()  # keeps this opening's maps apart from those of an earlier one
 
@@ -91,7 +103,14 @@ class Shard:
         return int(self._mapped().lengths[row])
 
     def locate(self, row: int) -> str:
-        return f"{self.name}, {self.summary.row_word} {self._source_row(row)}"
+        return f"{plain(self.name)}, {self.summary.row_word} {self._source_row(row)}"
+
+    def source_rows(self) -> NDArray[np.int64]:
+        return self._mapped().source_rows()
+
+    def with_column(self, column: str | None, advance: Advance = ignore_progress) -> Shard:
+        """Another column of the same file."""
+        return Shard(self.parts, replace(self._source, column=column), self._cache, advance)
 
     def read(self, row: int, start: int, length: int) -> Row:
         """A copy of tokens `start` to `start + length`, which must lie inside the row."""
@@ -123,7 +142,7 @@ class Shard:
         format = formats.detect(path)
 
         def chunks() -> Iterator[Chunk]:
-            yield from format.chunks(path, self._column, advance)
+            yield from format.chunks(path, self._source, advance)
             for part in self.parts:
                 check_not_written(part.path, part.stamp)
 
@@ -133,6 +152,8 @@ class Shard:
         try:
             return _map_index(self._entry, self._generation)
         except FileNotFoundError:  # the cache was cleared under a running job
+            for part in self.parts:
+                part.check_unchanged()
             self._index(ignore_progress)
             return _map_index(self._entry, self._generation)
 
@@ -143,7 +164,7 @@ class Shard:
     @functools.cached_property
     def _tokens(self) -> Shard:
         """The token column that stands beside this shard's column of lengths."""
-        return Shard(self.parts, self.summary.columns.tokens, self._cache)
+        return self.with_column(self.summary.columns.tokens)
 
     def _row_with_tokens(self, row: int) -> int:
         tokens, source_row = self._tokens, self._source_row(row)

@@ -5,16 +5,32 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from scheduler_service.errors import InputError
+from scheduler_service.text import plain
 
 
 @dataclass(frozen=True)
 class DataSource:
-    """A file, folder, glob or Megatron prefix; or, in `mock`, a JSON config in place of one."""
+    """A file, folder, glob, Megatron prefix or URL; or, in `mock`, a JSON config in place of one.
+
+    `mask_columns` are 1 on targets, whatever their names. `ignore_columns` count as absent.
+    `renumber_positions` accepts position ids that do not count each document from 0.
+    """
 
     path: str = ""
     column: str | None = None
     split: str | None = None
     mock: str | None = None
+    mask_columns: tuple[str, ...] = ()
+    ignore_columns: tuple[str, ...] = ()
+    renumber_positions: bool = False
+
+    def __post_init__(self) -> None:
+        for field in ("mask_columns", "ignore_columns"):
+            names = getattr(self, field)
+            names = {names} if isinstance(names, str) else set(names)
+            object.__setattr__(self, field, tuple(sorted(names)))
+        if both := {*self.mask_columns, self.column}.intersection(self.ignore_columns):
+            raise InputError(f"column {both.pop()!r} is both named and ignored; drop one flag")
 
 
 @dataclass(frozen=True)
@@ -33,17 +49,21 @@ def check_same_data(expected: DatasetRef, found: DatasetRef) -> None:
     cause = file_difference(expected.files, found.files)
     if cause is None and (expected.source.mock or found.source.mock):
         cause = f"the job started with {expected.source.mock or expected.source.path}"
-    if cause is None:
+    if cause is None and expected.source.column != found.source.column:
         was, now = (ref.source.column or "the default" for ref in (expected, found))
         cause = f"the column was {was} and is now {now}"
+    cause = cause or (
+        "its files are the same, but were read with another --column, --mask-column or "
+        "--ignore-column, or by a release that misread their rows"
+    )
     raise other_data(found.source, cause)
 
 
 def other_data(source: DataSource, cause: str) -> InputError:
     """The refusal of data that is not what a job started with."""
     return InputError(
-        f"{source.mock or source.path} is not the data that this job started with: {cause}. "
-        "Restore the original data, or start a new job"
+        f"{plain(source.mock or source.path)} is not the data that this job started with: "
+        f"{plain(cause)}. Restore the original data, or start a new job"
     )
 
 

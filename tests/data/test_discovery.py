@@ -134,7 +134,6 @@ def test_wrong_paths_name_their_cause(tmp_path):
         tmp_path / "absent": "absent does not exist",
         tmp_path / "*.arrow": "no file matches",
         tmp_path: "holds no data files",
-        "s3://bucket/data": "URLs are not read",
     }.items():
         with pytest.raises(InputError, match=message):
             load(path)

@@ -197,14 +197,14 @@ def test_the_cache_may_be_cleared_under_a_running_job(tmp_path, cache):
 
 
 def test_the_index_layout_is_pinned(tmp_path, builds):
-    """If this fails, raise CACHE_VERSION along with the new expectation."""
+    """If this fails, raise INDEX_VERSION along with the new expectation."""
     (tmp_path / "d.jsonl").write_text('{"input_ids": [1, 300], "labels": [-100, 300]}\n')
     load(tmp_path / "d.jsonl")
     content = builds[0].read_bytes()
     assert builds[0].parent.parent.name == "v1"
     assert content[:12] == bytes([1, 0, 44, 1, 0b0100_0000, 0, 0, 0, 2, 0, 0, 0])
     assert json.loads(content[48:-40])["rows"] == 1
-    assert content[-32:] == b"0905db0b409a3a4df09b434e989dbe68"
+    assert content[-32:] == b"0baf8f87fe1eadd2d6d3cf6b7a492737"
 
 
 def test_many_openers_convert_each_file_once(tmp_path, builds):

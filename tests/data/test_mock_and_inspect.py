@@ -92,6 +92,10 @@ def test_inspect_reports_what_the_data_holds(tmp_path, capsys):
     report = inspect(capsys, path, "--column", "x")
     assert len(report.pop("fingerprint")) == 32
     assert report == {
+        "padding_tokens": 0,
+        "pairs": 0,
+        "passed_over_columns": ["y"],
+        "passed_over_files": {},
         "format": "Parquet",
         "files": 1,
         "columns": ["x"],

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from scheduler_service.data.formats import arrow, delimited, jsonl, megatron, npy, parquet
 from scheduler_service.data.formats.text import line_blocks
+from scheduler_service.data.source import DataSource
 from scheduler_service.data.storage.discovery import DataFile, format_by_name
 from scheduler_service.data.storage.index import Chunk
 from scheduler_service.data.storage.progress import Advance, ignore_progress
@@ -21,11 +22,11 @@ from scheduler_service.errors import InputError
 class Format:
     name: str
     row_word: str
-    read: Callable[[Path, str | None, Advance], Iterator[Chunk]]
+    read: Callable[[Path, DataSource, Advance], Iterator[Chunk]]
 
-    def chunks(self, path: Path, column: str | None, advance: Advance) -> Iterator[Chunk]:
+    def chunks(self, path: Path, source: DataSource, advance: Advance) -> Iterator[Chunk]:
         with explaining_damage(path, self):
-            yield from self.read(path, column, advance)
+            yield from self.read(path, source, advance)
 
 
 ARROW = Format("Arrow IPC", "row", arrow.read)

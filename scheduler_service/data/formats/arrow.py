@@ -15,6 +15,7 @@ from scheduler_service.data.formats.columns import choose_columns, types_of
 from scheduler_service.data.formats.documents import Origin
 from scheduler_service.data.formats.lists import dtype_of
 from scheduler_service.data.formats.rows import CHUNK_ROWS, chunk_in_place, chunks_of
+from scheduler_service.data.source import DataSource
 from scheduler_service.data.storage.index import MAX_LENGTH, ROWS_PER_RUN, Chunk, Columns, map_file
 from scheduler_service.data.storage.progress import Advance
 from scheduler_service.errors import InputError
@@ -77,10 +78,11 @@ class IpcFile:
             )
 
 
-def read(path: Path, column: str | None, advance: Advance) -> Iterator[Chunk]:
+def read(path: Path, source: DataSource, advance: Advance) -> Iterator[Chunk]:
     file = IpcFile(path)
     _check_prepared_version(path, file.schema)
-    columns = choose_columns(path, types_of(path, file.schema), column)
+    prepared = PREPARED_KEY in (file.schema.metadata or {})
+    columns = choose_columns(path, types_of(path, file.schema), source, prepared=prepared)
     names = columns.read
     gathered = _SmallBatches(path, columns, file)
     first = 0
@@ -91,7 +93,8 @@ def read(path: Path, column: str | None, advance: Advance) -> Iterator[Chunk]:
             for array in arrays.values():
                 array.validate()
             origin = Origin(path, "row", range(first, first + len(batch)))
-            for number, chunk in enumerate(chunks_of(arrays, columns, origin, file.buffer)):
+            chunks = chunks_of(arrays, columns, origin, source, file.buffer)
+            for number, chunk in enumerate(chunks):
                 yield chunk
                 if number % 4 == 3:
                     file.release_pages()

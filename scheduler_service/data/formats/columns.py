@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Literal
 
 import pyarrow as pa
 
+from scheduler_service.data.source import DataSource
 from scheduler_service.data.storage.index import Columns
 from scheduler_service.errors import InputError
 
@@ -23,6 +25,17 @@ DOCUMENT_NUMBERS = ("segment_ids", "document_ids", "sequence_ids")
 COMPANIONS = (
     *("attention_mask", "labels", "shift_labels", "position_ids"),
     *(*LOSS_MASKS, *DOCUMENT_LENGTHS, *DOCUMENT_STARTS, *DOCUMENT_NUMBERS),
+)
+CHOSEN, REJECTED = "chosen_input_ids", "rejected_input_ids"
+
+_HARMLESS = ("token_type_ids", "special_tokens_mask")  # tokenizers add these
+_PREPARED = re.compile(r"(chosen_|rejected_)?(input_ids|loss_mask)")
+# Lists with names like these change what is trained on, so they are never passed over unasked.
+_LIKE_A_MASK = re.compile(r"mask|label|weight|target|loss|trainable|supervis|ignore")
+_LIKE_BOUNDARIES = re.compile(
+    r"(doc|document|seq|sequence|segment|sample|example|pack|cu)s?_?"
+    r"(ids?|idx|index|indices|lens?|lengths?|starts?|ends?|offsets)$"
+    r"|seq_?len|boundar|position|segmentation|^pos(_ids)?$|^(lens|lengths|segments)$"
 )
 
 Kind = Literal["tokens", "list", "number", "text", "other"]
@@ -50,27 +63,49 @@ def types_of(path: Path, schema: pa.Schema) -> dict[str, pa.DataType]:
     return types
 
 
-def choose_columns(path: Path, types: Mapping[str, pa.DataType], wanted: str | None) -> Columns:
-    """The columns to read, given each one's type and the user's --column."""
-    kinds = {name: kind_of(type) for name, type in types.items()}
-    name = _guess(path, types, kinds) if wanted is None else wanted
+def choose_columns(
+    path: Path, types: Mapping[str, pa.DataType], source: DataSource, *, prepared: bool = False
+) -> Columns:
+    """The columns to read. In a `prepared` file, the user's own columns mean nothing unasked."""
+    named = (source.column, *source.mask_columns)
+    meant = {n: t for n, t in types.items() if not prepared or _PREPARED.fullmatch(n) or n in named}
+    seen = {name: type for name, type in meant.items() if name not in source.ignore_columns}
+    kinds = {name: kind_of(type) for name, type in seen.items()}
+    paired = source.column is None and _holds_pairs(path, seen, kinds)
+    name = CHOSEN if paired else source.column or _guess(path, seen, kinds, source.mask_columns)
     if name not in kinds:
         raise InputError(
             f"{path} has no column {name!r}; it has {_described(types)}. Pass one as --column"
         )
-    if kinds[name] == "tokens":
-        companions = _companions(name, types)
-        for companion in companions:
-            if kinds[companion] not in ("tokens", "list"):
-                raise InputError(
-                    f"{path}: column {companion!r} is {types[companion]}; "
-                    "cast it to a list of integers, or remove it"
-                )
-        return Columns(tokens=name, companions=companions)
-    if kinds[name] == "number":
-        beside = [other for other in TOKEN_NAMES if kinds.get(other) == "tokens"]
-        return Columns(tokens=beside[0] if beside else None, lengths=name)
-    raise _not_tokens(path, name, types[name])
+    if kinds[name] not in ("tokens", "number"):
+        raise _not_tokens(path, name, types[name])
+    lengths = name if kinds[name] == "number" else None
+    tokens = next((n for n in TOKEN_NAMES if kinds.get(n) == "tokens"), None) if lengths else name
+    if tokens is None:
+        return Columns(lengths=lengths, passed_over=tuple(n for n in types if n != name))
+
+    usual = _companions(tokens, meant)
+    unclaimed = [other for other in _unclaimed(tokens, seen) if other not in usual]
+    masks = tuple(other for other in source.mask_columns if other in unclaimed)
+    companions = (*(other for other in usual if other in seen), *masks)
+    for other in companions:
+        if kinds[other] not in ("tokens", "list"):
+            raise InputError(
+                f"{path}: column {other!r} is {types[other]}; "
+                f"cast it to a list of integers, or pass --ignore-column {other}"
+            )
+    for other in unclaimed:
+        if other not in masks:
+            _refuse_if_meaningful(path, other, types[other], tokens)
+    return Columns(
+        tokens=tokens,
+        lengths=lengths,
+        companions=companions,
+        named_masks=masks,
+        ignored=tuple(other for other in usual if other not in seen),
+        rejected=REJECTED if paired else None,
+        passed_over=tuple(n for n in types if n not in (name, tokens, *companions)),
+    )
 
 
 def role_of(companion: str) -> str:
@@ -78,19 +113,43 @@ def role_of(companion: str) -> str:
     return max((role for role in COMPANIONS if companion.endswith(role)), key=len)
 
 
-def _guess(path: Path, types: Mapping[str, pa.DataType], kinds: Mapping[str, Kind]) -> str:
-    token_lists = [name for name, kind in kinds.items() if kind == "tokens"]
-    candidates = [name for name in token_lists if name in TOKEN_NAMES]
+def _holds_pairs(path: Path, types: Mapping[str, pa.DataType], kinds: Mapping[str, Kind]) -> bool:
+    if any(name in kinds for name in TOKEN_NAMES):
+        return False
+    if not kinds.get(CHOSEN) == kinds.get(REJECTED) == "tokens":
+        return False
+    prompts = [name for name in ("prompt_input_ids", "prompt_ids") if name in kinds]
+    if prompts and not {"labels", *LOSS_MASKS} & set(map(role_of, _companions(CHOSEN, types))):
+        raise InputError(
+            f"{path} keeps its prompts in {prompts[0]!r}, apart from the answers; make the pairs "
+            f"with `dyncp prepare`, or pass --ignore-column {prompts[0]} if both sides hold it"
+        )
+    return True
+
+
+def _guess(
+    path: Path, types: Mapping[str, pa.DataType], kinds: Mapping[str, Kind], masks: Iterable[str]
+) -> str:
+    lists = [name for name, kind in kinds.items() if kind == "tokens"]
+    candidates = [name for name in lists if name in TOKEN_NAMES]
     if not candidates and kinds.get("input_ids", "number") != "number":
         return "input_ids"  # surely meant, and refused for its type
-    extras = (*COMPANIONS, *LENGTH_NAMES, "token_type_ids", "special_tokens_mask")
-    candidates = (
-        candidates
-        or [name for name in token_lists if not name.endswith(extras)]
-        or [name for name in kinds if kinds[name] == "number" and name.lower() in LENGTH_NAMES]
-        or [name for name in kinds if kinds[name] == "text" and name.lower() in LENGTH_NAMES]
-        or [name for name in kinds if len(kinds) == 1 and name not in token_lists]
-    )
+    extras = (*COMPANIONS, *LENGTH_NAMES, *_HARMLESS, *masks, "_mask", "_masks")
+    unusual = [name for name in lists if not name.endswith(extras)]
+    lengths = [name for name in kinds if name.lower() in LENGTH_NAMES]
+    lengths = [n for n in lengths if kinds[n] == "number"] or [
+        n for n in lengths if kinds[n] == "text"
+    ]
+    if not candidates and len(unusual) == 1 and not _surely_tokens(unusual[0], types):
+        if not lengths:
+            raise InputError(
+                f"{path}: column {unusual[0]!r} may not hold token ids; the file has "
+                f"{_described(types)}. If it does, pass --column {unusual[0]}; "
+                "text is tokenized by `dyncp prepare`"
+            )
+        unusual += lengths
+    only = [name for name in kinds if len(kinds) == 1 and name not in lists]
+    candidates = candidates or unusual or lengths or only
     if len(candidates) == 1:
         return candidates[0]
     if candidates:
@@ -104,19 +163,65 @@ def _guess(path: Path, types: Mapping[str, pa.DataType], kinds: Mapping[str, Kin
     )
 
 
+def _surely_tokens(name: str, types: Mapping[str, pa.DataType]) -> bool:
+    """Whether its name or its masks say so, or nothing but an id stands beside it."""
+    counts = re.match(r"(n|num)_", name)
+    if not counts and name.lower().endswith(("tokens", "token_ids", "input_ids", "tokenized")):
+        return True
+    others = [other for other in types if other != name and other not in _HARMLESS]
+    ids = re.compile(r"(.*_)?(id|idx|index|uuid|key)|__index_level_0__|.*_masks?")
+    return bool(_companions(name, types)) or all(map(ids.fullmatch, others))
+
+
+def _is_listed(name: str, type: pa.DataType) -> bool:
+    """A single value named `labels` is a class, say; but a mask in any form counts."""
+    if isinstance(type, pa.BaseExtensionType):
+        type = type.storage_type
+    is_sequence = pa.types.is_nested(type) and not pa.types.is_struct(type)
+    is_flag = kind_of(type) == "number" or pa.types.is_boolean(type)
+    as_mask = name.lower().endswith(("mask", "masks")) and not is_flag
+    return is_sequence or as_mask or name.endswith(("_mask", "_masks"))
+
+
+def _prefix(tokens: str) -> str:
+    return tokens.removesuffix("input_ids") if tokens.endswith("input_ids") else f"{tokens}_"
+
+
 def _companions(tokens: str, types: Mapping[str, pa.DataType]) -> tuple[str, ...]:
     """chosen_labels belongs to chosen_input_ids; plain labels to input_ids, if there is one."""
-    # A single value named `labels` is a class, say; but a mask in any form must not be passed over.
-    others = [
-        name
-        for name, type in types.items()
-        if name != tokens and ("list" in str(type) or name.endswith(("_mask", "_masks")))
-    ]
-    prefix = tokens.removesuffix("input_ids") if tokens.endswith("input_ids") else f"{tokens}_"
-    own = tuple(prefix + role for role in COMPANIONS if prefix + role in others)
+    others = [name for name, type in types.items() if name != tokens and _is_listed(name, type)]
+    own = tuple(name for role in COMPANIONS if (name := _prefix(tokens) + role) in others)
     if own or "input_ids" in others:
         return own
     return tuple(role for role in COMPANIONS if role in others)
+
+
+def _unclaimed(tokens: str, types: Mapping[str, pa.DataType]) -> list[str]:
+    """The lists that belong to no other column of tokens."""
+    prefixes = {_prefix(name) for name in types if name.endswith("input_ids")} | {_prefix(tokens)}
+
+    def owner(name: str) -> str | None:
+        return max(filter(name.startswith, prefixes), key=len, default=None)
+
+    listed = (name for name, type in types.items() if name != tokens and _is_listed(name, type))
+    return [name for name in listed if owner(name) in (None, _prefix(tokens))]
+
+
+def _refuse_if_meaningful(path: Path, name: str, type: pa.DataType, tokens: str) -> None:
+    item = getattr(type, "value_type", type)
+    if name.endswith(_HARMLESS) or (is_list(type) and kind_of(item) == "text"):
+        return
+    if _LIKE_A_MASK.search(name.lower()) or (is_list(type) and pa.types.is_boolean(item)):
+        raise InputError(
+            f"{path}: column {name!r} looks like a mask of {tokens!r}. Pass --mask-column {name} "
+            f"if it is 1 on the tokens to train on, or --ignore-column {name}; "
+            "a mask of padding must be named attention_mask"
+        )
+    if _LIKE_BOUNDARIES.search(name.lower()):
+        raise InputError(
+            f"{path}: column {name!r} looks like the bounds of packed documents. Name it "
+            f"seq_lengths, cu_seqlens, position_ids or segment_ids, or pass --ignore-column {name}"
+        )
 
 
 def _not_tokens(path: Path, name: str, type: pa.DataType) -> InputError:

@@ -6,7 +6,7 @@ import csv
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from scheduler_service.data.formats.columns import LENGTH_NAMES
 from scheduler_service.data.formats.documents import Origin
 from scheduler_service.data.formats.rows import CHUNK_ROWS, chunk_of_lengths
 from scheduler_service.data.formats.text import line_blocks, trimmed
+from scheduler_service.data.source import DataSource
 from scheduler_service.data.storage.index import MAX_LENGTH, Chunk, Columns
 from scheduler_service.data.storage.progress import Advance
 from scheduler_service.errors import InputError
@@ -35,9 +36,10 @@ class _Table:
     width: int
     index: int | None  # of the lengths; None when one line holds them all
     name: str = "length"
+    others: tuple[str, ...] = ()
 
 
-def read(path: Path, column: str | None, advance: Advance) -> Iterator[Chunk]:
+def read(path: Path, source: DataSource, advance: Advance) -> Iterator[Chunk]:
     blocks = line_blocks(path, advance)
     lines = itertools.chain.from_iterable(block for _, block in blocks)
     head = []
@@ -47,12 +49,13 @@ def read(path: Path, column: str | None, advance: Advance) -> Iterator[Chunk]:
             break
     if not any(map(_has_content, head)):
         return
-    table = _find_table(path, head, column)
+    table = _find_table(path, head, source.column)
+    columns = Columns(lengths=table.name, passed_over=table.others)
     found = _numbered_lengths(path, itertools.chain(head[table.first_line - 1 :], lines), table)
     while part := list(itertools.chain.from_iterable(itertools.islice(found, CHUNK_ROWS))):
-        numbers, lengths = np.array(part, np.int64).reshape(-1, 2).T
-        origin = Origin(path, "line", numbers)
-        yield chunk_of_lengths(lengths, None, Columns(lengths=table.name), origin)
+        numbers, lengths, like_comment = np.array(part, np.int64).reshape(-1, 3).T
+        chunk = chunk_of_lengths(lengths, None, columns, Origin(path, "line", numbers))
+        yield replace(chunk, corrected=bool(lengths[like_comment > 0].any()))
 
 
 def _has_content(line: str) -> bool:
@@ -94,8 +97,30 @@ def _find_table(path: Path, head: list[str], column: str | None) -> _Table:
                     f"{', '.join(cells[i] for i in named)}; choose one with --column"
                 )
             if named:
-                return _Table(separator, number + 1, len(cells), named[0], cells[named[0]])
+                name = cells[named[0]]
+                others = tuple(cell for cell in cells if cell and cell != name)
+                table = _Table(separator, number + 1, len(cells), named[0], name, others)
+                _refuse_rows_above(path, content, table)
+                return table
     return _unnamed_table(path, content, column)
+
+
+def _refuse_rows_above(path: Path, content: list[tuple[int, str]], table: _Table) -> None:
+    """One row above a header may be a note, such as "Year,2024". Several are a table."""
+    above = [(n, _cells(line, table.separator)) for n, line in content if n < table.first_line - 1]
+    if len(above) > 1 and all(_is_row(cells, table) for _, cells in above):
+        raise InputError(
+            f"{path}, line {above[0][0]}: rows stand above the header on line "
+            f"{table.first_line - 1}; move the header to the top, or remove them"
+        )
+
+
+def _is_row(cells: list[str], table: _Table) -> bool:
+    """Whether a line has the table's cells, and a length or a null where the length goes."""
+    if table.index is None or len(cells) < table.width or any(cells[table.width :]):
+        return False
+    cell = trimmed(cells[table.index])
+    return bool(_NUMBER.fullmatch(cell) or _GROUPED.fullmatch(cell)) or cell.lower() in _MISSING[1:]
 
 
 def _unnamed_table(path: Path, content: list[tuple[int, str]], column: str | None) -> _Table:
@@ -107,7 +132,8 @@ def _unnamed_table(path: Path, content: list[tuple[int, str]], column: str | Non
     filled = [i for i, cell in enumerate(cells) if cell]
     bare_series = cells == ["", "0"]  # as pandas heads one
     is_header = bare_series or all(_could_be_name(cells[i]) for i in filled)
-    first_line = number + is_header
+    # Without a header, a row that begins like a comment may come before the first plain one.
+    first_line = number + 1 if is_header else 1
     if column is not None and column.isdecimal() and 1 <= int(column) <= len(cells):
         return _Table(separator, first_line, len(cells), int(column) - 1, f"column {column}")
     if column is None and len(filled) <= 1:
@@ -129,8 +155,10 @@ def _could_be_name(cell: str) -> bool:
     return not is_value and re.match(r"\w", cell) is not None
 
 
-def _numbered_lengths(path: Path, lines: Iterator[str], table: _Table) -> Iterator[tuple[int, int]]:
-    """(line, length) for each row, with 0 for a missing length."""
+def _numbered_lengths(
+    path: Path, lines: Iterator[str], table: _Table
+) -> Iterator[tuple[int, int, bool]]:
+    """(line, length, whether it begins like a comment) for each row; a missing length is 0."""
     if table.separator == " ":
         lines = map(trimmed, lines)
     reader = csv.reader(lines, delimiter=table.separator, skipinitialspace=True, strict=True)
@@ -140,11 +168,11 @@ def _numbered_lengths(path: Path, lines: Iterator[str], table: _Table) -> Iterat
         for cells in reader:
             cell = cells[index] if len(cells) == width and index is not None else ""
             if cell.isdigit() and cell.isascii() and len(cell) < 10 and cells[0][:2] != "# ":
-                yield number, int(cell)
+                yield number, int(cell), False
                 last_number, last_cells = number, cells
-            elif _has_content(table.separator.join(cells)):
+            elif (content := _has_content(table.separator.join(cells))) or _is_row(cells, table):
                 for length in _lengths_in(list(map(trimmed, cells)), table):
-                    yield number, length
+                    yield number, length, not content
                 last_number, last_cells = number, cells
             number = table.first_line + reader.line_num
     except csv.Error as error:

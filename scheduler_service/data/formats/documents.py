@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from scheduler_service.data.formats.lists import Lists
 from scheduler_service.errors import InputError
 
 _IGNORED_LABEL = -100
+_NAMED_MASK = "named"
 
 Flags = NDArray[np.bool_]
 Indices = NDArray[np.int64]
@@ -73,17 +74,27 @@ class Documents(NamedTuple):
     starts: Indices | None  # within the row; None if padding interrupts some document
     kept: Flags | None  # per token; None: no padding
     targets: Flags | None  # per kept token
+    unmarked_padding: bool  # some padding stood as documents, with no attention mask to say so
 
 
-def find_documents(tokens: TokenRows, beside: Mapping[str, Lists]) -> Documents:
+def find_documents(
+    tokens: TokenRows, beside: Mapping[str, Lists], named_masks: Collection[str], renumber: bool
+) -> Documents:
     """The documents that rows hold once padding is taken out, and their targets."""
-    kept, begins = _layout(tokens, beside)
-    targets = _targets(tokens, beside, kept, begins)
+    roles = {name: _NAMED_MASK if name in named_masks else role_of(name) for name in beside}
+    kept, begins = _layout(tokens, beside, roles)
+    targets = _targets(tokens, beside, roles, kept, begins)
+    padding = _unmarked_padding(tokens, beside, roles, kept, begins, targets)
+    if padding is not None:
+        kept = ~padding if kept is None else kept & ~padding
+    for name, role in roles.items():
+        if role == "position_ids" and not renumber:
+            _check_positions(tokens, name, _per_token(tokens, name, beside[name]), kept, begins)
     firsts = np.flatnonzero(begins)
     if kept is None:
         rows = tokens.row_of(firsts)
         lengths = np.diff(firsts, append=len(begins))
-        return Documents(rows, lengths, firsts - tokens.starts[rows], None, targets)
+        return Documents(rows, lengths, firsts - tokens.starts[rows], None, targets, False)
     places = np.flatnonzero(kept)
     kept_before = places.searchsorted(firsts)
     lengths = np.diff(kept_before, append=len(places))
@@ -91,16 +102,19 @@ def find_documents(tokens: TokenRows, beside: Mapping[str, Lists]) -> Documents:
     firsts, lasts = places[kept_before], places[kept_before + lengths - 1]
     rows = tokens.row_of(firsts)
     starts = firsts - tokens.starts[rows] if np.array_equal(lasts - firsts + 1, lengths) else None
-    return Documents(rows, lengths, starts, kept, None if targets is None else targets[kept])
+    targets = None if targets is None else targets[kept]
+    return Documents(rows, lengths, starts, kept, targets, padding is not None)
 
 
-def _layout(tokens: TokenRows, beside: Mapping[str, Lists]) -> tuple[Flags | None, Flags]:
+def _layout(
+    tokens: TokenRows, beside: Mapping[str, Lists], roles: Mapping[str, str]
+) -> tuple[Flags | None, Flags]:
     """Which tokens are not padding (None: all), and which begin a document."""
     kept = None
     begins = np.zeros(len(tokens.values), np.bool_)
     begins[tokens.starts[tokens.lengths > 0]] = True
     for name, lists in beside.items():
-        role = role_of(name)
+        role = roles[name]
         if role == "attention_mask":
             mask = _per_token(tokens, name, lists)
             if mask.dtype.kind == "f" or mask.min(initial=0) < 0:
@@ -119,6 +133,67 @@ def _layout(tokens: TokenRows, beside: Mapping[str, Lists]) -> tuple[Flags | Non
         elif role in DOCUMENT_LENGTHS + DOCUMENT_STARTS:
             begins[_listed_starts(tokens, name, lists, kept)] = True
     return kept, begins
+
+
+def _unmarked_padding(
+    tokens: TokenRows,
+    beside: Mapping[str, Lists],
+    roles: Mapping[str, str],
+    kept: Flags | None,
+    begins: Flags,
+    targets: Flags | None,
+) -> Flags | None:
+    """The padding of packed rows that no attention mask marks, if there is any.
+
+    It shows as idle documents: one token id over and over, with nothing to learn. Two or more
+    such tokens at either end of a packed row give away the pad id.
+    """
+    firsts = np.flatnonzero(begins)
+    if len(firsts) == np.count_nonzero(tokens.lengths):
+        return None
+    rows, lengths = tokens.row_of(firsts), np.diff(firsts, append=len(begins))
+    ids, row_changes = tokens.values[firsts], np.diff(rows) > 0
+    opens, closes = np.append(True, row_changes), np.append(row_changes, True)
+    idle = np.zeros(len(firsts), np.bool_)
+    if targets is not None:
+        idle = ~np.logical_or.reduceat(targets, firsts)
+    for name, role in roles.items():
+        if role == "position_ids":  # a document's first token is never predicted
+            idle |= lengths == 1
+        elif role in DOCUMENT_NUMBERS:  # packers that count from 1 keep 0 for padding
+            idle |= closes & (_per_token(tokens, name, beside[name])[firsts] == 0)
+        elif role == "cu_seqlens":  # its last entry is where the last document ends
+            entries = beside[name].lengths()
+            last = _numbers(tokens, name, beside[name])[np.cumsum(entries)[rows] - 1]
+            idle |= closes & (last == firsts - tokens.starts[rows])
+    idle &= ~(opens & closes)
+    idle &= np.minimum.reduceat(tokens.values, firsts) == np.maximum.reduceat(tokens.values, firsts)
+    if kept is not None:
+        idle &= np.logical_and.reduceat(kept, firsts)
+    repeats = idle[1:] & idle[:-1] & (ids[1:] == ids[:-1]) & ~row_changes
+    stretches = (lengths > 1) | np.append(repeats, False) | np.append(False, repeats)
+    pads = idle & np.isin(ids, ids[idle & stretches & (opens | closes)])
+    return np.repeat(pads, lengths) if pads.any() else None
+
+
+def _check_positions(
+    tokens: TokenRows, name: str, positions: NDArray[Any], kept: Flags | None, begins: Flags
+) -> None:
+    """Training counts each document from 0, so the data must too, or else count whole rows."""
+    places = np.arange(len(positions))
+    counted = places if kept is None else np.cumsum(kept) - kept
+    expected = counted - np.maximum.accumulate(np.where(begins, counted, 0))
+    wrong = positions != expected if kept is None else (positions != expected) & kept
+    if not wrong.any():
+        return
+    rows = tokens.row_of(places)
+    wrong &= np.isin(rows, rows[positions != places - tokens.starts[rows]])
+    at = wrong.argmax()
+    tokens.refuse(
+        wrong,
+        f"{name!r} has {positions[at]} where {expected[at]} is due, as each document's positions "
+        "count 0, 1, 2 in training; pass --renumber-positions to accept that",
+    )
 
 
 def _listed_starts(tokens: TokenRows, name: str, lists: Lists, kept: Flags | None) -> Indices:
@@ -156,12 +231,20 @@ def _listed_starts(tokens: TokenRows, name: str, lists: Lists, kept: Flags | Non
 
 
 def _targets(
-    tokens: TokenRows, beside: Mapping[str, Lists], kept: Flags | None, begins: Flags
+    tokens: TokenRows,
+    beside: Mapping[str, Lists],
+    roles: Mapping[str, str],
+    kept: Flags | None,
+    begins: Flags,
 ) -> Flags | None:
     """A token is a target when every mask says so."""
     targets = None
     for name, lists in beside.items():
-        role = role_of(name)
+        role = roles[name]
+        if role == _NAMED_MASK:
+            values = _per_token(tokens, name, lists)
+            is_labels = values.min(initial=0) < 0 or np.array_equal(values, tokens.values)
+            role = "labels" if is_labels else LOSS_MASKS[-1]
         if role == "labels":
             mask = _mask_of_labels(tokens, name, _per_token(tokens, name, lists), kept)
         elif role == "shift_labels":
@@ -175,7 +258,7 @@ def _targets(
                 mask & (values != 1),
                 f"{name!r} holds values other than 0 and 1; weights are not applied, so cast it",
             )
-            if role == "loss_mask" and any(role_of(other) == "seq_start_id" for other in beside):
+            if role == "loss_mask" and "seq_start_id" in roles.values():
                 _refuse_rolled_mask(tokens, name, mask, begins)
         else:
             continue

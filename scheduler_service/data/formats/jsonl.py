@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from scheduler_service.data.formats.columns import choose_columns, kind_of
+from scheduler_service.data.formats.columns import COMPANIONS, TOKEN_NAMES, choose_columns, kind_of
 from scheduler_service.data.formats.documents import Origin
 from scheduler_service.data.formats.rows import chunks_of
 from scheduler_service.data.formats.text import line_blocks, trimmed
+from scheduler_service.data.source import DataSource
 from scheduler_service.data.storage.index import Chunk, Columns
 from scheduler_service.data.storage.progress import Advance
 from scheduler_service.errors import InputError
@@ -24,16 +26,16 @@ Record = dict[str, Any]
 _SCALAR_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
 
 
-def read(path: Path, column: str | None, advance: Advance) -> Iterator[Chunk]:
+def read(path: Path, source: DataSource, advance: Advance) -> Iterator[Chunk]:
     columns = None
     for lines, origin in nonblank_lines(path, advance):
         records = parse_records(lines, origin)
-        columns = _choose(records, origin, column, columns)
+        columns = _choose(records, origin, source, columns)
         if columns.lengths is not None:
             arrays = {columns.lengths: _lengths(records, columns.lengths, origin)}
         else:
             arrays = {name: _lists(records, name, columns, origin) for name in columns.read}
-        yield from chunks_of(arrays, columns, origin)
+        yield from chunks_of(arrays, columns, origin, source)
 
 
 def nonblank_lines(path: Path, advance: Advance) -> Iterator[tuple[list[str], Origin]]:
@@ -81,38 +83,53 @@ def _not_lines(origin: Origin, row: int) -> InputError:
 
 
 def _choose(
-    records: list[Record], origin: Origin, column: str | None, expected: Columns | None
+    records: list[Record], origin: Origin, source: DataSource, expected: Columns | None
 ) -> Columns:
     """The columns of a block of lines, which must be those of the blocks before it."""
-    types: dict[str, pa.DataType] = {}
-    usable = set()
-    for record in records:
-        for name, value in record.items():
-            # One spoilt value must not hide a column: it is reported, with its line, below.
-            if name not in types or (value is not None and name not in usable):
-                types[name] = _type_of(value)
-                if kind_of(types[name]) in ("tokens", "number"):
-                    usable.add(name)
+    types = _types(records)
     if expected is None:
         # With nothing but nulls so far, the name alone has to tell.
-        types = {n: pa.list_(pa.int64()) if t == pa.null() else t for n, t in types.items()}
-        if column is None:
-            first_line = {name: types[name] for name in records[0]}
-            column = choose_columns(origin.path, first_line, None).read[0]
-        columns = choose_columns(origin.path, types, column)
+        lists = (*TOKEN_NAMES, *COMPANIONS, source.column, *source.mask_columns)
+        for name, type in types.items():
+            if type == pa.null() and (name in lists or len(types) == 1):
+                types[name] = pa.list_(pa.int64())
+        first_line = {name: types[name] for name in records[0]}
+        expected = choose_columns(
+            origin.path, first_line if source.column is None else types, source
+        )
+        known = {}
     else:
-        columns = expected
-        if columns.lengths is None:
-            types.update(dict.fromkeys(columns.read, pa.list_(pa.int64())))
-            for name in choose_columns(origin.path, types, columns.tokens).companions:
-                if name not in columns.companions:
-                    row = next(row for row, record in enumerate(records) if name in record)
-                    raise origin.error(row, f"{name!r} is new; give it on every line or on none")
+        known = {
+            name: pa.list_(pa.int64()) for name in (expected.tokens, *expected.companions) if name
+        }
+        if expected.lengths is not None:
+            known[expected.lengths] = pa.int64()
+    columns = choose_columns(origin.path, types | known, replace(source, column=expected.read[0]))
+    for name in columns.companions if known else ():
+        if name not in expected.companions:
+            row = next(row for row, record in enumerate(records) if name in record)
+            raise origin.error(row, f"{name!r} is new; give it on every line or on none")
+    ignored = tuple(dict.fromkeys((*expected.ignored, *columns.ignored)))
+    columns = replace(columns, rejected=expected.rejected, ignored=ignored)
     for row, record in enumerate(records):
         for name in columns.read if record.get(columns.read[0]) else columns.read[:1]:
             if name not in record:
                 raise origin.error(row, f"{name!r} is missing; give it on every line")
     return columns
+
+
+def _types(records: list[Record]) -> dict[str, pa.DataType]:
+    """One spoilt value must not hide a column: it is reported, with its line, when it is read."""
+    types: dict[str, pa.DataType] = {}
+    settled = set()
+    for record in records:
+        for name, value in record.items():
+            if name not in types or (value is not None and name not in settled):
+                types[name] = _type_of(value)
+                kind = kind_of(types[name])
+                if kind == "tokens" or (kind == "number" and name not in COMPANIONS):
+                    settled.add(name)
+    return types
 
 
 def _type_of(value: Any) -> pa.DataType:

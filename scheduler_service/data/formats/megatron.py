@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from scheduler_service.data.formats.rows import CHUNK_ROWS
+from scheduler_service.data.source import DataSource
 from scheduler_service.data.storage.index import MAX_LENGTH, Chunk, Columns, map_file
 from scheduler_service.data.storage.progress import Advance
 from scheduler_service.errors import InputError
@@ -24,7 +25,8 @@ _HEADER = struct.Struct("<9sQBQQ")  # magic, version, token type, sequences, doc
 _TOKEN_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
-def read(path: Path, column: str | None, advance: Advance) -> Iterator[Chunk]:
+def read(path: Path, source: DataSource, advance: Advance) -> Iterator[Chunk]:
+    column = source.column
     if column not in (None, "documents", "sequences"):
         raise InputError(
             f"{path} has no column {column!r}; for Megatron data, --column is documents "

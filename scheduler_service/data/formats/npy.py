@@ -10,6 +10,7 @@ import numpy as np
 
 from scheduler_service.data.formats.documents import Origin
 from scheduler_service.data.formats.rows import CHUNK_ROWS, chunk_of_lengths
+from scheduler_service.data.source import DataSource
 from scheduler_service.data.storage.index import Chunk, Columns
 from scheduler_service.data.storage.progress import Advance
 from scheduler_service.errors import InputError
@@ -17,7 +18,8 @@ from scheduler_service.errors import InputError
 _FIX = "save one length per row with numpy.save; tokens belong in Arrow or Parquet"
 
 
-def read(path: Path, column: str | None, advance: Advance) -> Iterator[Chunk]:
+def read(path: Path, source: DataSource, advance: Advance) -> Iterator[Chunk]:
+    column = source.column
     if column not in (None, "length"):
         raise InputError(f"{path} is one array of lengths, with no {column!r}; leave --column out")
     try:

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from scheduler_service.data.formats.columns import choose_columns, types_of
 from scheduler_service.data.formats.documents import Origin
 from scheduler_service.data.formats.rows import CHUNK_ROWS, CHUNK_TOKENS, chunks_of
+from scheduler_service.data.source import DataSource
 from scheduler_service.data.storage.index import Chunk
 from scheduler_service.data.storage.progress import Advance
 
@@ -49,11 +50,12 @@ class ParquetFile:
                 raise pa.ArrowInvalid(f"row group {number} has {rows} of {group.num_rows} rows")
 
 
-def read(path: Path, column: str | None, advance: Advance) -> Iterator[Chunk]:
+def read(path: Path, source: DataSource, advance: Advance) -> Iterator[Chunk]:
     file = ParquetFile(path)
-    columns = choose_columns(path, types_of(path, file.schema), column)
+    columns = choose_columns(path, types_of(path, file.schema), source)
     first = 0
     for batch in file.batches(columns.read, advance):
         arrays = {name: batch.column(name) for name in columns.read}
-        yield from chunks_of(arrays, columns, Origin(path, "row", range(first, first + len(batch))))
+        origin = Origin(path, "row", range(first, first + len(batch)))
+        yield from chunks_of(arrays, columns, origin, source)
         first += len(batch)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from scheduler_service.data.formats.documents import Origin, TokenRows, find_documents
 from scheduler_service.data.formats.lists import Lists, dtype_of, to_numpy, validity
+from scheduler_service.data.source import DataSource
 from scheduler_service.data.storage.index import MAX_LENGTH, Chunk, Columns
 
 CHUNK_ROWS = 1 << 16
@@ -18,7 +20,11 @@ CHUNK_TOKENS = 1 << 20
 
 
 def chunks_of(
-    arrays: Mapping[str, pa.Array], columns: Columns, origin: Origin, file: pa.Buffer | None = None
+    arrays: Mapping[str, pa.Array],
+    columns: Columns,
+    origin: Origin,
+    source: DataSource,
+    file: pa.Buffer | None = None,
 ) -> Iterator[Chunk]:
     """Chunks of bounded size. Tokens that lie in `file`, a map of the data file, stay there."""
     if len(origin.rows) == 0:
@@ -41,7 +47,7 @@ def chunks_of(
             count = max(int(offsets.searchsorted(offsets[0] + CHUNK_TOKENS)) - 1, 1)
         beside = {name: lists.slice(start, start + count) for name, lists in companions.items()}
         part = tokens.slice(start, start + count)
-        yield _chunk_of_tokens(part, beside, columns, origin.slice(start, count), byte)
+        yield _chunk_of_tokens(part, beside, columns, origin.slice(start, count), source, byte)
         start += count
 
 
@@ -96,7 +102,12 @@ def _check_not_too_long(lengths: NDArray[np.int64], origin: Origin) -> None:
 
 
 def _chunk_of_tokens(
-    tokens: Lists, beside: Mapping[str, Lists], columns: Columns, origin: Origin, byte: int | None
+    tokens: Lists,
+    beside: Mapping[str, Lists],
+    columns: Columns,
+    origin: Origin,
+    source: DataSource,
+    byte: int | None,
 ) -> Chunk:
     lengths = tokens.lengths()
     dtype = dtype_of(tokens.values.type)
@@ -105,14 +116,18 @@ def _chunk_of_tokens(
         return chunk_in_place(lengths, positions, dtype, columns, origin)
 
     _check_not_too_long(lengths, origin)
-    source = TokenRows(columns.tokens or "", tokens, origin)
-    found = find_documents(source, beside)
-    skipped = len(lengths) - int(np.count_nonzero(np.diff(found.rows, prepend=-1)))
-    source_rows = origin.numbers()[found.rows]
-    if byte is None or found.starts is None:
-        kept = source.values if found.kept is None else source.values[found.kept]
-        return Chunk(columns, found.lengths, source_rows, skipped, None, None, kept, found.targets)
-    positions = byte + (tokens.offsets[found.rows] + found.starts) * dtype.itemsize
-    return Chunk(
-        columns, found.lengths, source_rows, skipped, positions, dtype, None, found.targets
+    rows = TokenRows(columns.tokens or "", tokens, origin)
+    found = find_documents(rows, beside, columns.named_masks, source.renumber_positions)
+    chunk = Chunk(
+        columns,
+        found.lengths,
+        source_rows=origin.numbers()[found.rows],
+        skipped_rows=len(lengths) - int(np.count_nonzero(np.diff(found.rows, prepend=-1))),
+        targets=found.targets,
+        padding_tokens=len(rows.values) - int(found.lengths.sum()),
+        corrected=found.unmarked_padding,
     )
+    if byte is None or found.starts is None:
+        return replace(chunk, tokens=rows.values if found.kept is None else rows.values[found.kept])
+    positions = byte + (tokens.offsets[found.rows] + found.starts) * dtype.itemsize
+    return replace(chunk, positions=positions, dtype=dtype)

@@ -28,7 +28,7 @@ def open_text(path: Path) -> Iterator[tuple[TextIO, Callable[[], int]]]:
 
     Bytes that are not UTF-8 become lone surrogates: they matter only in a field that is used.
     """
-    with pa.OSFile(str(path)) as raw:
+    with path.open("rb") as raw:
         head = raw.read(4)
         raw.seek(0)
         codec = next((c for magic, c in _COMPRESSIONS.items() if head.startswith(magic)), None)

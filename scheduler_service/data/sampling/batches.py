@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,9 @@ from scheduler_service.data.sampling.length_policy import EpochSamples, Overlong
 from scheduler_service.data.sampling.order import Blend, Draw, shuffled
 from scheduler_service.data.sampling.token_batches import TokenBoundaries
 from scheduler_service.data.storage.cache import Cache, CacheDir
+from scheduler_service.data.storage.index import INDEX_VERSION
 from scheduler_service.errors import InputError
+from scheduler_service.text import plain
 
 _MAX_POSITION = 2**62
 
@@ -92,6 +95,9 @@ class Batches:
     With no weights, shares follow the datasets' sizes, so that an epoch has each sample once.
     The samples form one endless series, which batches cut into stretches. Under `epochs` the
     series ends after that many times the samples of all datasets, with a shorter batch if need be.
+
+    If the datasets hold preference pairs, sizes and weights count a pair once, and a batch lists
+    each pair's chosen sample and then its rejected one.
     """
 
     iterations: int | None  # None: endless
@@ -110,7 +116,15 @@ class Batches:
                 "a job needs at least one dataset, and one weight for each"
             )
         self._spec = spec
-        self._epochs = [EpochSamples(data, spec.seq_length, spec.overlong) for data in datasets]
+        self.paired = datasets[0].paired
+        if other := next((data for data in datasets if data.paired != self.paired), None):
+            names = (plain(data.ref.source.path or "mock data") for data in (datasets[0], other))
+            raise InputError(
+                f"only one of {' and '.join(names)} holds preference pairs; blend pairs with "
+                "pairs, or take one side with --column chosen_input_ids"
+            )
+        once = functools.cache(lambda data: EpochSamples(data, spec.seq_length, spec.overlong))
+        self._epochs: list[EpochSamples] = list(map(once, datasets))
         self._blend = Blend(weights if len(weights) else [epoch.count for epoch in self._epochs])
         self._end = _MAX_POSITION
         if spec.epochs is not None:
@@ -120,7 +134,9 @@ class Batches:
             self._boundaries = _SampleBoundaries(spec.global_batch_size)
         elif spec.global_batch_tokens is not None:
             data = [dataset.ref.fingerprint for dataset in datasets], list(map(float, weights))
-            key = repr((data, spec.seed, spec.seq_length, spec.overlong, spec.shuffle))
+            key = repr(
+                (INDEX_VERSION, data, spec.seed, spec.seq_length, spec.overlong, spec.shuffle)
+            )
             tokens = int(spec.global_batch_tokens)
             self._boundaries = TokenBoundaries(self._lengths, tokens, Cache(cache_dir), key)
         self.iterations = self._boundaries.batches_before(self._end) if spec.epochs else None
@@ -138,11 +154,11 @@ class Batches:
         if start >= self._end:
             raise InputError(f"iteration {iteration} lies beyond the limit of 2**62 samples")
         stop = min(stop, self._end)
-        columns = np.empty((4, stop - start), np.int64)
+        columns = np.empty((4, stop - start, 1 + self.paired), np.int64)
         truncated_tokens = dropped_tokens = dropped_rows = split_rows = 0
         for draw, spans in self._draws(start, stop):
             columns[0, draw.places] = draw.dataset
-            columns[1:, draw.places] = spans
+            columns[1:, draw.places] = np.reshape(spans, (3, len(draw.places), -1))
             epoch = self._epochs[draw.dataset]
             truncated_tokens += epoch.truncated_tokens(spans)
             split_rows += epoch.split_rows(spans)
@@ -150,11 +166,17 @@ class Batches:
             rows_after, tokens_after = epoch.dropped_before(draw.first + len(draw.places))
             dropped_rows += rows_after - rows_before
             dropped_tokens += tokens_after - tokens_before
-        return Batch(Samples(*columns), truncated_tokens, dropped_tokens, dropped_rows, split_rows)
+        samples = Samples(*columns.reshape(4, -1))
+        return Batch(samples, truncated_tokens, dropped_tokens, dropped_rows, split_rows)
 
     def longest(self) -> tuple[int, str]:
         """The length of the longest sample after the length policy, and where it lies."""
         return max((epoch.longest() for epoch in self._epochs), key=lambda found: found[0])
+
+    def pairs_above(self, tokens: int) -> Iterator[tuple[NDArray[np.int64], str]]:
+        """The lengths and place of pairs with more than so many tokens, the longest first."""
+        for epoch in dict.fromkeys(self._epochs) if self.paired else ():
+            yield from epoch.pairs_above(tokens)
 
     def _draws(self, start: int, stop: int) -> Iterator[tuple[Draw, Spans]]:
         for draw in self._blend.draws(start, stop):
@@ -164,12 +186,12 @@ class Batches:
                 samples = shuffled(positions, epoch.count, int(self._spec.seed), draw.dataset)
             else:
                 samples = positions % epoch.count
-            yield draw, epoch.spans(samples)
+            yield draw, epoch.sides(epoch.spans(samples))
 
     def _lengths(self, start: int, stop: int) -> NDArray[np.int64]:
         lengths = np.empty(stop - start, np.int64)
         for draw, spans in self._draws(start, stop):
-            lengths[draw.places] = spans.lengths
+            lengths[draw.places] = spans.lengths.reshape(len(draw.places), -1).sum(axis=1)
         return lengths
 
 

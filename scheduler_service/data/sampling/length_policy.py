@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -22,17 +23,27 @@ class Spans(NamedTuple):
 
 
 class EpochSamples:
-    """A dataset's samples, numbered in row order. Memory grows with the overlong rows alone."""
+    """A dataset's samples, numbered in row order. Memory grows with the overlong rows alone.
+
+    A preference pair counts as one row here, as long as its longer side, until `sides` parts it.
+    """
 
     def __init__(self, dataset: Dataset, seq_length: int | None, overlong: Overlong) -> None:
         self._dataset, self._lengths = dataset, dataset.lengths
+        if dataset.paired:
+            self._pairs = dataset.lengths.reshape(-1, 2)
+            self._lengths = self._pairs.max(axis=1)
+            if overlong == "split":
+                raise InputError(
+                    "preference pairs cannot be split; use --overlong truncate or drop"
+                )
         self._limit = min(seq_length or MAX_LENGTH, MAX_LENGTH)
         self._longest_row = longest_row(self._lengths)
         self._policy = overlong if self._lengths[self._longest_row] > self._limit else None
         self.count = len(self._lengths)
         if self._policy == "error":
             raise InputError(
-                f"{dataset.locate(self._longest_row)} has {self._lengths[self._longest_row]} "
+                f"{self._locate(self._longest_row)} has {self._lengths[self._longest_row]} "
                 f"tokens, more than --seq-length {self._limit} "
                 f"({np.count_nonzero(self._lengths > self._limit):,} of {self.count:,} rows do); "
                 "raise --seq-length, or pass --overlong truncate, split or drop"
@@ -56,12 +67,15 @@ class EpochSamples:
         if self.count == 0:
             raise InputError(
                 f"--overlong drop leaves no usable rows: the shortest, "
-                f"{self._dataset.locate(int(self._lengths.argmin()))}, has {self._lengths.min()} "
+                f"{self._locate(int(self._lengths.argmin()))}, has {self._lengths.min()} "
                 f"tokens and --seq-length is {self._limit}; raise it, or truncate or split"
             )
         self._longest_row = longest_row(self._lengths, self._limit)
         self._dropped_tokens = np.zeros(len(dropped) + 1, np.int64)
-        np.cumsum(self._lengths[dropped], out=self._dropped_tokens[1:])
+        tokens = (
+            self._pairs[dropped].sum(axis=1) if self._dataset.paired else self._lengths[dropped]
+        )
+        np.cumsum(tokens, out=self._dropped_tokens[1:])
         dropped -= np.arange(len(dropped))
         self._kept_before_drop = dropped
 
@@ -79,10 +93,18 @@ class EpochSamples:
             starts = np.where(beyond == pieces, pieces * self._limit, 0)
         return Spans(rows, starts, np.minimum(self._lengths[rows] - starts, self._limit))
 
+    def sides(self, spans: Spans) -> Spans:
+        """Of pairs, the chosen and the rejected sample of each in turn; else the spans as given."""
+        if not self._dataset.paired:
+            return spans
+        rows = (2 * spans.rows[:, None] + np.arange(2)).reshape(-1)
+        lengths = np.minimum(self._dataset.lengths[rows], self._limit, dtype=np.int64)
+        return Spans(rows, np.zeros_like(rows), lengths)
+
     def truncated_tokens(self, spans: Spans) -> int:
         if self._policy != "truncate":
             return 0
-        return int((self._lengths[spans.rows] - spans.lengths).sum())
+        return int((self._dataset.lengths[spans.rows] - spans.lengths).sum())
 
     def split_rows(self, spans: Spans) -> int:
         """A split row counts where its first piece is."""
@@ -100,8 +122,22 @@ class EpochSamples:
         per_epoch = len(self._kept_before_drop)
         rows = -(-position * per_epoch // self.count)
         epochs, rest = divmod(rows, per_epoch)
+        rows *= 1 + self._dataset.paired
         return rows, epochs * int(self._dropped_tokens[-1]) + int(self._dropped_tokens[rest])
 
     def longest(self) -> tuple[int, str]:
         row = self._longest_row
-        return min(int(self._lengths[row]), self._limit), self._dataset.locate(row)
+        return min(int(self._lengths[row]), self._limit), self._locate(row)
+
+    def pairs_above(self, tokens: int) -> Iterator[tuple[NDArray[np.int64], str]]:
+        samples = self.sides(self.spans(np.arange(self.count)))
+        pairs = samples.lengths.reshape(-1, 2)
+        above = np.flatnonzero(pairs.sum(axis=1) > tokens)
+        above = above[np.unique(pairs[above], axis=0, return_index=True)[1]]
+        for pair in above[np.argsort(-pairs[above].sum(axis=1), kind="stable")]:
+            yield pairs[pair], self._dataset.locate(int(samples.rows[2 * pair]))
+
+    def _locate(self, row: int) -> str:
+        if self._dataset.paired:
+            row = 2 * row + int(self._pairs[row].argmax())
+        return self._dataset.locate(row)

@@ -21,8 +21,7 @@ import filelock
 from scheduler_service.errors import InputError
 from scheduler_service.files import atomic_write, drafts_of
 
-# Raise this whenever an entry's layout or meaning changes. Each version has a folder of its own,
-# so releases that share a cache never read each other's entries.
+# Of the folder's layout. Each version has a folder of its own, so releases can share a cache.
 CACHE_VERSION = 1
 
 _LOCK_PATIENCE_SECONDS = 120.0
@@ -32,12 +31,17 @@ _Value = TypeVar("_Value")
 CacheDir = str | os.PathLike[str] | None
 
 
+def cache_base(folder: CacheDir = None) -> Path:
+    """The folder that holds every version's cache."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dyncp")
+    chosen = folder or os.environ.get("DYNCP_CACHE_DIR") or default
+    return Path(os.path.expanduser(chosen)).absolute()  # noqa: PTH111
+
+
 class Cache:
     def __init__(self, folder: CacheDir = None) -> None:
-        chosen = folder or os.environ.get("DYNCP_CACHE_DIR")
-        home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        base = Path(os.path.expanduser(chosen or Path(home, "dyncp")))  # noqa: PTH111
-        self.folder = base.absolute() / f"v{CACHE_VERSION}"
+        chosen, base = folder or os.environ.get("DYNCP_CACHE_DIR"), cache_base(folder)
+        self.folder = base / f"v{CACHE_VERSION}"
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             if not chosen and not os.access(self.folder, os.W_OK):
@@ -52,11 +56,11 @@ class Cache:
         return self.folder / kind / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
 
     @contextlib.contextmanager
-    def writing(self, entry: Path) -> Iterator[BinaryIO]:
+    def writing(self, entry: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
         """A file that becomes `entry` in one step if the block ends well, and else vanishes."""
         try:
             entry.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(entry, durable=False) as file:
+            with atomic_write(entry, durable=durable) as file:
                 yield file
         except OSError as error:
             raise self._unwritable(error) from None

@@ -6,12 +6,24 @@ import glob
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from scheduler_service.data.storage.splits import check_one_dataset, choose_split, pick_split
+from scheduler_service.data.storage.cache import Cache, CacheDir
+from scheduler_service.data.storage.progress import map_in_threads
+from scheduler_service.data.storage.splits import (
+    ALL_SPLITS,
+    check_one_dataset,
+    choose_split,
+    named_like_held_out,
+    pick_split,
+)
+from scheduler_service.data.storage.stores import is_url
+from scheduler_service.data.storage.trees import DataFile, StoreTree, Tree
 from scheduler_service.errors import InputError
+
+__all__ = ["NOT_DATA", "DataFile", "Survey", "absolute", "find_files", "format_by_name", "survey"]
 
 _COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".lz4")
 _FORMATS = {
@@ -25,26 +37,26 @@ _FORMATS = {
 }
 _MAGICS = {b"ARRO": "arrow", b"\xff\xff\xff\xff": "arrow", b"PAR1": "parquet"}
 _METADATA = ("dataset_info.json", "dataset_infos.json", "metadata.json", "config.json")
+_DESCRIPTIONS = re.compile(
+    r"README.*|LICENSE.*|_SUCCESS|state\.json|dataset_dict\.json|_chat\.json|.*\.(crc|chat)"
+)
+_HIDDEN = "a name that starts with . or _"
 _NUMBERED_SHARD = re.compile(r"(.*-)(\d{5})-of-(\d{5})")
+
+NOT_DATA = "notes or metadata"  # the one reason for passing over a file that is not worth a warning
 
 
 @dataclass(frozen=True)
-class DataFile:
-    """One file of rows. `name` is relative to the dataset, and is what messages show."""
-
-    path: Path
-    name: str
-
-    @property
-    def parts(self) -> tuple[DataFile, ...]:
-        """Every file that these rows depend on, the one that holds the tokens last."""
-        if self.path.suffix != ".idx":
-            return (self,)
-        return self, DataFile(self.path.with_suffix(".bin"), f"{self.name[:-4]}.bin")
+class Survey:
+    files: list[DataFile]
+    passed_over: dict[str, str]  # the reason, by relative name
+    named_like_held_out: list[str]  # taken for training all the same
 
 
 def absolute(path: str) -> str:
     """An absolute path with its links kept: a hub snapshot links to blobs that have no suffix."""
+    if is_url(path):
+        return path
     return os.path.normpath(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111
 
 
@@ -54,138 +66,178 @@ def format_by_name(path: Path) -> str | None:
     return _FORMATS.get(plain.suffix.lower())
 
 
-def find_files(path: str, split: str | None) -> list[DataFile]:
-    """The files of `split` (by default train, where there are splits) under an absolute path."""
-    root = Path(path)
-    if root.is_dir():
-        paths = _folder_files(root, split)
-    elif root.exists() or Path(f"{path}.idx").exists() or Path(f"{path}.bin").exists():
-        named = root if root.exists() else Path(f"{path}.idx")
-        if not named.is_file() and named.exists():
-            raise InputError(f"{path} is not a regular file; save the data to one first")
-        root, paths = root.parent, _with_index_for_bin([named])
-        if split is not None:
-            paths = choose_split(root, paths, split)
-    elif glob.has_magic(path):
-        while glob.has_magic(str(root)):
-            root = root.parent
-        paths = _glob_files(root, path, split)
-    else:
-        remote = re.search(r"/(s3|gs|hf|https?):/", path)
-        fix = "download or mount it, as URLs are not read" if remote else "check the path"
-        raise InputError(f"{path} does not exist; {fix}")
-    return [DataFile(found, os.path.relpath(found, root)) for found in paths]
+def find_files(path: str, split: str | None, cache_dir: CacheDir = None) -> list[DataFile]:
+    """The files of `split` under an absolute path or a URL, on disk."""
+    return survey(path, split, cache_dir, Path(path).name).files
 
 
-def _folder_files(root: Path, split: str | None) -> list[Path]:
-    if (root / "dataset_dict.json").exists():
-        splits = _listed(root / "dataset_dict.json", "splits")
-        return _saved_dataset_files(root / pick_split(root, splits, split))
-    if (root / "state.json").exists():
-        if split not in (None, "train", root.name):
-            raise InputError(f"{root} is a single split; it has no split named {split!r}")
-        return _saved_dataset_files(root)
-    paths = _data_files(root, _walk(root))
-    if not paths:
-        raise InputError(
-            f"{root} holds no data files; expected Arrow, Parquet, Megatron .bin/.idx, "
-            "JSON Lines, CSV or .npy"
-        )
-    paths = choose_split(root, paths, split)
-    check_one_dataset(root, paths)
-    _check_none_missing(root, paths)
-    return paths
+def survey(
+    path: str, split: str | None, cache_dir: CacheDir = None, label: str | None = None
+) -> Survey:
+    """Finds the files of `split` (by default train), and fetches those that lie in a store.
 
-
-def _glob_files(root: Path, pattern: str, split: str | None) -> list[Path]:
-    matches = [Path(match) for match in glob.glob(pattern, recursive=True)]  # noqa: PTH207
-    files = {match for match in matches if not match.is_dir()}
-    files.update(file for match in matches if match.is_dir() for file in _walk(match))
-    visible = [file for file in files if not any(map(_hidden, file.relative_to(root).parts))]
-    paths = _data_files(root, visible) or _in_natural_order(visible)
-    if not paths:
-        raise InputError(f"no file matches {pattern}; check the pattern")
-    return choose_split(root, paths, split, lone_split_will_do=True)
-
-
-def _saved_dataset_files(folder: Path) -> list[Path]:
-    """What `save_to_disk` wrote. The folder may also hold stale shards and cached maps."""
-    names = _listed(folder / "state.json", "_data_files", "filename")
-    if not names:
-        raise InputError(f"{folder} has no usable rows: state.json lists no files")
-    for name in names:
-        if not (folder / name).exists():
-            raise InputError(f"{folder / name} is listed in state.json but missing; copy it again")
-    return [folder / name for name in names]
-
-
-def _listed(path: Path, key: str, field: str | None = None) -> list[str]:
+    With a `label`, the fetching is shown.
+    """
+    tree = StoreTree(path, Cache(cache_dir)) if is_url(path) else Tree()
+    search = _Search(tree, split)
     try:
-        entries = json.loads(path.read_bytes())[key]
-        return [str(entry if field is None else entry[field]) for entry in entries]
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{path} does not list {key} as save_to_disk writes them ({error}); "
-            "save the dataset again"
-        ) from None
+        root, paths = search.run(Path(path))
+    except InputError as error:
+        raise InputError(tree.spelt(str(error))) from None
+    files = [DataFile(found, os.path.relpath(found, root)) for found in paths]
+    used = {part.path for file in files for part in file.parts}
+    reasons = {left: why for left, why in search.passed_over.items() if left not in used}
+    passed_over = {
+        os.path.relpath(left, root): reasons[left] for left in _in_natural_order(reasons)
+    }
+    doubtful = named_like_held_out(root, paths) if split is None and tree.is_dir(Path(path)) else []
+    label = f"Fetching {label}" if label and is_url(path) else None
+    # Processes that open the data together each begin at another file, and so share the work.
+    first, total = os.getpid() % len(files), sum(map(tree.size, used))
+    return Survey(map_in_threads(tree.on_disk, files, label, total, first), passed_over, doubtful)
+
+
+class _Search:
+    """Notes why it passes over each file that it meets and leaves."""
+
+    def __init__(self, tree: Tree, split: str | None) -> None:
+        self._tree, self._split = tree, split
+        self.passed_over: dict[Path, str] = {}
+
+    def run(self, path: Path) -> tuple[Path, list[Path]]:
+        """The folder that names are relative to, and the files."""
+        tree = self._tree
+        if tree.is_dir(path):
+            return path, self._folder(path)
+        if any(tree.exists(Path(f"{path}{suffix}")) for suffix in ("", ".idx", ".bin")):
+            paths = self._with_index_for_bin([path if tree.exists(path) else Path(f"{path}.idx")])
+            return path.parent, self._in_split(path.parent, paths) if self._split else paths
+        if not glob.has_magic(str(path)):
+            raise InputError(f"{path} does not exist; check the path")
+        root = next(folder for folder in path.parents if not glob.has_magic(str(folder)))
+        return root, self._glob(root, path)
+
+    def _folder(self, root: Path) -> list[Path]:
+        if self._tree.exists(root / "dataset_dict.json"):
+            splits = chosen = self._listed(root / "dataset_dict.json", "splits")
+            if self._split != ALL_SPLITS or ALL_SPLITS in splits:
+                chosen = [pick_split(root, splits, self._split)]
+            self.passed_over |= {root / name: f"split {name}" for name in {*splits} - {*chosen}}
+            return [path for name in chosen for path in self._saved_dataset(root / name)]
+        if self._tree.exists(root / "state.json"):
+            if self._split not in (None, "train", ALL_SPLITS, root.name):
+                raise InputError(f"{root} is a single split; it has no split named {self._split!r}")
+            return self._saved_dataset(root)
+        paths = self._data_files(root, self._walk(root))
+        if not paths:
+            raise InputError(
+                f"{root} holds no data files; expected Arrow, Parquet, Megatron .bin/.idx, "
+                "JSON Lines, CSV or .npy"
+            )
+        paths = self._in_split(root, paths)
+        if self._split != ALL_SPLITS:
+            check_one_dataset(root, paths)
+        _check_none_missing(root, paths)
+        return paths
+
+    def _glob(self, root: Path, pattern: Path) -> list[Path]:
+        files: set[Path] = set()
+        for match in self._tree.glob(pattern):
+            if any(map(_hidden, match.relative_to(root).parts)):
+                self._pass_over(match, _HIDDEN)
+            else:
+                files.update(self._walk(match) if self._tree.is_dir(match) else [match])
+        paths = self._data_files(root, files) or _in_natural_order(files)
+        if not paths:
+            raise InputError(f"no file matches {pattern}; check the pattern")
+        return self._in_split(root, paths, lone_split_will_do=True)
+
+    def _in_split(self, root: Path, paths: list[Path], **options: bool) -> list[Path]:
+        paths, others = choose_split(root, paths, self._split, **options)
+        self.passed_over |= {path: f"split {split}" for path, split in others.items()}
+        return paths
+
+    def _saved_dataset(self, folder: Path) -> list[Path]:
+        """What `save_to_disk` wrote. The folder may also hold stale shards and cached maps."""
+        names = self._listed(folder / "state.json", "_data_files", "filename")
+        if not names:
+            raise InputError(f"{folder} has no usable rows: state.json lists no files")
+        for path in (folder / name for name in names):
+            if not self._tree.exists(path):
+                raise InputError(f"{path} is listed in state.json but missing; copy it again")
+        _, folders, files = next(self._tree.walk(folder))
+        for name in {*folders, *files} - {*names}:
+            self._pass_over(folder / name, "not listed in state.json")
+        return [folder / name for name in names]
+
+    def _listed(self, path: Path, key: str, field: str | None = None) -> list[str]:
+        try:
+            entries = json.loads(self._tree.read(path))[key]
+            return [str(entry if field is None else entry[field]) for entry in entries]
+        except InputError:
+            raise
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{path} does not list {key} as save_to_disk writes them ({error}); "
+                "save the dataset again"
+            ) from None
+
+    def _walk(self, root: Path) -> Iterator[Path]:
+        for folder, folders, names in self._tree.walk(root):
+            for name in filter(_hidden, (*folders, *names)):
+                self._pass_over(folder / name, _HIDDEN)
+            folders[:] = sorted(name for name in folders if not _hidden(name))
+            if "state.json" in names and any(name.endswith(".arrow") for name in names):
+                yield from self._saved_dataset(folder)
+                for name in folders:
+                    self.passed_over.pop(folder / name)  # they are walked all the same
+            else:
+                yield from (folder / name for name in names if not _hidden(name))
+
+    def _data_files(self, root: Path, paths: Iterable[Path]) -> list[Path]:
+        """Leaves out what tools put beside data: notes, metadata and cached `map` results."""
+        by_format: dict[str, list[Path]] = {}
+        for path in paths:
+            format = format_by_name(path) if path.suffix else _MAGICS.get(self._tree.read(path, 4))
+            if re.fullmatch(r"cache-\w+\.arrow", path.name):
+                self._pass_over(path, "a cached result of `map`")
+            elif format is None or path.name in _METADATA:
+                self._pass_over(path, "no suffix of a format that is read")
+            else:
+                by_format.setdefault(format, []).append(path)
+        if len(by_format) > 1 and "jsonl" not in by_format:
+            for path in by_format.pop("json", []):
+                self._pass_over(path, "JSON beside another format")
+        if len(by_format) > 1:
+            examples = [min(found) for found in by_format.values()]
+            raise InputError(
+                f"{root} mixes formats ({', '.join(sorted(path.name for path in examples))}); "
+                f"choose one with a glob, such as '{examples[0].parent}/*{examples[0].suffix}'"
+            )
+        return _in_natural_order(self._with_index_for_bin(next(iter(by_format.values()), [])))
+
+    def _with_index_for_bin(self, paths: list[Path]) -> list[Path]:
+        named = {path.with_suffix(".idx") if path.suffix == ".bin" else path for path in paths}
+        for index in (path for path in named if path.suffix == ".idx"):
+            for part in (index, index.with_suffix(".bin")):
+                if not self._tree.exists(part):
+                    raise InputError(f"{part} is missing; Megatron data needs both .bin and .idx")
+        return list(named)
+
+    def _pass_over(self, path: Path, reason: str) -> None:
+        is_data = format_by_name(path) not in (None, "json")
+        described = path.name in _METADATA or _DESCRIPTIONS.fullmatch(path.name)
+        routine = not is_data and (described or path.name.startswith("."))
+        self.passed_over[path] = NOT_DATA if routine else reason
 
 
 def _hidden(name: str) -> bool:
     return name.startswith((".", "_"))
 
 
-def _walk(root: Path) -> Iterable[Path]:
-    def fail(error: OSError) -> None:
-        raise error
+def _in_natural_order(paths: Iterable[Path]) -> list[Path]:
+    """Fingerprints depend on this, so it follows no library's or locale's rules."""
 
-    seen = set()
-    for folder, folders, names in os.walk(root, onerror=fail, followlinks=True):
-        real = os.path.realpath(folder)
-        if real in seen:  # a link back into the tree
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not _hidden(name))
-        if "state.json" in names and any(name.endswith(".arrow") for name in names):
-            yield from _saved_dataset_files(Path(folder))
-        else:
-            yield from (Path(folder, name) for name in names if not _hidden(name))
-
-
-def _data_files(root: Path, paths: Iterable[Path]) -> list[Path]:
-    """Leaves out what tools put beside data: notes, metadata and cached `map` results."""
-    by_format: dict[str | None, list[Path]] = {}
-    for path in paths:
-        if path.name not in _METADATA and not re.fullmatch(r"cache-\w+\.arrow", path.name):
-            format = format_by_name(path) if path.suffix else _format_by_magic(path)
-            by_format.setdefault(format, []).append(path)
-    by_format.pop(None, None)
-    if len(by_format) > 1 and "jsonl" not in by_format:  # there, .json is metadata
-        by_format.pop("json", None)
-    if len(by_format) > 1:
-        examples = [min(found) for found in by_format.values()]
-        raise InputError(
-            f"{root} mixes formats ({', '.join(sorted(path.name for path in examples))}); "
-            f"choose one with a glob, such as '{examples[0].parent}/*{examples[0].suffix}'"
-        )
-    return _in_natural_order(_with_index_for_bin(next(iter(by_format.values()), [])))
-
-
-def _format_by_magic(path: Path) -> str | None:
-    with path.open("rb") as file:
-        return _MAGICS.get(file.read(4))
-
-
-def _with_index_for_bin(paths: list[Path]) -> list[Path]:
-    named = {path.with_suffix(".idx") if path.suffix == ".bin" else path for path in paths}
-    for index in (path for path in named if path.suffix == ".idx"):
-        for part in (index, index.with_suffix(".bin")):
-            if not part.exists():
-                raise InputError(f"{part} is missing; Megatron data needs both .bin and .idx")
-    return list(named)
-
-
-def _in_natural_order(paths: list[Path]) -> list[Path]:
     def key(path: Path) -> tuple[list[int | str], str]:
         pieces = re.split(r"([0-9]+)", str(path))
         return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], str(path)

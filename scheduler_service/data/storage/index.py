@@ -19,7 +19,7 @@ import json
 import mmap
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -42,6 +42,10 @@ RUN = np.dtype(
 )
 MAX_LENGTH = 2**31 - 1
 
+# Raise this whenever an index's layout or the reading of some file changes. It is part of the keys
+# of indexes and of batch boundaries, so that no cache brings back an earlier reading.
+INDEX_VERSION = 2
+
 ROWS_PER_RUN = 1024  # a read adds up this many lengths at most
 _DIGEST_BYTES = 32
 _COPY_ROWS = 1 << 23
@@ -54,11 +58,15 @@ class Columns:
     tokens: str | None = None
     lengths: str | None = None
     companions: tuple[str, ...] = ()  # masks, and boundaries of packed documents
+    named_masks: tuple[str, ...] = ()  # those of the companions that only --mask-column made so
+    ignored: tuple[str, ...] = ()  # those that would be companions but for --ignore-column
+    rejected: str | None = None  # the other half of each preference pair
+    passed_over: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def read(self) -> tuple[str, ...]:
         """The columns whose values are used, the main one first."""
-        return self.lengths or self.tokens or "", *self.companions
+        return (self.lengths,) if self.lengths else (self.tokens or "", *self.companions)
 
 
 @dataclass(frozen=True)
@@ -79,6 +87,8 @@ class Chunk:
     tokens: NDArray[np.integer[Any]] | None = None
     targets: NDArray[np.bool_] | None = None  # end to end
     firsts: NDArray[np.int64] | None = None
+    padding_tokens: int = 0
+    corrected: bool = False  # release 0.1 found other rows here, so the fingerprint must differ
 
 
 @dataclass(frozen=True)
@@ -90,6 +100,9 @@ class Summary:
     skipped_rows: int
     payload_bytes: int
     runs: int
+    padding_tokens: int
+    corrected: bool
+    lengths_digest: str
 
 
 def read_summary(entry: Path, cache: Cache) -> Summary | None:
@@ -105,7 +118,7 @@ def read_summary(entry: Path, cache: Cache) -> Summary | None:
 def _summary_in(memory: mmap.mmap) -> Summary:
     end = len(memory) - _DIGEST_BYTES - 8
     fields = json.loads(memory[end - int.from_bytes(memory[end : end + 8], "little") : end])
-    columns = {**fields["columns"], "companions": tuple(fields["columns"]["companions"])}
+    columns = {k: tuple(v) if isinstance(v, list) else v for k, v in fields["columns"].items()}
     return Summary(**{**fields, "columns": Columns(**columns)})
 
 
@@ -125,6 +138,12 @@ class MappedIndex:
         # np.searchsorted would first copy the whole strided column.
         record = self._runs[bisect.bisect_right(self._first_rows, row) - 1]
         return cast("tuple[int, int, int, int, bytes, bool]", record.item())
+
+    def source_rows(self) -> NDArray[np.int64]:
+        """The number that each usable row has in the file."""
+        rows = np.diff(self._first_rows, append=len(self.lengths))
+        skipped = np.repeat(self._runs["source_row"] - self._first_rows, rows)
+        return np.asarray(skipped + np.arange(len(self.lengths)), np.int64)
 
     def copy_lengths(self, out: NDArray[np.int32]) -> None:
         """Lets go of mapped pages as it goes, so as not to hold the lengths twice."""
@@ -147,16 +166,31 @@ def write_index(
         output = _DigestedOutput(file)
         lengths: list[NDArray[np.int32]] = []
         runs: list[NDArray[np.void]] = []
-        columns, rows, skipped_rows = Columns(), 0, 0
+        passed_over: dict[str, None] = {}
+        columns, lengths_digest = Columns(), xxhash.xxh3_128()
+        rows, skipped_rows, padding_tokens, corrected = 0, 0, 0, False
         for chunk in chunks:
             columns = chunk.columns
+            passed_over |= dict.fromkeys(columns.passed_over)
             skipped_rows += chunk.skipped_rows
+            padding_tokens += chunk.padding_tokens
+            corrected |= chunk.corrected
             if len(chunk.lengths):
                 runs.append(_store(chunk, rows, output))
-                lengths.append(chunk.lengths.astype("<i4", copy=False))
+                lengths.append(np.ascontiguousarray(chunk.lengths, "<i4"))
+                lengths_digest.update(lengths[-1].data)
                 rows += len(chunk.lengths)
         summary = Summary(
-            format, row_word, columns, rows, skipped_rows, output.size, sum(map(len, runs))
+            format=format,
+            row_word=row_word,
+            columns=replace(columns, passed_over=tuple(passed_over)),
+            rows=rows,
+            skipped_rows=skipped_rows,
+            payload_bytes=output.size,
+            runs=sum(map(len, runs)),
+            padding_tokens=padding_tokens,
+            corrected=corrected,
+            lengths_digest=lengths_digest.hexdigest(),
         )
         for array in (*lengths, *runs):
             output.write(array)
