@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import logging
 import os
+import signal
 import sys
+from contextlib import suppress
 
 from scheduler_service.errors import DyncpError
 
 from .app.allocator import compute_capability, enable_expandable_segments
 from .app.flags import parse_args
+from .app.stopping import StopRequests
 
 
-def run(rank: int) -> None:
+def run(rank: int, stop: StopRequests) -> None:
     logging.basicConfig(format="%(message)s")
     for package in (__package__, "scheduler_service"):
         logging.getLogger(package).setLevel(logging.INFO if rank == 0 else logging.ERROR)
@@ -26,19 +29,22 @@ def run(rank: int) -> None:
     # torch reads the allocator's settings once, so it is imported only now.
     import torch.distributed as dist
 
-    from .app.launch import join_world
+    from .app.launch import explaining_lost_ranks, join_world
     from .app.loop import train
     from .attention import prepare_environment
 
     prepare_environment(config.attention_backend)
-    train(config, join_world(config.device, config.collective_timeout))
+    with explaining_lost_ranks():
+        train(config, join_world(config.device, config.collective_timeout), stop)
     dist.destroy_process_group()
 
 
 def main() -> None:
     rank = int(os.environ.get("RANK", 0))
     try:
-        run(rank)
+        stop = StopRequests()
+        with stop.listening(signal.SIGUSR1):
+            run(rank, stop)
         return
     except DyncpError as error:
         sys.stderr.write(f"rank {rank}: error: {error}\n")
@@ -49,8 +55,9 @@ def main() -> None:
         logging.getLogger(__package__).exception("rank %d failed", rank)
         status = 1
     # An orderly exit would wait for collectives that the other ranks may never finish.
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
     os._exit(status)
 
 

@@ -156,15 +156,15 @@ def test_a_wrong_address_is_one_line_and_a_failure_on_every_rank(tmp_path):
 
 KILLED_WHILE_SAVING = """
 import os, signal
-from trainer.app import checkpoint
+from trainer.app.checkpoint_files import Writer
 from trainer.__main__ import main
 
-publish = checkpoint.Checkpointer._publish
-def publish_or_die(self, partial, final):
-    if self.loader.iteration == 4 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+finish = Writer.finish
+def finish_or_die(self, *args, **kwargs):
+    if self.final.name.endswith("4") and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         os.kill(os.getpid(), signal.SIGKILL)
-    publish(self, partial, final)
-checkpoint.Checkpointer._publish = publish_or_die
+    finish(self, *args, **kwargs)
+Writer.finish = finish_or_die
 main()
 """
 

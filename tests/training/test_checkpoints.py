@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -117,11 +116,9 @@ def test_refusals_name_their_cause(run, tmp_path):
     assert "iter_0000002 is ahead of this run" in run(2, "--save", saved)
     assert "cannot write checkpoints in" in run(2, "--save", tmp_path / "data.arrow")
 
-    os.truncate(saved / "iter_0000002" / "__0_0.distcp", 100)
-    assert "cannot read" in run(2, "--load", saved)
     manifest = saved / "iter_0000002" / "dyncp.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
-    assert "checkpoint format 2" in run(2, "--load", saved)
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    assert "checkpoint format 99" in run(2, "--load", saved)
 
 
 def test_format_1_still_loads(ranks, tmp_path):

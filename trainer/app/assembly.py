@@ -18,7 +18,7 @@ from ..agreement import Agreement
 from ..attention import select_backend
 from ..groups import CpGroups, ranks_per_node, wait_seconds
 from ..loader import Loader
-from . import checkpoint, performance
+from . import checkpoint_files, performance
 from .checkpoint import Checkpointer
 from .config import TrainerConfig
 from .engine import Engine
@@ -35,7 +35,7 @@ _log = logging.getLogger(__name__)
 class Run:
     agreement: Agreement
     loader: Loader
-    validation: Loader | None
+    validation: dict[str, Loader]
     engine: Engine
     optimizer: Optimizer
     checkpointer: Checkpointer
@@ -52,17 +52,8 @@ def assemble(config: TrainerConfig, device: torch.device) -> Iterator[Run]:
     with agreement.together():
         blueprint = blueprint_of(config)
         spec = _job_spec(config, blueprint, mesh)
-        # Once a fine-tune has saved, a restart of the same command must carry on from there.
-        restarted = (
-            checkpoints.finetune and checkpoints.save and checkpoint.saved_in(checkpoints.save)
-        )
-        resumed = checkpoint.find(
-            checkpoints.save if restarted else checkpoints.load, checkpoints.save
-        )
-    agreement.require_same(
-        {"checkpoint": resumed and resumed.name, "topology": vars(spec.topology)},
-        fix="all ranks must see the same --load folder, and nodes must be equal in size",
-    )
+    agreement.require_same({"topology": vars(spec.topology)}, fix="nodes must be equal in size")
+    resumed = checkpoint_files.find(checkpoints, agreement)
     groups = CpGroups(spec.topology.cp_sizes, device, domains=mesh.domains, timeout=timeout)
 
     with ExitStack() as stack:
@@ -74,33 +65,28 @@ def assemble(config: TrainerConfig, device: torch.device) -> Iterator[Run]:
             "timeout": agreement.timeout,
         }
         loader = stack.enter_context(Loader.from_config(config.loader, spec, **options))
-        loaders, validation = [loader], None
-        if config.validation:
-            validation = Loader.from_config(
-                config.validation.loader,
-                _validation_spec(spec),
-                run_id=f"{loader.run_id}/validation",
-                **options,
+        validation = {}
+        for number, (name, source) in enumerate(config.validation.loaders.items()):
+            run_id = f"{loader.run_id}/validation{f'-{number + 1}' if number else ''}"
+            validation[name] = stack.enter_context(
+                Loader.from_config(source, _validation_spec(spec), run_id=run_id, **options)
             )
-            loaders.append(stack.enter_context(validation))
         _log.info(
             "run %s: %d ranks on %s, CP sizes %s, %s plans",
             *(loader.run_id, dist.get_world_size(), device.type),
             *(list(spec.topology.cp_sizes), spec.topology.sync),
         )
 
-        engine = _engine(config, blueprint, mesh, loaders, agreement)
+        engine = _engine(config, blueprint, mesh, [loader, *validation.values()], agreement)
         optimizer_config = config.optimizer.over(loader.iterations)
         optimizer = Optimizer(engine.model, engine.gradients, optimizer_config)
         checkpointer = Checkpointer(
-            engine.model, blueprint.identity(), optimizer, loader, agreement
+            checkpoints, engine.model, blueprint.identity(), optimizer, loader, agreement
         )
-        if resumed is not None and checkpoints.finetune and not restarted:
-            checkpointer.load_weights(resumed)
-        elif resumed is not None:
-            checkpointer.load(resumed, override_schedule=checkpoints.override_schedule)
+        if resumed is not None:
+            checkpointer.load(resumed)
         if checkpoints.save:
-            checkpoint.prepare_folder(checkpoints.save, loader.iteration, agreement)
+            checkpoint_files.prepare_folder(checkpoints.save, loader.iteration, agreement)
         metrics = None
         with agreement.together():
             if agreement.rank == 0:

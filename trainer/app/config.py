@@ -110,7 +110,7 @@ class OptimizerConfig:
 
 @dataclass(frozen=True)
 class ValidationConfig:
-    loader: LoaderConfig
+    loaders: Mapping[str, LoaderConfig]  # by the set's name
     interval: int | None = None  # None validates only at the end
 
 
@@ -121,10 +121,17 @@ class CheckpointConfig:
     load: Path | None = None
     finetune: bool = False
     override_schedule: bool = False
+    keep: int | None = None
+    background: bool = False
 
     def __post_init__(self) -> None:
-        if self.interval and not self.save:
-            raise InputError("--save-interval needs --save DIR")
+        for flag, given in (
+            ("--save-interval", self.interval),
+            ("--keep-checkpoints", self.keep),
+            ("--async-save", self.background),
+        ):
+            if given and not self.save:
+                raise InputError(f"{flag} needs --save DIR")
         if self.finetune and (
             not self.load or self.load.resolve() == (self.save and self.save.resolve())
         ):
@@ -132,10 +139,20 @@ class CheckpointConfig:
 
 
 @dataclass(frozen=True)
+class WandbConfig:
+    project: str
+    entity: str | None
+    name: str | None
+    folder: Path | None
+    settings: Mapping[str, Any]  # shown as the run's config
+
+
+@dataclass(frozen=True)
 class MetricsConfig:
     file: Path | None = None
     tensorboard_dir: Path | None = None
     log_interval: int = 1
+    wandb: WandbConfig | None = None
 
 
 @dataclass(frozen=True)
@@ -145,7 +162,7 @@ class TrainerConfig:
     model: ModelConfig
     settings: Settings
     optimizer: OptimizerConfig
-    validation: ValidationConfig | None
+    validation: ValidationConfig
     checkpoints: CheckpointConfig
     metrics: MetricsConfig
     device: Literal["auto", "cpu", "cuda"]
@@ -153,6 +170,7 @@ class TrainerConfig:
     attention_backend: str
     performance_mode: bool
     collective_timeout: timedelta
+    exit_duration: timedelta | None
     save_cost_file: Path | None
     shared_flags: Mapping[str, Any]  # what must be equal on all ranks
 

@@ -6,7 +6,10 @@ import argparse
 import json
 import logging
 import math
-from collections.abc import Sequence
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -32,9 +35,12 @@ from .config import (
     ScheduleConfig,
     TrainerConfig,
     ValidationConfig,
+    WandbConfig,
 )
 
 _DEFAULT_MOCK_LENGTH = 8192
+_ARGS_FILE = "--args-file"
+_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?<!\S)#.*""")  # group 1 is quoted text, which stays
 
 _log = logging.getLogger(__name__)
 
@@ -48,6 +54,13 @@ def _non_negative_float(text: str) -> float:
     raise argparse.ArgumentTypeError(f"expected a finite number of at least 0, got {text!r}")
 
 
+def _minutes(text: str) -> timedelta:
+    if not 0 < (minutes := _non_negative_float(text)) < 1e8:
+        raise argparse.ArgumentTypeError(f"expected a number of minutes above 0, got {text!r}")
+    return timedelta(minutes=minutes)
+
+
+_MINUTES: dict[str, Any] = {"type": _minutes, "metavar": "MINUTES"}
 _COUNT: dict[str, Any] = {"type": positive_int, "metavar": "N"}
 _NUMBER: dict[str, Any] = {"type": _non_negative_float, "metavar": "X"}
 
@@ -59,6 +72,9 @@ def parse_args(argv: Sequence[str] | None = None) -> TrainerConfig:
         usage="%(prog)s (--scheduler-addr ADDR | --data-path DATASET) [options]",
         allow_abbrev=False,
     )
+    parser.add_argument(
+        _ARGS_FILE, metavar="FILE", help="read flags from this file, as if they stood here"
+    )
     add_loader_arguments(parser)
     _add_model_arguments(parser.add_argument_group("model"))
     add_settings_arguments(parser)
@@ -67,13 +83,44 @@ def parse_args(argv: Sequence[str] | None = None) -> TrainerConfig:
     _add_validation_arguments(parser.add_argument_group("validation"))
     _add_output_arguments(parser.add_argument_group("checkpoints and logs"))
     _add_megatron_arguments(parser.add_argument_group("accepted from Megatron"))
-    args = parser.parse_args(argv)
+    args = parser.parse_args(list(_with_files_read(sys.argv[1:] if argv is None else argv)))
     _resolve_megatron_flags(args)
     if args.train_iters is None and args.epochs is None:
         args.epochs = 1
     config = _trainer_config(args)
     _warn_of_idle_flags(args, parser)
     return config
+
+
+def _with_files_read(argv: Sequence[str]) -> Iterator[str]:
+    words = iter(argv)
+    for word in words:
+        flag, _, path = word.partition("=")
+        if flag == _ARGS_FILE:
+            yield from _read_words(Path(path or next(words, "")))
+        else:
+            yield word
+
+
+def _read_words(path: Path) -> list[str]:
+    """Split as a shell would, with its quotes, comments and continued lines, but no variables."""
+    try:
+        text = _COMMENT.sub(r"\1", path.read_text("utf-8-sig"))
+        if "\0" in text:
+            raise ValueError("it holds NUL characters, as UTF-16 does")
+        words = shlex.split(re.sub(r"\\[ \t]*(\n|\Z)", " ", text))
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"cannot read {_ARGS_FILE} {path} ({error}); give a UTF-8 file of flags"
+        ) from error
+    if any(word.partition("=")[0] == _ARGS_FILE for word in words):
+        raise InputError(f"{path} names another {_ARGS_FILE}; give both on the command line")
+    if variable := re.search(r"\$\{?\w+\}?", re.sub("'[^']*'", "", text)):
+        raise InputError(
+            f"{path} holds {variable[0]}, and no shell expands it there; write the value out, "
+            "or put it in single quotes if it is meant as it stands"
+        )
+    return words
 
 
 def _add_model_arguments(group: argparse._ArgumentGroup) -> None:
@@ -102,7 +149,12 @@ def _add_speed_arguments(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     add("--attention-backend", choices=["auto", "te", "torch"], default="auto")
     add("--performance-mode", action="store_true", help="speed-ups that keep the mathematics")
-    add("--distributed-timeout-minutes", default=10, help="for a collective (default 10)", **_COUNT)
+    add(
+        "--distributed-timeout-minutes",
+        default="10",
+        help="for a collective (default 10)",
+        **_MINUTES,
+    )
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
     add("--hardware", choices=list(HARDWARE), help="estimate costs for this (default: detected)")
 
@@ -132,8 +184,9 @@ def _add_optimizer_arguments(group: argparse._ArgumentGroup) -> None:
 
 def _add_validation_arguments(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
-    add("--valid-dataset", metavar="NAME", help="validate on this dataset of the service")
-    add("--valid-data-path", metavar="DATASET", help="validate on this, planned in-process")
+    several: dict[str, Any] = {"nargs": "+", "default": []}
+    add("--valid-dataset", metavar="NAME", help="validate on these of the service", **several)
+    add("--valid-data-path", metavar="DATASET", help="or on these, planned in-process", **several)
     add("--eval-interval", help="iterations between validations (default: at the end)", **_COUNT)
     add("--eval-iters", help="batches in a validation (default: the whole dataset)", **_COUNT)
 
@@ -142,6 +195,9 @@ def _add_output_arguments(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     add("--save", type=Path, metavar="DIR", help="write checkpoints here, always one at the end")
     add("--save-interval", help="iterations between checkpoints", **_COUNT)
+    add("--async-save", action="store_true", help="write them while training goes on")
+    add("--keep-checkpoints", help="delete all but this many of the newest", **_COUNT)
+    add("--exit-duration-in-mins", help="save and exit after this long", **_MINUTES)
     add("--load", type=Path, metavar="DIR", help="resume from the newest checkpoint here")
     add("--finetune", action="store_true", help="take only the weights from --load, and start at 0")
     add("--export", type=Path, metavar="DIR", help="save_pretrained a Hugging Face model here")
@@ -149,6 +205,10 @@ def _add_output_arguments(group: argparse._ArgumentGroup) -> None:
     add("--save-cost-file", type=Path, metavar="FILE", help="keep what --calibrate measures")
     add("--metrics-file", type=Path, metavar="FILE", help="one JSON line per iteration")
     add("--tensorboard-dir", type=Path, metavar="DIR")
+    add("--wandb-project", metavar="NAME", help="log to this project of Weights & Biases")
+    add("--wandb-entity", metavar="NAME")
+    add("--wandb-exp-name", metavar="NAME", help="(default: --run-name)")
+    add("--wandb-save-dir", type=Path, metavar="DIR")
     add("--log-interval", default=1, help="iterations between progress lines", **_COUNT)
 
 
@@ -203,6 +263,11 @@ def _warn_of_idle_flags(args: argparse.Namespace, parser: argparse.ArgumentParse
         (routers, args.model == BUILT_IN and not args.num_experts, "without --num-experts"),
         ("mtp_loss_scaling_factor", not args.mtp_num_layers, "without --mtp-num-layers"),
         ("override_opt_param_scheduler", not args.load, "without --load"),
+        (
+            "wandb_entity wandb_exp_name wandb_save_dir",
+            not args.wandb_project,
+            "without --wandb-project",
+        ),
         ("hardware", args.cost_file, "beside --cost-file"),
     ):
         for name in names.split():
@@ -224,13 +289,16 @@ def _trainer_config(args: argparse.Namespace) -> TrainerConfig:
             load=args.load,
             finetune=args.finetune,
             override_schedule=args.override_opt_param_scheduler,
+            keep=args.keep_checkpoints,
+            background=args.async_save,
         ),
-        metrics=MetricsConfig(args.metrics_file, args.tensorboard_dir, args.log_interval),
+        metrics=_metrics_config(args),
         device=args.device,
         hardware=args.hardware,
         attention_backend=args.attention_backend,
         performance_mode=args.performance_mode,
-        collective_timeout=timedelta(minutes=args.distributed_timeout_minutes),
+        collective_timeout=args.distributed_timeout_minutes,
+        exit_duration=args.exit_duration_in_mins,
         save_cost_file=args.save_cost_file,
         shared_flags=_shared_flags(args),
     )
@@ -269,28 +337,40 @@ def _optimizer_config(args: argparse.Namespace) -> OptimizerConfig:
     )
 
 
-def _validation_config(args: argparse.Namespace) -> ValidationConfig | None:
-    if args.valid_dataset and args.valid_data_path:
-        raise InputError("give --valid-dataset or --valid-data-path, not both")
+def _validation_config(args: argparse.Namespace) -> ValidationConfig:
     if args.valid_dataset and not args.scheduler_addr:
         raise InputError("--valid-dataset names a service's dataset; use --valid-data-path")
-    if not (args.valid_dataset or args.valid_data_path):
-        if args.eval_interval or args.eval_iters:
-            raise InputError("validation needs --valid-dataset NAME or --valid-data-path DATASET")
-        return None
-    changes = {"train_iters": args.eval_iters, "calibrate": False, "skip_iterations": ""}
-    changes |= {"sft_mock_dataset_config_json": None, "split": None}
-    if args.valid_dataset:
-        changes |= {"dataset": [args.valid_dataset]}
-    else:
-        changes |= {"scheduler_addr": None, "dataset": [], "data_path": [args.valid_data_path]}
-    loader = LoaderConfig.from_args(argparse.Namespace(**(vars(args) | changes)))
-    return ValidationConfig(loader, args.eval_interval)
+    sets: list[tuple[str, dict[str, Any]]] = [(n, {"dataset": [n]}) for n in args.valid_dataset]
+    sets += [
+        (path, {"scheduler_addr": None, "dataset": [], "data_path": [path]})
+        for path in args.valid_data_path
+    ]
+    if not sets and (args.eval_interval or args.eval_iters):
+        raise InputError("validation needs --valid-dataset NAME or --valid-data-path DATASET")
+    common = vars(args) | {"train_iters": args.eval_iters, "calibrate": False, "split": None}
+    common |= {"sft_mock_dataset_config_json": None, "skip_iterations": ""}
+    names = [Path(given).name for given, _ in sets]
+    if len(set(names)) < len(names):
+        names = [given for given, _ in sets]
+    if len(set(names)) < len(names):
+        raise InputError(f"a validation set is given twice in {' '.join(names)}; drop one")
+    loaders = [LoaderConfig.from_args(argparse.Namespace(**(common | own))) for _, own in sets]
+    return ValidationConfig(dict(zip(names, loaders, strict=True)), args.eval_interval)
+
+
+def _metrics_config(args: argparse.Namespace) -> MetricsConfig:
+    wandb = None
+    if args.wandb_project:
+        name = args.wandb_exp_name or args.run_name or None
+        wandb = WandbConfig(
+            args.wandb_project, args.wandb_entity, name, args.wandb_save_dir, _shared_flags(args)
+        )
+    return MetricsConfig(args.metrics_file, args.tensorboard_dir, args.log_interval, wandb)
 
 
 def _shared_flags(args: argparse.Namespace) -> dict[str, Any]:
     """What must be equal on all ranks, by flag. Addresses, secrets and mounts may differ."""
-    per_host = ("scheduler_", "data_path", "cache_dir")
+    per_host = ("scheduler_", "data_path", "cache_dir", "wandb_", "args_file")
     only_presence = ("save", "load", "export", "valid_data_path", "cost_file", "save_cost_file")
     only_rank_0 = ("metrics_file", "tensorboard_dir")
     return {

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from scheduler_service.errors import InputError
+from scheduler_service.errors import DyncpError, InputError
 
 from ..agreement import RankError
 
@@ -30,6 +33,26 @@ def join_world(device_kind: str, timeout: timedelta) -> torch.device:
         store, rank, world_size = dist.HashStore(), 0, 1
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     return device
+
+
+@contextmanager
+def explaining_lost_ranks() -> Iterator[None]:
+    """Turn a failed collective into one line. Gloo has no type of its own for that."""
+    try:
+        yield
+    except DyncpError:
+        raise
+    except RuntimeError as error:
+        text = str(error).strip()
+        if not isinstance(error, dist.DistError) and not re.search(
+            r"gloo/|Operation timed out", text
+        ):
+            raise
+        cause = re.sub(r"^\[.*?\] ", "", text).partition("\n")[0].partition(". ")[0]
+        raise RankError(
+            f"another rank is frozen, gone or out of reach ({cause}); find it in the other ranks' "
+            "logs or with `dyncp stats`, then resume with --load"
+        ) from error
 
 
 def fresh_prefix(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> str:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import logging
+import signal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,54 +13,153 @@ import torch
 from scheduler_service.costs import save_cost_file
 from scheduler_service.errors import InputError, ServiceError
 
-from ..loader.step import Step
+from ..agreement import describe_fault, raise_fault
+from ..loader import Loader, Step
 from .assembly import Run, assemble
 from .config import TrainerConfig
 from .metrics import step_record
+from .optimizer import DivergenceError
 from .performance import garbage_collection
+from .stopping import StopRequests
+
+_POLL_SECONDS = 0.5  # between looks for a signal, while a step is late
 
 _log = logging.getLogger(__name__)
 
 
-def train(config: TrainerConfig, device: torch.device) -> None:
+def train(config: TrainerConfig, device: torch.device, stop: StopRequests | None = None) -> None:
+    stop = stop or StopRequests()
     with assemble(config, device) as run, garbage_collection(config.performance_mode) as collect:
         if config.loader.calibrate:
             _profile(config, run)
-        unsaved = False
-        try:
-            for step in run.loader:
-                unsaved = False  # half-way through a step, there is no state to keep
-                record = _train_step(run, step)
-                unsaved = True
-                _validate_and_log(config, run, step, record)
-                if config.checkpoints.save and _is_due(step, config.checkpoints.interval, run):
-                    unsaved = False
-                    run.checkpointer.save(config.checkpoints.save)
-                collect(step.iteration)
-        except (InputError, ServiceError):
-            # A loader raises these on all ranks between the same two steps, so the work is kept.
-            if config.checkpoints.save and unsaved:
-                run.checkpointer.save(config.checkpoints.save)
-            raise
-        _save_cost(config, run)
-        if config.model.export:
+        # Until now there was no work to lose, so SIGTERM was left to end the process at once.
+        with stop.listening(signal.SIGTERM, signal.SIGUSR1):
+            finished = _Loop(config, run, stop).run_steps(collect)
+            _save_cost(config, run)
+        if finished and config.model.export:
             run.engine.model.export(config.model.export)
+
+
+@dataclass
+class _Loop:
+    config: TrainerConfig
+    run: Run
+    stop: StopRequests
+    _stopped_by: str | None = None  # the same on all ranks
+    _can_save: bool = True  # half-way through a step, there is no state to keep
+
+    def run_steps(self, after_step: Callable[[int], None]) -> bool:
+        """Train to the end, or until a rank is asked to stop. Returns whether it was the end."""
+        loader, checkpointer = self.run.loader, self.run.checkpointer
+        try:
+            since = loader.iteration
+            for step in () if self._should_stop(loader) else loader:
+                self._iterate(step, since)
+                since = loader.iteration
+                after_step(step.iteration)
+                if self._should_stop(loader):
+                    break
+            checkpointer.wait()
+        except (InputError, ServiceError):
+            # All ranks raise these between the same two steps, so the work can be kept.
+            if self._can_save:
+                checkpointer.save()
+            raise
+        except DivergenceError:
+            checkpointer.wait()
+            raise
+        checkpointer.save()
+        if loader.iteration == loader.iterations:
+            return True
+        _log.warning(
+            "stopped before iteration %d, as %s; %s",
+            *(loader.iteration, self._stopped_by),
+            f"resume with --load {self.config.checkpoints.save}"
+            if self.config.checkpoints.save
+            else "without --save, nothing is kept",
+        )
+        return False
+
+    def _iterate(self, step: Step, since: int) -> None:
+        """Train on a step, then do what has fallen due after iteration `since`."""
+        config, run, done = self.config, self.run, step.iteration + 1
+
+        def is_due(interval: int | None) -> bool:
+            return interval is not None and done // interval > since // interval
+
+        self._can_save = False
+        record = _train_step(run, step)
+        self._can_save = True
+        following = config.loader.skip_iterations.first_outside(done)
+        is_last = run.loader.iterations is not None and following >= run.loader.iterations
+        try:
+            if run.validation and (is_last or is_due(config.validation.interval)):
+                record |= self._validate()
+        finally:
+            if run.metrics is not None:
+                run.metrics.write(record)
+        if is_due(config.checkpoints.interval) and not is_last:
+            run.checkpointer.wait()
+            self._can_save = False  # if this save fails, so would another
+            run.checkpointer.save(background=config.checkpoints.background)
+            self._can_save = True
+
+    def _validate(self) -> dict[str, float]:
+        """The mean loss over all sets, and over each of several. Empty if a stop cut it short."""
+        targets = dict.fromkeys(self.run.validation, 0)
+
+        def steps(name: str, loader: Loader) -> Iterator[Step]:
+            loader.iteration = 0
+            for step in loader:
+                targets[name] += step.supervised_tokens
+                yield step
+                if self._should_stop(loader):
+                    return
+
+        losses = {}
+        for name, loader in self.run.validation.items():
+            losses[name] = self.run.engine.evaluate(steps(name, loader))
+            if self._stopped_by and loader.iteration != loader.iterations:
+                return {}
+        if len(losses) == 1:
+            return {"valid_loss": losses.popitem()[1]}
+        total = sum(losses[name] * targets[name] for name in losses)
+        each = {f"{name}/valid_loss": loss for name, loss in losses.items()}
+        return {"valid_loss": total / max(sum(targets.values()), 1), **each}
+
+    def _should_stop(self, loader: Loader) -> bool:
+        """All ranks meet until each has the loader's next step, or one has a reason to stop."""
+        run, patience = self.run, 0.0
+        while not self._stopped_by:
+            is_late = not loader.wait(patience)
+            reason = self.stop.reason(self.config.exit_duration)
+            fault = run.metrics.fault if run.metrics else None
+            votes = torch.tensor(
+                [is_late, bool(reason or fault), run.checkpointer.has_failed]
+            ).int()
+            run.agreement.all_reduce(votes)
+            late, asked, failed_saves = votes.tolist()
+            if failed_saves:
+                run.checkpointer.wait()
+            if asked:
+                faults, reasons = zip(
+                    *run.agreement.gather([describe_fault(fault), reason]), strict=True
+                )
+                raise_fault(faults, fault)
+                self._stopped_by = next(f"rank {n} {why}" for n, why in enumerate(reasons) if why)
+            elif not late:
+                return False
+            patience = _POLL_SECONDS
+        return True
 
 
 def _train_step(run: Run, step: Step) -> dict[str, Any]:
     losses = run.engine.forward_backward(step)
     update = run.optimizer.step(step.iteration)
-    return step_record(step, step.finish(), losses | update)
-
-
-def _validate_and_log(config: TrainerConfig, run: Run, step: Step, record: dict[str, Any]) -> None:
-    try:
-        if run.validation and config.validation and _is_due(step, config.validation.interval, run):
-            run.validation.iteration = 0
-            record["valid_loss"] = run.engine.evaluate(run.validation)
-    finally:
-        if run.metrics is not None:
-            run.metrics.write(record)
+    record = step_record(step, step.finish(), losses | update)
+    if (skipped := run.loader.skipped).iterations:
+        record |= {"skipped_iterations": len(skipped.iterations), "skipped_tokens": skipped.tokens}
+    return record
 
 
 def _profile(config: TrainerConfig, run: Run) -> None:
@@ -72,9 +174,3 @@ def _save_cost(config: TrainerConfig, run: Run) -> None:
         with run.agreement.together():
             if run.agreement.rank == 0:
                 save_cost_file(config.save_cost_file, run.loader.revision.cost)
-
-
-def _is_due(step: Step, interval: int | None, run: Run) -> bool:
-    """At every interval, and at the end."""
-    done = step.iteration + 1
-    return done == run.loader.iterations or (interval is not None and done % interval == 0)

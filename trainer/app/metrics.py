@@ -1,17 +1,17 @@
-"""Rank 0's record of a run: the progress line, the metrics file and TensorBoard."""
+"""Rank 0's record of a run: the progress line, the metrics file, TensorBoard and W&B."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 from scheduler_service.errors import InputError
 
 from ..loader.step import Step
-from .config import MetricsConfig
+from .config import MetricsConfig, WandbConfig
 
 
 def step_record(step: Step, seconds: float, values: Mapping[str, float]) -> dict[str, Any]:
@@ -34,34 +34,65 @@ def step_record(step: Step, seconds: float, values: Mapping[str, float]) -> dict
 
 
 class Metrics:
+    """Every place that records go to.
+
+    Attributes:
+        fault: Why a record could not be written. It is not raised, since only rank 0 knows of it.
+    """
+
     def __init__(self, config: MetricsConfig, first_iteration: int, iterations: int | None) -> None:
-        self._iterations, self._log_interval = iterations, config.log_interval
-        file, tensorboard_dir = config.file, config.tensorboard_dir
-        self._resources = ExitStack()
-        self._file = self._board = None
-        try:
-            if tensorboard_dir is not None:
-                self._board = _summary_writer(tensorboard_dir, first_iteration)
-                self._resources.callback(self._board.close)
-            if file is not None:
-                self._file = self._resources.enter_context(_continue_file(file, first_iteration))
-        except OSError as error:
-            raise InputError(f"cannot write the metrics: {error}") from error
+        self._iterations, self._config = iterations, config
+        self._file = self._board = self._wandb = None
+        self.fault: InputError | None = None
+        with ExitStack() as resources:
+            try:
+                if config.tensorboard_dir is not None:
+                    self._board = _summary_writer(config.tensorboard_dir, first_iteration)
+                    resources.callback(self._board.close)
+                if config.file is not None:
+                    self._file = resources.enter_context(
+                        _continue_file(config.file, first_iteration)
+                    )
+            except OSError as error:
+                raise InputError(f"cannot write the metrics: {error}") from error
+            if config.wandb is not None:
+                self._wandb = resources.enter_context(_wandb_run(config.wandb))
+            self._resources = resources.pop_all()
 
     def write(self, record: Mapping[str, Any]) -> None:
         iteration = record["iteration"]
+        numbers = {
+            name: value
+            for name, value in record.items()
+            if name != "iteration" and isinstance(value, int | float)
+        }
         if self._file is not None:
-            print(json.dumps(record), file=self._file, flush=True)
+            with self._writing(self._config.file):
+                print(json.dumps(record), file=self._file, flush=True)
         if self._board is not None:
-            for name, value in record.items():
-                if name != "iteration" and isinstance(value, int | float):
+            with self._writing(self._config.tensorboard_dir):
+                for name, value in numbers.items():
                     self._board.add_scalar(name, value, iteration)
+        if self._wandb is not None:
+            self._wandb.log(numbers, step=iteration, commit=True)
         is_last = iteration + 1 == self._iterations
-        if iteration % self._log_interval == 0 or is_last or "valid_loss" in record:
-            print(self._progress_line(record), flush=True)
+        if iteration % self._config.log_interval == 0 or is_last or "valid_loss" in record:
+            with self._writing("the standard output"):
+                print(self._progress_line(record), flush=True)
 
     def close(self) -> None:
-        self._resources.close()
+        with suppress(OSError) if self.fault else nullcontext():
+            self._resources.close()
+
+    @contextmanager
+    def _writing(self, place: object) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.fault = InputError(
+                f"cannot write the metrics to {place} ({error.strerror}); make room there or "
+                "choose another place, and resume"
+            )
 
     def _progress_line(self, record: Mapping[str, Any]) -> str:
         tokens = record["tokens"]
@@ -108,3 +139,25 @@ def _summary_writer(folder: Path, first_iteration: int) -> Any:
     except ImportError as error:
         raise InputError("--tensorboard-dir needs `pip install tensorboard`") from error
     return SummaryWriter(str(folder), purge_step=first_iteration)
+
+
+def _wandb_run(config: WandbConfig) -> Any:
+    """Each launch is a run of its own, since a resume may repeat iterations. A name groups them."""
+    try:
+        import wandb
+    except ImportError as error:
+        raise InputError("--wandb-project needs `pip install 'dyncp[wandb]'`") from error
+    try:
+        return wandb.init(
+            project=config.project,
+            entity=config.entity,
+            name=config.name,
+            group=config.name,
+            dir=config.folder,
+            config={flag.lstrip("-"): value for flag, value in config.settings.items()},
+        )
+    except (wandb.Error, OSError) as error:
+        raise InputError(
+            f"cannot start Weights & Biases ({str(error).splitlines()[0]}); run `wandb login`, "
+            "or set WANDB_MODE=offline"
+        ) from error

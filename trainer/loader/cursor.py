@@ -15,6 +15,18 @@ from .revisions import Revision, Revisions
 from .skipping import Skipped
 
 CURSOR_VERSION = 1
+CURSOR_KEYS = frozenset(
+    (
+        "version",
+        "iteration",
+        "at_end_of_data",
+        "batch",
+        "weights",
+        "datasets",
+        "first_cost",
+        "revisions",
+    )
+)
 
 
 def save_cursor(
@@ -54,6 +66,8 @@ def load_cursor(
             f"the loader's state has version {state.get('version')}, and this release reads "
             f"version {CURSOR_VERSION}; upgrade dyncp"
         )
+    if missing := CURSOR_KEYS - set(state):
+        raise InputError(f"the loader's state has no {min(missing)!r}; pass a whole state_dict()")
     if len(state["datasets"]) != len(info.datasets):
         raise InputError(
             f"the saved job read {len(state['datasets'])} datasets and this one reads "

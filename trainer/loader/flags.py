@@ -49,6 +49,7 @@ def add_loader_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="120,300-310",
         help="pass over these batches without reading their rows",
     )
+    group.add_argument("--run-name", default="", metavar="NAME", help="shown in `dyncp stats`")
     add_source_arguments(parser)
     group = parser.add_argument_group("cost model")
     group.add_argument("--cost-file", metavar="FILE", help="the cost constants to plan with")
@@ -77,6 +78,7 @@ class LoaderConfig:
     cache_dir: Path | None = None
     cost_file: str | None = None
     calibrate: bool = False
+    run_name: str = ""
     skip_iterations: IterationSet = field(default_factory=IterationSet)
 
     @classmethod
@@ -93,6 +95,7 @@ class LoaderConfig:
             cache_dir=args.cache_dir,
             cost_file=args.cost_file,
             calibrate=args.calibrate,
+            run_name=args.run_name,
             skip_iterations=IterationSet.parse(args.skip_iterations),
         )
         if args.scheduler_addr:

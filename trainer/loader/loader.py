@@ -81,6 +81,7 @@ class Loader:
         mtp_depths: int = 0,
         pad_for_ddp: bool = True,
         run_id: str | None = None,
+        run_name: str = "",
         skip_iterations: Iterable[int | range] = (),
         packer: Packer | None = None,
     ) -> None:
@@ -99,6 +100,7 @@ class Loader:
             timeout: Seconds to wait for a step or for another rank.
             groups: Groups to use in place of new ones over the whole world.
             pad_for_ddp: Make each rank's last backward a safe place to reduce gradients.
+            run_name: Shown in the stats beside `run_id`, and may be the same for many launches.
             skip_iterations: Pass over these batches without reading their rows.
             packer: For an adapter that gives microbatches another form.
         """
@@ -130,7 +132,9 @@ class Loader:
             )
         self.run_id: str = agreement.gather(run_id or uuid.uuid4().hex[:12])[0]
         rank = groups.rank if groups else agreement.rank
-        member = Member(self.run_id, rank, agreement.rank, agreement.size, socket.gethostname())
+        member = Member(
+            self.run_id, rank, agreement.rank, agreement.size, socket.gethostname(), run_name
+        )
         with ExitStack() as resources:
             with agreement.together():
                 self._job, datasets = _open(source, spec, member, cache_dir, resources)
@@ -198,6 +202,7 @@ class Loader:
             "path_map": config.path_map,
             "cache_dir": config.cache_dir,
             "calibrate": config.calibrate,
+            "run_name": config.run_name,
             "skip_iterations": config.skip_iterations.spans,
         }
         with ExitStack() as client:
@@ -253,7 +258,7 @@ class Loader:
 
         So a loop that must answer a signal need not block on a service that is down.
         """
-        if self._prefetcher is None or self.iteration == self.iterations:
+        if not self._prefetcher or self._prefetcher.stopped or self.iteration == self.iterations:
             return True
         return self._prefetcher.wait(seconds)
 

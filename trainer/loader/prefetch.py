@@ -84,6 +84,10 @@ class Prefetcher:
         self._stopping.set()
         self._room.release()
 
+    @property
+    def stopped(self) -> bool:
+        return self._stopping.is_set()
+
     def join(self, timeout: float) -> bool:
         self._thread.join(timeout)
         return not self._thread.is_alive()
