@@ -9,12 +9,14 @@ The machine's own network is never touched, and no host has a route beyond the b
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 import shutil
 import signal
 import subprocess
 import uuid
+from pathlib import Path
 
 INTERFACE = "eth0"  # on every host
 
@@ -44,6 +46,15 @@ class Host:
         self.namespace = namespace
         self.address = address
         self.processes = []
+
+    def __reduce__(self):
+        return Host, (self.namespace, self.address)
+
+    def enter(self):
+        """Moves the calling thread here for good, with all that it starts from now on."""
+        with Path("/run/netns", self.namespace).open() as namespace:
+            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+                raise OSError(ctypes.get_errno(), f"cannot enter {self.namespace}")
 
     def command(self, *words):
         """The command line that runs `words` here. It keeps the process id."""

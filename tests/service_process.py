@@ -20,14 +20,16 @@ class ServiceProcess:
     """`with ServiceProcess(dataset, "--lookahead", 8) as service:` starts it and waits until ready.
 
     `prelude` is Python that runs in the service's process first, to inject a fault.
+    `host` is one from tests/hosts.py, and `cwd` may hold another release of the code.
     The port stays reserved for the object's life, so `address` is known before `start`, and no
     other test can take it between a kill and a restart.
     """
 
-    def __init__(self, *arguments, env=None, prelude=""):
+    def __init__(self, *arguments, env=None, prelude="", host=None, cwd=None):
         self.arguments = [str(argument) for argument in arguments]
         self.env = env or {}
         self.prelude = prelude
+        self.host, self.cwd = host, cwd
         self.process = None
         self.output = ""  # stdout and stderr of the latest start
         self._changed = threading.Condition()
@@ -35,14 +37,18 @@ class ServiceProcess:
         self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._reservation.bind(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._reservation.getsockname()[1]}"
+        if host:
+            self.address = self.address.replace("127.0.0.1", host.address)
         if sys.platform != "linux":  # only Linux lets the service bind beside it
             self._reservation.close()
 
     def start(self, wait=True):
         program = f"{self.prelude}\nimport scheduler_service.cli.__main__"
         self.output, self._ended = "", False
+        words = [sys.executable, "-c", program, "serve", *self.arguments, "--listen", self.address]
         self.process = subprocess.Popen(
-            [sys.executable, "-c", program, "serve", *self.arguments, "--listen", self.address],
+            self.host.command(*words) if self.host else words,
+            cwd=self.cwd,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

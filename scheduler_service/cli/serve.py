@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import asyncio
 import contextlib
-import gc
 import logging
 import os
 import re
@@ -16,22 +14,25 @@ from pathlib import Path
 
 from scheduler_service.client.flags import seconds
 from scheduler_service.data import DataSource, add_source_arguments, open_dataset, source_from_args
+from scheduler_service.data.storage.cache import Cache
 from scheduler_service.errors import InputError
 from scheduler_service.flags import positive_int
-from scheduler_service.planning import warm_up
-from scheduler_service.server.catalog import Catalog
 from scheduler_service.server.lifecycle import Listeners, Replica
 from scheduler_service.server.security import Security
 from scheduler_service.server.settings import Settings
+from scheduler_service.server.tasks import Tasks
 from scheduler_service.wire.address import DEFAULT_ADDRESS, Address
 from scheduler_service.wire.credentials import TOKEN_VARIABLE, read_token
 
+_log = logging.getLogger(__name__)
 _SETTINGS = {
     "lookahead": (positive_int, "N", "plans made ahead of each job's fastest rank"),
     "max_jobs": (positive_int, "N", "jobs held at once"),
     "stall_seconds": (seconds, "S", "the stats call a job stalled after this long"),
     "evict_seconds": (seconds, "S", "forget a job that has had no stream for this long"),
     "drain_seconds": (seconds, "S", "on SIGTERM, keep open streams going for this long"),
+    "work_seconds": (seconds, "S", "CPU time that one plan, or one job's index, may take"),
+    "work_gib": (float, "GIB", "memory that all planning and indexing for jobs may take at once"),
 }
 
 
@@ -89,6 +90,7 @@ def run(args: argparse.Namespace) -> int:
     sources = _named_sources(args)
     addresses = (args.metrics_listen, args.health_listen)
     metrics, health = (None if text is None else Address.parse(text) for text in addresses)
+    settings = Settings(**{name: getattr(args, name) for name in _SETTINGS})
     replica = Replica(
         Listeners(Address.parse(args.listen), health, metrics),
         Security(
@@ -98,26 +100,25 @@ def run(args: argparse.Namespace) -> int:
             client_ca=args.tls_client_ca,
             allow_unauthenticated=args.allow_unauthenticated,
         ),
-        Settings(**{name: getattr(args, name) for name in _SETTINGS}),
+        settings,
     )
     cache_dir = Path(args.cache_dir) if args.cache_dir else None
 
-    def load() -> Catalog:
+    def load() -> Tasks:
         datasets = {
             name: open_dataset(source, cache_dir=cache_dir, progress=sys.stderr.isatty())
             for name, source in sources.items()
         }
         for name, dataset in datasets.items():
-            logging.getLogger(__name__).info(
-                "dataset %s: %d rows, %d skipped", name, len(dataset), dataset.skipped_rows
-            )
-        warm_up()
-        gc.freeze()  # or every full collection would walk the compiler's objects again
-        return Catalog(datasets, cache_dir)
+            _log.info("dataset %s: %d rows, %d skipped", name, len(dataset), dataset.skipped_rows)
+            for line in () if sys.stderr.isatty() else dataset.passed_over:  # else shown already
+                _log.warning("dataset %s: %s", name, line)
+        return Tasks(datasets, settings, cache_dir)
 
     _prepare_process()
-    if not asyncio.run(replica.run(load)):
-        os._exit(0)  # a normal exit would wait for the indexing threads; their cache is atomic
+    if sources:
+        Cache(cache_dir)  # if it needs a temporary folder, this process must remove that
+    replica.run(load)
     return 0
 
 
@@ -148,5 +149,5 @@ def _prepare_process() -> None:
     with contextlib.suppress(ValueError, OSError):
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    # The event loop gives up the GIL for every message, and must win it back from planning.
+    # The event loop gives up the GIL for every message, and must win it back from other threads.
     sys.setswitchinterval(0.0005)

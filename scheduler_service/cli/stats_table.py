@@ -53,10 +53,19 @@ def _replica(replica: _Json, all_ranks: bool) -> Iterator[RenderableType]:
             yield Text()
             reason = f": {job['reason']}" if job["reason"] else ""
             state = (job["state"] + reason, _STYLES.get(job["state"], ""))
-            yield Text.assemble((job["run_id"], "bold"), " ", state)
+            yield Text.assemble((_title(job), "bold"), " ", state)
             yield Padding(_details(job), (0, 0, 0, 2), expand=False)
             if job["ranks"] and (in_trouble or all_ranks):
                 yield Padding(_ranks(job, all_ranks), (0, 0, 0, 2), expand=False)
+
+
+def _title(job: _Json) -> str:
+    return f"{job['run_name']} ({job['run_id']})" if job["run_name"] else str(job["run_id"])
+
+
+def _missing_count(job: _Json) -> int:
+    """The first release sends only the list."""
+    return int(job["missing_rank_count"]) or len(job["missing_ranks"])
 
 
 def _table(left: Sequence[str], right: Sequence[str]) -> Table:
@@ -72,9 +81,9 @@ def _overview(jobs: Sequence[_Json]) -> Table:
     table = _table(["job", "state"], ["ranks", "queue", "planned", "completed", "tokens/s"])
     for job in jobs:
         speed = job["tokens_per_second"]
-        present = job["world_size"] - len(job["missing_ranks"])
+        present = job["world_size"] - _missing_count(job)
         table.add_row(
-            Text(job["run_id"]),
+            Text(_title(job)),
             Text(job["state"], _STYLES.get(job["state"], "")),
             f"{present}/{job['world_size']}",
             f"{job['queue_depth']}/{job['queue_capacity']}",
@@ -128,21 +137,22 @@ def _facts(job: _Json) -> dict[str, list[str]]:
             for name in _names(job, [slow["world_rank"]])
         ],
         "slowest": _names(job, job["slowest_ranks"]),
-        "missing": _names(job, job["missing_ranks"]),
+        "missing": _names(job, job["missing_ranks"], _missing_count(job)),
     }
 
 
 def _fit(job: _Json) -> list[str]:
     if job["fit"] is None:
         return []
-    constants = [f"{name} {value:.2g}" for name, value in job["fit"]["cost"].items()]
+    constants = [f"{name} {value:.2g}" for name, value in job["fit"]["cost"].items() if value]
     return [f"{job['fit']['error']:.0%} median error", *constants, f"revision {job['revision']}"]
 
 
-def _names(job: _Json, ranks: Sequence[int]) -> list[str]:
+def _names(job: _Json, ranks: Sequence[int], count: int = 0) -> list[str]:
     hosts = {each["world_rank"]: f" ({each['host']})" for each in job["ranks"] if each["host"]}
     names = [f"rank {rank}{hosts.get(rank, '')}" for rank in ranks[:_LISTED_RANKS]]
-    return names + [f"{len(ranks) - len(names):,} more"] * (len(ranks) > len(names))
+    more = (count or len(ranks)) - len(names)
+    return names + [f"{more:,} more"] * (more > 0)
 
 
 def _ranks(job: _Json, all_ranks: bool) -> Table:

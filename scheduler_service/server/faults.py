@@ -7,7 +7,9 @@ import logging
 from grpc import StatusCode
 
 from scheduler_service.errors import DyncpError, InputError
-from scheduler_service.wire.text import plain
+from scheduler_service.planning import PLANNER_VERSION
+from scheduler_service.text import plain
+from scheduler_service.wire.v1 import scheduler_pb2 as pb
 
 _log = logging.getLogger(__name__)
 _MAX_CHARACTERS = 1500  # gRPC replaces a status above 8 KB with an error of its own
@@ -21,9 +23,22 @@ class Refusal(DyncpError):
         self.message = plain(message[:_MAX_CHARACTERS])[:_MAX_CHARACTERS]
         super().__init__(self.message)
 
+    def __reduce__(self) -> tuple[type[Refusal], tuple[StatusCode, str]]:
+        return Refusal, (self.code, self.message)
+
     def copy(self) -> Refusal:
         """For another call. An exception raised many times gathers every traceback."""
         return Refusal(self.code, self.message)
+
+
+def check_planner(request: pb.OpenStream | pb.PlanLengthsRequest) -> None:
+    if request.HasField("planner_version") and request.planner_version != PLANNER_VERSION:
+        raise Refusal(
+            StatusCode.FAILED_PRECONDITION,
+            f"the service has planner version {PLANNER_VERSION} and the job has version "
+            f"{request.planner_version}, so their plans would differ; serve with the job's "
+            "release of dyncp, or restart the job with the service's",
+        )
 
 
 def as_refusal(error: Exception, task: str) -> Refusal:

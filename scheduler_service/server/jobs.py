@@ -6,49 +6,112 @@ import asyncio
 import itertools
 import logging
 import time
-from dataclasses import asdict, replace
-from functools import partial
+from collections import deque
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import asdict, dataclass, replace
 
 from grpc import StatusCode
 
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec, Member, first_difference
-from scheduler_service.schedule import Schedule
-from scheduler_service.server.catalog import Catalog
 from scheduler_service.server.faults import Refusal, as_refusal
-from scheduler_service.server.fitting import Fitting
 from scheduler_service.server.ledger import Ledger
-from scheduler_service.server.plan_queue import PlanQueue
+from scheduler_service.server.plan_queue import PATIENCE_SECONDS, PlanMemory, PlanQueue
 from scheduler_service.server.settings import Settings
-from scheduler_service.server.threads import in_thread
-from scheduler_service.wire.text import plain
+from scheduler_service.server.tasks import Calibration, ServedDataset, Tasks
+from scheduler_service.server.workers import ForkServer, Worker
+from scheduler_service.text import plain
+from scheduler_service.wire.limits import MAX_STREAMS
+from scheduler_service.wire.v1 import scheduler_pb2 as pb
 
 _log = logging.getLogger(__name__)
 _REMEMBERED_REVISIONS = 16
+_BACKLOG_BYTES = 4 * 2**20  # of reports; a job that outruns its fits loses the oldest
+_UNTIMED_BYTES = 2**14  # enough for idle ranks whose reports precede the first timings
+
+
+@dataclass(frozen=True)
+class Opened:
+    info: bytes  # a serialized JobInfo
+    iterations: int | None
+    has_row_settings: bool
+
+
+class Fitting:
+    """Feeds a job's reports to its calibrator, in a worker of its own. Plans never wait for it."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.calibration = Calibration()
+        self._worker = worker
+        self._backlog: deque[tuple[int, bytes]] = deque()
+        self._backlog_bytes = 0
+        self._running: asyncio.Task[None] | None = None
+        self._timed = self._warned = False
+
+    def report(self, spec: JobSpec, member: Member, serialized: bytes, timed: bool) -> None:
+        """`timed` says that the request has timings. A job that sends none needs no worker."""
+        self._backlog.append((member.rank, serialized))
+        self._backlog_bytes += len(serialized)
+        self._timed |= timed
+        while self._backlog_bytes > (_BACKLOG_BYTES if self._timed else _UNTIMED_BYTES):
+            self._backlog_bytes -= len(self._backlog.popleft()[1])
+        if self._timed and (self._running is None or self._running.done()):
+            self._running = asyncio.create_task(self._learn(spec, member))
+
+    def release(self, *, wait: bool = False) -> None:
+        """With `wait`, leaves a fit that is under way to a later call."""
+        if self._running and not self._running.done():
+            if wait:
+                return
+            self._running.cancel()
+        self._worker.stop()
+
+    async def _learn(self, spec: JobSpec, member: Member) -> None:
+        while self._backlog:
+            requests, self._backlog, self._backlog_bytes = list(self._backlog), deque(), 0
+            try:
+                self.calibration = await self._worker.call(
+                    "fitting its timings", Tasks.calibrate, spec, member.world_size, requests
+                )
+            except (Refusal, OSError) as error:
+                if not self._warned:
+                    _log.warning("job %s: %s", member.run_id, error)
+                self._warned = True
 
 
 class ServedJob:
     """One run: its spec, its queue and its ranks."""
 
-    def __init__(self, catalog: Catalog, spec: JobSpec, founder: Member, lookahead: int) -> None:
+    def __init__(
+        self, spec: JobSpec, founder: Member, lookahead: int, forks: ForkServer, memory: PlanMemory
+    ) -> None:
         self.run_id = founder.run_id
+        self.run_name = founder.run_name
         self.spec = spec  # the highest revision seen
         self.world_size = founder.world_size
         self.ledger = Ledger()
-        self.fitting = Fitting()
-        self.queue = PlanQueue(
-            self.run_id, lookahead, partial(catalog.check_unchanged, spec.datasets)
-        )
+        self.fitting = Fitting(Worker(forks))
+        worker = Worker(forks)
+        self.queue = PlanQueue(self.run_id, lookahead, worker, memory)
         self.calls = 0  # that are using the job now, open streams included
         self.refused_rank = ""  # why one was last turned away
-        self.preparing = asyncio.create_task(self._prepare(catalog))
+        self.opening = asyncio.create_task(self._open(worker))
         self._revisions = {spec.revision: (spec, founder.world_rank)}
 
-    async def _prepare(self, catalog: Catalog) -> Schedule | Refusal:
+    async def _open(self, worker: Worker) -> Opened | Refusal:
+        what = f"indexing the batches of {self.run_id}"
         try:
-            return await in_thread(partial(catalog.schedule, self.spec))
+            info = await worker.call(what, Tasks.open_job, self.spec)
         except Exception as error:
-            return as_refusal(error, f"preparing {self.run_id}")
+            return as_refusal(error, what)
+        message = pb.JobInfo.FromString(info)
+        sources = [ref.source for ref in message.datasets]
+        return Opened(
+            info,
+            message.iterations if message.HasField("iterations") else None,
+            any(s.mask_columns or s.ignore_columns or s.renumber_positions for s in sources),
+        )
 
     @property
     def finished(self) -> bool:
@@ -82,7 +145,7 @@ class ServedJob:
             "and each launch its own run id"
         )
 
-    async def schedule(self, spec: JobSpec, member: Member) -> Schedule:
+    async def admit(self, spec: JobSpec, member: Member) -> Opened:
         """For a rank that agrees with the run."""
         if spec.revision not in self._revisions:
             self._revisions[spec.revision] = spec, member.world_rank
@@ -90,42 +153,51 @@ class ServedJob:
                 del self._revisions[next(iter(self._revisions))]
             if spec.revision > self.spec.revision:
                 self.spec = spec
-        prepared = await asyncio.shield(self.preparing)
-        if isinstance(prepared, Refusal):
-            raise prepared.copy()
-        return prepared.revised(spec.cost, spec.revision)
+        opened = await asyncio.shield(self.opening)
+        if isinstance(opened, Refusal):
+            raise opened.copy()
+        return opened
 
 
 class Jobs:
-    def __init__(self, catalog: Catalog, settings: Settings) -> None:
-        self.catalog = catalog
+    def __init__(self, forks: ForkServer, settings: Settings) -> None:
+        self.datasets: Mapping[str, ServedDataset] = {}
         self.by_run_id: dict[str, ServedJob] = {}
-        self._settings = settings
+        self._forks, self._settings = forks, settings
+        self._memory = PlanMemory()
         self._visitors = itertools.count(1)
 
-    def find(self, spec: JobSpec, member: Member) -> ServedJob:
-        """The member's run, which starts here if it is new. The spec's names must be resolved."""
-        if not member.run_id:
-            member = replace(member, run_id=f"(visitor {next(self._visitors)})")
-        job = self.by_run_id.get(member.run_id)
-        if job and (disagreement := job.disagreement(spec, member)):
-            if not (job.finished or job.abandoned):
-                job.refused_rank = disagreement
-                raise InputError(disagreement)
-            self.forget(job, "its run id was used again")
-            job = None
-        if job is None:
-            self._make_room()
-            job = ServedJob(self.catalog, spec, member, self._settings.lookahead)
-            self.by_run_id[job.run_id] = job
-            _log.info("job %s: opened on %d ranks", job.run_id, job.world_size)
-        return job
+    @asynccontextmanager
+    async def joined(
+        self, spec: JobSpec, member: Member, fingerprints: Sequence[str]
+    ) -> AsyncIterator[tuple[ServedJob, JobSpec, Opened]]:
+        """The member's run, which starts here if it is new and is not evicted meanwhile.
 
-    def forget(self, job: ServedJob, why: str) -> None:
-        if self.by_run_id.get(job.run_id) is job:
-            del self.by_run_id[job.run_id]
-            job.queue.release()
-            _log.info("job %s: evicted, as %s", job.run_id, why)
+        The spec comes back with its datasets named.
+        """
+        spec = replace(spec, datasets=self._resolve(spec.datasets))
+        served = [self.datasets[name].fingerprint for name in spec.datasets]
+        if fingerprints and list(fingerprints) != served:
+            raise Refusal(
+                StatusCode.FAILED_PRECONDITION,
+                f"the service's {', '.join(spec.datasets)} is not the data that the job began "
+                "with; restore the data and restart the service",
+            )
+        job = self._find(spec, member)
+        job.calls += 1
+        try:
+            try:
+                opened = await job.admit(spec, member)
+            except Refusal as refusal:
+                self._forget(job, f"it cannot start: {refusal}")
+                raise
+            yield job, spec, opened
+        finally:
+            job.calls -= 1
+            if not member.run_id:
+                self._forget(job, "it was only a look")
+            elif not (job.calls or job.opening.done()):
+                asyncio.get_running_loop().call_later(PATIENCE_SECONDS, self._stop_opening, job)
 
     def sweep(self) -> None:
         """Evicts the jobs that have had no stream and no message for the set time."""
@@ -133,18 +205,60 @@ class Jobs:
             if job.calls:
                 continue
             if time.monotonic() - job.ledger.heard > self._settings.evict_seconds:
-                self.forget(job, "it has finished" if job.finished else "its ranks are silent")
+                self._forget(job, "it has finished" if job.finished else "its ranks are silent")
             elif job.finished or job.abandoned:
                 job.queue.release()
+                job.fitting.release(wait=True)
+
+    def _resolve(self, names: Sequence[str]) -> tuple[str, ...]:
+        fix = f"name one of those served: {', '.join(self.datasets) or 'none'}"
+        if not names and len(self.datasets) != 1:
+            raise Refusal(StatusCode.NOT_FOUND, f"the job names no dataset; {fix}")
+        for name in names:
+            if name not in self.datasets:
+                raise Refusal(StatusCode.NOT_FOUND, f"no dataset is named {name[:200]!r}; {fix}")
+        return tuple(names or self.datasets)
+
+    def _find(self, spec: JobSpec, member: Member) -> ServedJob:
+        if not member.run_id:
+            member = replace(member, run_id=f"(visitor {next(self._visitors)})")
+        job = self.by_run_id.get(member.run_id)
+        if job and (disagreement := job.disagreement(spec, member)):
+            if job.calls or not (job.finished or job.abandoned):
+                job.refused_rank = disagreement
+                raise InputError(disagreement)
+            self._forget(job, "its run id was used again")
+            job = None
+        if job is None:
+            self._make_room()
+            job = ServedJob(spec, member, self._settings.lookahead, self._forks, self._memory)
+            self.by_run_id[job.run_id] = job
+            name = f" for {job.run_name}" if job.run_name else ""
+            _log.info("job %s: opened on %d ranks%s", job.run_id, job.world_size, name)
+        return job
+
+    def _stop_opening(self, job: ServedJob) -> None:
+        if not (job.calls or job.opening.done()):
+            self._forget(job, "its ranks left while its batches were being indexed")
+
+    def _forget(self, job: ServedJob, why: str) -> None:
+        if self.by_run_id.get(job.run_id) is job:
+            del self.by_run_id[job.run_id]
+            job.opening.cancel()
+            job.queue.release()
+            job.fitting.release()
+            _log.info("job %s: evicted, as %s", job.run_id, why)
 
     def _make_room(self) -> None:
-        limit = self._settings.max_jobs
-        if len(self.by_run_id) < limit:
-            return
-        over = [job for job in self.by_run_id.values() if job.finished or job.abandoned]
-        if not over:
-            raise Refusal(
-                StatusCode.RESOURCE_EXHAUSTED,
-                f"the service is at its limit of {limit} jobs; end one, or raise --max-jobs",
-            )
-        self.forget(min(over, key=lambda job: job.ledger.heard), "a new job needs the room")
+        """A job that is over gives way. Running jobs keep their room, so a new one is refused."""
+        jobs, limit = self.by_run_id.values(), self._settings.max_jobs
+        while len(jobs) >= limit or sum(len(job.ledger.ranks) for job in jobs) > MAX_STREAMS:
+            over = [job for job in jobs if not job.calls and (job.finished or job.abandoned)]
+            if not over:
+                raise Refusal(
+                    StatusCode.RESOURCE_EXHAUSTED,
+                    f"the service is at its limit of {limit} jobs; end one, or raise --max-jobs"
+                    if len(jobs) >= limit
+                    else f"the service is at its limit of {MAX_STREAMS:,} ranks; use another",
+                )
+            self._forget(min(over, key=lambda job: job.ledger.heard), "a new job needs the room")

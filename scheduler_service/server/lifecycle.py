@@ -1,4 +1,4 @@
-"""A replica's life: bind, index, serve, drain."""
+"""A replica's life: bind, index, compile, serve, drain."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from scheduler_service.errors import InputError
-from scheduler_service.server.catalog import Catalog
 from scheduler_service.server.metrics import MetricsServer
 from scheduler_service.server.security import Security, TokenInterceptor
 from scheduler_service.server.service import SERVICE_NAME, SchedulerService
 from scheduler_service.server.settings import Settings
-from scheduler_service.server.threads import in_thread
+from scheduler_service.server.tasks import Tasks
+from scheduler_service.server.workers import ForkServer
 from scheduler_service.wire.address import Address
 from scheduler_service.wire.options import server_options
 
-_LIVENESS = "liveness"  # a health name that is serving while indexing and draining too
+_LIVENESS = "liveness"  # a health name that is serving while starting and draining too
 _GRACE_SECONDS = 10  # for calls in flight when the drain ends
 _SWEEP_SECONDS = 5
 
@@ -42,16 +42,16 @@ class Replica:
                 security.check_exposure(address)
         self._listeners = listeners
         self._security = security
-        self._credentials = security.grpc_credentials()
         self._settings = settings
         self._servers: list[grpc.aio.Server] = []
 
-    async def run(self, load: Callable[[], Catalog]) -> bool:
-        """Serves until SIGTERM or SIGINT, and returns whether `load` had finished by then.
+    def run(self, load: Callable[[], Tasks]) -> None:
+        """Serves until SIGTERM or SIGINT. Health and stats answer while `load` runs."""
+        with ForkServer(load, self._settings) as forks:
+            asyncio.run(self._serve(forks))
 
-        Health and stats answer while it runs.
-        """
-        self._service = service = SchedulerService(self._settings)
+    async def _serve(self, forks: ForkServer) -> None:
+        self._service = service = SchedulerService(forks, self._settings)
         self._health = health.aio.HealthServicer()
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -60,27 +60,32 @@ class Replica:
         await self._set_health(serving=False)
         try:
             await self._listen()
-            loading = asyncio.create_task(in_thread(load))
-            stopping = asyncio.create_task(stop.wait())
-            await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
-            if stop.is_set():
-                return False
-            service.start(loading.result())
-            await self._set_health(serving=True)
-            _announce("ready")
+            following = asyncio.create_task(self._follow(forks))
+            following.add_done_callback(lambda _: stop.set())
             sweep_seconds = min(max(self._settings.evict_seconds / 4, 0.1), _SWEEP_SECONDS)
             while not await _is_set_within(stop, sweep_seconds):
                 service.jobs.sweep()
-
-            service.state = "draining"
-            await self._set_health(serving=False)
-            _announce("draining")
-            stop.clear()  # a second signal cuts the wait short
-            await _is_set_within(stop, self._settings.drain_seconds)
-            service.end_streams()
-            return True
+            if following.done():
+                following.result()
+            if service.state == "serving":
+                service.state = "draining"
+                await self._set_health(serving=False)
+                _announce("draining")
+                stop.clear()  # a second signal cuts the wait short
+                await _is_set_within(stop, self._settings.drain_seconds)
         finally:
+            service.end_streams()
             await asyncio.gather(*(server.stop(_GRACE_SECONDS) for server in self._servers))
+
+    async def _follow(self, forks: ForkServer) -> None:
+        """Ends only by raising, when the fork server has failed or died."""
+        self._service.jobs.datasets = await forks.status()
+        self._service.state = "compiling"
+        await forks.status()
+        self._service.state = "serving"
+        await self._set_health(serving=True)
+        _announce("ready")
+        await forks.status()
 
     async def _set_health(self, *, serving: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
@@ -94,7 +99,7 @@ class Replica:
         service.add_to(server)
         names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, server)
-        bound = await self._start(server, listeners.scheduler, self._credentials)
+        bound = await self._start(server, listeners.scheduler, security.grpc_credentials())
         if listeners.health:
             probes = grpc.aio.server(options=server_options())
             _announce(f"health on {await self._start(probes, listeners.health, None)}")

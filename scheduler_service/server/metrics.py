@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import logging
 import socket
 import socketserver
@@ -19,6 +20,10 @@ from scheduler_service.wire.address import Address
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 
 _log = logging.getLogger(__name__)
+
+# Each rank that is named is a series for Prometheus to store, so a job names only so many.
+_CURSORS = 256  # those furthest behind
+_NAMED_RANKS = 64  # in each list of ranks in trouble
 
 _STATES = ("running", "stalled", "paused", "idle", "failed", "finished", "abandoned")
 _JOB_GAUGES = {
@@ -58,7 +63,7 @@ class _Snapshot:
 
     def collect(self) -> Iterator[Metric]:
         stats = self._stats
-        self._gauge("serving", "0 while indexing or draining", stats.state == "serving")
+        self._gauge("serving", "0 while starting or draining", stats.state == "serving")
         self._gauge("jobs", "Jobs held", len(stats.jobs))
         self._gauge("planner_version", "Version of the planner", stats.planner_version)
         self._counter("planned_batches", "Submitted batches planned", stats.planned_batches)
@@ -68,45 +73,47 @@ class _Snapshot:
         yield from self._families.values()
 
     def _add_job(self, job: pb.JobStats) -> None:
-        run = job.run_id
+        run = {"run_id": job.run_id, "run_name": job.run_name}
         for state in _STATES:
-            self._gauge("job_state", "1 for its state", job.state == state, run_id=run, state=state)
+            self._gauge("job_state", "1 for its state", job.state == state, **run, state=state)
         for name, meaning in _JOB_GAUGES.items():
-            self._gauge(f"job_{name}", meaning, getattr(job, name), run_id=run)
+            self._gauge(f"job_{name}", meaning, getattr(job, name), **run)
         for name, meaning in _RECENT_GAUGES.items():
             if job.HasField(name):
-                self._gauge(f"job_{name}", meaning, getattr(job, name), run_id=run)
+                self._gauge(f"job_{name}", meaning, getattr(job, name), **run)
         for name, meaning in _JOB_COUNTERS.items():
-            self._counter(f"job_{name}", meaning, getattr(job, name), run_id=run)
+            self._counter(f"job_{name}", meaning, getattr(job, name), **run)
         for name, meaning in _TOTALS.items():
-            self._counter(f"job_{name}", meaning, getattr(job.totals, name), run_id=run)
+            self._counter(f"job_{name}", meaning, getattr(job.totals, name), **run)
         for mix in job.totals.tokens_by_cp_size:
             size = str(mix.cp_size)
-            self._counter("job_tokens", "Tokens taken up", mix.tokens, run_id=run, cp_size=size)
+            self._counter("job_tokens", "Tokens taken up", mix.tokens, **run, cp_size=size)
         if job.HasField("planning_seconds"):
             times, meaning = job.planning_seconds, "Time to make a recent plan"
             for share, seconds in (("0.5", times.p50), ("0.9", times.p90), ("0.99", times.p99)):
-                self._gauge("job_planning_seconds", meaning, seconds, run_id=run, quantile=share)
+                self._gauge("job_planning_seconds", meaning, seconds, **run, quantile=share)
         if job.HasField("fit"):
-            self._gauge("job_fit_error", "Median error of the cost fit", job.fit.error, run_id=run)
-        missing = len(job.missing_ranks)
-        self._gauge("job_missing_ranks", "Ranks never seen here, or lost", missing, run_id=run)
+            self._gauge("job_fit_error", "Median error of the cost fit", job.fit.error, **run)
+        missing = job.missing_rank_count
+        self._gauge("job_missing_ranks", "Ranks never seen here, or lost", missing, **run)
 
     def _add_ranks(self, job: pb.JobStats) -> None:
         hosts = {rank.world_rank: rank.host for rank in job.ranks}
 
         def labels(rank: int) -> dict[str, str]:
-            return {"run_id": job.run_id, "world_rank": str(rank), "host": hosts.get(rank, "")}
+            place = {"world_rank": str(rank), "host": hosts.get(rank, "")}
+            return {"run_id": job.run_id, "run_name": job.run_name, **place}
 
-        for each in job.ranks:
+        for each in heapq.nsmallest(_CURSORS, job.ranks, key=lambda rank: rank.cursor):
             meaning = "The next iteration that the rank will take up"
             self._gauge("rank_cursor", meaning, each.cursor, **labels(each.world_rank))
-        for rank in job.missing_ranks:
+        lost_first = sorted(job.missing_ranks, key=lambda rank: rank not in hosts)
+        for rank in lost_first[:_NAMED_RANKS]:
             self._gauge("rank_missing", "Present for a missing rank", 1, **labels(rank))
-        for slow in job.slow_ranks:
+        for slow in job.slow_ranks[:_NAMED_RANKS]:
             meaning = "Present for a rank that is persistently slower than its work predicts"
             self._gauge("rank_slowdown", meaning, slow.slowdown, **labels(slow.world_rank))
-        for rank in job.slowest_ranks:
+        for rank in job.slowest_ranks[:_NAMED_RANKS]:
             self._gauge("rank_slowest", "Present for the slowest ranks", 1, **labels(rank))
 
     def _gauge(self, name: str, meaning: str, value: float, /, **labels: str) -> None:
@@ -131,16 +138,23 @@ class MetricsServer(socketserver.ThreadingTCPServer):
     allow_reuse_address = True
 
     def __init__(
-        self, address: Address, security: Security, read_stats: Callable[[], pb.ServiceStats]
+        self, address: Address, security: Security, read_stats: Callable[[], bytes]
     ) -> None:
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         self.security = security
-        self.read_stats = read_stats
+        self._read_stats = read_stats
+        self._rendering = threading.Lock()  # many threads at once would starve the event loop
         super().__init__((address.host, address.port), _Handler)
         if context := security.ssl_context():
             # The handshake is left to each request's thread, where a slow peer delays no other.
             self.socket = context.wrap_socket(self.socket, True, do_handshake_on_connect=False)
         threading.Thread(target=self.serve_forever, name="dyncp-metrics", daemon=True).start()
+
+    def render(self) -> bytes:
+        with self._rendering:
+            registry = CollectorRegistry()
+            registry.register(_Snapshot(pb.ServiceStats.FromString(self._read_stats())))
+            return generate_latest(registry)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         _log.debug("a metrics request from %s failed", client_address, exc_info=True)
@@ -156,9 +170,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif self.path.partition("?")[0] != "/metrics":
             self.send_error(HTTPStatus.NOT_FOUND, "Ask for /metrics")
         else:
-            registry = CollectorRegistry()
-            registry.register(_Snapshot(self.server.read_stats()))
-            body = generate_latest(registry)
+            body = self.server.render()
             self.send_response(HTTPStatus.OK)
             self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
             self.send_header("Content-Length", str(len(body)))

@@ -5,61 +5,44 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
+from grpc import StatusCode
+
+from scheduler_service.job import JobSpec
 from scheduler_service.planning import CostModel
-from scheduler_service.schedule import IterationPlan, Schedule
 from scheduler_service.server.faults import Refusal, as_refusal
-from scheduler_service.server.threads import in_thread
-from scheduler_service.wire import convert
-from scheduler_service.wire.v1 import scheduler_pb2 as pb
+from scheduler_service.server.tasks import EncodedPlan, Tasks
+from scheduler_service.server.workers import Worker
+
+PATIENCE_SECONDS = 1.0  # work outlives its caller by this long, in case that is reconnecting
 
 _HISTORY = 64  # plans kept behind the leading rank, for ranks that lag or reconnect
-_MAX_BYTES = 128 * 2**20
-_DATA_CHECK_SECONDS = 1.0
+_JOB_BYTES = 128 * 2**20
+_SHARED_BYTES = 2**30
+_RESERVED_BYTES = 4 * 2**20  # a job may hold this much, whatever the others hold
 
 _Key = tuple[int, CostModel]  # within a job, these two decide the plan
 
 
-class EncodedPlan:
-    """An iteration's slices, ready to send.
+@dataclass
+class PlanMemory:
+    """What all of a replica's queues hold or are sending."""
 
-    Protobuf reads joined messages as one, so each microbatch is encoded once and shared by all
-    members of its group, and the event loop only joins bytes.
-    """
-
-    def __init__(self, plan: IterationPlan, ranks: int) -> None:
-        self.summary = plan.summary
-        head = pb.PlanSlice(
-            iteration=plan.iteration,
-            digest=plan.digest,
-            rounds=plan.plan.rounds,
-            summary=convert.write_summary(plan.summary),
-        ).SerializeToString()
-        encoded: dict[tuple[int, int], bytes] = {}
-        self._parts = [[head] for _ in range(ranks)]
-        for rank, parts in enumerate(self._parts):
-            for assignment in plan.slice(rank).microbatches:
-                place = assignment.round, assignment.first_rank
-                if place not in encoded:
-                    message = pb.PlanSlice(microbatches=[convert.write_assignment(assignment)])
-                    encoded[place] = message.SerializeToString()
-                parts.append(encoded[place])
-        self.size_bytes = sum(map(len, encoded.values()))
-        self.size_bytes += sum(64 + 8 * len(parts) for parts in self._parts)
-
-    def slice(self, rank: int) -> bytes:
-        """A serialized PlanSlice."""
-        return b"".join(self._parts[rank])
+    size_bytes: int = 0
 
 
 @dataclass(frozen=True)
 class _Wanted:
-    schedule: Schedule
+    spec: JobSpec
     waiters: list[asyncio.Future[EncodedPlan]]
     since: float
+
+    @property
+    def awaited(self) -> bool:
+        return not all(waiter.cancelled() for waiter in self.waiters)
 
 
 class PlanQueue:
@@ -68,52 +51,69 @@ class PlanQueue:
     No rank can hold up another. One that falls behind the history has its plans made again.
     """
 
-    def __init__(self, run_id: str, capacity: int, check_data: Callable[[], None]) -> None:
+    def __init__(self, run_id: str, capacity: int, worker: Worker, memory: PlanMemory) -> None:
         self.capacity = capacity
+        self.streams = 0  # with none, nothing is planned ahead
         self.planned = 0
         self.planning_seconds: deque[float] = deque(maxlen=256)
         self.failure: Refusal | None = None  # the last one that a rank was told of
-        self._run_id = run_id
-        self._check_data = check_data
-        self._data_checked = time.monotonic()
+        self._run_id, self._worker, self._memory = run_id, worker, memory
         self._ready: dict[_Key, EncodedPlan] = {}  # least recently used first
-        self._size_bytes = 0
+        self._size_bytes = self._sending_bytes = 0
         self._wanted: dict[_Key, _Wanted] = {}
         self._failed: _Key | None = None
-        self._schedule: Schedule | None = None
+        self._spec: JobSpec | None = None
         self._ahead = range(0)
-        self._worker: asyncio.Task[None] | None = None
+        self._running: asyncio.Task[None] | None = None
 
-    def aim(self, schedule: Schedule, cursor: int, stop: int) -> None:
+    def aim(self, spec: JobSpec, cursor: int, stop: int) -> None:
         """Plans ahead from here, where a stream has just opened."""
-        self._schedule = schedule
+        self._spec = spec
         self._ahead = range(cursor, min(stop, cursor + self.capacity))
         self._work()
 
-    def advance(self, schedule: Schedule, cursor: int, stop: int) -> None:
+    def advance(self, spec: JobSpec, cursor: int, stop: int) -> None:
         """Follows a rank's acknowledgement, if that rank leads."""
-        lead = self._schedule.spec.revision if self._schedule else -1, self._ahead.start
-        if (schedule.spec.revision, cursor) > lead:
-            self.aim(schedule, cursor, stop)
+        lead = self._spec.revision if self._spec else -1, self._ahead.start
+        if (spec.revision, cursor) > lead:
+            self.aim(spec, cursor, stop)
 
-    def get(self, schedule: Schedule, iteration: int) -> asyncio.Future[EncodedPlan]:
+    def get(self, spec: JobSpec, iteration: int) -> asyncio.Future[EncodedPlan]:
         """Done at once if the plan is ready. Cancel it to stop waiting."""
-        key = iteration, schedule.spec.cost
+        key = iteration, spec.cost
         waiter: asyncio.Future[EncodedPlan] = asyncio.get_running_loop().create_future()
         if plan := self._ready.pop(key, None):
             self._ready[key] = plan
             waiter.set_result(plan)
         else:
-            wanted = self._wanted.setdefault(key, _Wanted(schedule, [], time.monotonic()))
-            wanted.waiters.append(waiter)
+            self._wanted.setdefault(key, _Wanted(spec, [], time.monotonic())).waiters.append(waiter)
             self._work()
         return waiter
 
+    @property
+    def is_congested(self) -> bool:
+        """Ranks that do not read have left too much on its way to them."""
+        return self._sending_bytes > self._allowance
+
+    @contextmanager
+    def sending(self, size_bytes: int) -> Iterator[None]:
+        self._sending_bytes += size_bytes
+        self._memory.size_bytes += size_bytes
+        try:
+            yield
+        finally:
+            self._sending_bytes -= size_bytes
+            self._memory.size_bytes -= size_bytes
+
     def release(self) -> None:
-        """Frees the plans. A later stream has them made again."""
-        self._schedule, self._ahead = None, range(0)
+        """Frees the plans and the worker, once no stream is open. A later one starts afresh."""
+        self._spec, self._ahead = None, range(0)
+        if self._running:
+            self._running.cancel()
+            self._running = None
+        self._worker.stop()
         self._ready.clear()
-        self._size_bytes = 0
+        self._count(-self._size_bytes)
 
     @property
     def depth(self) -> int:
@@ -125,47 +125,64 @@ class PlanQueue:
             return iteration, time.monotonic() - wanted.since
         return None
 
+    @property
+    def _allowance(self) -> int:
+        return _RESERVED_BYTES if self._memory.size_bytes > _SHARED_BYTES else _JOB_BYTES
+
+    @property
+    def _is_full(self) -> bool:
+        return self._size_bytes > self._allowance
+
+    def _count(self, size_bytes: int) -> None:
+        self._size_bytes += size_bytes
+        self._memory.size_bytes += size_bytes
+
     def _keys_ahead(self) -> list[_Key]:
-        schedule = self._schedule
-        return [(iteration, schedule.spec.cost) for iteration in self._ahead] if schedule else []
+        return [(iteration, self._spec.cost) for iteration in self._ahead] if self._spec else []
 
     def _work(self) -> None:
-        if self._worker is None or self._worker.done():
-            self._worker = asyncio.create_task(self._run())
+        if self._running is None or self._running.done():
+            self._running = asyncio.create_task(self._run())
 
-    def _next(self) -> tuple[_Key, Schedule] | None:
+    def _next(self) -> tuple[_Key, JobSpec] | None:
         for key, wanted in list(self._wanted.items()):
-            if not all(waiter.cancelled() for waiter in wanted.waiters):
-                return key, wanted.schedule
+            if wanted.awaited:
+                return key, wanted.spec
             del self._wanted[key]
-        if self._schedule and self._size_bytes <= _MAX_BYTES:
+        if self._spec and self.streams and not self._is_full:
             for key in self._keys_ahead():
                 if key == self._failed:  # tried again only for a rank that gets that far
                     break
                 if key not in self._ready:
-                    return key, self._schedule
+                    return key, self._spec
         return None
+
+    def _is_needed(self, key: _Key) -> bool:
+        if key in self._wanted and self._wanted[key].awaited:
+            return True
+        return bool(self.streams) and key in self._keys_ahead()
 
     async def _run(self) -> None:
         while task := self._next():
-            key, schedule = task
-            started = time.monotonic()
-            check = started - self._data_checked >= _DATA_CHECK_SECONDS
+            key, spec = task
+            what, started = f"planning iteration {key[0]} of {self._run_id}", time.monotonic()
+            planning = asyncio.create_task(self._worker.call(what, Tasks.plan, spec, key[0]))
             try:
-                plan = await in_thread(partial(self._make, schedule, key[0], check))
-            except Exception as error:
-                self._fail(key, as_refusal(error, f"planning iteration {key[0]} of {self._run_id}"))
+                await asyncio.wait([planning], timeout=PATIENCE_SECONDS)
+                while not planning.done() and self._is_needed(key):
+                    await asyncio.wait([planning], timeout=PATIENCE_SECONDS)
+            finally:
+                planning.cancel()
+            await asyncio.wait([planning])
+            if planning.cancelled():
                 continue
-            if check:
-                self._data_checked = started
-            self.planned += 1
-            self.planning_seconds.append(time.monotonic() - started)
-            self._store(key, plan)
-
-    def _make(self, schedule: Schedule, iteration: int, check: bool) -> EncodedPlan:
-        if check:
-            self._check_data()
-        return EncodedPlan(schedule.plan(iteration), schedule.spec.topology.ranks)
+            try:
+                self._store(key, planning.result())
+            except Exception as error:
+                self._fail(key, as_refusal(error, what))
+            else:
+                self.planned += 1
+                self.planning_seconds.append(time.monotonic() - started)
 
     def _waiters(self, key: _Key) -> list[asyncio.Future[EncodedPlan]]:
         wanted = self._wanted.pop(key, None)
@@ -174,7 +191,8 @@ class PlanQueue:
     def _fail(self, key: _Key, refusal: Refusal) -> None:
         self._failed = key
         for waiter in self._waiters(key):
-            self.failure = refusal
+            if refusal.code != StatusCode.UNAVAILABLE:
+                self.failure = refusal
             waiter.set_exception(refusal.copy())
 
     def _store(self, key: _Key, plan: EncodedPlan) -> None:
@@ -183,9 +201,9 @@ class PlanQueue:
         for waiter in self._waiters(key):
             waiter.set_result(plan)
         self._ready[key] = plan
-        self._size_bytes += plan.size_bytes
+        self._count(plan.size_bytes)
         ahead = set(self._keys_ahead())
         for old in [each for each in self._ready if each not in ahead]:
-            if len(self._ready) <= self.capacity + _HISTORY and self._size_bytes <= _MAX_BYTES:
+            if len(self._ready) <= self.capacity + _HISTORY and not self._is_full:
                 break
-            self._size_bytes -= self._ready.pop(old).size_bytes
+            self._count(-self._ready.pop(old).size_bytes)

@@ -31,6 +31,10 @@ class Security:
     def __post_init__(self) -> None:
         if self.client_ca and not (self.cert or self.key):
             raise InputError("--tls-client-ca needs --tls-cert and --tls-key")
+        if self.cert or self.key:  # before any work begins
+            read_identity(self.cert, self.key)
+        if self.client_ca:
+            read_authority(self.client_ca)
 
     def check_exposure(self, address: Address) -> None:
         """TLS alone proves who the service is, not who the caller is, so it does not count."""

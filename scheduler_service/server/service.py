@@ -1,14 +1,15 @@
-"""The calls of dyncp.v1.Scheduler."""
+"""The calls of dyncp.v1.Scheduler.
+
+Requests arrive as bytes, so that their size is checked before the event loop pays to parse them.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from importlib.metadata import version
 from typing import Any
 
@@ -16,71 +17,66 @@ import grpc
 from grpc import StatusCode
 
 from scheduler_service.errors import InputError
-from scheduler_service.job import Member
-from scheduler_service.planning import PLANNER_VERSION, plan_batch
-from scheduler_service.schedule import Schedule
-from scheduler_service.server.catalog import Catalog
-from scheduler_service.server.faults import Refusal, as_refusal
-from scheduler_service.server.jobs import Jobs, ServedJob
+from scheduler_service.job import JobSpec, Member, Progress
+from scheduler_service.planning import PLANNER_VERSION
+from scheduler_service.server.faults import Refusal, as_refusal, check_planner
+from scheduler_service.server.jobs import Jobs, Opened, ServedJob
 from scheduler_service.server.ledger import RankRecord
 from scheduler_service.server.settings import Settings
-from scheduler_service.server.stats import job_stats
+from scheduler_service.server.stats import add_job_stats
 from scheduler_service.server.stream import Context, PlanStream
-from scheduler_service.server.threads import in_thread
+from scheduler_service.server.tasks import Tasks
+from scheduler_service.server.workers import ForkServer, Turns
+from scheduler_service.text import plain
 from scheduler_service.wire import convert, limits
 from scheduler_service.wire.limits import check_limit
 from scheduler_service.wire.options import REFUSAL_MARK
-from scheduler_service.wire.text import plain
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["Scheduler"].full_name
 
 _log = logging.getLogger(__name__)
-_OPEN_SECONDS = 30  # for a stream's first message
-_MAX_WAITING_BATCHES = 256
+_READ_SECONDS = 30  # for a call's first message
+_LIGHT_REPORT = 64  # timings that take under a millisecond to check
+_WAIT = "wait until it is ready, or raise --scheduler-timeout"
+_NOT_SERVING = {
+    "indexing": f"it is still indexing its data; {_WAIT}",
+    "compiling": f"it is compiling the planner, for a minute or two on a first start; {_WAIT}",
+    "draining": "it is draining, to shut down; start it again, or list another replica",
+}
 
 _Call = Callable[[Any, Context], Awaitable[Any]]
 
 
 class SchedulerService:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, forks: ForkServer, settings: Settings) -> None:
         self.state = "indexing"
-        self.jobs = Jobs(Catalog({}), settings)
+        self.jobs = Jobs(forks, settings)
         self._settings = settings
         self._started = time.monotonic()
         self._version = version("dyncp")
         self._streams: set[PlanStream] = set()
-        self._batch_planners = asyncio.Semaphore(max(2, os.cpu_count() or 1))
-        self._batches: set[asyncio.Task[pb.Plan]] = set()
+        self._turns = Turns(forks)
         self._planned_batches = 0
-
-    def start(self, catalog: Catalog) -> None:
-        self.jobs = Jobs(catalog, self._settings)
-        self.state = "serving"
+        self._heavy_report = asyncio.Lock()
+        self._gathering_stats = asyncio.Lock()
+        self._stats = 0.0, b""  # when the latest were begun, and those
 
     def end_streams(self) -> None:
         for stream in self._streams:
-            stream.interrupt(Refusal(StatusCode.UNAVAILABLE, "the service is draining"))
+            stream.interrupt(Refusal(StatusCode.UNAVAILABLE, _NOT_SERVING["draining"]))
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        """Not the generated registration, which could not send slices that are encoded already."""
-
-        def unary(call: _Call, request: Any, response: Any) -> grpc.RpcMethodHandler[Any, Any]:
-            return grpc.unary_unary_rpc_method_handler(
-                _with_status(call), request.FromString, response.SerializeToString
-            )
-
+        """Not the generated registration, which would parse and encode every message."""
+        unary = grpc.unary_unary_rpc_method_handler
         calls = {
-            "OpenJob": unary(self.open_job, pb.OpenJobRequest, pb.JobInfo),
-            "StreamPlans": grpc.stream_stream_rpc_method_handler(
-                _with_status(self.stream_plans), pb.StreamPlansRequest.FromString
-            ),
-            "ReportProgress": unary(
-                self.report_progress, pb.ReportProgressRequest, pb.ReportProgressResponse
-            ),
-            "CloseJob": unary(self.close_job, pb.CloseJobRequest, pb.CloseJobResponse),
-            "PlanLengths": unary(self.plan_lengths, pb.PlanLengthsRequest, pb.Plan),
-            "GetStats": unary(self.get_stats, pb.GetStatsRequest, pb.ServiceStats),
+            "OpenJob": unary(_with_status(self.open_job)),
+            "StreamPlans": grpc.stream_stream_rpc_method_handler(_with_status(self.stream_plans)),
+            "ReportProgress": unary(_with_status(self.report_progress)),
+            "CloseJob": unary(_with_status(self.close_job)),
+            # The same on the wire as a unary call, but its request is read only when we choose.
+            "PlanLengths": grpc.stream_unary_rpc_method_handler(_with_status(self.plan_lengths)),
+            "GetStats": unary(_with_status(self.get_stats)),
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, calls)])
         # Newer gRPC gives each registered call a queue of its own, so that GetStats does not
@@ -88,86 +84,83 @@ class SchedulerService:
         if register := getattr(server, "add_registered_method_handlers", None):
             register(SERVICE_NAME, calls)
 
-    async def open_job(self, request: pb.OpenJobRequest, context: Context) -> pb.JobInfo:
-        async with self._joined(request) as (job, schedule, member):
+    async def open_job(self, serialized: bytes, context: Context) -> bytes:
+        request = convert.parse(pb.OpenJobRequest, serialized)
+        member, joining = self._join(request)
+        async with joining as (job, _, opened):
+            if opened.has_row_settings and not request.obeys_row_settings:
+                raise InputError(
+                    "the data is served with settings for its masks or positions that this "
+                    "rank's dyncp would ignore; upgrade dyncp on the ranks"
+                )
             job.ledger.join(member)
-            return convert.write_info(schedule.info)
+            return opened.info
 
     async def stream_plans(self, requests: object, context: Context) -> None:
-        try:
-            async with asyncio.timeout(_OPEN_SECONDS):
-                first = await context.read()
-        except TimeoutError:
-            raise Refusal(StatusCode.DEADLINE_EXCEEDED, "no `open` message came") from None
-        if first is grpc.aio.EOF or first.WhichOneof("kind") != "open":
+        first = convert.parse(pb.StreamPlansRequest, await _first_message(context))
+        if first.WhichOneof("kind") != "open":
             raise InputError("a stream's first message must be `open`")
         if len(self._streams) >= limits.MAX_STREAMS:
             raise Refusal(
                 StatusCode.RESOURCE_EXHAUSTED,
                 f"the service is at its limit of {limits.MAX_STREAMS:,} streams; use another",
             )
-        _check_planner(first.open)
-        async with self._joined(first.open, first.open.fingerprints) as (job, schedule, member):
-            stream = PlanStream(job, schedule, member, first.open)
+        check_planner(first.open)
+        member, joining = self._join(first.open, first.open.fingerprints)
+        async with joining as (job, spec, opened):
+            self._check_serving()
+            stream = PlanStream(job, spec, opened.iterations, member, first.open)
             self._streams.add(stream)
             try:
                 await stream.run(context)
             finally:
                 self._streams.discard(stream)
 
-    async def report_progress(
-        self, request: pb.ReportProgressRequest, context: Context
-    ) -> pb.ReportProgressResponse:
+    async def report_progress(self, serialized: bytes, context: Context) -> bytes:
+        request = convert.parse(pb.ReportProgressRequest, serialized)
         check_limit("the number of reports in one call", len(request.progress), limits.MAX_REPORTS)
-        reports = [convert.read_progress(each) for each in request.progress]
+        timings = sum(len(each.microbatches) for each in request.progress)
+        check_limit("the number of timings in one call", timings, limits.MAX_TIMINGS)
+
+        def read() -> list[Progress]:
+            return [convert.read_progress(each) for each in request.progress]
+
+        if timings <= _LIGHT_REPORT:
+            reports = read()
+        else:
+            async with self._heavy_report:
+                reports = await asyncio.to_thread(read)
         job, record = self._known(request.member)
         for progress in reports:
             job.ledger.report(record, progress)
-            job.fitting.report(job.spec, record.member, progress)
-        calibrator = job.fitting.calibrator
-        if calibrator is None or calibrator.proposal is None:
-            return pb.ReportProgressResponse()
-        return pb.ReportProgressResponse(
-            proposed_cost=convert.write(pb.CostModel, calibrator.proposal)
-        )
+        job.fitting.report(job.spec, record.member, serialized, timed=timings > 0)
+        proposal = job.fitting.calibration.proposal
+        cost = convert.write(pb.CostModel, proposal) if proposal else None
+        return pb.ReportProgressResponse(proposed_cost=cost).SerializeToString()
 
-    async def close_job(self, request: pb.CloseJobRequest, context: Context) -> pb.CloseJobResponse:
-        job, record = self._known(request.member)
+    async def close_job(self, serialized: bytes, context: Context) -> bytes:
+        job, record = self._known(convert.parse(pb.CloseJobRequest, serialized).member)
         record.closed = True
         job.ledger.touch(record)
-        return pb.CloseJobResponse()
+        return pb.CloseJobResponse().SerializeToString()
 
-    async def plan_lengths(self, request: pb.PlanLengthsRequest, context: Context) -> pb.Plan:
+    async def plan_lengths(self, requests: object, context: Context) -> bytes:
         self._check_serving()
-        _check_planner(request)
-        check_limit("the number of samples", len(request.lengths), limits.MAX_BATCH_SAMPLES)
-        topology, cost = convert.read_topology(request.topology), convert.read_cost(request)
-        if len(self._batches) >= _MAX_WAITING_BATCHES:
-            raise Refusal(StatusCode.UNAVAILABLE, "too many batches are waiting to be planned")
-
-        def work() -> pb.Plan:
-            lengths = list(request.lengths)
-            mean = min(sum(lengths) / max(len(lengths), 1), topology.max_sample_length)
-            limits.check_plan_size(len(lengths), mean, topology)
-            answer = convert.write_plan(
-                plan_batch(lengths, topology, cost, list(request.ties) or None)
-            )
-            answer.tied = bool(request.ties)
-            return answer
-
-        async def plan() -> pb.Plan:
-            async with self._batch_planners:
-                return await in_thread(work)
-
-        # A thread cannot be cancelled, so it keeps its place even when its caller gives up.
-        task = asyncio.create_task(plan())
-        self._batches.add(task)
-        task.add_done_callback(self._batches.discard)
-        result = await asyncio.shield(task)
+        async with self._turns.take(context.peer()) as worker:
+            request = await _first_message(context)
+            plan = await worker.call("planning the batch", Tasks.plan_lengths, request)
         self._planned_batches += 1
-        return result
+        return plan
 
-    async def get_stats(self, request: object = None, context: object = None) -> pb.ServiceStats:
+    async def get_stats(self, request: object = None, context: object = None) -> bytes:
+        """Callers that wait together share one answer, begun after each of them asked."""
+        asked = time.monotonic()
+        async with self._gathering_stats:
+            if self._stats[0] <= asked:
+                self._stats = time.monotonic(), (await self._gather_stats()).SerializeToString()
+            return self._stats[1]
+
+    async def _gather_stats(self) -> pb.ServiceStats:
         stats = pb.ServiceStats(
             state=self.state,
             version=self._version,
@@ -175,53 +168,22 @@ class SchedulerService:
             uptime_seconds=time.monotonic() - self._started,
             planned_batches=self._planned_batches,
         )
-        for name, dataset in self.jobs.catalog.datasets.items():
-            stats.datasets.add(
-                name=name,
-                fingerprint=dataset.ref.fingerprint,
-                rows=len(dataset.lengths),
-                skipped_rows=dataset.skipped_rows,
-            )
-        for _, job in sorted(self.jobs.by_run_id.items()):
-            stats.jobs.append(job_stats(job, self._settings.stall_seconds))
-            await asyncio.sleep(0)  # let slices go out between large jobs
+        for name, dataset in self.jobs.datasets.items():
+            stats.datasets.add(name=name, **vars(dataset))
+        await add_job_stats(stats, self.jobs.by_run_id, self._settings.stall_seconds)
         return stats
 
     def _check_serving(self) -> None:
         if self.state != "serving":
-            raise Refusal(StatusCode.UNAVAILABLE, f"it is still {self.state}")
+            raise Refusal(StatusCode.UNAVAILABLE, _NOT_SERVING[self.state])
 
-    @asynccontextmanager
-    async def _joined(
+    def _join(
         self, request: pb.OpenJobRequest | pb.OpenStream, fingerprints: Sequence[str] = ()
-    ) -> AsyncIterator[tuple[ServedJob, Schedule, Member]]:
-        """The caller's job, which is not evicted meanwhile."""
+    ) -> tuple[Member, AbstractAsyncContextManager[tuple[ServedJob, JobSpec, Opened]]]:
         self._check_serving()
         spec = convert.read_spec(request.spec)
         member = convert.read_member(request.member, spec.topology.ranks)
-        catalog = self.jobs.catalog
-        spec = replace(spec, datasets=catalog.resolve(spec.datasets))
-        served = [catalog.datasets[name].ref.fingerprint for name in spec.datasets]
-        if fingerprints and list(fingerprints) != served:
-            raise Refusal(
-                StatusCode.FAILED_PRECONDITION,
-                f"the service's {', '.join(spec.datasets)} is not the data that the job began "
-                "with; restore the data and restart the service",
-            )
-        job = self.jobs.find(spec, member)
-        job.calls += 1
-        try:
-            try:
-                schedule = await job.schedule(spec, member)
-            except Refusal as refusal:
-                self.jobs.forget(job, f"it cannot start: {refusal}")
-                raise
-            self._check_serving()
-            yield job, schedule, member
-        finally:
-            job.calls -= 1
-            if not member.run_id:
-                self.jobs.forget(job, "it was only a look")
+        return member, self.jobs.joined(spec, member, fingerprints)
 
     def _known(self, member: pb.Member) -> tuple[ServedJob, RankRecord]:
         run_id = plain(member.run_id[: limits.MAX_NAME_CHARACTERS + 1])
@@ -234,14 +196,15 @@ class SchedulerService:
         return job, job.ledger.ranks[member.world_rank]
 
 
-def _check_planner(request: pb.OpenStream | pb.PlanLengthsRequest) -> None:
-    if request.HasField("planner_version") and request.planner_version != PLANNER_VERSION:
-        raise Refusal(
-            StatusCode.FAILED_PRECONDITION,
-            f"the service has planner version {PLANNER_VERSION} and the job has version "
-            f"{request.planner_version}, so their plans would differ; serve with the job's "
-            "release of dyncp, or restart the job with the service's",
-        )
+async def _first_message(context: Context) -> bytes:
+    """Empty if the caller sends none."""
+    try:
+        async with asyncio.timeout(_READ_SECONDS):
+            message = await context.read()
+    except TimeoutError:
+        problem = f"no request came within {_READ_SECONDS} s; check the network"
+        raise Refusal(StatusCode.DEADLINE_EXCEEDED, problem) from None
+    return message if isinstance(message, bytes) else b""
 
 
 def _with_status(call: _Call) -> _Call:

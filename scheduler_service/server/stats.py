@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
+import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 import numpy as np
@@ -11,18 +13,41 @@ import numpy as np
 from scheduler_service.server.jobs import ServedJob
 from scheduler_service.server.ledger import Ledger, RankRecord
 from scheduler_service.wire import convert
+from scheduler_service.wire.limits import MAX_LISTED_RANKS
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 
 _NAMED_RANKS = 4
+_RANKS_AT_ONCE = 4096  # about 10 ms of the event loop
 _SHORTEST_STEP_SECONDS = 1e-9  # keeps tokens per second finite
 _SLOW_STEP_FACTOR = 3  # a job is quiet only after this many of its own steps
 
 
-def job_stats(job: ServedJob, stall_seconds: float) -> pb.JobStats:
+async def add_job_stats(
+    stats: pb.ServiceStats, jobs: Mapping[str, ServedJob], stall_seconds: float
+) -> None:
+    """Pauses between pieces, so that slices go out meanwhile."""
+    work = 0
+    for _, job in sorted(jobs.items()):
+        records = [job.ledger.ranks[rank] for rank in sorted(job.ledger.ranks)]
+        stats.jobs.append(_job_stats(job, records, stall_seconds))
+        ranks, now = stats.jobs[-1].ranks, time.monotonic()
+        work += _RANKS_AT_ONCE // 16
+        for record in records:
+            ranks.append(_rank_stats(record, now))
+            work += 1
+            if work >= _RANKS_AT_ONCE:
+                work = 0
+                await asyncio.sleep(0)
+
+
+def _job_stats(job: ServedJob, records: Sequence[RankRecord], stall_seconds: float) -> pb.JobStats:
     ledger, queue, now = job.ledger, job.queue, time.monotonic()
-    records = [ledger.ranks[rank] for rank in sorted(ledger.ranks)]
-    present = {record.member.world_rank for record in records if record.state != "lost"}
-    missing = [] if job.finished else [r for r in range(job.world_size) if r not in present]
+    missing, missing_count = [], 0
+    if not job.finished:
+        lost = [record.member.world_rank for record in records if record.state == "lost"]
+        unseen = (rank for rank in range(job.world_size) if rank not in ledger.ranks)
+        missing = sorted(itertools.islice(itertools.chain(lost, unseen), MAX_LISTED_RANKS))
+        missing_count = len(lost) + job.world_size - len(records)
     behind = _behind(records)
     slowest = behind
     if not behind and ledger.has_reports:
@@ -31,6 +56,7 @@ def job_stats(job: ServedJob, stall_seconds: float) -> pb.JobStats:
 
     stats = pb.JobStats(
         run_id=job.run_id,
+        run_name=job.run_name,
         state=state,
         reason=reason,
         datasets=job.spec.datasets,
@@ -42,8 +68,8 @@ def job_stats(job: ServedJob, stall_seconds: float) -> pb.JobStats:
         planned_iterations=queue.planned,
         completed_iterations=min((record.completed for record in records), default=0),
         wait_seconds=max((record.wait_seconds for record in records), default=0.0),
-        ranks=[_rank_stats(record, now) for record in records],
         missing_ranks=missing,
+        missing_rank_count=missing_count,
         slowest_ranks=[record.member.world_rank for record in slowest],
         totals=pb.PlanSummary(**ledger.totals),  # type: ignore[arg-type]
     )
@@ -53,9 +79,9 @@ def job_stats(job: ServedJob, stall_seconds: float) -> pb.JobStats:
         p50, p90, p99 = np.percentile(queue.planning_seconds, [50, 90, 99])
         stats.planning_seconds.CopyFrom(pb.Percentiles(p50=p50, p90=p90, p99=p99))
     _add_step_times(stats, ledger)
-    if (calibrator := job.fitting.calibrator) and calibrator.fit:
-        stats.fit.CopyFrom(convert.write(pb.CostFit, calibrator.fit))
-        for rank, slowdown in calibrator.slow_ranks.items():
+    if (calibration := job.fitting.calibration).fit:
+        stats.fit.CopyFrom(convert.write(pb.CostFit, calibration.fit))
+        for rank, slowdown in calibration.slow_ranks.items():
             stats.slow_ranks.add(world_rank=rank, slowdown=slowdown)
     return stats
 
@@ -116,14 +142,14 @@ def _verdict(
     if job.finished:
         return "finished", ""
     if job.abandoned:
-        return "abandoned", f"no rank is streaming; {_absent(ledger, missing)}"
-    if not job.preparing.done():
+        return "abandoned", f"no rank is streaming; {_absent(job, missing)}"
+    if not job.opening.done():
         return "stalled" if is_quiet else "running", f"indexing the job's batches for {quiet:.0f} s"
     if (wait := job.queue.longest_wait()) and wait[1] > stall_seconds:
         return "stalled", f"the service has been planning iteration {wait[0]} for {wait[1]:.0f} s"
     if missing:
         refusal = f"; refused: {job.refused_rank}" if job.refused_rank else ""
-        return "stalled" if is_quiet else "running", _absent(ledger, missing) + refusal
+        return "stalled" if is_quiet else "running", _absent(job, missing) + refusal
     if not is_quiet:
         return "running", ""
     if not job.calls:
@@ -143,15 +169,19 @@ def _verdict(
     )
 
 
-def _absent(ledger: Ledger, missing: Sequence[int]) -> str:
-    lost = [ledger.ranks[rank].name for rank in missing if rank in ledger.ranks]
-    unseen = [str(rank) for rank in missing if rank not in ledger.ranks]
+def _absent(job: ServedJob, missing: Sequence[int]) -> str:
+    seen = job.ledger.ranks
+    lost = [record.name for _, record in sorted(seen.items()) if record.state == "lost"]
+    unseen = [str(rank) for rank in missing if rank not in seen]
     parts = [f"lost {_list_ranks(lost)}"] if lost else []
     if unseen:
-        parts.append(f"{_list_ranks(unseen)} never connected to this replica")
+        listed = _list_ranks(unseen, job.world_size - len(seen))
+        parts.append(f"{listed} never connected to this replica")
     return "; ".join(parts)
 
 
-def _list_ranks(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMED_RANKS} more" if len(names) > _NAMED_RANKS else ""
+def _list_ranks(names: Sequence[str], count: int = 0) -> str:
+    """`count` is for when `names` are only the first."""
+    unnamed = (count or len(names)) - len(names[:_NAMED_RANKS])
+    more = f" and {unnamed:,} more" if unnamed else ""
     return f"rank{'s' * (len(names) > 1)} {', '.join(names[:_NAMED_RANKS])}{more}"

@@ -9,15 +9,16 @@ from typing import Any
 import grpc
 
 from scheduler_service.errors import InputError
-from scheduler_service.job import Member, PlanSummary
-from scheduler_service.schedule import Schedule
+from scheduler_service.job import JobSpec, Member, PlanSummary
 from scheduler_service.server.jobs import ServedJob
+from scheduler_service.wire import convert
 from scheduler_service.wire.limits import MAX_ITERATION, MAX_WINDOW, check_limit
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 _DEFAULT_WINDOW = 4
+_CONGESTION_SECONDS = 0.1
 
 
 class PlanStream:
@@ -28,16 +29,21 @@ class PlanStream:
     """
 
     def __init__(
-        self, job: ServedJob, schedule: Schedule, member: Member, request: pb.OpenStream
+        self,
+        job: ServedJob,
+        spec: JobSpec,
+        iterations: int | None,
+        member: Member,
+        request: pb.OpenStream,
     ) -> None:
         check_limit("the first iteration", request.start, MAX_ITERATION)
         check_limit("the stream's window", request.window, MAX_WINDOW)
         self._job = job
-        self._schedule = schedule
+        self._spec = spec
         self._record = job.ledger.join(member)
         self._rank = member.rank
         self._window = min(request.window or _DEFAULT_WINDOW, job.queue.capacity)
-        stops = request.stop if request.HasField("stop") else None, schedule.info.iterations
+        stops = request.stop if request.HasField("stop") else None, iterations
         self._stop = min(stop for stop in (*stops, 2 * MAX_ITERATION) if stop is not None)
         self._cursor = request.start
         self._unacknowledged: deque[PlanSummary] = deque()
@@ -53,8 +59,9 @@ class PlanStream:
     async def run(self, context: Context) -> None:
         job, record = self._job, self._record
         job.ledger.seek(record, self._cursor)
-        job.queue.aim(self._schedule, self._cursor, self._stop)
+        job.queue.aim(self._spec, self._cursor, self._stop)
         record.streams += 1
+        job.queue.streams += 1
         listener = asyncio.create_task(self._listen(context))
         try:
             while not self._ended and self._cursor < self._stop:
@@ -71,12 +78,13 @@ class PlanStream:
         finally:
             listener.cancel()
             record.streams -= 1
+            job.queue.streams -= 1
             record.lost = not self._ended and self._cursor < self._stop
             job.ledger.touch(record)
 
     async def _send(self, context: Context, iteration: int) -> None:
         """Gives up if the stream is to end before the plan is made."""
-        pending = self._job.queue.get(self._schedule, iteration)
+        pending = self._job.queue.get(self._spec, iteration)
         try:
             if not pending.done():
                 pending.add_done_callback(lambda _: self._wake.set())
@@ -85,15 +93,22 @@ class PlanStream:
                 await self._wake.wait()
         finally:
             pending.cancel()
-        if not pending.cancelled():
+        if pending.cancelled():
+            return
+        if not pending.exception() and self._job.queue.is_congested:
+            del pending
+            await asyncio.sleep(_CONGESTION_SECONDS)
+        else:
             self._unacknowledged.append(pending.result().summary)
             encoded = pending.result().slice(self._rank)
             del pending  # or a rank that stops reading would pin every rank's slice
-            await context.write(encoded)
+            with self._job.queue.sending(len(encoded)):
+                await context.write(encoded)
 
     async def _listen(self, context: Context) -> None:
         try:
-            while (request := await context.read()) is not grpc.aio.EOF:
+            while (serialized := await context.read()) is not grpc.aio.EOF:
+                request = convert.parse(pb.StreamPlansRequest, serialized)
                 if request.WhichOneof("kind") == "end":
                     self._ended = True
                     return
@@ -113,4 +128,4 @@ class PlanStream:
         while self._cursor < cursor:
             self._job.ledger.take(self._record, self._cursor, self._unacknowledged.popleft())
             self._cursor += 1
-        self._job.queue.advance(self._schedule, self._cursor, self._stop)
+        self._job.queue.advance(self._spec, self._cursor, self._stop)

@@ -10,7 +10,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
 import numpy as np
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 
 from scheduler_service.data import BatchSpec, DatasetRef, DataSource, Samples
 from scheduler_service.errors import InputError
@@ -25,9 +25,9 @@ from scheduler_service.job import (
     Progress,
 )
 from scheduler_service.planning import PLANNER_VERSION, CostModel, Microbatch, Plan, Topology
+from scheduler_service.text import plain
 from scheduler_service.wire import limits
 from scheduler_service.wire.limits import check_limit
-from scheduler_service.wire.text import plain
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 
 M = TypeVar("M", bound=Message)
@@ -38,6 +38,14 @@ _FIRST_RELEASE = {"batch": 7, "topology": 11, "cost": 6}  # the highest field nu
 _SAMPLE_COLUMNS = ("datasets", "rows", "starts", "lengths")
 
 
+def parse(kind: type[M], serialized: bytes, limit: int = limits.MAX_SMALL_REQUEST_BYTES) -> M:
+    check_limit("the size of the request in bytes", len(serialized), limit)
+    try:
+        return kind.FromString(serialized)
+    except DecodeError:
+        raise InputError(f"the request is not a {kind.__name__}; see scheduler.proto") from None
+
+
 def write(kind: type[M], value: Any) -> M:
     """The message for a dataclass of numbers, strings, tuples and further such dataclasses."""
     try:
@@ -46,14 +54,14 @@ def write(kind: type[M], value: Any) -> M:
         raise InputError(f"cannot send {value}: {error}") from None
 
 
-def _changed(value: Any) -> dict[str, Any]:
+def _changed(value: Any) -> Any:
     """Leaves out defaults, so that a peer that predates a setting works unless it is used."""
-    values = {
-        field.name: given
-        for field in fields(value)
-        if (given := getattr(value, field.name)) != field.default
-    }
-    return {name: _changed(each) if is_dataclass(each) else each for name, each in values.items()}
+    if isinstance(value, tuple | list):
+        return [_changed(each) for each in value]
+    if not is_dataclass(value):
+        return value
+    given = {field: getattr(value, field.name) for field in fields(value)}
+    return {field.name: _changed(each) for field, each in given.items() if each != field.default}
 
 
 def later_settings(request: pb.JobSpec | pb.PlanLengthsRequest) -> tuple[str, ...]:
@@ -78,7 +86,7 @@ def _read(kind: type[T], message: Message, **converted: Any) -> T:
     return kind(**values)
 
 
-def _refuse_unknown_fields(message: Message) -> None:
+def refuse_unknown_fields(message: Message) -> None:
     size = message.ByteSize()
     message.DiscardUnknownFields()
     if len(message.SerializeToString()) != size:
@@ -88,7 +96,7 @@ def _refuse_unknown_fields(message: Message) -> None:
 
 
 def read_topology(message: pb.Topology) -> Topology:
-    _refuse_unknown_fields(message)
+    refuse_unknown_fields(message)
     check_limit("the number of ranks", message.ranks, limits.MAX_RANKS)
     check_limit("the number of CP sizes", len(message.allowed_cp_sizes), limits.MAX_CP_SIZES)
     return _read(Topology, message, allowed_cp_sizes=tuple(message.allowed_cp_sizes) or None)
@@ -97,7 +105,7 @@ def read_topology(message: pb.Topology) -> Topology:
 def read_cost(holder: pb.JobSpec | pb.PlanLengthsRequest) -> CostModel:
     if not holder.HasField("cost"):
         raise InputError("the request has no cost; give at least per_token and per_token_squared")
-    _refuse_unknown_fields(holder.cost)
+    refuse_unknown_fields(holder.cost)
     return _read(CostModel, holder.cost)
 
 
@@ -106,7 +114,7 @@ def read_proposal(message: pb.ReportProgressResponse) -> CostModel | None:
 
 
 def read_spec(message: pb.JobSpec) -> JobSpec:
-    _refuse_unknown_fields(message)
+    refuse_unknown_fields(message)
     check_limit("the global batch size", message.batch.global_batch_size, limits.MAX_BATCH_SAMPLES)
     blend = max(len(message.datasets), len(message.weights))
     check_limit("the number of datasets", blend, limits.MAX_BLEND_DATASETS)
@@ -150,8 +158,7 @@ def read_progress(message: pb.Progress) -> Progress:
 
 def write_info(info: JobInfo) -> pb.JobInfo:
     values = _changed(info)
-    values["datasets"] = refs = [_changed(ref) for ref in info.datasets]
-    for ref in refs:
+    for ref in values["datasets"]:
         ref["files"] = [pb.DataFile(name=name, digest=digest) for name, digest in ref["files"]]
     return pb.JobInfo(**values)
 

@@ -11,6 +11,7 @@ from rich.console import Console
 from scheduler_service.cli.stats_table import render
 from scheduler_service.client import SchedulerClient
 from scheduler_service.costs import load_cost_file
+from tests.service.support import eventually
 from tests.service_process import ServiceProcess
 from tests.training.harness import (
     DEAR_RINGS,
@@ -97,7 +98,9 @@ def test_a_service_killed_during_an_adoption_parts_no_ranks(ranks, tmp_path):
         unchanged = ranks.run(2, follow_revisions, service.address, 30, False)
         assert {revision for history in unchanged for revision, *_ in history} == {0}
         with SchedulerClient(service.address) as client:
-            stats = client.stats()
+            stats = eventually(
+                client.stats, lambda s: s["replicas"][0]["jobs"][0]["slow_ranks"], 20
+            )
         (job,) = stats["replicas"][0]["jobs"]
         assert job["fit"]["cost"]["per_hop"] < DEAR_RINGS.per_hop
         assert [slow["world_rank"] for slow in job["slow_ranks"]] == [1]

@@ -39,6 +39,12 @@ def open_dataset(*arguments, **options):
         time.sleep(0.02)
     return sound(*arguments, **options)
 data.open_dataset = open_dataset
+import scheduler_service.planning as planning
+def warm_up(sound=planning.warm_up):
+    while os.path.getsize({str(gate)!r}) == 0:
+        time.sleep(0.02)
+    sound()
+planning.warm_up = warm_up
 """
 
 
@@ -73,7 +79,7 @@ def test_a_bad_start_ends_in_one_line(tmp_path, arguments, message):
     assert "ready" not in result.stdout
 
 
-def test_health_follows_indexing_serving_and_draining(rows, tmp_path):
+def test_health_follows_indexing_compiling_serving_and_draining(rows, tmp_path):
     gate = tmp_path / "gate"
     service = ServiceProcess(rows, "--drain-seconds", 600, prelude=indexing_until(gate))
     with (
@@ -93,6 +99,11 @@ def test_health_follows_indexing_serving_and_draining(rows, tmp_path):
             hasty.open_job(make_spec(), member("run"))
 
         gate.touch()
+        eventually(lambda: condition() == ["compiling", "NOT_SERVING", "NOT_SERVING", "SERVING"])
+        with pytest.raises(ServiceError, match="compiling the planner"):
+            hasty.open_job(make_spec(), member("run"))
+
+        gate.write_text("compiled")
         plans = client.open_job(make_spec(), member("run")).plans(0)
         next(plans)
         assert condition() == ["serving", "SERVING", "SERVING", "SERVING"]

@@ -151,10 +151,7 @@ def test_the_plain_health_port_offers_nothing_else(mutual):
 def would_serve(monkeypatch, capsys):
     """Runs the command's checks. Whatever they decide, nothing is bound."""
 
-    async def run(self, load):
-        return True
-
-    monkeypatch.setattr(Replica, "run", run)
+    monkeypatch.setattr(Replica, "run", lambda self, load: None)
     monkeypatch.setattr(serve, "_prepare_process", lambda: None)
     return lambda *flags: (main(["serve", "rows", *map(str, flags)]), capsys.readouterr().err)
 

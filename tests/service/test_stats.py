@@ -27,7 +27,7 @@ from tests.service.support import (
 from tests.service_process import free_address
 
 
-def scrape(service, run_id):
+def scrape(service, run_id, name=""):
     connection = http.client.HTTPConnection(service.wait_for(r"metrics on (\S+)")[1], timeout=60)
     connection.request("GET", "/metrics")
     families = text_string_to_metric_families(connection.getresponse().read().decode())
@@ -36,7 +36,7 @@ def scrape(service, run_id):
         (sample.name, *(value for _, value in sorted(sample.labels.items()))): sample.value
         for family in families
         for sample in family.samples
-        if sample.labels.pop("run_id", None) == run_id
+        if (sample.labels.pop("run_id", None), sample.labels.pop("run_name", "")) == (run_id, name)
     }
 
 
@@ -176,6 +176,14 @@ def test_names_stay_plain_text_everywhere(service, client, capsys):
     assert r"[/b]\r:smile:" in screen
     assert scrape(service, shown)["dyncp_rank_cursor", r"[/b]\r:smile:", "0"] == 0
     service.wait_for(r'job \[red\]a\\n\\x1b\[2J"\\u202e: opened')
+
+
+def test_a_run_name_is_in_the_stats_the_table_and_every_metric(service, client, run_id, capsys):
+    client.open_job(make_spec(), Member(run_id, 0, 0, 4, run_name="sft\n7"))
+    assert jobs_of(client)[run_id]["run_name"] == r"sft\n7"
+    assert rf"sft\n7 ({run_id})" in table(capsys, service)
+    assert scrape(service, run_id, r"sft\n7")["dyncp_job_missing_ranks",] == 3
+    assert not scrape(service, run_id)
 
 
 def test_json_lists_every_replica_and_says_which_is_down(service, capsys):
