@@ -3,31 +3,62 @@
 from __future__ import annotations
 
 import argparse
+import hashlib
+import itertools
 import os
+import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from scheduler_service.data.flags import split_suffix
-from scheduler_service.data.storage.discovery import absolute, find_files
-from scheduler_service.data.storage.progress import progress_bar
+from scheduler_service.data.flags import add_cache_argument, split_suffix
+from scheduler_service.data.storage.discovery import NOT_DATA, DataFile, absolute, survey
+from scheduler_service.data.storage.progress import ignore_progress, progress_bar
 from scheduler_service.errors import InputError
-from scheduler_service.prepare.examples import Example, read_examples
-from scheduler_service.prepare.output import Totals, write_rows
-from scheduler_service.text import DECODER
+from scheduler_service.prepare import report
+from scheduler_service.prepare.columns import OWN_NAMES
+from scheduler_service.prepare.output import Destination, writing
+from scheduler_service.text import DECODER, plain
 
-_BATCH_ROWS = 1024
-_BATCH_CHARACTERS = 1 << 22
+if TYPE_CHECKING:
+    from scheduler_service.prepare.encoding import Encoder
+    from scheduler_service.prepare.pipeline import Pipeline, Prepared
+
+_SHARD_TOKENS = 1 << 27
+_LISTED = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("input", metavar="INPUT", help="JSON Lines, Parquet or Arrow: a file, folder or glob")
+    add(
+        "input",
+        metavar="INPUT",
+        nargs="+",
+        help="JSON, text, Parquet or Arrow: files, folders or globs",
+    )
     add("--tokenizer", required=True, metavar="NAME", help="a model on the hub, or a folder")
-    add("-o", "--output", required=True, metavar="FILE", help="the Arrow file to write")
+    add("-o", "--output", metavar="PATH", help="an Arrow file, or a folder/ of shards")
     add("--overwrite", action="store_true", help="replace the output if it exists")
-    add("--column", metavar="NAME", help="the text or the chat (default: text or messages)")
+    add("--show", type=_positive, metavar="N", help="print N rows with their targets marked")
+    add_cache_argument(parser)
+
+    add = parser.add_argument_group("reading").add_argument
+    add("--column", metavar="NAME", help="the text, chat or answer; for a pair, CHOSEN,REJECTED")
+    add("--prompt-column", metavar="NAME", help="the prompt, which is not trained on")
+    add("--as-chat", action="store_true", help="put a text prompt and its answer in a chat")
     add("--split", metavar="NAME", help="the split to read; also INPUT@NAME (default: train)")
+    add(
+        "--text-rows",
+        choices=("file", "paragraph", "line"),
+        default="file",
+        help="what a row of a plain text file is (default: file)",
+    )
+    add("--keep", type=_names, action="extend", default=[], metavar="NAMES", help="columns to copy")
+    add("--skip-bad-rows", action="store_true", help="count and leave out rows that would stop it")
+
+    add = parser.add_argument_group("tokenizing").add_argument
     add("--chat-template", metavar="FILE", help="a Jinja template in place of the tokenizer's")
     add(
         "--chat-template-kwargs",
@@ -35,52 +66,160 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="{}",
         help="""arguments for the chat template, such as '{"enable_thinking": false}'""",
     )
+    add(
+        "--allow-loss",
+        type=_losses,
+        action="extend",
+        default=[],
+        metavar="KINDS",
+        help=f"accept chats that lose any of: {', '.join(report.LOSSES)}",
+    )
     add("--no-eos", action="store_true", help="do not end each text with the end-of-text token")
+    add("--num-proc", type=_positive, metavar="N", help="worker processes; the result is the same")
+    add(
+        "--shard-tokens",
+        type=_positive,
+        metavar="N",
+        help=f"the tokens in each shard of a folder (default: {_SHARD_TOKENS:,})",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    path, split = split_suffix(args.input)
-    output = Path(args.output).expanduser()
+    if not args.output and not args.show:
+        raise InputError("pass --output, or --show N to look at some rows without writing any")
+    keep = tuple(dict.fromkeys(args.keep))
+    if taken := [name for name in keep if name in OWN_NAMES]:
+        raise InputError(f"--keep {taken[0]} would replace a column that prepare writes; drop it")
+    destination = _destination(args, keep) if args.output else None
     try:
-        files = [file.path for file in find_files(absolute(path), split or args.split)]
-        total_bytes = sum(file.stat().st_size for file in files)
+        files = _files(args)
+        stats = [(f.name, (stat := f.path.stat()).st_size, stat.st_mtime_ns) for f in files]
         template = args.chat_template and Path(args.chat_template).read_text("utf-8-sig")
-        _check_output(output, files, args.overwrite)
+        if destination:
+            destination.check([file.path for file in files], args.overwrite)
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
     except UnicodeError:
         raise InputError(f"{args.chat_template} is not UTF-8; save it as that") from None
-    arguments = _template_arguments(args.chat_template_kwargs)
+    encoder = _encoder(args, template)
 
+    from scheduler_service.prepare.pipeline import Pipeline, Reading
+
+    reading = Reading(args.column, args.prompt_column, args.as_chat, args.text_rows, keep)
+    pipeline = Pipeline(encoder, reading)
+    if destination:
+        job = repr((version("dyncp"), stats, reading, destination, encoder.digest()))
+        totals = _write(
+            args, pipeline, files, destination, hashlib.sha256(job.encode()).hexdigest()
+        )
+    if args.show:
+        rows = itertools.chain.from_iterable(
+            map(pipeline.prepare, pipeline.chunks(files, ignore_progress))
+        )
+        sound = (row for row in _checked(rows, args.skip_bad_rows, listed=0) if not row.fault)
+        for row in itertools.islice(sound, args.show):
+            report.show_row(row, encoder.tokenizer)
+    if destination:
+        print(report.summary(destination.path, totals, pipeline.unread))
+    return 0
+
+
+def _write(
+    args: argparse.Namespace,
+    pipeline: Pipeline,
+    files: list[DataFile],
+    output: Destination,
+    job: str,
+) -> Counter[str]:
+    allowed = {*args.allow_loss, *["bad rows"] * args.skip_bad_rows}
+    with (
+        pipeline.workers(args.num_proc or 1) as prepare,
+        writing(output, job, allowed) as writer,
+        progress_bar("Tokenizing", sum(file.path.stat().st_size for file in files)) as advance,
+    ):
+        totals = writer.totals
+        if totals["read"]:
+            print(f"carrying on after row {totals['read']:,}", file=sys.stderr)
+        rows = prepare(pipeline.chunks(files, advance, skip=totals["read"]))
+        for row in _checked(rows, args.skip_bad_rows, _LISTED):
+            writer.skip() if row.fault else writer.add(row)
+        if not totals["targets"]:
+            writer.discard()
+            raise InputError(
+                "no chat has an assistant turn to train on; give the model's messages the role "
+                "'assistant', and a weight of 1"
+                if totals["tokens"]
+                else "the input has no usable rows; check it, and --column"
+            )
+        writer.publish(pipeline.encoder.chat_format() if totals["chats"] else None)
+    return totals
+
+
+def _checked(rows: Iterable[Prepared], skip_bad: bool, listed: int) -> Iterator[Prepared]:
+    bad = itertools.count()
+    for row in rows:
+        if row.fault and not skip_bad:
+            raise InputError(
+                plain(f"{row.where}: {row.fault}. --skip-bad-rows leaves such rows out")
+            )
+        if row.fault and next(bad) < listed:
+            print(plain(f"skipped {row.where}: {row.fault}"), file=sys.stderr)
+        yield row
+
+
+def _files(args: argparse.Namespace) -> list[DataFile]:
+    """Each is named by its path or URL."""
+    files = []
+    for path, split in map(split_suffix, args.input):
+        options = split or args.split, args.cache_dir, Path(path).name
+        try:
+            found = survey(absolute(path), *options)
+        except InputError as error:
+            try:  # a folder of plain text holds nothing that the readers of tokens know
+                found = survey(f"{absolute(path).rstrip('/')}/**/*.txt", *options)
+            except InputError:
+                raise error from None
+            if "holds no data files" not in str(error):
+                raise
+        left = [f"{name} ({why})" for name, why in found.passed_over.items() if why != NOT_DATA]
+        if left:
+            more = f" and {len(left) - _LISTED:,} more" * (len(left) > _LISTED)
+            print(plain(f"{path}: passed over {', '.join(left[:_LISTED])}{more}"), file=sys.stderr)
+        for file in found.files:
+            name = file.copied_from[0].url if file.copied_from else str(file.path)
+            files.append(DataFile(file.path, name))
+    for name, count in Counter(file.name for file in files).items():
+        if count > 1:
+            raise InputError(f"{name} is among the inputs {count} times; name it once")
+    return files
+
+
+def _destination(args: argparse.Namespace, keep: tuple[str, ...]) -> Destination:
+    if "://" in args.output:
+        raise InputError(f"--output {args.output} is not local; write here, and copy it there")
+    path = Path(args.output).expanduser()
+    is_folder = path.is_dir() or args.output.endswith("/")
+    is_folder |= bool(args.num_proc or args.shard_tokens) and not path.suffix
+    if args.shard_tokens and not is_folder:
+        raise InputError(f"--shard-tokens needs a folder, and --output {path} is a file")
+    shard_tokens = (args.shard_tokens or _SHARD_TOKENS) if is_folder else None
+    return Destination(path, args.tokenizer, keep, shard_tokens)
+
+
+def _encoder(args: argparse.Namespace, template: str | None) -> Encoder:
+    arguments = _template_arguments(args.chat_template_kwargs)
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is absent
     try:
         from scheduler_service.prepare.encoding import Encoder, load_tokenizer
     except ModuleNotFoundError as error:
         raise InputError(f"{error.name} is not installed; run: pip install 'dyncp[hf]'") from None
-    encoder = Encoder(
+    return Encoder(
         load_tokenizer(args.tokenizer),
         template=template,
         template_arguments=arguments,
         append_eos=not args.no_eos,
+        allowed_losses=args.allow_loss,
     )
-    with progress_bar("Tokenizing", total_bytes) as advance:
-        examples = (item for file in files for item in read_examples(file, args.column, advance))
-        totals = write_rows(output, map(encoder.encode, _batched(examples)), args.tokenizer)
-    print(_summary(output, totals))
-    return 0
-
-
-def _check_output(output: Path, inputs: list[Path], overwrite: bool) -> None:
-    if output.is_dir():
-        raise InputError(
-            f"--output {output} is a folder; name a file, such as {output}/train.arrow"
-        )
-    if output.suffix in (".bin", ".idx"):
-        raise InputError(f"--output {output} would pass for Megatron data; end it in .arrow")
-    if output.exists() and any(map(output.samefile, inputs)):
-        raise InputError(f"--output {output} is one of the inputs; choose another")
-    if output.exists() and not overwrite:
-        raise InputError(f"--output {output} exists; pass --overwrite to replace it")
 
 
 def _template_arguments(text: str) -> dict[str, Any]:
@@ -93,26 +232,18 @@ def _template_arguments(text: str) -> dict[str, Any]:
     return arguments
 
 
-def _batched(examples: Iterable[Example]) -> Iterator[list[Example]]:
-    batch: list[Example] = []
-    characters = 0
-    for example in examples:
-        batch.append(example)
-        characters += len(str(example.content))
-        if len(batch) == _BATCH_ROWS or characters >= _BATCH_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
 
 
-def _summary(output: Path, totals: Totals) -> str:
-    lines = [
-        f"wrote {output}: {totals.rows:,} rows, {totals.tokens:,} tokens, "
-        f"{totals.targets:,} of them targets"
-    ]
-    if totals.empty_rows:
-        lines.append(f"empty or null rows, which training skips: {totals.empty_rows:,}")
-    if totals.rows_without_targets:
-        lines.append(f"chats with no assistant turn to learn from: {totals.rows_without_targets:,}")
-    return "\n".join(lines)
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def _losses(text: str) -> list[str]:
+    for kind in _names(text):
+        if kind not in report.LOSSES:
+            raise argparse.ArgumentTypeError(f"{kind!r} is none of {', '.join(report.LOSSES)}")
+    return _names(text)

@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
+import bisect
+import hashlib
+import json
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 from numpy.typing import NDArray
 from transformers import AutoTokenizer
 
 from scheduler_service.data import Row
 from scheduler_service.errors import InputError
-from scheduler_service.prepare.assistant_spans import RenderedChat
-from scheduler_service.prepare.examples import Example, Message
+from scheduler_service.prepare.chat_format import ChatFormat
+from scheduler_service.prepare.chats.messages import Message
+from scheduler_service.prepare.chats.rendering import ChatRenderer
+from scheduler_service.prepare.chats.template import Span, Template, variables_of
+from scheduler_service.prepare.examples import Example, Text
 
-_GENERATION_MARKER = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _RESERVED_ARGUMENTS = (
     *("conversation", "chat_template", "tokenize", "add_generation_prompt", "tokenizer_kwargs"),
     *("continue_final_message", "padding", "truncation", "max_length", "sanitize_control_tokens"),
-    *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
+    *("return_tensors", "return_dict", "return_assistant_tokens_mask", "messages", "conversations"),
 )
+_REMEMBERED_TEMPLATES = 64
+
+
+class SetupError(InputError):
+    """The tokenizer or a flag is at fault, so skipping rows would not help."""
 
 
 def load_tokenizer(name: str) -> Any:
@@ -35,8 +44,21 @@ def load_tokenizer(name: str) -> Any:
         ) from None
 
 
+@dataclass(frozen=True)
+class Passage:
+    """Text that is ready for the tokenizer. With `targets` None, every token is one."""
+
+    text: str
+    targets: list[Span] | None
+    is_chat: bool = False
+
+
 class Encoder:
-    """Nothing is ever truncated. `template` replaces the tokenizer's own chat template."""
+    """Nothing is ever truncated. `template` replaces the tokenizer's own chat template.
+
+    Attributes:
+        settings: The template's variables that a row may set.
+    """
 
     def __init__(
         self,
@@ -45,121 +67,176 @@ class Encoder:
         template: str | None = None,
         template_arguments: Mapping[str, Any] | None = None,
         append_eos: bool = True,
+        allowed_losses: Collection[str] = (),
     ) -> None:
-        self._tokenizer, self._template = tokenizer, template
+        self.tokenizer, self._append_eos, self._allowed = tokenizer, append_eos, allowed_losses
+        self._templates = template or tokenizer.chat_template
         self._arguments = dict(template_arguments or {})
-        self._append_eos = append_eos
-        added = (
-            token.content for token in tokenizer.added_tokens_decoder.values() if token.special
+        self._special_names = dict(tokenizer.special_tokens_map)
+        self._bos, self._eos, self._unknown = (
+            (getattr(tokenizer, f"{name}_token"), getattr(tokenizer, f"{name}_token_id"))
+            for name in ("bos", "eos", "unk")
         )
-        specials = sorted({*added, *tokenizer.all_special_tokens}, key=len, reverse=True)
-        self._special_token = re.compile("|".join(map(re.escape, specials)) or "(?!)")
+        self._renderers: dict[str, ChatRenderer] = {}
+        self._backend = tokenizer.backend_tokenizer if tokenizer.is_fast else None
+        if self._backend:
+            self._backend.no_truncation()
+            self._backend.no_padding()
+            self._backend.encode_special_tokens = tokenizer.split_special_tokens
+        self._adds_eos = tokenizer("a")["input_ids"][-1:] == [self._eos[1]]
+        variables = set().union(*map(variables_of, self._sources()))
+        self.settings = sorted(variables.difference(self._special_names, _RESERVED_ARGUMENTS))
 
-    def encode(self, examples: Sequence[Example]) -> list[Row]:
-        """A row for each example, in order. Texts have no mask."""
-        rows = dict.fromkeys(range(len(examples)), Row(np.zeros(0, np.int64), None))
-        texts, chats = {}, {}
-        for i, example in enumerate(examples):
-            if isinstance(example.content, str) and example.content:
-                texts[i] = _checked_text(example.where, example.content)
-            elif isinstance(example.content, list) and example.content:
-                try:
-                    chats[i] = self._render(example, example.content)
-                except InputError:
-                    raise
-                except (
-                    TemplateError,
-                    ValueError,
-                    TypeError,
-                    LookupError,
-                    ArithmeticError,
-                ) as error:
-                    raise InputError(
-                        f"{example.where}: the chat template fails on this chat: {error}"
-                    ) from None
-        # A batch at a time, the tokenizer uses every core.
-        if texts:
-            found = self._tokenizer(list(texts.values()), verbose=False)["input_ids"]
-            rows.update(zip(texts, map(self._text_row, found), strict=True))
-        rendered = {i: chat for i, chat in chats.items() if not isinstance(chat, Row)}
-        rows.update({i: chat for i, chat in chats.items() if isinstance(chat, Row)})
-        if rendered:
-            rows.update(zip(rendered, self._chat_rows(list(rendered.values())), strict=True))
-        return list(rows.values())
+    def digest(self) -> str:
+        """Equal for two encoders that give the same tokens."""
+        vocabulary = self._backend.to_str() if self._backend else self.tokenizer.get_vocab()
+        state = [
+            vocabulary,
+            self._templates,
+            self._arguments,
+            self._special_names,
+            self._append_eos,
+        ]
+        return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
 
-    def _text_row(self, tokens: list[int]) -> Row:
-        eos = self._tokenizer.eos_token_id
-        if self._append_eos and eos is None:
-            raise InputError("the tokenizer has no end-of-text token to append; pass --no-eos")
-        if self._append_eos and tokens[-1:] != [eos]:
-            tokens.append(eos)
-        return Row(np.array(tokens, np.int64), None)
+    def chat_format(self) -> ChatFormat:
+        several = isinstance(self._templates, dict) and "default" not in self._templates
+        stops = self._renderer({**self._arguments, "tools": several}).stops
+        return ChatFormat(self._templates, tuple(stops))
 
-    def _render(
-        self, example: Example, messages: list[Message]
-    ) -> Row | tuple[str, list[tuple[int, int]]]:
-        """A chat's text and assistant spans; or its finished row, if the template marks them."""
-        arguments = {**self._arguments, **example.template_arguments}
+    def passages(self, example: Example) -> tuple[list[Passage], frozenset[str]]:
+        """A passage for each side, and notes of what was done to the row."""
+        lost, passages = list(example.lost), []
+        found: set[str] = set()
+        for side in example.sides:
+            if isinstance(side, Text):
+                targets = [(side.prompt, len(side.text))] if side.prompt else None
+                if targets and not self._backend:
+                    raise SetupError(
+                        "masking needs a fast tokenizer; use one with a tokenizer.json"
+                    )
+                passages.append(Passage(side.text, targets))
+            elif side:
+                passages.append(self._chat(side, example.template_arguments, lost, found))
+            else:
+                passages.append(Passage("", None))
+            _check_unicode(passages[-1].text)
+        for kind, what in lost:
+            if kind not in self._allowed:
+                raise InputError(f"{what}; pass --allow-loss {kind} to accept that")
+            found.add(f"lost {kind}")
+        return passages, frozenset(found)
+
+    def encode(self, passages: Sequence[Passage]) -> list[Row]:
+        """A batch at a time, the tokenizer uses every core."""
+        rows = [Row(np.zeros(0, np.int32), None)] * len(passages)
+        groups: dict[tuple[bool, bool], list[int]] = {}
+        for i, passage in enumerate(passages):
+            if passage.text:
+                groups.setdefault((passage.is_chat, passage.targets is None), []).append(i)
+        for (is_chat, is_whole), members in groups.items():
+            texts = [passages[i].text for i in members]
+            if self._backend:
+                encode = self._backend.encode_batch_fast if is_whole else self._backend.encode_batch
+                encodings = encode(texts, add_special_tokens=not is_chat)  # a template has its own
+            else:
+                encodings = self.tokenizer(texts, verbose=False)["input_ids"]
+            for i, encoding in zip(members, encodings, strict=True):
+                rows[i] = self._row(passages[i], encoding)
+        return rows
+
+    def has_unknown(self, passage: Passage, row: Row) -> bool:
+        """Whether the tokenizer gave its unknown token for some of the text."""
+        name, unknown = self._unknown
+        if unknown in (None, self._bos[1], self._eos[1]):  # byte-level ones reuse a token for it
+            return False
+        return bool(np.count_nonzero(row.tokens == unknown) > passage.text.count(name))
+
+    def _row(self, passage: Passage, encoding: Any) -> Row:
+        tokens = encoding.ids if self._backend else encoding
+        mask = None
+        if passage.targets is not None:
+            mask = _overlapping(encoding, passage.targets, passage.is_chat)
+        if passage.is_chat:
+            return Row(np.array(tokens, np.int32), mask)
+        (bos, bos_id), (eos, eos_id) = self._bos, self._eos
+        if self._append_eos and eos_id is None:
+            raise SetupError("the tokenizer has no end-of-text token to append; pass --no-eos")
+        # A text may hold what the tokenizer adds as well.
+        start = int(bool(bos) and tokens[:2] == [bos_id] * 2 and passage.text.startswith(bos))
+        ends = bool(eos) and passage.text.rstrip().endswith(eos)
+        if ends and tokens[-1:] == [eos_id] and self._adds_eos:
+            tokens.pop()
+        elif self._append_eos and not ends and tokens[-1:] != [eos_id]:
+            tokens.append(eos_id)
+        if mask is not None:
+            mask = np.append(mask, True)[start : len(tokens)]
+            mask[-1:] |= tokens[-1:] == [eos_id]
+        return Row(np.array(tokens, np.int32)[start:], mask)
+
+    def _chat(
+        self, chat: list[Message], own: dict[str, Any], lost: list[tuple[str, str]], notes: set[str]
+    ) -> Passage:
+        arguments = {**self._arguments, **own}
+        rendered = self._renderer(arguments).render(
+            chat, {name: arguments[name] for name in ("tools", "documents") if arguments.get(name)}
+        )
+        lost += rendered.lost
+        notes |= {"chats", *rendered.notes}
+        return Passage(rendered.text, rendered.targets, is_chat=True)
+
+    def _renderer(self, arguments: dict[str, Any]) -> ChatRenderer:
+        shared = {k: v for k, v in arguments.items() if k not in ("tools", "documents")}
+        source = self._templates
+        if isinstance(source, dict):
+            source = (arguments.get("tools") and source.get("tool_use")) or source.get("default")
+        key = repr((id(source), shared))
+        if renderer := self._renderers.get(key):
+            return renderer
         if reserved := [name for name in _RESERVED_ARGUMENTS if name in arguments]:
-            raise InputError(
-                f"{example.where}: {reserved[0]!r} is not an argument for the chat template, "
+            raise (SetupError if reserved[0] in self._arguments else InputError)(
+                f"{reserved[0]!r} is not an argument for the chat template, "
                 "and prepare sets it itself; leave it out"
             )
-        if self._template is None and self._tokenizer.chat_template is None:
-            raise InputError("the tokenizer has no chat template; pass one with --chat-template")
-        if not self._tokenizer.is_fast:
-            raise InputError("masking chats needs a fast tokenizer; use one with a tokenizer.json")
-        template = self._tokenizer.get_chat_template(self._template, arguments.get("tools"))
+        if source is None:
+            raise SetupError("the tokenizer has no chat template; pass one with --chat-template")
+        if not self._backend:
+            raise SetupError("masking needs a fast tokenizer; use one with a tokenizer.json")
+        added = self.tokenizer.added_tokens_decoder.values()
+        specials = {token.content for token in added if token.special and token.content in source}
+        specials.update(self.tokenizer.all_special_tokens)
+        if len(self._renderers) > _REMEMBERED_TEMPLATES:
+            self._renderers.clear()
+        renderer = ChatRenderer(Template(source, self._special_names | shared, specials))
+        self._renderers[key] = renderer
+        return renderer
 
-        def apply(messages: list[Message], **options: Any) -> Any:
-            return self._tokenizer.apply_chat_template(
-                messages, chat_template=template, **arguments, **options
-            )
-
-        def render(messages: list[Message], add_generation_prompt: bool) -> str:
-            return str(apply(messages, tokenize=False, add_generation_prompt=add_generation_prompt))
-
-        text = _checked_text(example.where, render(messages, False))
-        if _GENERATION_MARKER.search(template):
-            options = {"return_dict": True, "tokenizer_kwargs": {"verbose": False}}
-            marked = apply(messages, return_assistant_tokens_mask=True, **options)
-            mask = np.array(marked["assistant_masks"], np.bool_)
-            return Row(np.array(marked["input_ids"], np.int64), mask)
-        return text, list(
-            RenderedChat(messages, text, render, self._special_token).assistant_spans()
-        )
-
-    def _chat_rows(self, chats: list[tuple[str, list[tuple[int, int]]]]) -> list[Row]:
-        found = self._tokenizer(
-            [text for text, _ in chats],
-            add_special_tokens=False,  # the template has written them
-            return_offsets_mapping=True,
-            verbose=False,
-        )
-        return [
-            Row(np.array(tokens, np.int64), _overlapping(offsets, spans))
-            for tokens, offsets, (_, spans) in zip(
-                found["input_ids"], found["offset_mapping"], chats, strict=True
-            )
-        ]
+    def _sources(self) -> list[str]:
+        templates = self._templates
+        return list(templates.values()) if isinstance(templates, dict) else [templates or ""]
 
 
-def _overlapping(offsets: list[tuple[int, int]], spans: list[tuple[int, int]]) -> NDArray[np.bool_]:
+def _overlapping(encoding: Any, spans: list[Span], is_chat: bool) -> NDArray[np.bool_]:
     """The tokens with a character in some span: a word's token takes in the space before it."""
-    starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
-    mask = np.zeros(len(offsets), np.bool_)
+    mask = np.zeros(len(encoding), np.bool_)
+    tokens: Sequence[int] = range(len(mask))
+    if not is_chat:  # what the tokenizer adds at either end has no characters
+        own = np.flatnonzero(np.logical_not(encoding.special_tokens_mask))
+        tokens = range(own[0], own[-1] + 1) if len(own) else range(0)
+    characters, first = encoding.token_to_chars, tokens[0] if tokens else 0
     for start, end in spans:
         if start < end:
-            mask[ends.searchsorted(start, side="right") : starts.searchsorted(end)] = True
+            low = bisect.bisect_right(tokens, start, key=lambda token: characters(token)[1])
+            high = bisect.bisect_left(tokens, end, low, key=lambda token: characters(token)[0])
+            mask[first + low : first + high] = True
     return mask
 
 
-def _checked_text(where: str, text: str) -> str:
+def _check_unicode(text: str) -> None:
     try:
-        text.encode()
+        text.isascii() or text.encode()
     except UnicodeEncodeError as error:
         near = text[max(error.start - 20, 0) : error.start]
         raise InputError(
-            f"{where}: the text after {near!r} is not valid Unicode; save the file as UTF-8"
+            f"the text after {near!r} is not valid Unicode; save the file as UTF-8"
         ) from None
-    return text

@@ -3,12 +3,12 @@ import json
 import datasets
 import pyarrow as pa
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from tokenizers import processors
+from transformers import AutoTokenizer
 
-from scheduler_service.cli import main
 from scheduler_service.errors import InputError
 from tests.data.files import load, targets_of, tokens_of, write_arrow
+from tests.prepare.templates import CHATML, PROMPT, turns
 
 CHAT = [
     {"role": "user", "content": "Say: Paris"},
@@ -16,14 +16,6 @@ CHAT = [
     {"role": "user", "content": "assistant\nParis? 日本?"},
     {"role": "assistant", "content": "Oui, café 日本"},
 ]
-PROMPT = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
-
-
-def turns(body, ending=PROMPT):
-    return "{% for m in messages %}" + body + "{% endfor %}" + ending
-
-
-CHATML = turns("<|start|>{{ m.role + '\\n' + m.content }}<|end|>{{ '\\n' }}")
 # Drops the reasoning of earlier turns, and gives the last turn an empty one if it has none.
 REASONING = turns(
     "<|start|>{{ m.role + '\\n' }}"
@@ -36,48 +28,6 @@ TOOLS = "{% for tool in tools or [] %}[{{ tool.name }}]{% endfor %}" + turns(
     "<|start|>{{ m.role + '\\n' + m.content }}"
     "{% if 'tool_calls' in m %}call {{ m.tool_calls[0].name }}{% endif %}<|end|>"
 )
-
-
-@pytest.fixture(scope="module")
-def tokenizer_folder(tmp_path_factory):
-    backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        special_tokens=["<|start|>", "<|end|>", "<|eos|>"],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    backend.train_from_iterator(["Say: Paris user assistant\nParis Oui, café"], trainer)
-    folder = tmp_path_factory.mktemp("tokenizer")
-    PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<|eos|>", chat_template=CHATML, model_max_length=8
-    ).save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def tokenizer(tokenizer_folder):
-    return AutoTokenizer.from_pretrained(tokenizer_folder)
-
-
-@pytest.fixture
-def prepare(tmp_path, tokenizer_folder, capsys):
-    """Runs the command and opens its output. Raises its message if it fails."""
-
-    def run(source, *flags, template=None, tokenizer=tokenizer_folder):
-        if isinstance(source, list):
-            lines = "".join(json.dumps(record) + "\n" for record in source)
-            (source := tmp_path / "input.jsonl").write_text(lines)
-        if template is not None:
-            (tmp_path / "template.jinja").write_text(template)
-            flags = (*flags, "--chat-template", tmp_path / "template.jinja")
-        arguments = [source, "--tokenizer", tokenizer, "-o", tmp_path / "out.arrow", *flags]
-        if main(["prepare", *map(str, arguments)]) != 0:
-            raise InputError(capsys.readouterr().err)
-        return load(tmp_path / "out.arrow")
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -117,7 +67,7 @@ def prepare(tmp_path, tokenizer_folder, capsys):
                 "{% generation %}{{ m.content }}{% endgeneration %}"
                 "{% else %}{{ m.content }}{% endif %}<|end|>"
             ),
-            "ParisOui, café 日本",
+            "Paris<|end|>Oui, café 日本<|end|>",  # the markers leave out where to stop
         ),
     ],
 )
@@ -168,6 +118,21 @@ def test_texts_end_with_one_eos_and_are_never_cut(prepare, tokenizer, capsys):
     assert tokenizer.decode(tokens_of(dataset)[0]) == "Paris"
 
 
+@pytest.mark.parametrize("added", ["$A", "<|start|> $A", "<|start|> $A <|eos|>"])
+def test_a_text_has_one_bos_and_one_eos(marked, tokenizer_folder, tmp_path, added):
+    own = AutoTokenizer.from_pretrained(tokenizer_folder, bos_token="<|start|>")
+    specials = [(token, own.convert_tokens_to_ids(token)) for token in ("<|start|>", "<|eos|>")]
+    own.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        added, special_tokens=specials
+    )
+    own.save_pretrained(tmp_path / "own")
+    texts = ["<|start|>Paris<|eos|>", "<|start|>Paris", "<|start|>Paris<|eos|>\n"]
+    rows = marked([{"text": text} for text in texts], tokenizer=tmp_path / "own")
+    assert rows == ["«<|start|>Paris<|eos|>»"] * 2 + ["«<|start|>Paris<|eos|>\n»"]
+    rows = [{"prompt": "<|start|>Say:", "completion": end} for end in (" Paris", " Paris<|eos|>")]
+    assert marked(rows, tokenizer=tmp_path / "own") == ["<|start|>Say:« Paris<|eos|>»"] * 2
+
+
 def test_the_output_format_is_pinned_and_a_newer_one_is_refused(prepare, tmp_path):
     prepare([{"messages": CHAT}])
     table = pa.ipc.open_stream(tmp_path / "out.arrow").read_all()
@@ -185,13 +150,13 @@ def test_the_output_format_is_pinned_and_a_newer_one_is_refused(prepare, tmp_pat
 @pytest.mark.parametrize(
     ("records", "template", "message"),
     [
-        ([{"text": "a"}, {"body": "b"}], None, "line 2 has no 'text'"),
+        ([{"text": "a"}, {"body": "b"}], None, "line 2: it has no 'text'"),
         ([{"text": "a", "messages": CHAT}], None, "both messages and text"),
         ([{"text": 5}], None, "line 1: 'text' is 5"),
         ([{"text": "caf\udce9"}], None, "after 'caf' is not valid Unicode"),
         ([{"text": ""}], None, "no usable rows"),
-        ([{"messages": [{"from": "gpt", "value": "a"}]}], None, "line 1: .* is not a message"),
-        ([{"messages": [{"role": "Assistant", "content": "a"}]}], None, "write 'assistant'"),
+        ([{"messages": [{"who": "gpt", "says": "a"}]}], None, "line 1: .* is not a message"),
+        ([{"messages": [{"role": "asistant", "content": "a"}]}], None, "write 'assistant'"),
         ([{"messages": CHAT[:1]}], None, "no chat has an assistant turn"),
         ([{"messages": CHAT, "chat_template_kwargs": {"truncation": 1}}], None, "'truncation'"),
         ([{"messages": CHAT}], "{{ raise_exception('no way') }}", "line 1: .*no way"),

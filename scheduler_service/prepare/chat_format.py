@@ -1,0 +1,85 @@
+"""The chat template that data was prepared with, which a model tuned on it needs.
+
+It is kept beside the data and not in it, where it would change the fingerprint: `NAME.chat` for a
+file, `_chat.json` in a folder of shards.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from scheduler_service.data import DatasetRef
+from scheduler_service.data.opening import remapped
+from scheduler_service.data.storage.cache import CacheDir
+from scheduler_service.data.storage.discovery import absolute, find_files, format_by_name
+from scheduler_service.data.storage.stores import Store, is_url
+from scheduler_service.errors import InputError
+
+FOLDER_NAME = "_chat.json"
+SHARD = re.compile(r"part-\d{5,}-of-\d{5,}\.arrow")
+_SUFFIX = ".chat"
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """`template` may be several, by name. `stops` close a turn; the first closes one of words."""
+
+    template: str | dict[str, str]
+    stops: tuple[str, ...]
+
+    def to_json(self) -> bytes:
+        record = {"version": _VERSION, "chat_template": self.template, "stops": self.stops}
+        return json.dumps(record, indent=2).encode() + b"\n"
+
+
+def beside(file: Path) -> Path:
+    return file.with_name(file.name + _SUFFIX)
+
+
+def chat_format_of(
+    datasets: Iterable[DatasetRef],
+    path_map: Sequence[tuple[str, str]] = (),
+    cache_dir: CacheDir = None,
+) -> ChatFormat | None:
+    """The format of a job's data, wherever its plans come from; None if it has no chats."""
+    places: dict[str, None] = {}
+    for source in (ref.source for ref in datasets if ref.source.path):
+        for file in find_files(absolute(remapped(source.path, path_map)), source.split, cache_dir):
+            place = file.copied_from[0].url if file.copied_from else str(file.path)
+            if SHARD.fullmatch(file.path.name):
+                places[place.removesuffix(file.path.name) + FOLDER_NAME] = None
+            elif format_by_name(file.path) in ("arrow", None):
+                places[place + _SUFFIX] = None
+    found = [(place, format) for place in places if (format := _read(place))]
+    for place, format in found:
+        if format.template != found[0][1].template:
+            raise InputError(
+                f"{found[0][0]} and {place} record different chat templates, and an export has "
+                "room for one; prepare all chats with one, or delete the record that is not wanted"
+            )
+    return found[0][1] if found else None
+
+
+def _read(place: str) -> ChatFormat | None:
+    try:
+        if is_url(place):
+            store, key = Store(place), place.split("://", 1)[1]
+            size = store.sizes(key).get(key)
+            content = None if size is None else store.read(key, 0, size)
+        else:
+            content = Path(place).read_bytes() if Path(place).exists() else None
+        if content is None:
+            return None
+        record = json.loads(content)
+        if record["version"] <= _VERSION:
+            return ChatFormat(record["chat_template"], tuple(record["stops"]))
+    except (OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+        raise InputError(
+            f"cannot read the chat template in {place} ({error!r}); prepare the data again"
+        ) from None
+    raise InputError(f"{place} was written by a newer `dyncp prepare`; upgrade dyncp")

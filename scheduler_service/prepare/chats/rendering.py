@@ -1,0 +1,230 @@
+"""Renders a chat, finds its targets, and checks that nothing was lost on the way."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from scheduler_service.errors import InputError
+from scheduler_service.prepare.chats.messages import Message
+from scheduler_service.prepare.chats.skeleton import Skeleton, is_in, match, slots_in
+from scheduler_service.prepare.chats.template import (
+    CALLING,
+    NAME,
+    QUESTION,
+    Span,
+    Template,
+    TemplateFault,
+)
+from scheduler_service.prepare.chats.turns import Outline, TurnFinder, place_in
+
+_REMEMBERED_SHAPES = 1024
+_Place = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """`lost` has a kind and a description for each thing that is missing from `text`."""
+
+    text: str
+    targets: list[Span]
+    lost: list[tuple[str, str]]
+    notes: frozenset[str]
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """All that holds for every chat with one skeleton."""
+
+    literals: list[str]
+    numbers: list[int]  # of the pieces between the literals
+    targets: list[tuple[_Place, _Place]]
+    suffix: str
+    absent: list[int]
+    lost: list[tuple[str, str]]
+    notes: frozenset[str]
+
+
+class ChatRenderer:
+    def __init__(self, template: Template) -> None:
+        self._template = template
+        self._finder = TurnFinder(template)
+        self._shapes: dict[str, _Shape] = {}
+        self.stops = self._finder.closings.stops
+
+    def render(self, chat: list[Message], extras: dict[str, Any]) -> Rendered:
+        """`extras` may hold `tools` and `documents`."""
+        template = self._template
+        if extras.get("tools"):
+            extras = {**extras, "tools": template.fit_tools(extras["tools"])}
+        messages = template.fit(chat)
+        untrained = [i for i, message in enumerate(chat) if message.get("trained") is False]
+        text = template.render(messages, **extras)
+
+        skeleton = Skeleton(template, messages)
+        key = repr((skeleton.messages, extras, untrained))
+        shape = self._shapes.get(key)
+        if shape is None and template.attempt(skeleton.messages, **extras):
+            if len(self._shapes) > _REMEMBERED_SHAPES:
+                self._shapes.clear()
+            shape = self._shapes[key] = self._shape(skeleton, extras, untrained)
+        starts = shape and match(shape.literals, [skeleton.values[n] for n in shape.numbers], text)
+        absent = shape.absent if shape else []
+        if shape is None or starts is None:
+            skeleton, kept, starts = self._closest_skeleton(messages, extras, text)
+            shape = self._shape(skeleton, extras, untrained)
+            values = skeleton.values
+            absent = [n for n in shape.absent if not (n in kept and is_in(values[n], text))]
+
+        lost, notes = list(shape.lost), shape.notes
+        for number in absent:
+            if loss := self._loss(skeleton, number):
+                lost.append(loss)
+            else:
+                notes |= {"reasoning dropped"}
+        targets = [(starts[a] + i, starts[b] + j) for (a, i), (b, j) in shape.targets]
+        return Rendered(text + shape.suffix, targets, lost, notes)
+
+    def _closest_skeleton(
+        self, messages: list[Message], extras: dict[str, Any], text: str
+    ) -> tuple[Skeleton, set[int], list[int]]:
+        """For a template that goes by what a piece says: slots for as many others as can be."""
+
+        def attempt(kept: set[int]) -> tuple[Skeleton, set[int], list[int]] | None:
+            skeleton = Skeleton(self._template, messages, kept)
+            outline = self._template.attempt(skeleton.messages, **extras)
+            slots = slots_in(outline, skeleton)
+            values = [skeleton.values[slot.number] for slot in slots]
+            starts = match(_literals(outline, [slot[:2] for slot in slots]), values, text)
+            return None if starts is None else (skeleton, kept, starts)
+
+        everything = range(len(Skeleton(self._template, messages).pieces))
+        best = attempt(set(everything))
+        if best is None:
+            raise TemplateFault("the chat template gives another text each time; mend it")
+        groups = [everything]
+        while groups:
+            group = groups.pop()
+            if better := attempt(best[1].difference(group)):
+                best = better
+            elif half := len(group) // 2:
+                groups += [group[:half], group[half:]]
+        return best
+
+    def _shape(self, skeleton: Skeleton, extras: dict[str, Any], untrained: list[int]) -> _Shape:
+        template = self._template
+        text, marks = template.render_marked(skeleton.messages, template.has_markers, **extras)
+        outline = self._finder.outline(skeleton, text, extras)
+        trained = [stretch for stretch in outline.stretches if stretch.message not in untrained]
+        spans = [(stretch.start, stretch.end) for stretch in trained]
+        notes: set[str] = set()
+        if template.has_markers:
+            marks = _merged(marks)
+            spans = self._marked_spans(skeleton, outline, marks, untrained)
+            if _merged(spans) != marks and not untrained:
+                notes.add("markers corrected")
+        for start, end in spans:
+            if any(start < stop and begin < end for begin, stop in outline.others):
+                raise InputError("words that are not the assistant's would be targets")
+        closed = any(end > len(text) for _, end in spans)
+        if closed:
+            notes.add("closing added")
+        numbers = [slot.number for slot in outline.slots]
+        present = set(numbers)
+        return _Shape(
+            literals=_literals(text, [slot[:2] for slot in outline.slots]),
+            numbers=numbers,
+            targets=[(place_in(outline, a), place_in(outline, b)) for a, b in _merged(spans)],
+            suffix=outline.suffix if closed else "",
+            absent=[
+                number
+                for number, piece in enumerate(skeleton.pieces)
+                if number not in present and piece.kind != "label"
+            ],
+            lost=list(_lost_extras(extras, text)),
+            notes=frozenset(notes),
+        )
+
+    def _marked_spans(
+        self, skeleton: Skeleton, outline: Outline, marks: list[Span], untrained: list[int]
+    ) -> list[Span]:
+        """The markers choose the turns and where each starts. A chosen turn is trained whole."""
+        spans = []
+        words = [(stretch.words, stretch.end) for stretch in outline.stretches]
+        for stretch, own in zip(outline.stretches, words, strict=True):
+            if stretch.message in untrained:
+                continue
+            foreign = [span for span in (*outline.others, *words) if span is not own]
+            low = max((end for _, end in foreign if end <= stretch.words), default=0)
+            high = min((a for a, _ in foreign if a >= stretch.end), default=len(outline.text))
+            touching = [(a, b) for a, b in marks if a < stretch.end and stretch.words <= b]
+            if touching:
+                start, end = touching[0][0], touching[-1][1]
+                closed = len(outline.text[: stretch.end].rstrip())
+                start = start if low <= start <= stretch.words else stretch.start
+                spans.append((start, end if closed <= end <= high else stretch.end))
+            elif "tool_calls" in skeleton.messages[stretch.message] and not self._marks_calls:
+                spans.append((stretch.start, stretch.end))
+        return spans
+
+    @functools.cached_property
+    def _marks_calls(self) -> bool:
+        try:
+            text, marks = self._template.render_marked(
+                self._template.fit([QUESTION, CALLING]), True
+            )
+        except TemplateFault:
+            return False
+        return any(NAME in text[start:end] for start, end in marks)
+
+    def _loss(self, skeleton: Skeleton, number: int) -> tuple[str, str] | None:
+        """None for reasoning that a template drops once the chat has gone on, as most do."""
+        index, kind = skeleton.pieces[number]
+        message = skeleton.messages[index]
+        role, is_last = message["role"], index == len(skeleton.messages) - 1
+        aside = kind == "text" and "tool_calls" in message
+        if not is_last and (
+            kind == "reasoning" or (aside and self._template.drops_words_before_answered_call)
+        ):
+            return None
+        if kind == "reasoning":
+            loss, what = "reasoning", "the reasoning"
+        elif kind in ("name", "arguments"):
+            loss, what = "tools", "a tool call" if kind == "name" else "a tool call's arguments"
+        elif kind == "result" or role == "tool":
+            loss, what = "tools", "the tool result"
+        elif role in ("system", "developer"):
+            loss, what = "system", "the system prompt"
+        else:
+            loss, what = "text", f"the {role!r} text"
+        value = skeleton.values[number].strip()
+        return loss, f"the chat template leaves out {what} of message {index} ({value[:40]!r})"
+
+
+def _literals(text: str, slots: list[Span]) -> list[str]:
+    edges = [0, *itertools.chain.from_iterable(slots), len(text)]
+    return [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+
+
+def _merged(spans: list[Span]) -> list[Span]:
+    merged: list[Span] = []
+    for start, end in sorted(spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
+        elif start < end:
+            merged.append((start, end))
+    return merged
+
+
+def _lost_extras(extras: dict[str, Any], text: str) -> Iterator[tuple[str, str]]:
+    for tool in extras.get("tools") or ():
+        name = tool.get("function", tool).get("name")
+        if isinstance(name, str) and not is_in(name, text):
+            yield "tools", f"the chat template leaves out the definition of the tool {name!r}"
+    for number, document in enumerate(extras.get("documents") or ()):
+        texts = [value for value in document.values() if isinstance(value, str)]
+        if not is_in(max(texts, key=len, default=""), text):
+            yield "text", f"the chat template leaves out document {number}"

@@ -1,0 +1,209 @@
+"""Turns input files into tokenized rows, in order, on threads or processes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from scheduler_service.data import Row
+from scheduler_service.data.storage.discovery import DataFile
+from scheduler_service.data.storage.progress import Advance
+from scheduler_service.errors import DyncpError, InputError
+from scheduler_service.prepare.encoding import Encoder, SetupError
+from scheduler_service.prepare.examples import KNOWN_COLUMNS, Layout, NoLayout, Text, choose_layout
+from scheduler_service.prepare.records import RawRow, read_rows
+from scheduler_service.text import plain
+
+_CHUNK_ROWS = 256
+_CHUNK_CHARACTERS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How rows are read. The fields are the flags of the same names."""
+
+    column: str | None = None
+    prompt_column: str | None = None
+    as_chat: bool = False
+    text_rows: str = "file"
+    keep: tuple[str, ...] = ()
+
+
+class Chunk(NamedTuple):
+    file: str
+    layout: Layout
+    rows: list[RawRow]
+
+
+class Prepared(NamedTuple):
+    """One input row: its sides, or none and a `fault`. `size` is its count of characters."""
+
+    where: str
+    sides: Sequence[Row] = ()
+    kept: Sequence[Any] = ()
+    size: int = 0
+    notes: frozenset[str] = frozenset()
+    fault: str | None = None
+
+
+class Pipeline:
+    """Attributes:
+    unread: The columns that were passed over, as far as each file's first row shows.
+    """
+
+    def __init__(self, encoder: Encoder, reading: Reading) -> None:
+        self.encoder, self._reading = encoder, reading
+        self.unread: dict[str, None] = {}
+
+    def chunks(self, files: Iterable[DataFile], advance: Advance, skip: int = 0) -> Iterator[Chunk]:
+        """The rows after the first `skip`."""
+        reading, first = self._reading, None
+        named = (*(reading.column or "").split(","), reading.column, reading.prompt_column)
+        wanted = {*KNOWN_COLUMNS, *self.encoder.settings, *reading.keep, *filter(None, named)}
+        for file in files:
+            path, layout = file.name, None
+            for rows in _batched(read_rows(file.path, wanted, reading.text_rows, advance)):
+                layout = layout or self._layout(path, rows)
+                first = first or Chunk(path, layout, [])
+                if layout.is_pair != first.layout.is_pair:
+                    raise InputError(
+                        f"only one of {first.file} and {path} holds pairs; prepare them apart"
+                    )
+                if skip < len(rows):
+                    yield Chunk(path, layout, rows[skip:])
+                skip = max(skip - len(rows), 0)
+
+    def prepare(self, chunk: Chunk) -> list[Prepared]:
+        encoder, results, passages = self.encoder, [], []
+        for raw in chunk.rows:
+            where = f"{chunk.file}, {raw.place}"
+            try:
+                record = raw.record()
+                example = chunk.layout.example(record, encoder.settings)
+                own, notes = encoder.passages(example)
+            except SetupError:
+                raise
+            except (InputError, RecursionError) as error:
+                results.append(Prepared(where, fault=str(error)))
+                continue
+            size = sum(len(s.text if isinstance(s, Text) else str(s)) for s in example.sides)
+            kept = [record.get(name) for name in self._reading.keep]
+            results.append(Prepared(where, (), kept, size, notes))
+            passages += own
+        encoded = zip(passages, encoder.encode(passages), strict=True)
+        for i, result in enumerate(results):
+            if result.fault is None:
+                sides = list(itertools.islice(encoded, len(chunk.layout.answers)))
+                if any(encoder.has_unknown(passage, row) for passage, row in sides):
+                    result = result._replace(notes=result.notes | {"unknown characters"})
+                results[i] = result._replace(sides=[row for _, row in sides])
+        return results
+
+    @contextlib.contextmanager
+    def workers(self, processes: int) -> Iterator[Callable[[Iterable[Chunk]], Iterator[Prepared]]]:
+        """A function that prepares chunks in order. Enter this before starting any thread."""
+        pool: Executor
+        if processes > 1:
+            # Forked workers inherit the tokenizer, where others would import for seconds each.
+            context = multiprocessing.get_context("fork")
+            pool = ProcessPoolExecutor(processes, context, _start_worker, (self,))
+            pool.submit(int).result()  # forks them all
+            work = _prepare_in_worker
+        else:
+            # One thread renders chats while the other waits for the tokenizer.
+            pool, work = ThreadPoolExecutor(2, "dyncp-prepare"), self.prepare  # type: ignore[assignment]
+
+        def run(chunks: Iterable[Chunk]) -> Iterator[Prepared]:
+            pending: deque[Future[list[Prepared]]] = deque()
+            for chunk in chunks:
+                pending.append(pool.submit(work, chunk))
+                if len(pending) > 2 * processes:
+                    yield from pending.popleft().result()
+            while pending:
+                yield from pending.popleft().result()
+
+        try:
+            yield run
+        except BrokenProcessPool:
+            raise DyncpError(
+                "a worker was killed, perhaps for want of memory; run the command again to carry "
+                "on, with a lower --num-proc"
+            ) from None
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _layout(self, path: str, rows: list[RawRow]) -> Layout:
+        """By the first row that has one: those before it are then reported as bad."""
+        reading, faults = self._reading, []
+        for raw in rows:
+            record = None
+            try:
+                record = raw.record()
+                layout = choose_layout(
+                    record, reading.column, reading.prompt_column, reading.as_chat
+                )
+            except InputError as error:
+                faults.append(InputError(plain(f"{path}, {raw.place}: {error}")))
+                if record is None or isinstance(error, NoLayout):
+                    continue
+                raise faults[-1] from None
+            for name in reading.keep:
+                if not any(name in _columns_of(row) for row in rows):
+                    raise InputError(
+                        plain(f"{path} has no {name!r} to keep, only {', '.join(record)}")
+                    )
+            read = layout.columns(record, self.encoder.settings).union(reading.keep)
+            self.unread.update(dict.fromkeys(name for name in record if name not in read))
+            return layout
+        raise faults[0]
+
+
+def _columns_of(raw: RawRow) -> Iterable[str]:
+    try:
+        return raw.record()
+    except InputError:
+        return ()
+
+
+def _batched(rows: Iterable[RawRow]) -> Iterator[list[RawRow]]:
+    batch: list[RawRow] = []
+    size = 0
+    for row in rows:
+        batch.append(row)
+        size += row.size
+        if len(batch) == _CHUNK_ROWS or size >= _CHUNK_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+_inherited: Pipeline
+
+
+def _start_worker(pipeline: Pipeline) -> None:
+    global _inherited
+    _inherited = pipeline
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _prepare_in_worker(chunk: Chunk) -> list[Prepared]:
+    return _inherited.prepare(chunk)

@@ -1,0 +1,174 @@
+"""The layouts and files that people have."""
+
+import gzip
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from scheduler_service.cli import main
+from scheduler_service.errors import InputError
+from scheduler_service.prepare import records
+from tests.data.files import load, tokens_of
+from tests.prepare.conftest import mark
+from tests.prepare.templates import PLAIN, assistant, chat, user
+
+NINE = "<user>Sum?<end><assistant>«Nine<end>»"
+EARLIER = "<user>Hi<end><assistant>Yes<end>"
+HISTORY = [user("Hi"), assistant("Yes"), user("Sum?")]
+SHARE_GPT = [{"from": "human", "value": "Sum?"}, {"from": "gpt", "value": "Nine"}]
+
+
+def table_of(path):
+    return pa.ipc.open_stream(path).read_all()
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "expected"),
+    [
+        ({"conversations": SHARE_GPT}, "", NINE),
+        ({"conversations": json.dumps(SHARE_GPT)}, "", NINE),
+        ({"instruction": "Sum?", "input": "", "output": "Nine"}, "", NINE),
+        (
+            {"instruction": "Sum?", "input": "4+5", "output": 9},
+            "",
+            NINE.replace("?", "?\n\n4+5").replace("Nine", "9"),
+        ),
+        (
+            {"instruction": "Sum?", "output": "Nine", "system": "Add", "history": [["Hi", "Yes"]]},
+            "",
+            "<system>Add<end>" + EARLIER + NINE,
+        ),
+        ({"question": "Sum?", "answer": "Nine"}, "", NINE),
+        ({"prompt": "Sum?", "completion": " Nine"}, "", "Sum?« Nine<|eos|>»"),
+        ({"prompt": "Sum?", "completion": " Nine"}, "--no-eos", "Sum?« Nine»"),
+        ({"prompt": "Sum?", "completion": "Nine"}, "--as-chat", NINE),
+        ({"prompt": HISTORY, "completion": [assistant("Nine")]}, "", EARLIER + NINE),
+        ({"prompt": HISTORY, "completion": "Nine"}, "", EARLIER + NINE),
+        ({"q": "Sum?", "a": "Nine"}, "--prompt-column q --column a --as-chat", NINE),
+        ({"prompt": "Sum?", "messages": SHARE_GPT}, "", NINE),
+    ],
+)
+def test_prompts_are_masked_in_every_layout(marked, tmp_path, row, flags, expected):
+    assert marked([row], *flags.split(), template=PLAIN) == [expected]
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "rows.parquet")
+    assert marked(tmp_path / "rows.parquet", *flags.split(), template=PLAIN) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "side", "expected"),
+    [
+        ({"prompt": "Sum?"}, " {}".format, "Sum?« Nine<|eos|>»"),
+        ({}, "Sum? {}".format, "Sum?« Nine<|eos|>»"),
+        ({"question": "Sum?"}, str, NINE),
+        ({"prompt": HISTORY}, lambda word: [assistant(word)], EARLIER + NINE),
+        ({}, lambda word: [*HISTORY, assistant(word)], EARLIER + NINE),
+        ({"prompt": "Sum?"}, lambda word: [user("Sum?"), assistant(word)], NINE),
+        ({"conversations": SHARE_GPT[:1]}, lambda word: {"from": "gpt", "value": word}, NINE),
+    ],
+)
+def test_a_pair_is_one_row_with_both_answers(run, tokenizer, prompt, side, expected):
+    output = run([{**prompt, "chosen": side("Nine"), "rejected": side("Nil")}], template=PLAIN)
+    (row,) = table_of(output).to_pylist()
+    assert len(row) == 4 and len(load(output)) == 2
+    for name, word in (("chosen", "Nine"), ("rejected", "Nil")):
+        found = mark(tokenizer, row[f"{name}_input_ids"], row[f"{name}_loss_mask"])
+        assert found == expected.replace("Nine", word)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"instruction": "a", "output": "b", "text": "ab"}, "--column text .* --column output"),
+        ({"prompt": "a", "completion": "b", "label": False}, "an answer to avoid"),
+        ({"prompt": "a", "completion": None}, "'completion' is null"),
+        ({"prompt": "a", "completion": "b", "response": "c"}, "both completion and response"),
+        (user("a"), "is one message"),
+        ({"\x1b[2J": "a"}, r"only \\x1b\[2J"),
+    ],
+)
+def test_a_row_with_no_one_reading_is_refused(run, row, message):
+    with pytest.raises(InputError, match=message):
+        run([row])
+
+
+def test_json_is_read_however_it_is_laid_out(marked, tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "_BLOCK_CHARACTERS", 200)  # so that rows straddle blocks
+    rows = chat(user("Sum?"), assistant("Nine"), note='}] \\ "[') * 9
+    for name, text in {
+        "array.json": json.dumps(rows),
+        "array.jsonl": json.dumps(rows, indent=2).replace("\n", "\r\n"),
+        "array.txt": json.dumps(rows, indent=0),
+        "indented.json": "\n".join(json.dumps(row, indent=1) for row in rows),
+        "lists.jsonl": "\n".join(json.dumps(row["messages"]) for row in rows),
+    }.items():
+        (tmp_path / name).write_text(text, "utf-8-sig")
+        assert marked(tmp_path / name, template=PLAIN) == [NINE] * 9, name
+    (tmp_path / "a.json.gz").write_bytes(gzip.compress(json.dumps(rows).encode("utf-16")))
+    assert marked(tmp_path / "a.json.gz", template=PLAIN) == [NINE] * 9
+    for end in (-1, -9):
+        (tmp_path / "cut.json").write_text(json.dumps(rows)[:end])
+        with pytest.raises(InputError, match=r"cut\.json, line 1: .*cut short"):
+            marked(tmp_path / "cut.json", "--skip-bad-rows")
+
+
+@pytest.mark.parametrize(
+    ("unit", "texts"),
+    [
+        ("file", ["[1] a\n b\n\nc\n", "d"]),
+        ("paragraph", ["[1] a\n b", "c", "d"]),
+        ("line", ["[1] a", " b", "c", "d"]),
+    ],
+)
+def test_plain_text(marked, tmp_path, unit, texts):
+    (tmp_path / "books").mkdir()
+    (tmp_path / "books/2.txt").write_bytes(b"[1] a\r\n b\r\n\r\nc\r\n")
+    (tmp_path / "books/10.txt").write_text("d")
+    assert marked(tmp_path / "books", "--text-rows", unit) == [f"«{t}<|eos|>»" for t in texts]
+
+
+def test_several_inputs_keep_their_order_and_the_columns_asked_for(run, prepare, tmp_path):
+    pq.write_table(pa.table({"text": ["b"], "id": [2], "labels": ["x"]}), tmp_path / "b.parquet")
+    first = chat(user("a"), assistant("b"), id=1, labels={"by": "model"})
+    output = run(first, tmp_path / "b.parquet", "--keep", "id,labels")
+    kept = table_of(output).select(["id", "labels"]).to_pydict()
+    assert kept == {"id": [1, 2], "labels": ['{"by": "model"}', "x"]}
+    plain = prepare(first, tmp_path / "b.parquet", output="plain.arrow")
+    assert tokens_of(load(output)) == tokens_of(plain)
+    with pytest.raises(InputError, match="no 'uid' to keep"):
+        run(first, "--keep", "uid", "--overwrite")
+    with pytest.raises(InputError, match="among the inputs 2 times"):
+        run(tmp_path / "b.parquet", tmp_path / "b.parquet", "--overwrite")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n{"body": 1}\n7\n{"text": "c"}\n'),
+        ("a.json", '[{"text": "a"},\n\n{"text": b},\n{"body": 1},\n7,\n{"text": "c"}]'),
+    ],
+)
+def test_a_bad_line_is_named_or_skipped_and_counted(marked, tmp_path, capsys, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=f"{name}, line 3.*: not valid JSON.*--skip-bad-rows"):
+        marked(tmp_path / name)
+    assert marked(tmp_path / name, "--skip-bad-rows") == ["«a<|eos|>»", "«c<|eos|>»"]
+    printed = capsys.readouterr()
+    assert "bad rows, which were skipped: 3" in printed.out
+    assert all(f"{name}, line {line}" in printed.err for line in (3, 4, 5))
+
+
+def test_show_marks_the_targets_and_the_summary_counts_them(
+    run, tokenizer_folder, tmp_path, capsys
+):
+    rows = chat(user("\x1b[2J[b]"), assistant("b")) + chat(user("a")) + chat(user("z"))
+    masks = table_of(run(rows, "--show", "2", template=PLAIN))["loss_mask"].to_pylist()
+    printed = capsys.readouterr().out
+    assert "<user>\\x1b[2J[b]<end><assistant>⟦b<end>⟧\n" in printed
+    assert "line 2" in printed and "line 3" not in printed
+    assert f"3 rows, {sum(map(len, masks))} tokens, 2 of them targets" in printed
+    assert "rows with no target: 2" in printed
+    preview = [f"{tmp_path}/input.jsonl", f"--tokenizer={tokenizer_folder}", "--show=1"]
+    assert main(["prepare", *preview]) == 0
+    assert "⟦b<|end|>⟧" in capsys.readouterr().out
