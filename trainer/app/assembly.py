@@ -11,14 +11,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from scheduler_service.costs import HARDWARE, derive_cost, forward_only, load_cost_file
+from scheduler_service.costs import forward_only, load_cost_file
+from scheduler_service.costs.derivation import cost_of
+from scheduler_service.costs.fitting import BUDGETS
+from scheduler_service.costs.hardware import Hardware
+from scheduler_service.costs.setup import Setup
 from scheduler_service.job import JobSpec
 
 from ..agreement import Agreement
 from ..attention import select_backend
 from ..groups import CpGroups, ranks_per_node, wait_seconds
 from ..loader import Loader
-from . import checkpoint_files, performance
+from . import checkpoint_files, estimates, performance
 from .checkpoint import Checkpointer
 from .config import TrainerConfig
 from .engine import Engine
@@ -39,6 +43,7 @@ class Run:
     engine: Engine
     optimizer: Optimizer
     checkpointer: Checkpointer
+    usage: estimates.Usage
     metrics: Metrics | None  # on rank 0
 
 
@@ -49,11 +54,12 @@ def assemble(config: TrainerConfig, device: torch.device) -> Iterator[Run]:
     agreement = Agreement(wait_seconds(timeout))
     agreement.require_same(config.shared_flags)
     mesh = Mesh(config.settings, device, timeout)
+    hardware = estimates.find_hardware(config.hardware, device, ranks_per_node(), agreement)
+    resumed = checkpoint_files.find(checkpoints, agreement)
     with agreement.together():
         blueprint = blueprint_of(config)
-        spec = _job_spec(config, blueprint, mesh)
+        spec, setup = _job_spec(config, blueprint, mesh, hardware, resumed)
     agreement.require_same({"topology": vars(spec.topology)}, fix="nodes must be equal in size")
-    resumed = checkpoint_files.find(checkpoints, agreement)
     groups = CpGroups(spec.topology.cp_sizes, device, domains=mesh.domains, timeout=timeout)
 
     with ExitStack() as stack:
@@ -92,34 +98,37 @@ def assemble(config: TrainerConfig, device: torch.device) -> Iterator[Run]:
             if agreement.rank == 0:
                 metrics = Metrics(config.metrics, loader.iteration, loader.iterations)
                 stack.callback(metrics.close)
-        yield Run(agreement, loader, validation, engine, optimizer, checkpointer, metrics)
+        usage = estimates.Usage(setup, device, agreement)
+        yield Run(agreement, loader, validation, engine, optimizer, checkpointer, usage, metrics)
     groups.close()
     agreement.close()
 
 
-def _job_spec(config: TrainerConfig, blueprint: Blueprint, mesh: Mesh) -> JobSpec:
-    settings = mesh.settings
-    if config.loader.cost_file:
-        cost = load_cost_file(config.loader.cost_file)
-    else:
-        hardware = config.hardware or _detect_hardware(mesh.device)
-        cost = derive_cost(blueprint.shape, hardware, tensor_parallel_size=settings.tensor)
-    return config.job.spec(
+def _job_spec(
+    config: TrainerConfig,
+    blueprint: Blueprint,
+    mesh: Mesh,
+    hardware: Hardware,
+    resumed: checkpoint_files.Found | None,
+) -> tuple[JobSpec, Setup]:
+    settings, budget = mesh.settings, config.job.max_tokens_per_rank
+    spec = config.job.spec(
         ranks=mesh.domain.size(),
-        cost=cost,
         ranks_per_node=mesh.places_per_node(ranks_per_node()),
+        max_tokens_per_rank=budget or BUDGETS[0],
         sync=settings.sync,
         pipeline_stages=settings.pipeline,
         sample_multiple=settings.sample_multiple,
         pack_multiple=settings.pack_multiple,
     )
-
-
-def _detect_hardware(device: torch.device) -> str:
-    if device.type == "cpu":
-        return "cpu"
-    name = torch.cuda.get_device_name(device).lower()
-    return next((preset for preset in HARDWARE if preset in name), "h100")
+    setup = Setup(blueprint.shape, hardware, settings, spec.topology)
+    if budget is None:
+        saved = resumed.manifest.get("budget") if resumed and not resumed.weights_only else None
+        setup = estimates.choose_budget(setup, saved)
+    elif mesh.device.type == "cuda":
+        estimates.warn_if_too_large(setup)
+    cost = load_cost_file(config.loader.cost_file) if config.loader.cost_file else cost_of(setup)
+    return replace(spec, topology=setup.topology, cost=cost), setup
 
 
 def _validation_spec(spec: JobSpec) -> JobSpec:

@@ -157,6 +157,7 @@ def _train_step(run: Run, step: Step) -> dict[str, Any]:
     losses = run.engine.forward_backward(step)
     update = run.optimizer.step(step.iteration)
     record = step_record(step, step.finish(), losses | update)
+    record |= run.usage.gather(step, step.finish())
     if (skipped := run.loader.skipped).iterations:
         record |= {"skipped_iterations": len(skipped.iterations), "skipped_tokens": skipped.tokens}
     return record

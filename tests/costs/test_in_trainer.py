@@ -1,0 +1,54 @@
+"""The trainer's use of the cost and memory models, on real ranks."""
+
+import pytest
+import torch
+
+from scheduler_service.costs import HARDWARE
+from tests.training.harness import (
+    make_documents,
+    read_metrics,
+    run_training,
+    words,
+    write_dataset,
+)
+from trainer.app.assembly import assemble
+from trainer.app.flags import parse_args
+
+LENGTHS = [30, 7, 19, 4]
+
+
+@pytest.fixture
+def job(tmp_path):
+    data = write_dataset(tmp_path / "data.arrow", make_documents(LENGTHS))
+    return words("--data-path", data, "--global-batch-size 4 --hardware cpu")
+
+
+def spec_under(argv, memory_bytes=None):
+    """On a rank: the job's spec, on a device with that much memory."""
+    hardware = HARDWARE["cpu"]
+    usual = hardware.memory_bytes
+    object.__setattr__(hardware, "memory_bytes", memory_bytes or usual)
+    try:
+        with assemble(parse_args(argv), torch.device("cpu")) as run:
+            return run.loader.spec
+    finally:
+        object.__setattr__(hardware, "memory_bytes", usual)
+
+
+def test_costs_follow_recompute_and_sharding(ranks, job):
+    plain = ranks.run(2, spec_under, job)[0].cost
+    other = ranks.run(2, spec_under, words(job, "--recompute-activations --fsdp"))[0].cost
+    assert other.per_token_squared / plain.per_token_squared == pytest.approx(9 / 7)
+    assert other.weight_traffic > plain.weight_traffic == 0
+
+
+def test_metrics_show_peak_memory_and_utilisation(ranks, job, tmp_path):
+    flags = words(job, "--train-iters 1 --metrics-file", tmp_path / "metrics")
+    assert ranks.run(2, run_training, flags) == [None, None]
+    (record,) = read_metrics(tmp_path / "metrics")
+    weights = 2 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 192) + 64 * 256
+    flops = 6 * weights * sum(LENGTHS) + 2 * 6 * 64 * sum(n * n for n in LENGTHS)
+    rate = record["model_flops_per_second_per_rank"]
+    assert 2 * rate * record["step_seconds"] == pytest.approx(flops)
+    assert record["mfu"] == pytest.approx(rate / 80e9)
+    assert 2**25 < record["peak_memory_bytes"] < 2**35
