@@ -9,6 +9,7 @@ from scheduler_service.costs import save_cost_file as save_cost_file
 from scheduler_service.data import Batches as Batches
 from scheduler_service.data import BatchSpec as BatchSpec
 from scheduler_service.data import DataSource as DataSource
+from scheduler_service.data import Row as Row
 from scheduler_service.data import open_dataset as open_dataset
 from scheduler_service.errors import DyncpError as DyncpError
 from scheduler_service.errors import InputError as InputError

@@ -17,10 +17,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
-from scheduler_service.client import SchedulerClient
-from scheduler_service.planning import Topology
-from trainer.attention import PackLayout, attention
-from trainer.rollouts import RolloutLoader, RolloutMicrobatch, Rollouts, RolloutStep
+from dyncp import PackLayout, SchedulerClient, Topology, attention
+from dyncp.rollouts import RolloutLoader, RolloutMicrobatch, Rollouts, RolloutStep
 
 LETTERS, ASK, STOP, VOCABULARY = 4, 4, 5, 6
 WIDTH, HEADS = 32, 2

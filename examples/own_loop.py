@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
-from trainer.attention import PackLayout, attention
-from trainer.loader import Loader, add_loader_arguments
+from dyncp import Loader, PackLayout, add_loader_arguments, attention
 
 VOCABULARY, WIDTH, HEADS = 256, 64, 4
 

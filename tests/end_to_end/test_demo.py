@@ -42,6 +42,20 @@ def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
     assert list(tmp_path.glob("dyncp-demo-*")) == []
 
 
+PLANS_WITHOUT_TORCH = """
+from dyncp import DEFAULT_COST, Topology, plan_batch
+plan = plan_batch([9, 5], Topology(ranks=2), DEFAULT_COST)
+print(sorted(n for mb in plan.microbatches for n in mb.samples))
+"""
+
+
+def assert_works_beside_a_trainer(install):
+    (install.folder / "trainer.py").write_text("THEIRS = 'theirs'\n")
+    program = "from dyncp import Loader, attention; import trainer; print(trainer.THEIRS)"
+    assert install("python", "-c", program).strip() == "theirs"
+    assert_demo_output(install("python", "-m", "dyncp.demo", "--train-iters", 10))
+
+
 @pytest.fixture
 def install():
     """Installs into a new environment far from the checkout, and runs its programs there."""
@@ -74,8 +88,10 @@ def test_a_wheel_serves_without_torch_and_runs_the_demo_with_it(install):
         finally:
             serve.terminate()
 
+    assert install("python", "-c", PLANS_WITHOUT_TORCH).strip() == "[0, 1]"
+
     install.pip(f"{wheel}[trainer]")
-    assert_demo_output(install("python", "-m", "trainer.demo", "--train-iters", 10))
+    assert_works_beside_a_trainer(install)
 
 
 @pytest.mark.slow
@@ -84,4 +100,4 @@ def test_a_wheel_serves_without_torch_and_runs_the_demo_with_it(install):
 def test_a_git_url_runs_the_demo(install):
     url = ROOT.as_uri().replace("file://", "file://localhost", 1)  # older pips insist on a host
     install.pip(f"dyncp[trainer] @ git+{url}")
-    assert_demo_output(install("python", "-m", "trainer.demo", "--train-iters", 10))
+    assert_works_beside_a_trainer(install)

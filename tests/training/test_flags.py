@@ -90,3 +90,39 @@ def test_cosine_decay():
 def test_import_boundaries(module, unwanted):
     program = f"import sys, {module}; print(*set({unwanted.split()}) & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == []
+
+
+FILE = "# it's the base\n--seed 7 \\\n  --run-name 'a #1 run'  # why\n\n--lr=0.5 --save x#y\n"
+
+
+@pytest.mark.parametrize(
+    "saved", [FILE.encode(), FILE.replace("\n", "\r\n").encode("utf-8-sig"), FILE.strip().encode()]
+)
+def test_flags_from_a_file_stand_where_it_is_named(tmp_path, saved):
+    (path := tmp_path / "flags").write_bytes(saved)
+    config = parse_args(["--seed=1", "--args-file", str(path), "--lr=0.25"])
+    assert (config.job.batch.seed, config.optimizer.schedule.lr) == (7, 0.25)
+    assert (config.loader.run_name, config.checkpoints.save.name) == ("a #1 run", "x#y")
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (FILE.encode("utf-16"), "give a UTF-8 file"),
+        (b"--run-name 'open", "No closing quotation"),
+        (b"--save $HOME/run", r"holds \$HOME, and no shell expands it"),
+        (b"--args-file more", "names another"),
+    ],
+)
+def test_a_file_of_flags_that_could_be_misread_is_refused(tmp_path, saved, message):
+    (path := tmp_path / "flags").write_bytes(saved)
+    with pytest.raises(InputError, match=message):
+        parse_args([f"--args-file={path}"])
+
+
+def test_iterations_to_skip():
+    skip = parse_args(["--skip-iterations", "300-310, 120,305-312,313"]).loader.skip_iterations
+    assert (str(skip), len(skip), skip.first_outside(301)) == ("120,300-313", 15, 314)
+    for text in ("5-3", "-1", "1;2"):
+        with pytest.raises(InputError, match="write them as 120,300-310"):
+            parse_args([f"--skip-iterations={text}"])

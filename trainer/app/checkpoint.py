@@ -89,7 +89,9 @@ class Checkpointer:
             if not found.weights_only:
                 if not self.config.override_schedule:
                     self._check_schedule(manifest, path)
-                self.loader.load_state_dict(manifest["loader"])
+                self.loader.load_state_dict(
+                    manifest["loader"], allow_changed_data=self.config.allow_changed_data
+                )
         self.agreement.require_same(
             {"the checkpoint's iteration": self.loader.iteration},
             fix="--load must be a folder that all ranks share",

@@ -121,6 +121,7 @@ class CheckpointConfig:
     load: Path | None = None
     finetune: bool = False
     override_schedule: bool = False
+    allow_changed_data: bool = False
     keep: int | None = None
     background: bool = False
 

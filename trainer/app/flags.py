@@ -199,6 +199,7 @@ def _add_output_arguments(group: argparse._ArgumentGroup) -> None:
     add("--keep-checkpoints", help="delete all but this many of the newest", **_COUNT)
     add("--exit-duration-in-mins", help="save and exit after this long", **_MINUTES)
     add("--load", type=Path, metavar="DIR", help="resume from the newest checkpoint here")
+    add("--allow-changed-data", action="store_true", help="resume on data that was repaired")
     add("--finetune", action="store_true", help="take only the weights from --load, and start at 0")
     add("--export", type=Path, metavar="DIR", help="save_pretrained a Hugging Face model here")
     add("--export-merged", action="store_true", help="with LoRA: the whole model, not an adapter")
@@ -262,7 +263,7 @@ def _warn_of_idle_flags(args: argparse.Namespace, parser: argparse.ArgumentParse
         ("lr_decay_iters min_lr", args.lr_decay_style == "constant", "without --lr-decay-style"),
         (routers, args.model == BUILT_IN and not args.num_experts, "without --num-experts"),
         ("mtp_loss_scaling_factor", not args.mtp_num_layers, "without --mtp-num-layers"),
-        ("override_opt_param_scheduler", not args.load, "without --load"),
+        ("override_opt_param_scheduler allow_changed_data", not args.load, "without --load"),
         (
             "wandb_entity wandb_exp_name wandb_save_dir",
             not args.wandb_project,
@@ -289,6 +290,7 @@ def _trainer_config(args: argparse.Namespace) -> TrainerConfig:
             load=args.load,
             finetune=args.finetune,
             override_schedule=args.override_opt_param_scheduler,
+            allow_changed_data=args.allow_changed_data,
             keep=args.keep_checkpoints,
             background=args.async_save,
         ),

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from scheduler_service.data import BatchSpec, DatasetRef, check_same_data
+from scheduler_service.data import BatchSpec, Dataset, DatasetRef, check_same_data
+from scheduler_service.data.changes import Change, change_since, record_of
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobInfo, JobSpec, first_difference
 from scheduler_service.planning import CostModel
+from scheduler_service.text import plain
 
 from .revisions import Revision, Revisions
 from .skipping import Skipped
@@ -27,12 +30,20 @@ CURSOR_KEYS = frozenset(
         "revisions",
     )
 )
+_ORDER = {
+    True: "Every iteration keeps its rows",
+    False: "The order is drawn anew, so this epoch repeats some rows and misses others",
+    None: "Unless the rows line up, this epoch repeats some of them and misses others",
+}
+
+_log = logging.getLogger(__name__)
 
 
 def save_cursor(
     iteration: int,
     spec: JobSpec,
     info: JobInfo,
+    datasets: Sequence[Dataset],
     revisions: Revisions,
     skipped: Skipped,
     *,
@@ -44,7 +55,8 @@ def save_cursor(
         "at_end_of_data": iteration == info.iterations and not last_batch_full,
         "batch": asdict(spec.batch),
         "weights": list(spec.weights),
-        "datasets": [
+        "datasets": [record_of(dataset) for dataset in datasets]
+        or [  # a rank that fetches its own rows knows only what the service told it
             {"fingerprint": ref.fingerprint, "files": [list(file) for file in ref.files]}
             for ref in info.datasets
         ],
@@ -55,7 +67,12 @@ def save_cursor(
 
 
 def load_cursor(
-    state: Mapping[str, Any], spec: JobSpec, info: JobInfo
+    state: Mapping[str, Any],
+    spec: JobSpec,
+    info: JobInfo,
+    datasets: Sequence[Dataset],
+    *,
+    allow_changed_data: bool,
 ) -> tuple[int, Revisions | None]:
     """The next iteration, and the revisions to go on with if they still apply.
 
@@ -73,9 +90,9 @@ def load_cursor(
             f"the saved job read {len(state['datasets'])} datasets and this one reads "
             f"{len(info.datasets)}; resume on the same data"
         )
-    for saved, ref in zip(state["datasets"], info.datasets, strict=True):
-        files = tuple((name, digest) for name, digest in saved["files"])
-        check_same_data(DatasetRef(ref.source, saved["fingerprint"], files), ref)
+    for number, (saved, ref) in enumerate(zip(state["datasets"], info.datasets, strict=True)):
+        dataset = datasets[number] if datasets else None
+        _check_data(saved, ref, dataset, spec.batch, allow_changed_data)
 
     batch = BatchSpec(**state["batch"])
     if not state["at_end_of_data"]:  # otherwise the last batch was short, and more would skip rows
@@ -93,3 +110,25 @@ def load_cursor(
     if CostModel(**state["first_cost"]) != spec.cost:
         return state["iteration"], None
     return state["iteration"], Revisions(*map(Revision.from_json, state["revisions"]))
+
+
+def _check_data(
+    saved: Mapping[str, Any],
+    ref: DatasetRef,
+    dataset: Dataset | None,
+    batch: BatchSpec,
+    allow_change: bool,
+) -> None:
+    files = tuple((name, digest) for name, digest in saved["files"])
+    try:
+        check_same_data(DatasetRef(ref.source, saved["fingerprint"], files), ref)
+    except InputError as error:
+        change = change_since(saved, dataset, batch) if dataset is not None else None
+        change = change or Change(None, "it is not the data that the checkpoint was trained on")
+        outcome = f"{plain(ref.source.path)}: {change.description}. {_ORDER[change.keeps_order]}"
+        if not allow_change:
+            raise InputError(
+                f"the data has changed. {outcome}; restore it, or accept that with "
+                "--allow-changed-data"
+            ) from error
+        _log.warning("resuming on changed data. %s", outcome)

@@ -11,7 +11,7 @@ from scheduler_service.client import add_client_arguments
 from scheduler_service.client.flags import ClientConfig
 from scheduler_service.data import DataSource, add_source_arguments, source_from_args
 from scheduler_service.errors import InputError
-from scheduler_service.flags import add_job_arguments, split_blend
+from scheduler_service.flags import add_job_arguments, flag_of, split_blend
 
 from .skipping import IterationSet
 
@@ -99,9 +99,11 @@ class LoaderConfig:
             skip_iterations=IterationSet.parse(args.skip_iterations),
         )
         if args.scheduler_addr:
-            for flag, value in (("--column", args.column), ("--split", args.split)):
-                if value:
-                    raise InputError(f"the service opens the data, so give {flag} to `dyncp serve`")
+            for name in ("column", "split", "mask_column", "ignore_column", "renumber_positions"):
+                if getattr(args, name):
+                    raise InputError(
+                        f"the service opens the data, so give {flag_of(name)} to `dyncp serve`"
+                    )
             names, weights = split_blend(args.dataset)
             service = ClientConfig.from_args(args)
             return replace(config, service=service, datasets=names, weights=weights)

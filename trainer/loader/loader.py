@@ -144,7 +144,10 @@ class Loader:
                         reopen_dataset(ref, path_map=path_map, cache_dir=cache_dir)
                         for ref in self.info.datasets
                     ]
-                self._reader = RowReader(datasets, vocab_size, read_row)
+                self._datasets, self._reader = datasets, RowReader(datasets, vocab_size, read_row)
+            for dataset in datasets if agreement.rank == 0 else ():
+                for line in dataset.passed_over:
+                    _log.warning("%s", line)
             agreement.require_same(
                 {
                     "planner version": self.info.planner_version,
@@ -268,14 +271,19 @@ class Loader:
             self.iteration,
             self.spec,
             self.info,
+            self._datasets,
             self._revisions,
             self.skipped,
             last_batch_full=self._last_batch_full,
         )
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, allow_changed_data: bool = False
+    ) -> None:
         """Carry on from a `state_dict`, on any number of ranks. Call it before iterating."""
-        iteration, revisions = load_cursor(state, self.spec, self.info)
+        iteration, revisions = load_cursor(
+            state, self.spec, self.info, self._datasets, allow_changed_data=allow_changed_data
+        )
         if self.iterations is not None and iteration > self.iterations:
             raise InputError(
                 f"the saved job has trained {iteration} iterations, and this one ends at "

@@ -82,7 +82,7 @@ class Step:
         """
         by_round = {mb.round: mb for mb in self.microbatches}
         timings = []
-        for planned in self._plan.microbatches:
+        for planned in self._plan.microbatches if by_round else ():  # a skipped step has none
             seconds = self._stopwatches[planned.round].seconds()
             if seconds is None:
                 return None

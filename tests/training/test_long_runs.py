@@ -1,0 +1,338 @@
+"""What meets a run that lasts for weeks: signals, damaged checkpoints, bad rows and full disks."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+import torch.distributed as dist
+
+from scheduler_service.client import SchedulerClient
+from tests.service_process import ServiceProcess
+from tests.training.harness import (
+    SMALL,
+    Torchrun,
+    job_flags,
+    make_documents,
+    read_metrics,
+    run_training,
+    words,
+    write_dataset,
+)
+from trainer.app import loop
+from trainer.loader import Loader
+
+DOCUMENTS = make_documents([40, 3, 17, 40, 9, 31, 2, 22, 14, 5, 28, 45])
+
+
+def run_logged(argv, signalled=None):
+    """On a rank: the fault and the warnings. `signalled` is (rank, iteration, signal)."""
+    train_step = loop._train_step
+
+    def step_under_fire(run, step):
+        if signalled and signalled[:2] == (dist.get_rank(), step.iteration):
+            os.kill(os.getpid(), signalled[2])
+        return train_step(run, step)
+
+    handlers = {each: signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGUSR1)}
+    with (
+        mock.patch.object(loop, "_train_step", step_under_fire),
+        mock.patch("logging.lastResort", mock.Mock(level=30)) as handler,
+    ):
+        fault = run_training(argv)
+    for each, before in handlers.items():
+        signal.signal(each, before)
+    return fault, "\n".join(call.args[0].getMessage() for call in handler.handle.mock_calls)
+
+
+class Job:
+    """One command line that serves the first launch and every requeue."""
+
+    def __init__(self, ranks, folder):
+        self.ranks, self.folder, self.saved = ranks, folder, folder / "saved"
+
+    def flags(self, *more, serve=None):
+        job = job_flags(self.folder, DOCUMENTS, cap=24, batch=2, serve=serve)
+        own = [
+            "--save",
+            self.saved,
+            "--load",
+            self.saved,
+            "--metrics-file",
+            self.folder / "m.jsonl",
+        ]
+        return words(job, SMALL, own, "--no-shuffle --train-iters 6", *more)
+
+    def run(self, *more, signalled=None):
+        """The fault that all ranks end in, if any. Rank 0's warnings go to `log`."""
+        (fault, self.log), (other, _) = self.ranks.run(2, run_logged, self.flags(*more), signalled)
+        assert (fault is None) == (other is None)
+        return fault
+
+    @property
+    def losses(self):
+        return {r["iteration"]: r["loss"] for r in read_metrics(self.folder / "m.jsonl")}
+
+    @property
+    def checkpoints(self):
+        return sorted(re.sub("iter_0*", "", path.name) for path in self.saved.iterdir())
+
+
+@pytest.fixture
+def job(ranks, tmp_path):
+    return Job(ranks, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def unbroken(ranks, tmp_path_factory):
+    job = Job(ranks, tmp_path_factory.mktemp("unbroken"))
+    assert job.run("--save-interval 2") is None
+    return job
+
+
+def test_a_signal_to_one_rank_or_a_time_limit_saves_the_last_finished_step(job, unbroken):
+    assert job.run("--save-interval 1000", signalled=(1, 1, signal.SIGTERM)) is None
+    assert job.checkpoints == ["2"]
+    assert "stopped before iteration 2, as rank 1 got SIGTERM; resume with --load" in job.log
+    assert job.run("--save-interval 3 --async-save", signalled=(0, 2, signal.SIGUSR1)) is None
+    assert job.checkpoints == ["2", "3"]
+    assert job.run("--exit-duration-in-mins 1e-7") is None
+    assert "iteration 3, as rank 0 reached --exit-duration-in-mins" in job.log
+    assert job.run() is None
+    assert job.losses == unbroken.losses
+
+
+def test_saves_in_the_background_hold_their_own_iteration_and_old_ones_go(job, unbroken):
+    (aside := job.saved / "iter_0000001.damaged").mkdir(parents=True)
+    assert job.run("--save-interval 1 --async-save --keep-checkpoints 3") is None
+    assert job.checkpoints == ["1.damaged", "4", "5", "6"] and aside.exists()
+    for name in ("iter_0000005", "iter_0000006"):
+        shutil.rmtree(job.saved / name)
+    assert job.run() is None
+    assert job.losses == unbroken.losses
+
+
+def zero_4_kib(folder):
+    with max(folder.glob("*.distcp"), key=os.path.getsize).open("r+b") as file:
+        file.seek(os.fstat(file.fileno()).st_size // 3)
+        file.write(bytes(4096))
+
+
+def edit_manifest(change):
+    def edit(folder):
+        manifest = json.loads((folder / "dyncp.json").read_text())
+        change(manifest)
+        (folder / "dyncp.json").write_text(json.dumps(manifest))
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (zero_4_kib, "distcp does not match its checksum"),
+        (lambda folder: (folder / "dyncp.json").write_text(""), "dyncp.json is empty or garbled"),
+        (lambda folder: (folder / ".metadata").unlink(), ".metadata is missing"),
+        (edit_manifest(lambda m: m["loader"].pop("batch")), "dyncp.json has no 'batch'"),
+        (edit_manifest(lambda m: m["loader"].update(iteration=5)), "does not match its checksum"),
+    ],
+)
+def test_a_requeue_sets_a_damaged_checkpoint_aside(job, unbroken, damage, message):
+    shutil.copytree(unbroken.saved, job.saved)
+    damage(job.saved / "iter_0000006")
+    assert job.run("--keep-checkpoints 1") is None
+    assert message in job.log and "iter_0000004 takes its place" in job.log
+    assert job.losses == {n: unbroken.losses[n] for n in (4, 5)}
+    assert job.checkpoints == ["6", "6.damaged"]
+
+
+def test_damage_never_starts_a_run_afresh_or_changes_another_runs_folder(job, unbroken, tmp_path):
+    shutil.copytree(unbroken.saved, job.saved)
+    zero_4_kib(job.saved / "iter_0000006")
+    assert f"the one before is --load {job.saved}/iter_0000004" in job.run("--save", tmp_path / "b")
+    zero_4_kib(job.saved / "iter_0000004")
+    zero_4_kib(job.saved / "iter_0000002")
+    assert "has no sound checkpoint" in job.run()
+    assert job.checkpoints == ["2", "4", "6"]
+
+
+def test_damage_to_format_1_is_noticed_too(ranks, tmp_path):
+    stored = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "stored")
+    zero_4_kib(stored / "iter_0000002")
+    flags = (stored / "flags.txt").read_text()
+    (fault,) = ranks.run(
+        1, run_training, words(flags, "--data-path", stored / "data.arrow", "--load", stored)
+    )
+    assert "__0_0.distcp is cut short or garbled" in fault
+
+
+def with_a_bad_token(folder):
+    documents = [(list(tokens), mask) for tokens, mask in DOCUMENTS]
+    documents[5][0][3] = 999
+    write_dataset(folder / "data.arrow", documents)
+
+
+def test_a_bad_batch_can_be_skipped_and_is_counted(job, unbroken):
+    with_a_bad_token(job.folder)
+    assert "row 5 holds token id 999" in job.run()
+    assert job.checkpoints == ["2"]
+    assert job.run("--skip-iterations 2,4-5,70 --save-interval 3") is None
+    assert list(job.losses) == [0, 1, 3]
+    assert read_metrics(job.folder / "m.jsonl")[-1]["skipped_tokens"] == 9 + 31
+    assert job.checkpoints == ["2", "6"]
+    state = json.loads((job.saved / "iter_0000006" / "dyncp.json").read_text())["loader"]
+    assert state["skipped"] == {"iterations": "2,4-5", "samples": 6, "tokens": 40 + 19 + 73}
+
+
+def test_a_run_goes_on_after_its_bad_row_is_repaired(job, unbroken):
+    with_a_bad_token(job.folder)
+    assert "row 5 holds token id 999" in job.run()
+    write_dataset(job.folder / "data.arrow", DOCUMENTS[:5] + DOCUMENTS[6:])
+    assert re.search("had 12 usable rows and has 11.*repeats some rows", job.run())
+    write_dataset(job.folder / "data.arrow", DOCUMENTS)
+    assert re.search("data.arrow.*keeps its rows.*--allow-changed-data", job.run())
+    assert job.run("--allow-changed-data") is None
+    assert job.losses == unbroken.losses
+
+
+def test_a_full_disk_under_the_metrics_ends_in_one_line_and_a_save(job):
+    fault = job.run("--metrics-file /dev/full")
+    assert "cannot write the metrics to /dev/full (No space left on device); make room" in fault
+    assert job.checkpoints == ["1"]
+
+
+def test_a_save_that_fails_in_the_background_stops_the_run(job):
+    argv = job.flags("--train-iters 1000 --save-interval 2 --async-save")
+    for fault in job.ranks.run(2, run_with_a_blocked_save, argv, job.saved):
+        assert "cannot write" in fault and "iter_0000002" in fault
+    assert len(job.losses) <= 4
+
+
+def run_with_a_blocked_save(argv, saved):
+    train_step = loop._train_step
+
+    def block(run, step):
+        (saved / "iter_0000002.partial").touch()
+        return train_step(run, step)
+
+    with mock.patch.object(loop, "_train_step", block):
+        return run_training(argv)
+
+
+def test_several_validation_sets_are_reported_apart_and_together(job, tmp_path):
+    sets = {"a.arrow": make_documents([9, 30], seed=1), "b.arrow": make_documents([7] * 3, seed=2)}
+    paths = [write_dataset(tmp_path / name, documents) for name, documents in sets.items()]
+    write_dataset(tmp_path / "both.arrow", sets["a.arrow"] + sets["b.arrow"])
+    records = []
+    for given in (paths, [tmp_path / "both.arrow"], paths[1:]):
+        shutil.rmtree(job.saved, ignore_errors=True)
+        assert job.run("--train-iters 1 --valid-data-path", given) is None
+        records += read_metrics(tmp_path / "m.jsonl")
+    assert records[0]["valid_loss"] == pytest.approx(records[1]["valid_loss"], rel=1e-12)
+    assert records[0]["b.arrow/valid_loss"] == records[2]["valid_loss"]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def trained(job):
+    path = job.folder / "m.jsonl"
+    return path.read_text().count("\n") if path.exists() else 0
+
+
+def run_signalled_when_starved(argv, up):
+    """Rank 1 gets its signal once a step has failed to arrive within half a second."""
+    wait = Loader.wait
+
+    def wait_then_signal(loader, seconds):
+        ready = wait(loader, seconds)
+        if not ready and seconds and dist.get_rank() == 1 and not up.exists():
+            os.kill(os.getpid(), signal.SIGUSR1)
+        return ready
+
+    with mock.patch.object(Loader, "wait", wait_then_signal):
+        return run_logged(argv)
+
+
+def test_a_signal_is_answered_while_the_service_is_down(job):
+    job.flags()
+    (up := job.folder / "up").touch()
+    with ThreadPoolExecutor(1) as pool, ServiceProcess(job.folder / "data.arrow") as service:
+        argv = job.flags(
+            "--train-iters 100000 --scheduler-timeout 400 --run-name nightly", serve=service.address
+        )
+        training = pool.submit(job.ranks.run, 2, run_signalled_when_starved, argv, up)
+        try:
+            wait_for(lambda: trained(job) or training.done())
+            with SchedulerClient(service.address) as client:
+                (stats,) = client.stats()["replicas"][0]["jobs"]
+        finally:
+            service.kill()
+            up.unlink()
+        assert [fault for fault, _ in training.result()] == [None, None]
+    assert job.checkpoints == [str(trained(job))]
+    assert stats["run_name"] == "nightly"
+
+
+def test_sigterm_to_torchrun_keeps_every_finished_step(job):
+    with Torchrun(
+        2,
+        job.flags("--train-iters 100000 --save-interval 100000 --log-interval 1000"),
+        program=("-m", "dyncp.train"),
+    ) as torchrun:
+        wait_for(lambda: trained(job) >= 50 or torchrun.poll() is not None)
+        torchrun.terminate()
+        output, _ = torchrun.communicate()
+    assert job.checkpoints == [str(trained(job))], output
+    assert "got SIGTERM; resume with --load" in output
+
+
+@pytest.mark.slow
+def test_a_frozen_rank_is_one_line_on_the_other(job):
+    more = "--train-iters 100000 --log-interval 1000 --distributed-timeout-minutes 0.4"
+    with Torchrun(2, job.flags(more)) as torchrun:
+        wait_for(lambda: trained(job) or torchrun.poll() is not None)
+        frozen = max(
+            psutil.Process(torchrun.pid).children(), key=lambda p: p.environ().get("RANK", "")
+        )
+        frozen.suspend()
+        try:
+            lines = []
+            for line in torchrun.stdout:
+                lines.append(line)
+                if "error:" in line or "Traceback" in line:
+                    break
+        finally:
+            frozen.kill()
+    assert re.match(r"rank 0: error: .*(another rank|another is not)", lines[-1]), lines
+
+
+def run_offline(argv):
+    import wandb
+
+    with mock.patch.dict(os.environ, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false"):
+        try:
+            return run_training(argv)
+        finally:
+            wandb.teardown()
+
+
+@pytest.mark.slow
+def test_weights_and_biases_gets_every_loss(job, tmp_path):
+    argv = job.flags("--wandb-project long-runs --run-name nightly --wandb-save-dir", tmp_path)
+    assert job.ranks.run(2, run_offline, argv) == [None, None]
+    (stored,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    contents = stored.read_bytes()
+    assert b"nightly" in contents and b"global-batch-size" in contents
+    assert all(repr(loss).encode() in contents for loss in job.losses.values())
