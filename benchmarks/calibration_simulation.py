@@ -27,6 +27,7 @@ from scheduler_service.planning import (
     plan_batch,
     step_seconds,
 )
+from scheduler_service.planning.cost import microbatch_load
 
 ADOPTION_DELAY = 4  # iterations: the report, two prefetched steps and the announcement
 
@@ -51,7 +52,7 @@ def simulated_timings(
     random: np.random.Generator,
 ) -> list[list[MicrobatchTiming]]:
     """Each rank's timings. Members wait for the last to arrive, and for exposed transfers."""
-    no_wires = replace(truth, hop_per_token_in_node=0, hop_per_token_across_nodes=0)
+    no_wires = truth.without_transfers()
     clocks = np.zeros(topology.ranks)
     timings: list[list[MicrobatchTiming]] = [[] for _ in clocks]
     for mb in plan.microbatches:
@@ -59,14 +60,10 @@ def simulated_timings(
             lengths[list(mb.samples)].tolist(),
             range(mb.first_rank, mb.first_rank + mb.cp_size),
         )
-        padded = [topology.padded_length(length, mb.cp_size) for length in own]
-        shape = (
-            mb.round,
-            mb.first_rank,
-            mb.cp_size,
-            sum(padded),
-            float(sum(n * n for n in padded)),
+        tokens, squares, *windows = (
+            float(part[0]) for part in microbatch_load(own, mb.cp_size, topology, truth.window)
         )
+        shape = (mb.round, mb.first_rank, mb.cp_size, int(tokens), squares)
         jitter = random.lognormal(sigma=noise)
         whole, compute = (
             jitter * microbatch_seconds(own, mb.first_rank, mb.cp_size, topology, cost)
@@ -75,7 +72,7 @@ def simulated_timings(
         end = clocks[members].max() + whole
         for rank in members:
             waited = max(end - clocks[rank] - compute, 0.0)
-            timings[rank].append(MicrobatchTiming(*shape, compute, waited))
+            timings[rank].append(MicrobatchTiming(*shape, compute, waited, *windows))
         clocks[members] = end
     return timings
 
@@ -118,10 +115,11 @@ def main() -> None:
     parser.add_argument("--iterations", type=int, default=20)
     parser.add_argument("--noise", type=float, default=0.1)
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--ring", choices=("flat", "two_level"), default="flat")
     options = parser.parse_args()
     pools = {path.stem: open_dataset(DataSource(str(path))).lengths for path in options.datasets}
     pools = pools or {"lognormal": 1 + np.random.default_rng(0).lognormal(7.5, 1.5, 100_000)}
-    topology, truth = Topology(options.ranks), DEFAULT_COST
+    topology, truth = Topology(options.ranks, ring=options.ring), DEFAULT_COST
 
     print("simulated step time ÷ that with the true constants")
     print(f"{'lengths':14}{'attention':>10}{'transfers':>10}{'before':>8}{'after':>8}{'worst':>8}")

@@ -11,10 +11,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from scheduler_service.costs import MODELS, derive_cost
 from scheduler_service.data import DataSource, open_dataset
 from scheduler_service.planning import Microbatch, Plan, Topology
 
 HAS_MEGATRON = importlib.util.find_spec("megatron") is not None
+COST = derive_cost(MODELS["llama3-8b"], "h100", kernel="cudnn")  # as Megatron would run it
 
 
 def draw_batches(path: str, samples: int, count: int, longest: int) -> list[list[int]]:
@@ -43,6 +45,6 @@ def as_plan(rounds: Sequence[Sequence[Sequence[int]]]) -> Plan:
     return Plan(tuple(microbatches), len(rounds), 0.0, 0.0, 0)
 
 
-def topology_for(sync: str, ranks: int, tokens_per_rank: int) -> Topology:
+def topology_for(sync: str, ranks: int, tokens_per_rank: int, ring: str = "flat") -> Topology:
     """Eight ranks to a node; a pipeline has four stages."""
-    return Topology(ranks, 8, tokens_per_rank, sync, 4 if sync == "pipeline" else 1)
+    return Topology(ranks, 8, tokens_per_rank, sync, 4 if sync == "pipeline" else 1, ring=ring)

@@ -12,11 +12,11 @@ from pathlib import Path
 from statistics import geometric_mean, mean
 
 import numpy as np
-from plan_inputs import HAS_MEGATRON, as_plan, draw_batches, megatron_scheduler, topology_for
+from plan_inputs import COST, HAS_MEGATRON, as_plan, draw_batches, megatron_scheduler, topology_for
 
 from scheduler_service.cli.dry_run.comparison import compare
-from scheduler_service.costs import DEFAULT_COST
 from scheduler_service.planning import Topology, step_seconds
+from scheduler_service.planning.batch import Batch
 from scheduler_service.planning.bound import lower_bound_seconds
 
 SYNCS = ("free", "lockstep", "pipeline")
@@ -24,7 +24,7 @@ SYNCS = ("free", "lockstep", "pipeline")
 
 def mean_step(plans, batches, topology: Topology) -> float:
     pairs = zip(plans, batches, strict=True)
-    return mean(step_seconds(plan, lengths, topology, DEFAULT_COST) for plan, lengths in pairs)
+    return mean(step_seconds(plan, lengths, topology, COST) for plan, lengths in pairs)
 
 
 def megatron_steps(batches, ranks: int, budget: int) -> dict[str, float]:
@@ -41,12 +41,12 @@ def megatron_steps(batches, ranks: int, budget: int) -> dict[str, float]:
 
 def ratios(batches, topology: Topology, skew: float, megatron: float) -> list[float]:
     """Our step over the bound; the best fixed size's and Megatron's steps over ours."""
-    believed = replace(DEFAULT_COST, per_token_squared=DEFAULT_COST.per_token_squared * skew)
+    believed = replace(COST, per_token_squared=COST.per_token_squared * skew)
     arrays = [np.array(lengths) for lengths in batches]
     both = compare(arrays, max(map(max, batches)), topology, believed)
     ours = mean_step(both.dynamic.plans, batches, topology)
     fixed = mean_step(both.fixed.plans, batches, topology)
-    bound = mean(lower_bound_seconds(lengths, topology, DEFAULT_COST) for lengths in arrays)
+    bound = mean(lower_bound_seconds(Batch(each, topology, 0), COST) for each in arrays)
     return [ours / bound, fixed / ours, *([megatron / ours] if HAS_MEGATRON else [])]
 
 
@@ -61,6 +61,9 @@ def main() -> None:
     parser.add_argument(
         "--skew", type=float, default=1.0, help="misstate attention's cost to our planner by this"
     )
+    parser.add_argument(
+        "--ring", choices=("flat", "two_level"), default="flat", help="ours; Megatron's is flat"
+    )
     args = parser.parse_args()
 
     titles = ["÷ bound", "gain over fixed", *(["over Megatron"] if HAS_MEGATRON else [])]
@@ -69,7 +72,9 @@ def main() -> None:
     table = []
     for workload in args.workloads:
         path, ranks, samples = workload.rsplit(":", 2)
-        topologies = [topology_for(sync, int(ranks), args.tokens_per_rank) for sync in SYNCS]
+        topologies = [
+            topology_for(sync, int(ranks), args.tokens_per_rank, args.ring) for sync in SYNCS
+        ]
         longest = min(args.longest, topologies[0].max_sample_length)
         batches = draw_batches(path, int(samples), args.iterations, longest)
         theirs = megatron_steps(batches, int(ranks), args.tokens_per_rank) if HAS_MEGATRON else {}

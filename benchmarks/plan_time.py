@@ -9,9 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from statistics import median
 
-from plan_inputs import HAS_MEGATRON, draw_batches, megatron_scheduler, topology_for
+from plan_inputs import COST, HAS_MEGATRON, draw_batches, megatron_scheduler, topology_for
 
-from scheduler_service.costs import DEFAULT_COST
 from scheduler_service.planning import plan_batch, warm_up
 
 SYNCS = ("free", "lockstep", "pipeline")
@@ -47,7 +46,7 @@ def main() -> None:
         batches = draw_batches(
             args.dataset, ranks * args.samples_per_rank, args.iterations, longest
         )
-        planners = [partial(plan_batch, topology=t, cost=DEFAULT_COST) for t in topologies]
+        planners = [partial(plan_batch, topology=t, cost=COST) for t in topologies]
         rows.append((ranks, batches, [seconds(plan, batches) for plan in planners]))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # before torch is loaded
     print(f"peak memory of the process: {peak:.0f} MiB\n")

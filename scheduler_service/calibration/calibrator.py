@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 
-from scheduler_service.calibration.fit import CostFit, disagreement, fit_cost
+from scheduler_service.calibration.fit import CostFit, disagreement, fit_cost, fitted_rates
 from scheduler_service.calibration.observations import Observation, Report, observe
 from scheduler_service.calibration.stragglers import Stragglers
 from scheduler_service.job import Progress
@@ -55,8 +55,8 @@ class Calibrator:
             return
         observations = observe(reports, self._topology)
         # Rings are thinned apart from the rest, since they are few and tell the most.
-        rings = [each for each in observations if len(each.ways) > 1]
-        others = [each for each in observations if len(each.ways) == 1]
+        rings = [each for each in observations if _is_telling(each)]
+        others = [each for each in observations if not _is_telling(each)]
         self._recent.append(_thinned(rings) + _thinned(others))
         if self._iterations >= self._next_fit:
             self._refit()
@@ -70,9 +70,13 @@ class Calibrator:
             return
         self._next_fit = self._iterations + min(1 + self._iterations // 16, _LONGEST_GAP)
         current = self.proposal or self._prior
-        self.fit = fit_cost(observations, current)
+        self.fit = fit_cost(observations, current, fitted_rates(self._prior))
         if disagreement(observations, self.fit.cost, current) > _WORTH_ADOPTING:
             self.proposal = self.fit.cost
+
+
+def _is_telling(observation: Observation) -> bool:
+    return len(observation.shapes) > 1 or observation.shapes[0].cp_size > 1
 
 
 def _thinned(observations: list[Observation]) -> list[Observation]:

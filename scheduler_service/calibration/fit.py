@@ -1,31 +1,30 @@
-"""Non-negative, outlier-proof regression of the six cost constants.
+"""Non-negative, outlier-proof regression of the cost constants.
 
 A duration is the largest of several linear functions of the constants. So the fit alternates:
-find which function rules each duration, then solve the linear problem that results. Errors are
-relative, and large ones lose their weight. A weak pull towards the prior settles whatever the
-data leaves open, such as the speed of a link whose transfers were always hidden.
+find the slopes of the function that rules each duration, by nudging each constant in the planner's
+own formula, then solve the linear problem that results. Errors are relative, and large ones lose
+their weight. A weak pull towards the prior settles whatever the data leaves open, such as the
+speed of a link whose transfers were always hidden.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import MISSING, dataclass, fields, replace
 
 import numpy as np
-from numpy.typing import NDArray
+from scipy.optimize import nnls
 
-from scheduler_service.calibration.observations import Observation
+from scheduler_service.calibration.observations import Observation, shape_seconds
 from scheduler_service.planning import CostModel
-
-Floats = NDArray[np.float64]
+from scheduler_service.planning.cost import MAX_SECONDS, RATES, TRANSFERS, Floats
 
 _PASSES = 10
 _PULL = 0.001  # the prior's weight, in observations: too little to outvote even a doubted one
 _OUTLIER_WIDTHS = 4.685  # Tukey's: a residual of this many deviations has no weight left
 _LEAST_DEVIATION = 0.02
-_WIRES = slice(4, 6)
-_SUPPORTS = np.array(list(itertools.product([False, True], repeat=6)))
+_NUDGE = 1e-7  # of a typical duration: far above rounding, and seldom across a change of ruler
+_OVERLAPPED = (*TRANSFERS, "weight_traffic")  # constants that other work can hide
 
 
 @dataclass(frozen=True)
@@ -35,59 +34,28 @@ class CostFit:
     observations: int
 
 
-class _Problem:
-    def __init__(self, observations: Sequence[Observation]) -> None:
-        sizes = [len(each.ways) for each in observations]
-        self.ways: Floats = np.vstack([each.ways for each in observations])
-        self.seconds: Floats = np.array([each.seconds for each in observations])
-        self._owners = np.repeat(np.arange(len(sizes)), sizes)
-        self._lasts = np.cumsum(sizes) - 1
-        # In these units, a constant of 1 would explain a typical duration on its own.
-        shares = self.ways / self.seconds[self._owners, None]
-        typical = [np.median(column[column > 0]) if column.any() else 0.0 for column in shares.T]
-        self.seen = np.array(typical) > 0
-        self.units = 1 / np.where(self.seen, typical, 1.0)
-
-    def ruling(self, constants: Floats) -> Floats:
-        """Each observation's slowest way."""
-        by_time = np.lexsort((self.ways @ constants, self._owners))
-        ruling: Floats = self.ways[by_time[self._lasts]]
-        return ruling
-
-    def predict(self, constants: Floats) -> Floats:
-        return np.maximum(self.ruling(constants) @ constants, 1e-6 * self.seconds)
-
-    def log_errors(self, constants: Floats) -> Floats:
-        return np.log(self.seconds / self.predict(constants))
-
-    def descend(self, constants: Floats, prior: Floats) -> Floats:
-        for done in range(_PASSES):
-            errors = self.log_errors(constants)
-            width = _OUTLIER_WIDTHS * _deviation(errors)
-            if done < _PASSES // 2:  # far from the answer, no observation may be given up yet
-                weights = 1 / np.maximum(np.abs(errors) / (width / 8), 1)
-            else:
-                weights = np.maximum(1 - (errors / width) ** 2, 0) ** 2
-            # Dividing by the noisy measurement alone would favour the fast ones.
-            scale = np.sqrt(self.seconds * self.predict(constants))
-            rows = self.ruling(constants) * self.units / scale[:, None]
-            gram = (rows.T * weights) @ rows + _PULL * np.eye(6)
-            moment = (rows.T * weights) @ (self.seconds / scale) + _PULL * prior / self.units
-            constants = _least_non_negative(gram, moment) * self.units
-        return constants
+def fitted_rates(prior: CostModel) -> list[str]:
+    """The constants that every model has, and the optional ones that this one has."""
+    needed = {field.name for field in fields(CostModel) if field.default is MISSING}
+    return [name for name in RATES if name in needed or getattr(prior, name)]
 
 
-def fit_cost(observations: Sequence[Observation], prior: CostModel) -> CostFit:
-    """The constants that best explain some durations, of which there must be at least one."""
-    problem = _Problem(observations)
-    believed = np.array(astuple(prior)[:6])
-    if (problem.ruling(believed) @ believed).all():  # only the prior's proportions are trusted
+def fit_cost(
+    observations: Sequence[Observation], prior: CostModel, rates: Sequence[str] | None = None
+) -> CostFit:
+    """The constants that best explain some durations, of which there must be at least one.
+
+    `rates` names those to fit, `fitted_rates(prior)` by default. All others must be zero.
+    """
+    rates = rates or fitted_rates(prior)
+    problem = _Regression(_Durations(observations), prior, rates)
+    believed = np.array([getattr(prior, name) for name in rates])
+    if problem.model(believed).all():  # only the prior's proportions are trusted
         believed = believed * np.exp(np.median(problem.log_errors(believed)))
 
-    # A link that rules no duration gets no gradient, so start on both sides of that edge.
-    starts = [believed.copy() for _ in range(3)]
-    starts[1][_WIRES] = 0
-    starts[2][_WIRES] = 0.5 * problem.units[_WIRES]
+    # A constant that is always hidden has no slope, so start on both sides of that edge.
+    overlapped = np.isin(rates, _OVERLAPPED)
+    starts = [np.where(overlapped, start, believed) for start in (believed, 0, problem.units / 2)]
     answers = [problem.descend(start, believed) for start in starts]
     errors = [problem.log_errors(answer) for answer in answers]
     cap = _OUTLIER_WIDTHS * min(map(_deviation, errors))
@@ -96,7 +64,7 @@ def fit_cost(observations: Sequence[Observation], prior: CostModel) -> CostFit:
 
     constants = np.where(problem.seen, answers[best], believed)
     error = float(np.median(np.abs(np.expm1(errors[best]))))
-    return CostFit(CostModel(*constants.tolist()), error, len(observations))
+    return CostFit(problem.cost(constants), error, len(observations))
 
 
 def disagreement(observations: Sequence[Observation], one: CostModel, other: CostModel) -> float:
@@ -104,21 +72,72 @@ def disagreement(observations: Sequence[Observation], one: CostModel, other: Cos
 
     The largest, because a step lasts as long as its most underrated microbatch makes it.
     """
-    problem = _Problem(observations)
-    ours, theirs = (problem.predict(np.array(astuple(cost)[:6])) for cost in (one, other))
-    return float(np.abs(ours - theirs).max() / ours.max())
+    ours, theirs = map(_Durations(observations).predict, (one, other))
+    return float(np.abs(ours - theirs).max() / ours.max()) if ours.any() else 0.0
+
+
+class _Durations:
+    def __init__(self, observations: Sequence[Observation]) -> None:
+        self.seconds: Floats = np.array([each.seconds for each in observations])
+        counts = [len(each.shapes) for each in observations]
+        shapes = np.array([shape for each in observations for shape in each.shapes], np.float64)
+        self._firsts = np.cumsum(counts) - counts
+        self._whole = np.repeat([each.with_transfers for each in observations], counts)
+        self._shapes = np.asfortranarray(shapes[self._whole])
+        self._work_shapes = np.asfortranarray(shapes[~self._whole])
+
+    def predict(self, cost: CostModel) -> Floats:
+        seconds = np.empty(len(self._whole))
+        seconds[self._whole] = shape_seconds(self._shapes, cost)
+        seconds[~self._whole] = shape_seconds(self._work_shapes, cost.without_transfers())
+        return np.maximum.reduceat(seconds, self._firsts)
+
+
+class _Regression:
+    """`constants` are arrays with a value for each of `rates`."""
+
+    def __init__(self, durations: _Durations, prior: CostModel, rates: Sequence[str]) -> None:
+        self._durations, self._prior, self._rates = durations, prior, rates
+        # In these units, a constant of 1 would explain a typical duration on its own.
+        shares = [self.model(alone) / durations.seconds for alone in np.eye(len(rates))]
+        typical = np.array([np.median(each[each > 0]) if each.any() else 0.0 for each in shares])
+        self.seen = typical > 0
+        self.units = 1 / np.where(self.seen, typical, 1.0)
+
+    def cost(self, constants: Floats) -> CostModel:
+        values = np.minimum(constants, MAX_SECONDS).tolist()
+        return replace(self._prior, **dict(zip(self._rates, values, strict=True)))
+
+    def model(self, constants: Floats) -> Floats:
+        return self._durations.predict(self.cost(constants))
+
+    def log_errors(self, constants: Floats) -> Floats:
+        return self._log_errors(self.model(constants))
+
+    def descend(self, constants: Floats, prior: Floats) -> Floats:
+        seconds, pull = self._durations.seconds, np.sqrt(_PULL) * np.eye(len(constants))
+        for done in range(_PASSES):
+            predicted = self.model(constants)
+            errors = self._log_errors(predicted)
+            width = _OUTLIER_WIDTHS * _deviation(errors)
+            if done < _PASSES // 2:  # far from the answer, no observation may be given up yet
+                weights = 1 / np.maximum(np.abs(errors) / (width / 8), 1)
+            else:
+                weights = np.maximum(1 - (errors / width) ** 2, 0) ** 2
+            # Dividing by the noisy measurement alone would favour the fast ones.
+            scale = np.sqrt(weights * np.exp(errors)) / seconds
+            nudged = [self.model(constants + nudge) for nudge in np.diag(_NUDGE * self.units)]
+            slopes = (np.array(nudged) - predicted) / _NUDGE
+            rows = np.vstack([(slopes * scale).T, pull])
+            wanted = np.concatenate([seconds * scale, pull @ (prior / self.units)])
+            constants = nnls(rows, wanted, maxiter=100 * len(constants))[0] * self.units
+        return constants
+
+    def _log_errors(self, predicted: Floats) -> Floats:
+        seconds = self._durations.seconds
+        return np.log(seconds / np.maximum(predicted, 1e-6 * seconds))
 
 
 def _deviation(errors: Floats) -> float:
     """The standard deviation that the median error stands for, if errors are normal."""
     return max(1.4826 * float(np.median(np.abs(errors))), _LEAST_DEVIATION)
-
-
-def _least_non_negative(gram: Floats, moment: Floats) -> Floats:
-    """The x ≥ 0 that minimises x·gram·x − 2·moment·x, by trying each set of constants at zero."""
-    kept = _SUPPORTS[:, :, None] & _SUPPORTS[:, None, :]
-    systems = np.where(kept, gram, np.eye(6))
-    solutions = np.linalg.solve(systems, (moment * _SUPPORTS)[..., None])[..., 0]
-    gains = np.where((solutions >= 0).all(axis=1), solutions @ moment, -np.inf)
-    best: Floats = solutions[np.argmax(gains)]
-    return best

@@ -8,12 +8,12 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from scheduler_service.job import MicrobatchTiming
-from scheduler_service.planning import Topology
+from scheduler_service.planning import CostModel, Topology
+from scheduler_service.planning.cost import Floats, Load, pack_seconds
 
-_TELLING_WAIT = 0.02
+_TELLING_WAIT = 0.02  # of a microbatch's work; a shorter wait does not mask its attention
 
 
 class Report(NamedTuple):
@@ -22,26 +22,35 @@ class Report(NamedTuple):
     timings: Sequence[MicrobatchTiming]
 
 
+class Shape(NamedTuple):
+    """What the cost formula needs to know of one microbatch: its group, then its `Load`."""
+
+    cp_size: int
+    inner_ring_size: int
+    tokens: float
+    squares: float
+    window_squares: float
+    halo_tokens: float
+
+
 class Observation(NamedTuple):
-    """A duration, which the model predicts as `max(ways @ constants)`.
+    """A duration, which the model predicts as the time of the slowest of `shapes`."""
 
-    Each row of `ways` counts how often one chain of work pays each of `CostModel`'s fields.
-    """
-
-    ways: NDArray[np.float64]
+    shapes: tuple[Shape, ...]
     seconds: float
+    with_transfers: bool = True
 
 
-def ways_of(timing: MicrobatchTiming, topology: Topology) -> NDArray[np.float64]:
-    """A ring's time if attention hides its transfers, and then its time if they show."""
-    size, hops = timing.cp_size, timing.cp_size - 1
-    tokens, attention_step = timing.tokens / size, timing.squared_tokens / size**2
-    hidden = [tokens, size * attention_step, 1, hops, 0, 0]
-    if not hops:
-        return np.array([hidden], np.float64)
-    across = topology.spans_nodes(timing.first_rank, size)
-    wire = [0, hops * tokens] if across else [hops * tokens, 0]
-    return np.array([hidden, [tokens, attention_step, 1, hops, *wire]], np.float64)
+def shape_of(timing: MicrobatchTiming, topology: Topology) -> Shape:
+    inner = topology.inner_ring_size(timing.first_rank, timing.cp_size)
+    load = (timing.tokens, timing.squared_tokens, timing.window_squares, timing.halo_tokens)
+    return Shape(timing.cp_size, inner, *load)
+
+
+def shape_seconds(shapes: Sequence[Shape] | Floats, cost: CostModel) -> Floats:
+    """The predicted time of each shape; in an array, a shape is a row."""
+    sizes, inner, *load = np.asarray(shapes, np.float64).reshape(-1, len(Shape._fields)).T
+    return pack_seconds(Load(*load), sizes.astype(np.int64), inner.astype(np.int64), cost)
 
 
 def observe(reports: Iterable[Report], topology: Topology) -> list[Observation]:
@@ -67,17 +76,17 @@ def observe(reports: Iterable[Report], topology: Topology) -> list[Observation]:
                 (fmean(t.wait_seconds for t in copies), fmean(t.seconds for t in copies))
                 for copies in members.values()
             )
-            ways, stages = ways_of(timing, topology), topology.pipeline_stages
-            rounds[number].append(Observation(ways, (waited + worked) * stages))
+            shapes, stages = (shape_of(timing, topology),), topology.pipeline_stages
+            rounds[number].append(Observation(shapes, (waited + worked) * stages))
             if waited > _TELLING_WAIT * worked and topology.sync != "lockstep":
-                rounds[number].append(Observation(ways[[0, 0]], worked * stages))
+                rounds[number].append(Observation(shapes, worked * stages, with_transfers=False))
 
     if topology.sync != "lockstep":
         return [observation for together in rounds.values() for observation in together]
     # Ranks also meet inside every layer, unseen, so each takes as long as the round's longest.
     return [
         Observation(
-            np.vstack([each.ways for each in together]), max(each.seconds for each in together)
+            tuple(each.shapes[0] for each in together), max(each.seconds for each in together)
         )
         for together in rounds.values()
     ]

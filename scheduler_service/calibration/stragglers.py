@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
-from dataclasses import astuple
 from statistics import median, median_low
 
-import numpy as np
-
-from scheduler_service.calibration.observations import Report, ways_of
+from scheduler_service.calibration.observations import Report, shape_of, shape_seconds
 from scheduler_service.planning import CostModel, Topology
 
 _WINDOW = 12  # iterations
@@ -27,7 +24,7 @@ class Stragglers:
         """Compare the ranks of one iteration, each by its own compute over the predicted."""
         if self._topology.sync == "lockstep":  # there, every rank's time holds the slowest's
             return
-        constants = np.array(astuple(cost)[:6])
+        work = cost.without_transfers()
         # A place's n-th process is compared with the other places' n-th, since stages differ.
         copies: Counter[int] = Counter()
         alike: dict[int, dict[int, float]] = defaultdict(dict)
@@ -35,9 +32,9 @@ class Stragglers:
             copies[report.rank] += 1
             # A ring that reports no wait at all has not measured it, and its time includes it.
             clean = [t for t in report.timings if t.cp_size == 1 or t.wait_seconds > 0]
-            predicted = sum(ways_of(timing, self._topology)[0] @ constants for timing in clean)
+            predicted = shape_seconds([shape_of(t, self._topology) for t in clean], work).sum()
             if predicted > 0:
-                pace = sum(timing.seconds for timing in clean) / predicted
+                pace = sum(timing.seconds for timing in clean) / float(predicted)
                 alike[copies[report.rank]][report.world_rank] = pace
         for paces in alike.values():
             typical = median_low(paces.values())  # of two ranks, the faster sets the standard

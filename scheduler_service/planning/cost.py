@@ -7,9 +7,9 @@ compiled search has its only mirror, `search.problem.seconds_with`.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,7 @@ from scheduler_service.planning.topology import Topology
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
-_MAX_SECONDS = 1e12  # refuses infinity, and keeps every sum of costs finite
+MAX_SECONDS = 1e12  # refuses infinity, and keeps every sum of costs finite
 _MAX_WINDOW = 2**31 - 1
 
 
@@ -68,9 +68,9 @@ class CostModel:
     def __post_init__(self) -> None:
         for name in RATES:
             value = getattr(self, name)
-            if not _is_between(value, Real, _MAX_SECONDS):
+            if not _is_between(value, Real, MAX_SECONDS):
                 raise InputError(
-                    f"the cost {name} is {value!r}; give seconds from 0 to {_MAX_SECONDS:g}"
+                    f"the cost {name} is {value!r}; give seconds from 0 to {MAX_SECONDS:g}"
                 )
             object.__setattr__(self, name, abs(float(value)))  # abs: no negative zero
         if not _is_between(self.window, Integral, _MAX_WINDOW):
@@ -88,9 +88,16 @@ class CostModel:
         """The time of a microbatch of zero weight."""
         return max(self.per_microbatch, self.weight_traffic)
 
+    def without_transfers(self) -> CostModel:
+        """The same costs with infinitely fast links between a group's members."""
+        return replace(self, **dict.fromkeys(TRANSFERS, 0))
+
 
 RATES = tuple(field.name for field in fields(CostModel) if field.name != "window")
 """The fields that are seconds. Scaling them all scales every prediction alike."""
+
+TRANSFERS = tuple(name for name in RATES if name.endswith(("_in_node", "_across_nodes")))
+"""Those of them that are the time of a link between a group's members."""
 
 
 class Load(NamedTuple):
@@ -103,6 +110,16 @@ class Load(NamedTuple):
     squares: Floats  # of the padded lengths
     window_squares: Floats  # the part of `squares` that lies inside the window
     halo_tokens: Floats  # that one member fetches for the window layers
+
+    def times(self, factor: float | Floats) -> Load:
+        return Load(*(part * factor for part in self))
+
+    def take(self, indices: Ints) -> Load:
+        return Load(*(part[indices] for part in self))
+
+    def summed(self, owner: Ints, owners: int) -> Load:
+        """Adds up the entries that have the same `owner`, in order."""
+        return Load(*(np.bincount(owner, part, owners).astype(np.float64) for part in self))
 
 
 def sample_loads(lengths: Ints, cp_size: int | Ints, unit: int | Ints, window: int) -> Load:
@@ -121,7 +138,7 @@ def pack_loads(
     sizes, level = np.unique(cp_sizes, return_inverse=True)
     units = np.array([(topology.sample_unit(n), topology.pack_unit(n)) for n in sizes.tolist()])
     samples = sample_loads(lengths, cp_sizes[pack_of], units[level[pack_of], 0], window)
-    load = Load(*(np.bincount(pack_of, part, len(cp_sizes)).astype(np.float64) for part in samples))
+    load = samples.summed(pack_of, len(cp_sizes))
     return load._replace(tokens=load.tokens + -load.tokens % units[level, 1])
 
 
@@ -138,15 +155,18 @@ def pack_seconds(load: Load, cp_size: int | Ints, inner: int | Ints, cost: CostM
     crossing = cost.hop_per_token_across_nodes * tokens
     ring = lap + (cp_size // inner - 1) * np.maximum(lap, crossing) + hops * cost.per_hop
 
-    halo = np.where(across, cost.halo_per_token_across_nodes, cost.halo_per_token_in_node)
-    windows = cost.window_per_token_squared * load.window_squares / cp_size
-    windows = windows + halo * load.halo_tokens
-
+    windows = window_seconds(load, cp_size, inner, cost)
     moved = np.where(across, cost.exchange_per_token_across_nodes, cost.exchange_per_token_in_node)
     exchanges = (hops > 0) * cost.per_exchange + moved * tokens * hops / cp_size
 
     busy = cost.per_microbatch + cost.per_token * tokens + ring + windows + exchanges
     return np.asarray(np.maximum(busy, cost.weight_traffic))
+
+
+def window_seconds(load: Load, cp_size: int | Ints, inner: int | Ints, cost: CostModel) -> Floats:
+    """The window layers' part of `pack_seconds`, which adds up over a pack's samples."""
+    halo = np.where(inner < cp_size, cost.halo_per_token_across_nodes, cost.halo_per_token_in_node)
+    return cost.window_per_token_squared * load.window_squares / cp_size + halo * load.halo_tokens
 
 
 def placed_seconds(
@@ -168,13 +188,11 @@ def microbatch_seconds(
 ) -> float:
     """Predicted time of one pack on one group, given its samples' unpadded lengths."""
     load = microbatch_load(lengths, cp_size, topology, cost.window)
-    return float(placed_seconds(load, [(first_rank, cp_size)], topology, cost)[0])
-
-
-def _is_between(value: object, kind: type[Real], most: float) -> bool:
-    return (
-        isinstance(value, kind)
-        and not isinstance(value, bool)
-        and not (value < 0)
-        and value <= most
+    return float(
+        pack_seconds(load, cp_size, topology.inner_ring_size(first_rank, cp_size), cost)[0]
     )
+
+
+def _is_between(value: Any, kind: type, most: float) -> bool:
+    is_number = isinstance(value, kind) and not isinstance(value, bool)
+    return is_number and bool(0 <= value <= most)

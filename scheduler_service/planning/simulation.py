@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from scheduler_service.planning.cost import CostModel, microbatch_seconds
+from scheduler_service.planning.batch import Integers
+from scheduler_service.planning.cost import CostModel, Floats, Ints, pack_loads, placed_seconds
 from scheduler_service.planning.plan import Microbatch, Plan
 from scheduler_service.planning.topology import Topology
 
-Clocks = NDArray[np.float64]
 Direction = Literal["forward", "backward", "both"]
+Stage = TypeVar("Stage", int, Ints)
 
 
 class Pass(NamedTuple):
@@ -23,21 +24,30 @@ class Pass(NamedTuple):
     round: int
     stage: int
     direction: Direction
-    starts: Clocks
-    ends: Clocks
+    starts: Floats
+    ends: Floats
 
 
-def step_seconds(
-    plan: Plan, lengths: Sequence[int] | NDArray[np.integer], topology: Topology, cost: CostModel
-) -> float:
+def one_forward_one_backward(tick: int, stage: Stage, stages: int) -> tuple[Stage, Stage, Stage]:
+    """What a stage does in one of the `2 * (rounds + stages - 1)` ticks of a 1F1B pipeline.
+
+    Returns the round, which may not exist; the pass's thirds of the stage's time, 1 for forward
+    and 2 for backward; and the neighbouring stage whose pass of the previous tick it waits for.
+    """
+    backward = (tick - stage) & 1
+    number = ((tick - stage) >> 1) - backward * (stages - 1 - stage)
+    return number, 1 + backward, stage - 1 + 2 * backward
+
+
+def step_seconds(plan: Plan, lengths: Integers, topology: Topology, cost: CostModel) -> float:
     """Simulated step time of a plan under `cost`, which need not be the one it was made with."""
-    seconds = [
-        microbatch_seconds(
-            [lengths[i] for i in mb.samples], mb.first_rank, mb.cp_size, topology, cost
-        )
-        for mb in plan.microbatches
-    ]
-    return finish_seconds(plan.microbatches, seconds, plan.rounds, topology, cost)
+    packs = plan.microbatches
+    samples = np.fromiter(itertools.chain.from_iterable(mb.samples for mb in packs), np.int64)
+    pack_of = np.repeat(np.arange(len(packs)), [len(mb.samples) for mb in packs])
+    own, sizes = np.asarray(lengths, np.int64)[samples], np.array([mb.cp_size for mb in packs])
+    load = pack_loads(own, pack_of, sizes, topology, cost.window)
+    seconds = placed_seconds(load, [(mb.first_rank, mb.cp_size) for mb in packs], topology, cost)
+    return finish_seconds(packs, seconds.tolist(), plan.rounds, topology, cost)
 
 
 def finish_seconds(
@@ -48,7 +58,7 @@ def finish_seconds(
     cost: CostModel,
 ) -> float:
     """When the last rank finishes, if each microbatch takes its entry of `seconds`."""
-    (last,) = deque(passes(microbatches, seconds, rounds, topology, cost), maxlen=1)
+    (last,) = deque(_Grid(microbatches, seconds, rounds, topology, cost).play(), maxlen=1)
     return float(last.ends.max())
 
 
@@ -59,61 +69,73 @@ def passes(
     topology: Topology,
     cost: CostModel,
 ) -> Iterator[Pass]:
-    """Every pass, after those that it waits for. Microbatches are sorted as in a plan."""
-    idle_seconds = 0.0 if topology.sync == "free" else cost.idle_seconds
-    work: list[list[tuple[int, int, float]]] = [[] for _ in range(rounds)]
-    for mb, duration in zip(microbatches, seconds, strict=True):
-        work[mb.round].append((mb.first_rank, mb.cp_size, duration))
-    if topology.sync == "pipeline":
-        tilings = [_Round(groups, topology.ranks, idle_seconds) for groups in work]
-        yield from _one_forward_one_backward(tilings, topology)
-        return
-    clocks = np.zeros(topology.ranks)
-    for number, groups in enumerate(work):
-        if topology.sync == "lockstep":
-            clocks = np.full(topology.ranks, clocks.max())
-        starts, clocks = _Round(groups, topology.ranks, idle_seconds).run(clocks, 1.0)
-        yield Pass(number, 0, "both", starts, clocks)
+    """Every pass, after those that it waits for."""
+    grid = _Grid(microbatches, seconds, rounds, topology, cost)
+    column_of = np.repeat(np.arange(len(grid.edges) - 1), np.diff(grid.edges))
+    for tick in grid.play():
+        for number, stage, thirds, starts, ends in zip(*tick, strict=True):
+            direction: Direction = "forward" if thirds == 1 else "backward"
+            direction = direction if topology.sync == "pipeline" else "both"
+            yield Pass(int(number), int(stage), direction, starts[column_of], ends[column_of])
 
 
-class _Round:
-    """The ranks, tiled by a round's groups; an idle rank is a group of its own."""
+class _Tick(NamedTuple):
+    """Passes on different stages that do not wait for each other; a row for each."""
 
-    def __init__(self, groups: list[tuple[int, int, float]], ranks: int, idle: float) -> None:
-        leads = np.ones(ranks, dtype=bool)
-        self._seconds = np.full(ranks, idle)
-        for first, size, seconds in groups:
-            if size > 1:
-                leads[first + 1 : first + size] = False
-            self._seconds[first] = seconds
-        self._firsts = np.flatnonzero(leads)
-        self._group_of_rank = np.cumsum(leads) - 1
-        self._seconds = self._seconds[self._firsts][self._group_of_rank]
-
-    def run(self, ready: Clocks, share: float) -> tuple[Clocks, Clocks]:
-        """Each group starts once all its members are ready."""
-        starts = np.maximum.reduceat(ready, self._firsts)[self._group_of_rank]
-        return starts, starts + self._seconds * share
+    rounds: Ints
+    stages: Ints
+    thirds: Ints
+    starts: Floats
+    ends: Floats
 
 
-def _one_forward_one_backward(rounds: list[_Round], topology: Topology) -> Iterator[Pass]:
-    """Equal stages, on which backward takes twice as long as forward.
+class _Grid:
+    """A plan as rounds by columns. A column is a run of ranks that no group's edge divides."""
 
-    In each turn one round runs forward down the stages. Then each stage runs backward the round
-    that is as many turns old as it has stages after it.
-    """
-    stages = topology.pipeline_stages
-    clocks = [np.zeros(topology.ranks) for _ in range(stages)]
-    gradients = list(clocks)  # when each stage's latest backward ended
-    for turn in range(len(rounds) + stages - 1):
-        for stage in range(stages if turn < len(rounds) else 0):
-            ready = np.maximum(clocks[stage], clocks[max(stage - 1, 0)])
-            starts, clocks[stage] = rounds[turn].run(ready, 1 / (3 * stages))
-            yield Pass(turn, stage, "forward", starts, clocks[stage])
-        for stage in range(stages):
-            number = turn - (stages - 1 - stage)
-            if 0 <= number < len(rounds):
-                ready = np.maximum(clocks[stage], gradients[min(stage + 1, stages - 1)])
-                starts, clocks[stage] = rounds[number].run(ready, 2 / (3 * stages))
-                gradients[stage] = clocks[stage]
-                yield Pass(number, stage, "backward", starts, clocks[stage])
+    def __init__(
+        self,
+        microbatches: Sequence[Microbatch],
+        seconds: Sequence[float],
+        rounds: int,
+        topology: Topology,
+        cost: CostModel,
+    ) -> None:
+        places = [(mb.round, mb.first_rank, mb.first_rank + mb.cp_size) for mb in microbatches]
+        numbers, *ranks = np.array(places, np.int64).reshape(-1, 3).T
+        self.edges = np.unique(np.concatenate([[0, topology.ranks], *ranks]))
+        firsts, stops = np.searchsorted(self.edges, ranks)
+        idle = 0.0 if topology.sync == "free" else cost.idle_seconds
+        self._topology = topology
+        self._seconds = np.full((rounds, len(self.edges) - 1), idle)  # at a group's first column
+        self._seconds[numbers, firsts] = seconds
+        joins = np.zeros((rounds, len(self.edges)), np.int8)
+        joins[numbers, firsts + 1] += 1
+        joins[numbers, stops] -= 1
+        self._leads = joins.cumsum(axis=1, dtype=np.int8)[:, :-1] == 0  # an idle column leads too
+
+    def play(self) -> Iterator[_Tick]:
+        rounds, columns = self._seconds.shape
+        stages = self._topology.pipeline_stages
+        every, clocks = np.arange(stages), np.zeros((stages, columns))
+        if self._topology.sync != "pipeline":
+            for number in np.arange(rounds)[:, None]:
+                if self._topology.sync == "lockstep":
+                    clocks = np.full_like(clocks, clocks.max())
+                starts, seconds = self._start(number, clocks)
+                clocks = starts + seconds
+                yield _Tick(number, every, every + 3, starts, clocks)
+            return
+        for tick in range(2 * (rounds + stages - 1)):
+            number, thirds, source = one_forward_one_backward(tick, every, stages)
+            busy = np.flatnonzero((number >= 0) & (number < rounds))
+            ready = np.maximum(clocks[busy], clocks.take(source[busy], axis=0, mode="clip"))
+            starts, seconds = self._start(number[busy], ready)
+            clocks[busy] = ends = starts + seconds * (thirds[busy, None] / (3 * stages))
+            yield _Tick(number[busy], busy, thirds[busy], starts, ends)
+
+    def _start(self, numbers: Ints, ready: Floats) -> tuple[Floats, Floats]:
+        """When each column's group has all its members ready, and how long it then runs."""
+        leads = self._leads[numbers].ravel()
+        firsts, group_of = np.flatnonzero(leads), (leads.cumsum() - 1).reshape(ready.shape)
+        starts = np.maximum.reduceat(ready.ravel(), firsts)
+        return starts[group_of], self._seconds[numbers].ravel()[firsts][group_of]

@@ -10,7 +10,13 @@ from numbers import Integral
 from typing import Literal, get_args
 
 from scheduler_service.errors import InputError
-from scheduler_service.planning.geometry import Ring, inner_ring_size, padded_length, sample_unit
+from scheduler_service.planning.geometry import (
+    Ring,
+    groups_of,
+    inner_ring_size,
+    padded_length,
+    sample_unit,
+)
 from scheduler_service.planning.group_sizes import choose_cp_sizes, divisors
 
 Sync = Literal["free", "lockstep", "pipeline"]
@@ -122,6 +128,14 @@ class Topology:
     def inner_ring_size(self, first_rank: int, cp_size: int) -> int:
         """How many consecutive members of this group make a lap inside one node."""
         return inner_ring_size(first_rank, cp_size, self.ranks_per_node, self.ring)
+
+    def inner_ring_sizes(self, cp_size: int) -> dict[int, int]:
+        """`inner_ring_size` for the groups of one size, by their first rank's place in its node."""
+        period = min(math.lcm(cp_size, self.ranks_per_node), self.ranks)
+        return {
+            group[0] % self.ranks_per_node: self.inner_ring_size(group[0], cp_size)
+            for group in groups_of(period, cp_size)
+        }
 
     def _check_sync(self) -> None:
         if self.sync not in get_args(Sync):

@@ -7,24 +7,28 @@ import pytest
 
 from benchmarks.calibration_simulation import calibrate, mean_step, misstated, simulated_timings
 from scheduler_service.calibration import Calibrator, Report, fit_cost, observe
-from scheduler_service.costs import DEFAULT_COST as TRUTH
 from scheduler_service.job import MicrobatchTiming, Progress
-from scheduler_service.planning import CostModel, Topology, microbatch_seconds, plan_batch
+from scheduler_service.planning import CostModel, Topology, plan_batch
+from scheduler_service.planning.cost import microbatch_load
+from tests.planning.reference import LLAMA as TRUTH
+from tests.planning.reference import pack_seconds
 
 TOPOLOGY = Topology(32)
 
 
-def random_reports(random, truth=TRUTH, count=300):
-    """One microbatch in each round, of any shape, timed by the planner's own formula."""
+def random_reports(random, truth=TRUTH, count=300, topology=TOPOLOGY):
+    """One microbatch in each round, of any shape, timed by the reference formula."""
     timings = [[] for _ in range(TOPOLOGY.ranks)]
     for number in range(count):
         size = int(random.choice([1, 2, 4, 8, 16, 32]))
         samples = int(random.choice([1, 3, 60]))
         lengths = [64 * int(random.integers(1, size * 128 // samples + 1))] * samples
-        seconds = microbatch_seconds(lengths, 0, size, TOPOLOGY, truth)
+        seconds = pack_seconds(lengths, 0, size, topology, truth)
         shape = (number, 0, size, sum(lengths), float(sum(n * n for n in lengths)))
+        load = microbatch_load(lengths, size, topology, truth.window)
+        windows = (load.window_squares[0], load.halo_tokens[0])
         for rank in range(size):
-            timings[rank].append(MicrobatchTiming(*shape, seconds))
+            timings[rank].append(MicrobatchTiming(*shape, seconds, 0.0, *windows))
     return [Report(rank, rank, own) for rank, own in enumerate(timings)]
 
 
@@ -35,6 +39,34 @@ def test_exact_times_give_back_the_true_constants(prior):
     fit = fit_cost(observe(random_reports(np.random.default_rng(0)), TOPOLOGY), prior)
     assert asdict(fit.cost) == pytest.approx(asdict(TRUTH), rel=0.02)
     assert fit.error < 0.005
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        {},
+        {
+            "window": 1024,
+            "window_per_token_squared": 5e-9,
+            "halo_per_token_in_node": 4e-6,
+            "halo_per_token_across_nodes": 2e-5,
+        },
+        {
+            "per_exchange": 0.02,
+            "exchange_per_token_in_node": 5e-6,
+            "exchange_per_token_across_nodes": 3e-5,
+        },
+        {"weight_traffic": 0.3},
+    ],
+    ids=["full", "windows", "recurrent", "sharded"],
+)
+def test_each_kind_of_layer_is_fitted_on_a_two_level_ring(terms):
+    topology = replace(TOPOLOGY, ring="two_level")
+    truth = replace(TRUTH, hop_per_token_across_nodes=4e-5, **terms)
+    wrong = {name: 3 * value for name, value in terms.items() if name != "window"}
+    reports = random_reports(np.random.default_rng(5), truth, topology=topology)
+    fit = fit_cost(observe(reports, topology), replace(misstated(truth, 0.5), **wrong))
+    assert asdict(fit.cost) == pytest.approx(asdict(truth), rel=0.02)
 
 
 def test_outliers_do_not_move_the_fit():
@@ -77,7 +109,7 @@ def test_stages_add_up_and_a_lockstep_round_counts_once():
     assert whole.seconds == 3.0
     places = [Report(0, 0, [timing(0, 1, 2.0)]), Report(1, 1, [timing(1, 1, 2.0)])]
     (together,) = observe(places, Topology(2, sync="lockstep"))
-    assert (together.seconds, len(together.ways)) == (2.0, 2)
+    assert (together.seconds, len(together.shapes)) == (2.0, 2)
 
 
 def batches(random, count):

@@ -18,6 +18,13 @@ def long_tailed(seed, count, typical=1000, longest=65536):
     return [min(longest, 1 + int(typical * draw() / (1e-9 + draw()))) for _ in range(count)]
 
 
+def lognormal(seed, count, longest=131072):
+    """Around 2,000 tokens. A sum of twelve uniform draws stands in for a normal one."""
+    draw = random.Random(seed).random
+    normals = (sum(draw() for _ in range(12)) - 6 for _ in range(count))
+    return [min(longest, 1 + int(2000 * 4**normal)) for normal in normals]
+
+
 def odd_case(seed, sync):
     """Lengths, a topology and costs, with any mix of the optional constraints and zero costs."""
     draw = random.Random(seed).random
@@ -40,6 +47,7 @@ def odd_case(seed, sync):
                 sample_multiple=pick(1, 1, 2, 3, 8),
                 pack_multiple=pick(1, 1, 5, 16, 64),
                 round_multiple=pick(1, 1, 2, 5),
+                ring=pick("flat", "two_level"),
                 allowed_cp_sizes=pick(None, None, tuple(n for n in divisors if draw() < 0.7)),
             )
             break
@@ -48,7 +56,9 @@ def odd_case(seed, sync):
     budget = topology.max_tokens_per_rank
     scales = (1 / budget, 0.1 / budget**2, 0.02, 0.005, 0.03 / budget, 0.1 / budget)
     zeros = pick(0, 0, 0.3, 0.7, 1)
-    cost = CostModel(*(0 if draw() < zeros else s * pick(0.01, 1, 1, 100) for s in scales))
+    optional = (scales[1], *scales[4:], 0.01, *scales[4:], 0.3) if draw() < 0.5 else ()
+    rates = [0 if draw() < zeros else s * pick(0.01, 1, 1, 100) for s in scales + optional]
+    cost = CostModel(*rates[:6], pick(1, 5, budget), *rates[6:])
     top = pick(topology.max_sample_length, min(budget, topology.max_sample_length))
     shape = pick(
         lambda: top, lambda: 1, lambda: top * draw(), lambda: top * draw() * draw() * draw()

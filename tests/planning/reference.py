@@ -27,16 +27,41 @@ def pack_seconds(lengths, first, size, topology, cost):
     samples, total = padded_pack(lengths, size, topology)
     if total > size * topology.max_tokens_per_rank:
         return math.inf
-    nodes = {rank // topology.ranks_per_node for rank in range(first, first + size)}
-    wire = cost.hop_per_token_in_node if len(nodes) == 1 else cost.hop_per_token_across_nodes
+    nodes = [rank // topology.ranks_per_node for rank in range(first, first + size)]
+    link = "in_node" if len(set(nodes)) == 1 else "across_nodes"
+    seconds = cost.per_microbatch + cost.per_token * total / size + (size - 1) * cost.per_hop
+    seconds += _ring_seconds(samples, total / size, len(set(nodes)) > 1, size, topology, cost)
+    for n in samples:
+        inside = min(n, cost.window)  # a triangle of pairs, then a band
+        seconds += cost.window_per_token_squared * (inside**2 + 2 * inside * (n - inside)) / size
+        fetched = min(2 * cost.window, n * (size - 1) / size)
+        seconds += getattr(cost, f"halo_per_token_{link}") * fetched
+    if size > 1:
+        sent = total / size - total / size**2
+        seconds += cost.per_exchange + getattr(cost, f"exchange_per_token_{link}") * sent
+    return max(seconds, cost.weight_traffic)
+
+
+def _ring_seconds(samples, tokens, spans, size, topology, cost):
+    """Follows one member's clock: a block of attention starts once its keys have arrived."""
     block = sum(cost.per_token_squared * (n / size) ** 2 for n in samples)
-    steps = [block] + [cost.per_hop + max(block, wire * total / size)] * (size - 1)
-    return cost.per_microbatch + cost.per_token * total / size + sum(steps)
+    lap = size
+    if spans:
+        laps = [n for n in range(1, size) if size % n == 0 and topology.ranks_per_node % n == 0]
+        lap = max(laps) if topology.ring == "two_level" else 1
+    clock = from_neighbour = from_afar = 0.0
+    for step in range(size):
+        clock = max(clock, from_neighbour if step % lap else from_afar)
+        from_neighbour = clock + cost.hop_per_token_in_node * tokens
+        if step % lap == 0:
+            from_afar = clock + cost.hop_per_token_across_nodes * tokens
+        clock += block
+    return clock
 
 
 def finish(packs, rounds, topology, cost):
     """Step time of `packs`, each (round, first rank, size, seconds), by recursion on waits."""
-    idle = 0.0 if topology.sync == "free" else cost.per_microbatch
+    idle = 0.0 if topology.sync == "free" else max(cost.per_microbatch, cost.weight_traffic)
     grid = [[((rank,), idle) for rank in range(topology.ranks)] for _ in range(rounds)]
     for number, first, size, seconds in packs:
         grid[number][first : first + size] = [(range(first, first + size), seconds)] * size

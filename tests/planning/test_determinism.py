@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,22 +19,25 @@ from tests.planning.reference import LLAMA
 ROOT = Path(scheduler_service.__file__).parents[1]
 
 # Ranks with different plans would hang. If these change, raise PLANNER_VERSION along with them.
-GOLDEN_VERSION = 2
+GOLDEN_VERSION = 3
 GOLDEN = {
     "free": [
-        "55921b6e881f8045b9af77887d4e3797",
-        "335e33abb746f7e3ecf3d0cff4cd67a9",
+        "db7d754df633185c1fc4fb1e663b9c72",
+        "c7927ec2e71a78e9333184417ba548e3",
+        "b80530d92ba6df1a486f8bedaae58869",
         "b01f713f0764f3fef3bf6440d8961965",
     ],
     "lockstep": [
-        "745a9cde347fb94c5303bf4ae003cf22",
-        "56f70456dc004d8838b5dc5b8759bfa7",
+        "d545767050c0dc90240a8dd5ec28e798",
+        "66f433bbb8e21e41343bd1536cde6a9b",
+        "9b752078ae6ddb06dce893652fd826b2",
         "b01f713f0764f3fef3bf6440d8961965",
     ],
     "pipeline": [
-        "784dce262c846dc5132758cef29f54b6",
-        "55074f7bb4d40067f373ca812f006ecc",
-        "eb54a3aa1eb283e1d8120064136473e9",
+        "430be3aa9dbb59e8255f21414beacc62",
+        "7ee883b1d77b3502b2a14b942b038497",
+        "41a66507af1780dea8790c07c3d8e256",
+        "35af683980d61cb4e1d9d4620f9cd53f",
     ],
 }
 
@@ -41,7 +45,10 @@ GOLDEN = {
 def digests(sync):
     tied = [n - n % 500 + 500 for n in long_tailed(2, 300, longest=20_000)]
     constrained = topology_for(sync, 12, min_cp_size=2, pack_multiple=32, round_multiple=2)
-    return [
+    hybrid = replace(LLAMA, window=512, window_per_token_squared=3e-9, per_exchange=0.01)
+    pairs = [i // 2 for i in range(24)]
+    two_level = topology_for(sync, 24, ring="two_level")
+    return [plan_batch(long_tailed(5, 24, 9000), two_level, hybrid, pairs).digest] + [
         plan_batch(lengths, topology, LLAMA).digest
         for lengths, topology in [
             (long_tailed(1, 400, longest=131072), topology_for(sync, 40)),

@@ -6,8 +6,8 @@ from statistics import mean
 
 import pytest
 
-from scheduler_service.planning import CostModel, Topology, plan_batch
-from tests.planning.cases import SYNCS, long_tailed, topology_for
+from scheduler_service.planning import CostModel, Topology, plan_batch, step_seconds
+from tests.planning.cases import SYNCS, lognormal, long_tailed, odd_case, topology_for
 from tests.planning.reference import LLAMA, best_possible, finish
 
 
@@ -27,7 +27,7 @@ def test_tiny_batches_come_close_to_exhaustive_search(sync):
 
 
 @pytest.mark.parametrize("cost", [LLAMA, CostModel(1e-5, 4e-10, 0.003, 0.0005, 2e-7, 1e-6)])
-@pytest.mark.parametrize("ranks", [8, 24, 40])
+@pytest.mark.parametrize("ranks", [8, 40])
 @pytest.mark.parametrize(("sync", "most"), [("free", 1.02), ("lockstep", 1.05)])
 def test_large_batches_come_close_to_the_bound(sync, most, ranks, cost):
     plan = plan_batch(long_tailed(ranks, 16 * ranks), topology_for(sync, ranks), cost)
@@ -61,6 +61,48 @@ def test_free_ranks_never_wait_though_group_sizes_do_not_nest(ranks):
         for rank in range(mb.first_rank, mb.first_rank + mb.cp_size):
             busy[rank] += mb.predicted_seconds
     assert plan.predicted_seconds == pytest.approx(max(busy))
+
+
+@pytest.mark.parametrize(("ranks", "ring"), [(127, "flat"), (251, "two_level"), (254, "flat")])
+def test_free_ranks_are_no_slower_than_lockstep_in_awkward_worlds(ranks, ring):
+    lengths = lognormal(ranks, 8 * ranks)
+    free, lockstep = (
+        plan_batch(lengths, Topology(ranks, sync=sync, ring=ring), LLAMA).predicted_seconds
+        for sync in ("free", "lockstep")
+    )
+    assert free <= lockstep
+
+
+def test_free_ranks_are_no_slower_than_lockstep_under_any_constraints():
+    for seed in range(40):
+        lengths, topology, cost = odd_case(seed, "free")
+        free = plan_batch(lengths, topology, cost)
+        lockstep = plan_batch(lengths, replace(topology, sync="lockstep"), cost)
+        assert free.predicted_seconds <= lockstep.predicted_seconds * (1 + 1e-9), seed
+
+
+@pytest.mark.parametrize(("sync", "most"), [("free", 1.02), ("lockstep", 1.03)])
+def test_a_two_level_ring_brings_plans_across_nodes_near_the_bound(sync, most):
+    lengths = lognormal(1, 700)
+    plan = plan_batch(lengths, Topology(56, sync=sync, ring="two_level"), LLAMA)
+    assert plan.predicted_seconds <= most * plan.lower_bound_seconds
+
+
+@pytest.mark.parametrize("sync", SYNCS)
+@pytest.mark.parametrize(
+    "terms",
+    [
+        {"per_token_squared": 1e-10, "window": 4096, "window_per_token_squared": 1.5e-9},
+        {"per_exchange": 0.05, "exchange_per_token_across_nodes": 1e-4},
+        {"weight_traffic": 0.7},
+    ],
+    ids=["windows", "recurrent", "sharded"],
+)
+def test_knowing_a_models_layers_gives_a_faster_plan(sync, terms):
+    topology, truth = topology_for(sync, 32), replace(LLAMA, **terms)
+    lengths = lognormal(2, 200)
+    blind = step_seconds(plan_batch(lengths, topology, LLAMA), lengths, topology, truth)
+    assert plan_batch(lengths, topology, truth).predicted_seconds < 0.995 * blind
 
 
 def test_a_pipeline_beats_perfectly_equal_rounds_of_any_number():

@@ -12,7 +12,8 @@ import numba
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Kernels allocate nothing, so they can do without Numba's runtime and its reference counts,
-# which would cost more than the work in the inner loops.
+# which would cost more than the work in the inner loops. The option for that is private, so a
+# test checks that it still has this effect.
 _OPTIONS: dict[str, Any] = {
     "nogil": True,
     "error_model": "numpy",
@@ -44,8 +45,11 @@ def entry_point(function: Function) -> Function:
 
 
 def _digest_sources() -> str:
+    """Of the files that kernels are compiled from; `tuning` reaches them as an argument."""
     files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
-    sources = b"".join(file.read_bytes() for file in files if file.name.endswith(".py"))
+    files = [file for file in files if file.name.endswith(".py") and file.name != "tuning.py"]
+    files.append(resources.files("scheduler_service.planning") / "simulation.py")  # for 1F1B
+    sources = b"".join(file.read_bytes() for file in files)
     return hashlib.sha256(sources).hexdigest()[:12]
 
 

@@ -1,4 +1,4 @@
-"""The order of one lane's rounds in a 1F1B pipeline.
+"""The order of each lane's rounds in a 1F1B pipeline.
 
 The first round's forward and the last round's backward cross all stages while the others wait, so
 both should be short. A long round stalls the stages unless its neighbours are long too. Good
@@ -12,77 +12,99 @@ from typing import NamedTuple
 
 import numpy as np
 
+from scheduler_service.planning import simulation
+from scheduler_service.planning.cost import Floats
 from scheduler_service.planning.search.compiling import inlined, kernel
-from scheduler_service.planning.search.problem import Floats, Records, record_type
+from scheduler_service.planning.search.records import Table, table
 
-# `number` says which round this is, and `position` when it runs.
-_SLOT = record_type("number rising position", "seconds")
-_NEAR = 16  # only this many rounds at each end of the list are worth moving
+_NEAR = 16  # only this many rounds at each end of the sorted list are worth moving
+_MOST_TRIES = 48  # about two passes over those
+
+_one_forward_one_backward = inlined(simulation.one_forward_one_backward)
 
 
-class Order(NamedTuple):
-    slots: Records  # about longest first
+class Round:
+    number: int  # in the order of making, which the packs' `round_number` refers to
+    lane: int
+    seconds: float
+    rising: int  # 1 if it runs before the peak
+    position: int  # when it runs
+
+
+class Timetable(NamedTuple):
+    rounds: Table[Round]  # of all lanes, by number
+    own: Table[Round]  # of the lane at hand, about longest first
     by_position: Floats
-    clocks: Floats  # by stage
-    gradients: Floats  # by stage: when its latest backward ended
+    clocks: Floats  # by stage, between two that stay zero
 
 
-def make_order(rounds: int, stages: int) -> Order:
-    return Order(np.zeros(rounds, _SLOT), np.zeros(rounds), np.zeros(stages), np.zeros(stages))
-
-
-@inlined
-def insert(order: Order, count: int, number: int, seconds: float) -> None:
-    """Adds a round to the `count` that are listed."""
-    slots, index = order.slots, count
-    while index > max(count - _NEAR, 0) and slots[index - 1].seconds < seconds:
-        slots[index] = slots[index - 1]
-        index -= 1
-    slots[index].number, slots[index].seconds = number, seconds
+def make_timetable(rounds: int, stages: int) -> Timetable:
+    return Timetable(
+        table(Round, rounds), table(Round, rounds), np.zeros(rounds), np.zeros(stages + 2)
+    )
 
 
 @kernel
-def arrange(order: Order, busy: int, count: int) -> tuple[float, int]:
-    """Gives `count` rounds their positions; those after the first `busy` are idle and go first.
+def arrange(
+    times: Timetable, lane: int, made: int, count: int, idle_seconds: float, most_tries: int
+) -> tuple[float, int]:
+    """Positions a lane's share of the `made` rounds, after idle ones that bring it to `count`.
 
     Returns the lane's step time, and how many orders were timed.
     """
-    slots = order.slots
-    for index in range(count):
-        slots[index].rising = index >= busy - 2 or index % 2 == 1
-    seconds, before, timed = _time(order, count), np.inf, 2
-    while seconds < before and timed < 3 * _NEAR:
+    own, busy = times.own, 0
+    for number in range(made):
+        if times.rounds[number].lane == lane:
+            entry, index, busy = times.rounds[number], busy, busy + 1
+            while index > max(busy - _NEAR, 0) and own[index - 1].seconds < entry.seconds:
+                own[index] = own[index - 1]
+                index -= 1
+            own[index] = entry
+    for index in range(count):  # start with the rounds on alternate sides
+        own[index].rising = index >= busy - 2 or index % 2 == 1
+        if index >= busy:
+            own[index].seconds = idle_seconds
+
+    seconds, before, tries = _time(times, count), np.inf, 1
+    while seconds < before and tries < _MOST_TRIES:
         before = seconds
         for index in range(busy - 1, 0, -1):
-            if index < _NEAR // 2 or index >= busy - _NEAR:
-                slots[index].rising ^= 1
-                flipped, timed = _time(order, count), timed + 1
+            if (index < _NEAR // 2 or index >= busy - _NEAR) and tries < most_tries:
+                own[index].rising ^= 1
+                flipped, tries = _time(times, count), tries + 1
                 if flipped < seconds:
                     seconds = flipped
                 else:
-                    slots[index].rising ^= 1
-    return _time(order, count), timed
+                    own[index].rising ^= 1
+    _position(times, count)
+    for index in range(busy):
+        times.rounds[own[index].number].position = own[index].position
+    return seconds, tries
+
+
+@inlined
+def _position(times: Timetable, count: int) -> None:
+    front, back = 0, count - 1
+    for index in range(count - 1, -1, -1):
+        entry = times.own[index]
+        entry.position = front if entry.rising else back
+        times.by_position[entry.position] = entry.seconds
+        front, back = front + entry.rising, back + entry.rising - 1
 
 
 @kernel
-def _time(order: Order, count: int) -> float:
-    """Sets the positions from the sides, and plays `simulation`'s 1F1B for a single rank."""
-    front, back = 0, count - 1
-    for index in range(count - 1, -1, -1):
-        slot = order.slots[index]
-        slot.position = front if slot.rising else back
-        order.by_position[slot.position] = slot.seconds
-        front, back = front + slot.rising, back + slot.rising - 1
-
-    clocks, gradients, stages = order.clocks, order.gradients, len(order.clocks)
+def _time(times: Timetable, count: int) -> float:
+    """Plays the lane's rounds through the pipeline, each on the side of the peak that it has."""
+    _position(times, count)
+    clocks, stages = times.clocks, len(times.clocks) - 2
     for stage in range(stages):
-        clocks[stage] = gradients[stage] = 0.0
-    for turn in range(count + stages - 1):
-        ready = 0.0
-        for stage in range(stages if turn < count else 0):
-            ready = clocks[stage] = max(clocks[stage], ready) + order.by_position[turn]
-        oldest = turn - (stages - 1)
-        for stage in range(max(-oldest, 0), min(count - oldest, stages)):
-            ready = max(clocks[stage], gradients[min(stage + 1, stages - 1)])
-            clocks[stage] = gradients[stage] = ready + 2 * order.by_position[oldest + stage]
-    return float(clocks[0] / (3 * stages))
+        clocks[stage + 1] = 0.0
+    for tick in range(2 * (count + stages - 1)):
+        earlier = 0.0  # the previous stage's clock as it was before this tick
+        for stage in range(stages):
+            number, thirds, source = _one_forward_one_backward(tick, stage, stages)
+            arrival = earlier if source < stage else clocks[source + 1]
+            earlier = clocks[stage + 1]
+            if 0 <= number < count:
+                clocks[stage + 1] = max(earlier, arrival) + thirds * times.by_position[number]
+    return float(clocks[1] / (3 * stages))

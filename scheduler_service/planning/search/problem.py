@@ -1,160 +1,207 @@
-"""A batch, a topology and a cost model, in the form that kernels read.
-
-Samples are numbered from the longest. A level is an index into `topology.cp_sizes`. Token counts
-are floats, which hold them exactly and do not overflow when squared.
-"""
+"""A batch, a topology and a cost model, in the form that kernels read."""
 
 from __future__ import annotations
 
-from dataclasses import astuple
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
-from scheduler_service.planning.bound import least_work
-from scheduler_service.planning.cost import CostModel
+from scheduler_service.planning.batch import Batch
+from scheduler_service.planning.bound import seconds_alone
+from scheduler_service.planning.cost import CostModel, Floats, Ints, pack_seconds, window_seconds
 from scheduler_service.planning.search.compiling import inlined
+from scheduler_service.planning.search.records import Table, record, table
+from scheduler_service.planning.search.tuning import Tuning, effort
 from scheduler_service.planning.topology import Topology
-
-Floats = NDArray[np.float64]
-Ints = NDArray[np.int64]
-Records = Any  # an array of records, whose fields kernels read as attributes
-Record = Any
 
 NONE = -1
 # Numba compiles a kernel once more for each plain constant that it is called with.
 ZERO = cast(int, np.int64(0))
+_ROUNDING = 1 + 1e-12  # the formula and its mirror may differ in their last digits
 
 
-def record_type(ints: str = "", floats: str = "") -> np.dtype[Any]:
-    """Avoid the names of array attributes, such as `size`: they break under NUMBA_DISABLE_JIT."""
-    fields = [(name, "i8") for name in ints.split()] + [(name, "f8") for name in floats.split()]
-    return np.dtype((np.record, fields), align=True)
+class Price:
+    """The cost model for one kind of group: a size, in a node or not. Tokens are a whole pack's."""
+
+    capacity: float
+    pack_unit: float  # 0 if padded samples always add up to a multiple of it
+    fixed: float
+    per_token: float
+    per_square: float  # in one step of the ring
+    inner_hops: float
+    inner_per_token: float
+    outer_hops: float
+    outer_per_token: float
+    least: float
 
 
-def new_record(dtype: np.dtype[Any], **fields: float) -> Record:
-    """Fields that are not given are zero."""
-    record = np.zeros(1, dtype)
-    for name, value in fields.items():
-        record[name] = value
-    return record[0]
+class Piece:
+    """An item on one kind of group."""
+
+    tokens: float
+    squares: float
+    window_seconds: float
+    alone: float  # seconds as a pack of its own; infinite if it does not fit
 
 
-LEVEL = record_type("cp_size", "sample_unit pack_unit capacity share")
-# A microbatch in the making. `tokens` and `squares` sum its padded samples; `wire` is its ring's
-# cost per token and hop.
-PACK = record_type("round_number level cp_size first_rank count", "wire tokens squares seconds")
-_RATES = record_type(
-    "ranks ranks_per_node",
-    "per_token per_token_squared per_microbatch per_hop in_node across_nodes",
-)
+class Pack:
+    """A microbatch in the making, with the sums of its pieces."""
+
+    round_number: int
+    level: int
+    cp_size: int
+    first_rank: int
+    price: int  # index into `Problem.prices`
+    count: int
+    tokens: float
+    squares: float
+    window_seconds: float
+    seconds: float
+
+
+class Facts:
+    ranks: int
+    ranks_per_node: int
+    tokens_per_rank: int
+    stages: int
+    round_multiple: int
+    idle_seconds: float
+    bound: float
+    effort: int  # steps of search to spend
 
 
 class Problem(NamedTuple):
-    lengths: Floats
-    work: Floats  # rank-seconds that each sample should cost
-    levels: Records
-    rates: Record
+    lengths: Floats  # by item
+    work: Floats  # by item: the rank-seconds that it should cost
+    row_of: Ints
+    pieces: Table[Piece]  # by price and row
+    prices: Table[Price]
+    price_at: Ints  # by level, and by the place of the group's first rank in its node
+    cp_sizes: Ints  # by level
+    facts: Facts
+    tuning: Tuning
 
-    def subset(self, samples: Ints) -> Problem:
-        return self._replace(lengths=self.lengths[samples], work=self.work[samples])
+    def subset(self, items: Ints) -> Problem:
+        return Problem(self.lengths[items], self.work[items], self.row_of[items], *self[3:])
 
 
 class Packing(NamedTuple):
     """A solution. Packs with a `count` of zero are not part of it."""
 
-    packs: Records
-    pack_of: Ints
+    packs: Table[Pack]
+    pack_of: Ints  # by item
 
 
-def make_problem(lengths: Ints, topology: Topology, cost: CostModel) -> Problem:
-    levels = [
-        (n, topology.sample_unit(n), topology.pack_unit(n), topology.capacity(n), 1 / n)
-        for n in topology.cp_sizes
-    ]
-    rates = (topology.ranks, topology.ranks_per_node, *astuple(cost)[:6])
-    work = _expected_work(lengths, topology, cost)
-    return Problem(
-        lengths.astype(np.float64), work, np.array(levels, LEVEL), np.array([rates], _RATES)[0]
+def make_problem(batch: Batch, cost: CostModel, bound: float, **tuning: float) -> Problem:
+    topology = batch.topology
+    kinds: dict[tuple[int, int], int] = {}  # by level and inner ring
+    places = min(topology.ranks, topology.ranks_per_node)
+    price_at = np.zeros((len(topology.cp_sizes), places), np.int64)
+    for level, size in enumerate(topology.cp_sizes):
+        for place, inner in topology.inner_ring_sizes(size).items():
+            price_at[level, place] = kinds.setdefault((level, inner), len(kinds))
+
+    prices, pieces = table(Price, len(kinds)), table(Piece, len(kinds), len(batch.bare.tokens))
+    work = np.full(len(batch.bare.tokens), np.inf)
+    for (level, inner), index in kinds.items():
+        size, load = topology.cp_sizes[level], batch.loads[level]
+        prices[index] = _price(size, inner, topology, cost)
+        pieces["tokens"][index], pieces["squares"][index] = load.tokens, load.squares
+        pieces["window_seconds"][index] = window_seconds(load, size, inner, cost)
+        pieces["alone"][index] = seconds_alone(batch, level, inner, cost) * _ROUNDING
+        # An item should cost its share of a pack full of its like, on the best group for that.
+        copies = np.maximum(topology.capacity(size) / load.tokens, 1)
+        share = size * pack_seconds(load.times(copies), size, inner, cost) / copies
+        work = np.where(batch.fits[level], np.minimum(work, share), work)
+
+    facts = record(
+        Facts,
+        ranks=topology.ranks,
+        ranks_per_node=topology.ranks_per_node,
+        tokens_per_rank=topology.max_tokens_per_rank,
+        stages=topology.pipeline_stages,
+        round_multiple=topology.round_multiple,
+        idle_seconds=cost.idle_seconds,
+        bound=bound,
+        effort=effort(len(batch.row_of)),
+    )
+    rows, sizes = batch.row_of, np.array(topology.cp_sizes)
+    items = (batch.bare.tokens[rows], work[rows], rows)
+    return Problem(*items, pieces, prices, price_at, sizes, facts, record(Tuning, **tuning))
+
+
+def _price(size: int, inner: int, topology: Topology, cost: CostModel) -> Price:
+    unit, hops = topology.pack_unit(size), size - 1
+    moved = (cost.exchange_per_token_in_node, cost.exchange_per_token_across_nodes)[inner < size]
+    return record(
+        Price,
+        capacity=topology.capacity(size),
+        pack_unit=0 if unit == topology.sample_unit(size) else unit,
+        fixed=cost.per_microbatch + hops * cost.per_hop + (hops > 0) * cost.per_exchange,
+        per_token=(cost.per_token + moved * hops / size) / size,
+        per_square=cost.per_token_squared / (size * size),
+        inner_hops=inner - 1,
+        inner_per_token=cost.hop_per_token_in_node / size,
+        outer_hops=size // inner - 1,
+        outer_per_token=cost.hop_per_token_across_nodes / size,
+        least=cost.weight_traffic,
     )
 
 
-def _expected_work(lengths: Ints, topology: Topology, cost: CostModel) -> Floats:
-    """`least_work`, plus the padding and the exposed transfers that the smallest group forces.
-
-    Those are nothing if that group is one rank, and can be most of the work under fixed CP.
-    """
-    size = topology.cp_sizes[0]
-    rounded = lengths + -lengths % topology.sample_unit(size)
-    on_smallest = rounded <= topology.capacity(size)
-    across = topology.ranks_per_node % size and topology.ranks > topology.ranks_per_node
-    wire = cost.hop_per_token_across_nodes if across else cost.hop_per_token_in_node
-    exposed = (size - 1) * np.maximum(wire - rounded * cost.per_token_squared / size, 0) * rounded
-    work = least_work(np.where(on_smallest, rounded, lengths), topology, cost)
-    return np.where(on_smallest, work + exposed, work)
-
-
-def effort(samples: int) -> int:
-    """Steps of search that a batch deserves; a step is about the cost of packing one sample.
-
-    A few dozen samples already get as much as two thousand, as each choice then shows in the
-    step time. Beyond that, effort grows with the batch, up to about a second's worth.
-    """
-    small = min(20_000 + 1_000 * samples * samples, 1_400_000)
-    return min(max(small, 700 * samples), 25_000_000)
-
-
 @inlined
-def padded(length: float, unit: float) -> float:
-    return length if unit == 1 else float(np.ceil(length / unit)) * unit
-
-
-@inlined
-def seconds_with(problem: Problem, pack: Record, tokens: float, squares: float) -> float:
-    """`microbatch_seconds` for a pack's group with these contents; infinite if they do not fit."""
-    level, rates = problem.levels[pack.level], problem.rates
-    if tokens > level.capacity:
+def seconds_with(price: Price, tokens: float, squares: float, window_seconds: float) -> float:
+    """The mirror of `cost.pack_seconds`, with `_price`. Infinite if the tokens do not fit."""
+    if tokens > price.capacity:
         return np.inf
-    if level.pack_unit != level.sample_unit:
-        tokens = padded(tokens, level.pack_unit)
-    tokens *= level.share
-    attention = rates.per_token_squared * squares * level.share * level.share
-    ring = attention + (level.cp_size - 1) * (rates.per_hop + max(attention, pack.wire * tokens))
-    return float(rates.per_microbatch + rates.per_token * tokens + ring)
+    if price.pack_unit:
+        tokens = np.ceil(tokens / price.pack_unit) * price.pack_unit
+    step = price.per_square * squares
+    lap = step + price.inner_hops * max(step, price.inner_per_token * tokens)
+    ring = lap + price.outer_hops * max(lap, price.outer_per_token * tokens)
+    return max(price.fixed + price.per_token * tokens + window_seconds + ring, price.least)
 
 
 @inlined
-def seconds_adding(problem: Problem, pack: Record, sample: int) -> float:
-    length = padded(problem.lengths[sample], problem.levels[pack.level].sample_unit)
-    return seconds_with(problem, pack, pack.tokens + length, pack.squares + length * length)
+def piece_of(problem: Problem, price: int, item: int) -> Piece:
+    return problem.pieces[price, problem.row_of[item]]
 
 
 @inlined
-def longest_addition(problem: Problem, pack: Record, limit: float) -> float:
-    """The inverse of `seconds_adding`: no longer sample keeps the pack within `limit`."""
-    level, rates = problem.levels[pack.level], problem.rates
-    hops, longest = level.cp_size - 1, level.capacity - pack.tokens
-    spare = (limit - rates.per_microbatch - hops * rates.per_hop) * level.cp_size
-    for linear, square in (
-        (rates.per_token, rates.per_token_squared),  # if attention hides the transfers
-        (rates.per_token + hops * pack.wire, rates.per_token_squared * level.share),  # if not
-    ):
-        left = max(spare - linear * pack.tokens - square * pack.squares, 0.0)
-        root = 2 * left / (linear + np.sqrt(linear * linear + 4 * square * left))
-        if root + 0.5 < longest:  # never if the root is undefined, as when these costs are zero
-            longest = root + 0.5
-    return float(np.floor(longest / level.sample_unit) * level.sample_unit)
+def price_of(problem: Problem, level: int, first_rank: int) -> int:
+    return int(problem.price_at[level, first_rank % problem.facts.ranks_per_node])
 
 
 @inlined
-def place(problem: Problem, pack: Record, level: int, first_rank: int) -> None:
+def place(problem: Problem, pack: Pack, level: int, first_rank: int) -> None:
     """Makes `pack` an empty pack on this group."""
-    size, rates = problem.levels[level].cp_size, problem.rates
-    inside = size == 1 or first_rank % rates.ranks_per_node + size <= rates.ranks_per_node
-    pack.level, pack.cp_size, pack.first_rank = level, size, first_rank
-    pack.wire = rates.in_node if inside else rates.across_nodes
-    pack.count, pack.tokens, pack.squares, pack.seconds = 0, 0.0, 0.0, 0.0
+    pack.level, pack.cp_size, pack.first_rank = level, problem.cp_sizes[level], first_rank
+    pack.price, pack.count = price_of(problem, level, first_rank), 0
+    pack.tokens = pack.squares = pack.window_seconds = pack.seconds = 0.0
+
+
+@inlined
+def seconds_adding(problem: Problem, pack: Pack, item: int) -> float:
+    piece = piece_of(problem, pack.price, item)
+    tokens, squares = pack.tokens + piece.tokens, pack.squares + piece.squares
+    windows = pack.window_seconds + piece.window_seconds
+    return seconds_with(problem.prices[pack.price], tokens, squares, windows)
+
+
+@inlined
+def add(problem: Problem, pack: Pack, item: int, sign: int) -> None:
+    """Puts an item in (`sign` 1) or takes it out (-1). The pack's time is left to `retime`."""
+    piece = piece_of(problem, pack.price, item)
+    pack.count += sign
+    pack.tokens += sign * piece.tokens
+    pack.squares += sign * piece.squares
+    pack.window_seconds += sign * piece.window_seconds
+
+
+@inlined
+def retime(problem: Problem, pack: Pack) -> None:
+    price = problem.prices[pack.price]
+    seconds = seconds_with(price, pack.tokens, pack.squares, pack.window_seconds)
+    pack.seconds = seconds if pack.count else 0.0
 
 
 def new_seed() -> Ints:
@@ -163,7 +210,7 @@ def new_seed() -> Ints:
 
 @inlined
 def uniform(seed: Ints) -> float:
-    """The next number in [0, 1) from a linear congruential generator."""
+    """The next number in [0, 1) from a linear congruential generator (Numerical Recipes')."""
     seed[0] = (seed[0] * 1664525 + 1013904223) & 0xFFFFFFFF
     return float(seed[0] / 2**32)
 

@@ -2,95 +2,88 @@
 
 from __future__ import annotations
 
-import numpy as np
+from typing import Annotated
 
-from scheduler_service.planning.search.compiling import kernel
-from scheduler_service.planning.search.problem import (
-    Ints,
-    Problem,
-    Record,
-    below,
-    new_record,
-    uniform,
-)
+from scheduler_service.planning.cost import Floats, Ints
+from scheduler_service.planning.search.compiling import inlined, kernel
+from scheduler_service.planning.search.problem import Problem, below, uniform
+from scheduler_service.planning.search.records import record
 
 MAX_LANES = 32
 TWEAKS = 32  # rounds beyond this many share their tweaks with earlier ones
 
-RECIPE = np.dtype(
-    (
-        np.record,
-        [
-            ("plateau", "f8"),  # the limit of a round that no long sample sets
-            ("taper", "f8"),  # a round takes at most this share of its lane's work left,
-            ("shortest", "f8"),  # plus this many seconds
-            ("riders", "f8"),  # the share of the longest sample's spare tokens to leave time for
-            ("lanes", "i8"),
-            ("bonus", "f8", MAX_LANES),  # seconds of work that a lane takes beyond its share
-            # Tweaks, one of each for every round:
-            ("thrift", "f8", TWEAKS),  # the weight of a wider group's overhead against its speed
-            ("stretch", "f8", TWEAKS),  # a factor on the limit
-            ("smallest_level", "i8", TWEAKS),  # these three are as in `filling.TASK`
-            ("quota", "i8", TWEAKS),
-            ("passes", "i8", TWEAKS),
-        ],
-    ),
-    align=True,
-)
+SLACK = 1.002  # on a limit that is meant to be just enough, lest it leave scraps for another round
+_MOST_QUOTA = 10  # a round seldom has more packs on large groups
+_MOST_WEIGHT = 8  # enough to choose the smallest group that fits
+_SQUEEZE = 0.7  # a stretch that leaves a round's limit to its largest item
 
 
-def plain_recipe(problem: Problem) -> Record:
-    """One lane, no taper, and rounds as long as a full pack of typical samples."""
-    level = problem.levels[problem.levels["capacity"].nonzero()[0][0]]
+class Recipe:
+    round_seconds: float  # the limit of a round that no large item sets
+    ramp_share: float  # a round takes at most this share of its lane's work left,
+    ramp_floor: float  # plus this many seconds
+    lanes: int
+    extra_work: Annotated[Floats, MAX_LANES]  # seconds that a lane takes beyond its share
+
+    # Tweaks, one of each for every round:
+    overhead_weight: Annotated[Floats, TWEAKS]  # of a wider group's overhead against its speed
+    stretch: Annotated[Floats, TWEAKS]  # a factor on the limit
+    smallest_level: Annotated[Ints, TWEAKS]  # these two are as in `greedy.Task`
+    quota: Annotated[Ints, TWEAKS]
+
+    # What came of following it:
+    rounds: int
+    seconds: float  # to minimise: a pipeline's step, or the waste of lockstep rounds
+    score: float  # the same, smoothed to guide the search
+    lane_lead: Annotated[Floats, MAX_LANES]  # how much sooner than the mean a lane finishes
+
+
+def plain_recipe(problem: Problem) -> Recipe:
+    """One lane, no ramp, and rounds as long as a full pack of typical items."""
     typical = len(problem.lengths) // 2
-    tokens = np.ceil(problem.lengths[typical] / level.sample_unit) * level.sample_unit
-    plateau = problem.work[typical] / tokens * level.capacity * level.share
-    return new_record(
-        RECIPE, plateau=plateau, taper=1, shortest=plateau, lanes=1, thrift=1, stretch=1
-    )
+    tokens = problem.pieces[0, problem.row_of[typical]].tokens
+    seconds = problem.work[typical] / tokens * problem.facts.tokens_per_rank * SLACK
+    ones = dict.fromkeys(("ramp_share", "lanes", "overhead_weight", "stretch"), 1)
+    return record(Recipe, round_seconds=seconds, ramp_floor=seconds, **ones)
 
 
 @kernel
-def factor(seed: Ints) -> float:
+def vary(problem: Problem, recipe: Recipe, pipeline: bool, seed: Ints) -> None:
+    """Makes one or a few changes."""
+    tuning, levels = problem.tuning, len(problem.cp_sizes)
+    shared_odds = min(recipe.rounds * tuning.shared_odds_per_round, tuning.most_shared_odds)
+    while True:
+        tweak, factor = below(seed, min(recipe.rounds, TWEAKS)), _factor(seed)
+        small, coin = uniform(seed) * uniform(seed), below(seed, 2)  # small: most often near 0
+        if recipe.lanes > 1 and uniform(seed) < tuning.lane_odds:
+            gain = tuning.lane_gain * uniform(seed) * problem.facts.stages
+            for lane in range(recipe.lanes):
+                recipe.extra_work[lane] += gain * recipe.lane_lead[lane]
+        elif pipeline and uniform(seed) < tuning.ramp_odds:
+            recipe.ramp_share *= factor if coin else 1.0
+            recipe.ramp_floor *= 1.0 if coin else factor
+        elif uniform(seed) < shared_odds:
+            if uniform(seed) < tuning.shared_level_odds:
+                for every in range(TWEAKS):
+                    recipe.smallest_level[every] = int(small * levels)
+            else:
+                recipe.round_seconds *= factor
+        elif uniform(seed) < tuning.quota_odds:
+            recipe.quota[tweak] = int(small * _MOST_QUOTA)
+        elif uniform(seed) < tuning.level_odds:
+            recipe.smallest_level[tweak] = int(small * levels)
+        elif uniform(seed) < tuning.weight_odds:
+            recipe.overhead_weight[tweak] = _MOST_WEIGHT * small * small
+            recipe.stretch[tweak] = 1.0 if coin else _SQUEEZE
+        else:
+            recipe.stretch[tweak] *= factor
+        if uniform(seed) > tuning.again_odds:
+            return
+
+
+@inlined
+def _factor(seed: Ints) -> float:
     """A random factor between 1/2 and 2, most often near 1."""
     step = uniform(seed)
     grow = 1 + step * step * step
-    return grow if uniform(seed) < 0.5 else 1 / grow
-
-
-@kernel
-def vary_all_rounds(problem: Problem, recipe: Record, seed: Ints) -> None:
-    """Changes one thing that every round shares."""
-    kind, draw = uniform(seed), uniform(seed)
-    if kind < 0.55:
-        recipe.plateau *= factor(seed)
-    elif kind < 0.85:
-        recipe.riders = min(max(1.6 * draw - 0.3, 0.0), 1.0)
-    else:
-        for tweak in range(TWEAKS):
-            recipe.smallest_level[tweak] = int(draw * draw * len(problem.levels))
-
-
-@kernel
-def vary_round(problem: Problem, recipe: Record, number: int, seed: Ints) -> None:
-    """Changes one tweak of one round."""
-    tweak, kind = number % TWEAKS, uniform(seed)
-    small = uniform(seed) * uniform(seed)  # in [0, 1), most often near 0
-    if kind < 0.22:
-        recipe.stretch[tweak] *= factor(seed)
-    elif kind < 0.30:
-        recipe.stretch[tweak] *= 0.98 + 0.04 * uniform(seed)
-    elif kind < 0.38:
-        recipe.stretch[tweak] = 1.0 if uniform(seed) < 0.4 else 1 + 0.6 * uniform(seed)
-    elif kind < 0.48:
-        recipe.thrift[tweak] = 8 * small * small
-        recipe.stretch[tweak] = 1.0 if uniform(seed) < 0.5 else 0.7
-    elif kind < 0.55:
-        recipe.smallest_level[tweak] = int(small * len(problem.levels))
-    elif kind < 0.70:
-        recipe.quota[tweak] = int(small * 10)
-    elif kind < 0.75:
-        recipe.passes[tweak] = 0
-    else:
-        run = (2 << int(small * 5)) - 1
-        recipe.passes[tweak] ^= run << below(seed, 1 + int(32 * uniform(seed)))
+    return grow if below(seed, 2) else 1 / grow

@@ -1,0 +1,114 @@
+"""A checked batch, as the items that the planner packs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scheduler_service.errors import InputError
+from scheduler_service.planning.cost import Ints, Load, sample_loads
+from scheduler_service.planning.topology import Topology
+
+Integers = Sequence[int] | NDArray[np.integer]
+
+
+class Batch:
+    """An item is a sample, or all the samples of one tie. Items are numbered from the largest.
+
+    Items that are alike share a row of `loads`, which keeps the tables small for large batches.
+
+    Attributes:
+        lengths: Of the samples.
+        item_of: Each sample's item.
+        row_of: Each item's row.
+        bare: The rows' loads with no padding.
+        loads: The rows' loads on a group of each of `topology.cp_sizes`.
+        fits: By size and row, whether such a group holds it.
+    """
+
+    def __init__(
+        self, lengths: Integers, topology: Topology, window: int, ties: Integers | None = None
+    ) -> None:
+        self.topology, self.lengths = topology, _checked_lengths(lengths, topology)
+        tie_of = _checked_ties(ties, len(self.lengths))
+        if tie_of is None:
+            members, row_of = np.unique(self.lengths, return_inverse=True)
+            tie_of, owner = np.arange(len(row_of)), np.arange(len(members))
+        else:
+            members, owner, row_of = self.lengths, tie_of, np.arange(tie_of.max() + 1)
+
+        def load(cp_size: int, unit: int) -> Load:
+            return sample_loads(members, cp_size, unit, window).summed(owner, row_of.max() + 1)
+
+        sizes = topology.cp_sizes
+        self.bare = load(1, 1)
+        self.loads = [load(size, topology.sample_unit(size)) for size in sizes]
+        capacities = np.array([[topology.capacity(size)] for size in sizes])
+        self.fits = np.array([load.tokens for load in self.loads]) <= capacities
+        if not (held := self.fits.any(axis=0)).all():
+            raise self._unfit(np.flatnonzero(row_of[tie_of] == held.argmin()))
+
+        # Padding can make a tie need a larger group than a longer item does; it then goes first.
+        order = np.lexsort((-self.bare.tokens[row_of], -self.fits.argmax(axis=0)[row_of]))
+        self.row_of: Ints = row_of[order]
+        self.item_of: Ints = np.argsort(order, kind="stable")[tie_of]
+
+    def _unfit(self, samples: Ints) -> InputError:
+        topology, lengths = self.topology, self.lengths[samples].tolist()
+        size = max(topology.cp_sizes, key=topology.capacity)
+        named = ", ".join(map(str, samples[:4])) + (", ..." if len(samples) > 4 else "")
+        return InputError(
+            f"the {len(samples):,} tied samples {named} fit no group: they have {sum(lengths):,} "
+            f"tokens, which pad to {topology.pack_length(lengths, size):,} on {size} ranks that "
+            f"hold {topology.capacity(size):,}; shorten or untie them, or raise max_tokens_per_rank"
+        )
+
+
+def _checked_lengths(lengths: Integers, topology: Topology) -> Ints:
+    array = _whole_numbers(lengths, "length", "token count")
+    if not array.size:
+        raise InputError("the batch is empty; give at least one length")
+    shortest, longest = int(array.argmin()), int(array.argmax())
+    if array[shortest] < 1:
+        raise InputError(
+            f"sample {shortest} has length {array[shortest]}; leave out samples with no tokens"
+        )
+    if array[longest] > topology.max_sample_length:
+        raise InputError(
+            f"sample {longest} has {int(array[longest]):,} tokens, but the largest group, "
+            f"{topology.cp_sizes[-1]} × {topology.max_tokens_per_rank:,} tokens, holds "
+            f"{topology.max_sample_length:,}; shorten the sample, or raise max_tokens_per_rank "
+            "or the largest CP size"
+        )
+    return array.astype(np.int64)
+
+
+def _checked_ties(ties: Integers | None, samples: int) -> Ints | None:
+    """Each sample's tie, numbered as they first appear, or None if no two samples are tied."""
+    if ties is None:
+        return None
+    labels = _whole_numbers(ties, "tie", "label")
+    if len(labels) != samples:
+        raise InputError(
+            f"there are {len(labels):,} ties for {samples:,} lengths; give one label for each "
+            "sample, and equal labels to samples that must share a microbatch"
+        )
+    _, first, label_of = np.unique(labels, return_index=True, return_inverse=True)
+    return np.unique(first[label_of], return_inverse=True)[1] if len(first) < samples else None
+
+
+def _whole_numbers(values: Integers, name: str, meaning: str) -> NDArray[np.integer]:
+    try:
+        array = np.asarray(values)
+    except ValueError:  # ragged
+        array = np.asarray(None)
+    if array.ndim != 1:
+        raise InputError(f"{name}s must be a flat sequence with one {meaning} for each sample")
+    if array.dtype.kind in "iu":
+        return array
+    for index, value in enumerate(values):
+        if isinstance(value, bool) or not isinstance(value, int | np.integer):
+            raise InputError(f"sample {index} has {name} {value!r}; give a whole number")
+    return np.array(values, object)  # too large for 64 bits, and floats would round them

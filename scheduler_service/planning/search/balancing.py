@@ -1,0 +1,213 @@
+"""Evens a packing out by simulated annealing: items move and swap between packs.
+
+A step's time is made of maxima, which one change seldom lowers. So each round gets a deadline a
+little below its slowest pack, and the search lowers the summed squares of the overruns. Over the
+sweeps it cools, and the deadlines close in on the maxima. Freely running ranks count as one round,
+in which a rank's packs add up.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from scheduler_service.planning.cost import Ints
+from scheduler_service.planning.search.compiling import entry_point, inlined, kernel
+from scheduler_service.planning.search.greedy import RANKS_PER_STEP
+from scheduler_service.planning.search.problem import (
+    NONE,
+    Pack,
+    Packing,
+    Problem,
+    add,
+    below,
+    new_seed,
+    place,
+    retime,
+    uniform,
+)
+from scheduler_service.planning.search.records import Table, record, table
+
+_NEWTON_STEPS = 5
+_PACKS_PER_SPARE = 4  # free ranks get empty packs too, in which an item can try another group
+_LEAST_CHANGES = 64  # in a sweep, so that setting its deadlines stays a small part of it
+_ITEMS_PER_CHANGE = 4  # in a sweep, beside three changes for each pack
+_STEPS_PER_CHANGE = 2.5
+_MOST_GAIN = 0.05  # of the step; more idle time than this is beyond small changes
+_COARSENESS = 4  # over the squared number of items: the share of a step that one change moves
+
+
+class _Cell:
+    """What a deadline applies to: a rank if ranks run freely, and otherwise a pack."""
+
+    round_number: int
+    ranks: float
+    seconds: float
+
+
+class _Round:
+    deadline: float
+    longest: float
+    overrun: float
+    late_ranks: float
+
+
+class _Settings:
+    free: bool
+    sweeps: int
+    changes: int  # tried in each sweep
+    work_penalty: float  # on any rank-second, which keeps needless work out
+
+
+class _State(NamedTuple):
+    packs: Table[Pack]
+    pack_of: Ints
+    trial: Table[Pack]  # two packs as a change would leave them
+    cells: Table[_Cell]
+    rounds: Table[_Round]
+    seed: Ints
+    settings: _Settings
+
+
+def balance(problem: Problem, start: Packing, effort: float, *, free: bool) -> Packing:
+    """The best packing seen, which is no worse than `start`. If `free`, every round must be 0."""
+    ranks, items, given = problem.facts.ranks, len(start.pack_of), start.packs
+    packs = table(Pack, len(given) + (2 + len(given) // _PACKS_PER_SPARE if free else 0))
+    packs[: len(given)] = given
+    cells = table(_Cell, ranks if free else len(given))
+    cells["round_number"][:] = 0 if free else given["round_number"]
+    cells["ranks"][:] = 1 if free else given["cp_size"]
+
+    changes = _LEAST_CHANGES + 3 * len(packs) + items // _ITEMS_PER_CHANGE
+    steps = _STEPS_PER_CHANGE + (given["cp_size"].mean() // RANKS_PER_STEP if free else 0)
+    sweeps = effort * problem.facts.effort // (changes * steps)
+    settings = record(_Settings, free=free, sweeps=sweeps, changes=changes)
+    rounds = table(_Round, given["round_number"].max() + 1)
+    state = _State(packs, start.pack_of.copy(), table(Pack, 2), cells, rounds, new_seed(), settings)
+    best = Packing(packs.copy(), start.pack_of.copy())
+    _anneal(problem, state, best)
+    return best
+
+
+@entry_point
+def _anneal(problem: Problem, state: _State, best: Packing) -> None:
+    settings, tuning, ranks = state.settings, problem.tuning, problem.facts.ranks
+    for index in range(len(state.packs)):
+        _charge(state, index, state.packs[index], state.packs[index].seconds)
+    shortest = idle = _step_seconds(state)
+    for cell in state.cells:
+        idle -= cell.seconds * cell.ranks / ranks
+    # The time that ranks now idle in a round sets the scale of what there is to gain. But
+    # with only a few items every change is a large one.
+    items = len(state.pack_of)
+    least = shortest * (tuning.close_enough + _COARSENESS / (items * items))
+    scale = max(min(idle, _MOST_GAIN * shortest), least) / len(state.rounds)
+    for sweep in range(settings.sweeps):
+        if shortest <= problem.facts.bound * (1 + tuning.close_enough):
+            return
+        left = 1 - sweep / settings.sweeps
+        overrun = tuning.overrun * scale * (left * left + tuning.final_overrun)
+        _set_deadlines(state, overrun * ranks)
+        settings.work_penalty = tuning.work_penalty * overrun
+        temperature = tuning.temperature * overrun * overrun
+        for _ in range(settings.changes):
+            _try_change(problem, state, temperature * uniform(state.seed))
+        seconds = _step_seconds(state)
+        if seconds < shortest:
+            shortest = seconds
+            for index in range(len(state.packs)):
+                best.packs[index] = state.packs[index]
+            for item in range(items):
+                best.pack_of[item] = state.pack_of[item]
+
+
+@kernel
+def _step_seconds(state: _State) -> float:
+    for row in state.rounds:
+        row.longest = 0.0
+    for cell in state.cells:
+        row = state.rounds[cell.round_number]
+        row.longest = max(row.longest, cell.seconds)
+    total = 0.0
+    for row in state.rounds:
+        total += row.longest
+    return total
+
+
+@kernel
+def _set_deadlines(state: _State, overrun: float) -> None:
+    """Newton's method for the deadline that each round overruns by `overrun` rank-seconds."""
+    for row in state.rounds:
+        row.deadline = row.longest - overrun
+    for _ in range(_NEWTON_STEPS):
+        for row in state.rounds:
+            row.overrun = row.late_ranks = 0.0
+        for cell in state.cells:
+            row = state.rounds[cell.round_number]
+            if cell.seconds >= row.deadline:
+                row.overrun += cell.ranks * (cell.seconds - row.deadline)
+                row.late_ranks += cell.ranks
+        for row in state.rounds:
+            row.deadline += (row.overrun - overrun) / max(row.late_ranks, 1.0)
+
+
+@inlined
+def _try_change(problem: Problem, state: _State, tolerance: float) -> None:
+    """Moves an item or swaps two, if the penalty rises by less than `tolerance`."""
+    seed, items, free, tuning = state.seed, len(state.pack_of), state.settings.free, problem.tuning
+    kind, draw = uniform(seed), uniform(seed)
+    item = int(draw * min(2 * uniform(seed), 1.0) * items)  # large ones more often
+    source = state.pack_of[item]
+    if kind < tuning.swap_odds:  # with an item of about the same size, as a fine adjustment
+        reach = 2 * uniform(seed) - 1
+        other = item + (1 if reach > 0 else -1)
+        other += int(reach * reach * reach * items * tuning.swap_reach)
+        if not 0 <= other < items:
+            return
+        target = state.pack_of[other]
+    else:
+        other, target = NONE, below(seed, len(state.packs))
+    if source == target:
+        return
+    state.trial[0], state.trial[1] = state.packs[source], state.packs[target]
+    giver, taker = state.trial[0], state.trial[1]
+    if free and not taker.count:  # on a random group, most likely of about the same size
+        level = giver.level + below(seed, 3) - below(seed, 3)
+        level = min(max(level, 0), len(problem.cp_sizes) - 1)
+        size = problem.cp_sizes[level]
+        place(problem, taker, level, size * below(seed, problem.facts.ranks // size))
+    add(problem, taker, item, 1)
+    add(problem, giver, item, -1)
+    if other != NONE:
+        add(problem, giver, other, 1)
+        add(problem, taker, other, -1)
+    retime(problem, taker)
+    retime(problem, giver)
+    if giver.seconds + taker.seconds == np.inf:
+        return
+    given = giver.seconds - state.packs[source].seconds
+    taken = taker.seconds - state.packs[target].seconds
+    if _charge(state, source, giver, given) + _charge(state, target, taker, taken) < tolerance:
+        state.packs[source], state.packs[target] = giver, taker
+        state.pack_of[item] = target
+        if other != NONE:
+            state.pack_of[other] = source
+    else:
+        _charge(state, source, giver, -given)
+        _charge(state, target, taker, -taken)
+
+
+@inlined
+def _charge(state: _State, index: int, pack: Pack, seconds: float) -> float:
+    """Adds time to the cells of `pack`, at `index`, and returns the rise in the penalty."""
+    first, count = (pack.first_rank, pack.cp_size) if state.settings.free else (index, 1)
+    deadline = state.rounds[pack.round_number].deadline
+    rise = 0.0
+    for number in range(first, first + count):
+        cell = state.cells[number]
+        before = max(cell.seconds - deadline, 0.0)
+        cell.seconds += seconds
+        after = max(cell.seconds - deadline, 0.0)
+        rise += cell.ranks * (after * after - before * before)
+    return rise + state.settings.work_penalty * pack.cp_size * seconds

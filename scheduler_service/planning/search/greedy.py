@@ -1,0 +1,199 @@
+"""First-fit decreasing up to a time limit, which every sync mode builds on.
+
+Groups are visited from the largest size down. One opens a pack for the largest item that it can
+finish in time, unless a smaller group could too. Smaller items then fill the pack, largest first,
+until tokens or time run out. The smallest are thus left for last, to fill the gaps.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from scheduler_service.planning.cost import Floats, Ints
+from scheduler_service.planning.search.compiling import inlined, kernel
+from scheduler_service.planning.search.problem import (
+    NONE,
+    ZERO,
+    Pack,
+    Packing,
+    Problem,
+    add,
+    piece_of,
+    place,
+    price_of,
+    retime,
+    seconds_adding,
+)
+from scheduler_service.planning.search.records import Table, record, table
+
+_ROUNDING = 1.001  # a filler that costs the same as elsewhere must not lose to rounding
+# Effort, in steps (see `tuning`):
+_ITEMS_PER_STEP = 64  # to unpack
+RANKS_PER_STEP = 8  # to clear or to read
+_BISECTION_STEPS = 5
+
+
+class Task:
+    """What to fill: `width` ranks from `first_rank`, with no rank busy beyond `limit`."""
+
+    first_rank: int
+    width: int
+    limit: float
+    smallest_level: int
+    stack: bool  # whether a rank takes any number of packs, or one
+    quota: int  # after this many packs, leave the level at hand; 0 for no such limit
+
+
+class Tally:
+    packs: int  # finished
+    steps: int  # of effort spent
+    work: float  # of all items
+    work_left: float  # of those that are unpacked
+
+
+class Draft(NamedTuple):
+    """A plan under construction."""
+
+    packs: Table[Pack]
+    pack_of: Ints
+    onward: Ints  # leads from an item towards the next unpacked one, as in union-find
+    room: Floats  # seconds that each rank has left
+    task: Task
+    tally: Tally
+
+    def packing(self) -> Packing:
+        return Packing(self.packs[: self.tally.packs], self.pack_of)
+
+
+def make_draft(problem: Problem) -> Draft:
+    items = len(problem.lengths)
+    return Draft(
+        table(Pack, items),
+        np.zeros(items, np.int64),
+        np.arange(items + 1),
+        np.zeros(problem.facts.ranks),
+        record(Task),
+        record(Tally, work=math.fsum(problem.work.tolist())),
+    )
+
+
+@inlined
+def restart(draft: Draft) -> None:
+    """Unpacks every item."""
+    for item in range(len(draft.onward)):
+        draft.onward[item] = item
+    draft.tally.packs, draft.tally.work_left = 0, draft.tally.work
+    draft.tally.steps += len(draft.onward) // _ITEMS_PER_STEP
+
+
+@inlined
+def clear_ranks(draft: Draft) -> None:
+    """Gives the task's ranks its whole limit as room."""
+    task = draft.task
+    for rank in range(task.first_rank, task.first_rank + task.width):
+        draft.room[rank] = task.limit
+    draft.tally.steps += task.width // RANKS_PER_STEP
+
+
+@inlined
+def largest_unpacked(draft: Draft) -> int:
+    item = _unpacked_from(draft.onward, ZERO)
+    return item if item < len(draft.pack_of) else NONE
+
+
+@kernel
+def fill_level(problem: Problem, draft: Draft, level: int) -> None:
+    """Opens and fills packs on this level's groups among the task's ranks."""
+    task, size = draft.task, problem.cp_sizes[level]
+    for first in range(task.first_rank, task.first_rank + task.width, size):
+        room = np.inf
+        for rank in range(first, first + size):
+            room = min(room, draft.room[rank])
+        draft.tally.steps += size // RANKS_PER_STEP
+        while room >= 0:
+            largest = largest_unpacked(draft)
+            if largest == NONE or _suits_smaller(problem, task, largest, level):
+                return
+            pack = draft.packs[draft.tally.packs]
+            place(problem, pack, level, first)
+            item = _largest_fitting(problem, draft, pack, largest, room)
+            if item == NONE or (item != largest and _suits_smaller(problem, task, item, level)):
+                break
+            while item != NONE:
+                _pack(problem, draft, pack, item)
+                item = _largest_fitting(problem, draft, pack, item, room)
+            draft.tally.packs += 1
+            used = pack.seconds if task.stack else np.inf
+            for rank in range(first, first + size):
+                draft.room[rank] -= used
+            room -= used
+            task.quota -= 1
+            if task.quota == 0:
+                return
+
+
+@inlined
+def _suits_smaller(problem: Problem, task: Task, item: int, level: int) -> bool:
+    """Whether a lower level can run the item within the limit."""
+    for smaller in range(level - 1, task.smallest_level - 1, -1):
+        alone = piece_of(problem, price_of(problem, smaller, task.first_rank), item).alone
+        if alone <= task.limit and task.width % problem.cp_sizes[smaller] == 0:
+            return True
+    return False
+
+
+@inlined
+def _pack(problem: Problem, draft: Draft, pack: Pack, item: int) -> None:
+    add(problem, pack, item, 1)
+    retime(problem, pack)
+    draft.pack_of[item], draft.onward[item] = draft.tally.packs, item + 1
+    draft.tally.work_left -= problem.work[item]
+
+
+@inlined
+def _largest_fitting(problem: Problem, draft: Draft, pack: Pack, start: int, room: float) -> int:
+    """The largest unpacked item from `start` on that `pack` can take."""
+    task, items = draft.task, len(problem.lengths)
+    item, stride = _unpacked_from(draft.onward, start), 0
+    draft.tally.steps += 1
+    if item < items and seconds_adding(problem, pack, item) > room:
+        if seconds_adding(problem, pack, items - 1) > room:
+            return NONE
+        span = items - item
+        while span > 1:  # bisects for the last item that is too large
+            half = span >> 1
+            item += half * (seconds_adding(problem, pack, item + half) > room)
+            span -= half
+        item = _unpacked_from(draft.onward, item + 1)
+        draft.tally.steps += _BISECTION_STEPS
+    # That is nearly always the answer. Where it is too dear, growing strides look further.
+    while item < items and not _suits(problem, task, pack, item, room):
+        stride += 1 + stride // 2
+        item = _unpacked_from(draft.onward, min(item + stride, items))
+        draft.tally.steps += 1
+    return item if item < items else NONE
+
+
+@inlined
+def _suits(problem: Problem, task: Task, pack: Pack, item: int, room: float) -> bool:
+    """Where packs stack, spare time is of use later, so a filler must cost no more than usual."""
+    seconds = seconds_adding(problem, pack, item)
+    if seconds > room or not (task.stack and pack.count and pack.level > task.smallest_level):
+        return seconds <= room
+    price, tokens = problem.prices[pack.price], piece_of(problem, pack.price, item).tokens
+    rounding = _ROUNDING
+    if price.pack_unit:
+        rounding *= np.ceil(tokens / price.pack_unit) * price.pack_unit / tokens
+    return bool((seconds - pack.seconds) * pack.cp_size <= problem.work[item] * rounding)
+
+
+@inlined
+def _unpacked_from(onward: Ints, item: int) -> int:
+    """The first unpacked item at or after this one, or the number of items."""
+    while onward[item] != item:
+        onward[item] = onward[onward[item]]
+        item = onward[item]
+    return item
