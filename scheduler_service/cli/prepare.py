@@ -19,7 +19,7 @@ from scheduler_service.data.storage.progress import ignore_progress, progress_ba
 from scheduler_service.errors import InputError
 from scheduler_service.prepare import report
 from scheduler_service.prepare.columns import OWN_NAMES
-from scheduler_service.prepare.output import Destination, writing
+from scheduler_service.prepare.output import Destination, Writer, writing
 from scheduler_service.text import DECODER, plain
 
 if TYPE_CHECKING:
@@ -107,52 +107,47 @@ def run(args: argparse.Namespace) -> int:
 
     reading = Reading(args.column, args.prompt_column, args.as_chat, args.text_rows, keep)
     pipeline = Pipeline(encoder, reading)
-    if destination:
-        job = repr((version("dyncp"), stats, reading, destination, encoder.digest()))
-        totals = _write(
-            args, pipeline, files, destination, hashlib.sha256(job.encode()).hexdigest()
-        )
-    if args.show:
-        rows = itertools.chain.from_iterable(
-            map(pipeline.prepare, pipeline.chunks(files, ignore_progress))
-        )
-        sound = (row for row in _checked(rows, args.skip_bad_rows, listed=0) if not row.fault)
-        for row in itertools.islice(sound, args.show):
-            report.show_row(row, encoder.tokenizer)
-    if destination:
-        print(report.summary(destination.path, totals, pipeline.unread))
+    with pipeline.workers(args.num_proc or 1) as prepare:
+        if args.show:
+            _show(args, pipeline, files)
+        if destination:
+            job = repr((version("dyncp"), stats, reading, destination, encoder.digest()))
+            allowed = {*args.allow_loss, *["bad rows"] * args.skip_bad_rows}
+            with (
+                writing(destination, hashlib.sha256(job.encode()).hexdigest(), allowed) as writer,
+                progress_bar("Tokenizing", sum(size for _, size, _ in stats)) as advance,
+            ):
+                if done := writer.totals["read"]:
+                    print(f"carrying on after row {done:,}", file=sys.stderr)
+                rows = prepare(pipeline.chunks(files, advance, skip=done))
+                _write(_checked(rows, args.skip_bad_rows, _LISTED), writer, encoder)
+            print(report.summary(destination.path, writer.totals, pipeline.unread))
     return 0
 
 
-def _write(
-    args: argparse.Namespace,
-    pipeline: Pipeline,
-    files: list[DataFile],
-    output: Destination,
-    job: str,
-) -> Counter[str]:
-    allowed = {*args.allow_loss, *["bad rows"] * args.skip_bad_rows}
-    with (
-        pipeline.workers(args.num_proc or 1) as prepare,
-        writing(output, job, allowed) as writer,
-        progress_bar("Tokenizing", sum(file.path.stat().st_size for file in files)) as advance,
-    ):
-        totals = writer.totals
-        if totals["read"]:
-            print(f"carrying on after row {totals['read']:,}", file=sys.stderr)
-        rows = prepare(pipeline.chunks(files, advance, skip=totals["read"]))
-        for row in _checked(rows, args.skip_bad_rows, _LISTED):
-            writer.skip() if row.fault else writer.add(row)
-        if not totals["targets"]:
-            writer.discard()
-            raise InputError(
-                "no chat has an assistant turn to train on; give the model's messages the role "
-                "'assistant', and a weight of 1"
-                if totals["tokens"]
-                else "the input has no usable rows; check it, and --column"
-            )
-        writer.publish(pipeline.encoder.chat_format() if totals["chats"] else None)
-    return totals
+def _show(args: argparse.Namespace, pipeline: Pipeline, files: list[DataFile]) -> None:
+    chunks = pipeline.chunks(files, ignore_progress)
+    rows = itertools.chain.from_iterable(map(pipeline.prepare, chunks))
+    sound = (row for row in _checked(rows, args.skip_bad_rows, listed=0) if not row.fault)
+    for row in itertools.islice(sound, args.show):
+        report.show_row(row, pipeline.encoder.tokenizer)
+
+
+def _write(rows: Iterable[Prepared], writer: Writer, encoder: Encoder) -> None:
+    for row in rows:
+        if row.fault:
+            writer.skip()
+        else:
+            writer.add(row)
+    if not writer.totals["targets"]:
+        writer.discard()
+        raise InputError(
+            "no chat has an assistant turn to train on; give the model's messages the role "
+            "'assistant', and a weight of 1"
+            if writer.totals["tokens"]
+            else "the input has no usable rows; check it, and --column"
+        )
+    writer.publish(encoder.chat_format() if writer.totals["chats"] else None)
 
 
 def _checked(rows: Iterable[Prepared], skip_bad: bool, listed: int) -> Iterator[Prepared]:

@@ -83,7 +83,8 @@ class Encoder:
             self._backend.no_truncation()
             self._backend.no_padding()
             self._backend.encode_special_tokens = tokenizer.split_special_tokens
-        self._adds_eos = tokenizer("a")["input_ids"][-1:] == [self._eos[1]]
+        alone = self._backend.encode("a").ids if self._backend else tokenizer.encode("a")
+        self._adds_eos = alone[-1:] == [self._eos[1]]
         variables = set().union(*map(variables_of, self._sources()))
         self.settings = sorted(variables.difference(self._special_names, _RESERVED_ARGUMENTS))
 

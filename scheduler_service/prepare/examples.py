@@ -25,10 +25,19 @@ _EXCHANGES = (
 )
 _CONTEXTS = ("input", "context")
 _SYSTEMS = ("system", "system_prompt")
-_BESIDE = (*_SYSTEMS, "history", "tools", "functions", "documents", "chat_template_kwargs")
+_BESIDE = (*_SYSTEMS, "tools", "functions", "documents", "chat_template_kwargs")
 
 KNOWN_COLUMNS = frozenset(
-    (*_WHOLES, *_PAIR, *_PAIR_PROMPTS, *itertools.chain(*_EXCHANGES), *_CONTEXTS, *_BESIDE, "label")
+    (
+        *_WHOLES,
+        *_PAIR,
+        *_PAIR_PROMPTS,
+        *itertools.chain(*_EXCHANGES),
+        *_CONTEXTS,
+        *_BESIDE,
+        "history",
+        "label",
+    )
 )
 
 
@@ -70,6 +79,8 @@ class Layout:
         own = {*self.answers, *filter(None, [self.prompt])}
         if self.prompt == "instruction":
             own.update(_CONTEXTS)
+        if self.prompt and self._is_chat(record):
+            own.add("history")
         return {*own, *_BESIDE, *settings} if self._is_chat(record) else own
 
     def example(self, record: Record, settings: Collection[str]) -> Example:
@@ -81,7 +92,7 @@ class Layout:
             raise InputError(
                 "its 'label' is false, which marks an answer to avoid; remove such rows"
             )
-        values = [_value(record, name) for name in self.answers]
+        values = [_value(record, name, bool(self.prompt)) for name in self.answers]
         prompt = self._prompt(record)
         if not any(values) and not prompt:
             return Example([Text("")] * len(values))
@@ -94,7 +105,7 @@ class Layout:
             return Example([Text(prompt + value, len(prompt)) for value in values])
 
         lost: list[tuple[str, str]] = []
-        history = _history(record) + _turns(prompt or [], "user", lost)
+        history = _history(record) + _turns(prompt or [], "user", lost) if self.prompt else []
         chats = [_turns(value, "assistant", lost) for value in values]
         if self.is_pair:
             history = _split_shared_turns(history, chats)
@@ -187,11 +198,11 @@ def _missing(what: str, record: Record) -> NoLayout:
     )
 
 
-def _value(record: Record, name: str) -> Any:
+def _value(record: Record, name: str, may_be_number: bool = True) -> Any:
     value = record[name]
     if name in _CHATS and value:
         value = parsed(repr(name), value)
-    elif type(value) in (int, float) and name not in _WHOLES:
+    elif type(value) in (int, float) and may_be_number and name not in _WHOLES:
         return str(value)  # the answer to a sum
     if not isinstance(value, str | list | dict | None) or (
         name in _CHATS and value and isinstance(value, str)

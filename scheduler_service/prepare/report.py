@@ -30,6 +30,7 @@ _NOTES = {
     **{f"lost {kind}": f"rows that lost {what}" for kind, what in LOSSES.items()},
     "reasoning dropped": "chats in which the template drops the reasoning of earlier turns",
     "closing added": "chats given the marker that ends their last turn",
+    "not closed": "chats with a turn after which the template has no token to stop at",
     "markers corrected": "chats in which the template's generation markers had to be corrected",
     "unknown characters": "rows with characters that the tokenizer does not know",
 }

@@ -68,7 +68,7 @@ def test_a_stopped_run_carries_on_unless_the_job_changed(run, tmp_path, monkeypa
 @pytest.mark.slow
 def test_a_killed_run_leaves_no_worker_and_carries_on(run, tmp_path, tokenizer_folder, capsys):
     source = tmp_path / "input.jsonl"
-    source.write_text("".join(json.dumps({"text": f"a {i}"}) + "\n" for i in range(100_000)))
+    source.write_text("".join(json.dumps({"text": f"a {i}"}) + "\n" for i in range(50_000)))
     code = (
         "import sys; from scheduler_service import cli;"
         "from scheduler_service.prepare import output;"

@@ -50,7 +50,7 @@ def read_chat(items: Any, lost: list[tuple[str, str]]) -> list[Message]:
 
 def read_tools(tools: Any) -> list[Any]:
     """Tool definitions, with whatever was stored as JSON text parsed."""
-    tools = parsed("'tools'", tools)
+    tools = parsed("'tools'", tools) or []
     found = [parsed("a tool", tool) for tool in (tools if isinstance(tools, list) else [tools])]
     for tool in found:
         function = tool.get("function", tool) if isinstance(tool, dict) else None
@@ -99,7 +99,7 @@ def _messages(item: Any, lost: list[tuple[str, str]]) -> Iterator[Message]:
     if not isinstance(given, dict):
         raise _not_a_message(item)
     message = {key: value for key, value in given.items() if value is not None}
-    role = _take(message, _ROLE_KEYS)
+    role = next((message.pop(key) for key in _ROLE_KEYS if key in message), None)
     if not isinstance(role, str):
         raise _not_a_message(item)
     role = _role(role)
@@ -150,7 +150,7 @@ def _take(message: Message, keys: tuple[str, ...]) -> Any:
     found = [(key, message.pop(key)) for key in keys if key in message]
     filled = [(key, value) for key, value in found if value not in ("", [])] or found
     for key, value in filled[1:]:
-        if value != filled[0][1] and keys is not _ROLE_KEYS:
+        if value != filled[0][1]:
             raise InputError(f"a message has both {filled[0][0]!r} and {key!r}; keep one")
     return filled[0][1] if filled else None
 
@@ -203,7 +203,8 @@ def _read_content(message: Message, lost: list[tuple[str, str]]) -> list[Message
     if not isinstance(content, list) and not is_parts(parts):
         message["content"] = text_of(content)
         return []
-    texts, results = [], []
+    texts = []
+    results: list[Message] = []
     for part in ({"text": part} if isinstance(part, str) else part for part in parts):
         if not isinstance(part, dict):
             raise InputError(f'{part!r:.40} is not a content part; write {{"type": "text", ...}}')

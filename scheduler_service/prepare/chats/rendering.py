@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterator
@@ -67,25 +68,30 @@ class ChatRenderer:
         skeleton = Skeleton(template, messages)
         key = repr((skeleton.messages, extras, untrained))
         shape = self._shapes.get(key)
-        if shape is None and template.attempt(skeleton.messages, **extras):
+        if shape is None:
             if len(self._shapes) > _REMEMBERED_SHAPES:
                 self._shapes.clear()
-            shape = self._shapes[key] = self._shape(skeleton, extras, untrained)
+            with contextlib.suppress(TemplateFault):  # it may reject a slot, and not the real text
+                shape = self._shapes[key] = self._shape(skeleton, extras, untrained)
         starts = shape and match(shape.literals, [skeleton.values[n] for n in shape.numbers], text)
-        absent = shape.absent if shape else []
+        kept: set[int] = set()
         if shape is None or starts is None:
             skeleton, kept, starts = self._closest_skeleton(messages, extras, text)
             shape = self._shape(skeleton, extras, untrained)
-            values = skeleton.values
-            absent = [n for n in shape.absent if not (n in kept and is_in(values[n], text))]
+        targets = [(starts[a] + i, starts[b] + j) for (a, i), (b, j) in shape.targets]
 
         lost, notes = list(shape.lost), shape.notes
-        for number in absent:
-            if loss := self._loss(skeleton, number):
+        for number in shape.absent:
+            value, (index, kind) = skeleton.values[number], skeleton.pieces[number]
+            if number in kept and is_in(value, text):
+                is_own = messages[index]["role"] == "assistant" and kind != "result"
+                is_due = is_own and index not in untrained and not template.has_markers
+                if is_due and not any(is_in(value, text[start:end]) for start, end in targets):
+                    raise InputError(f"not all of message {index} would be a target")
+            elif loss := self._loss(skeleton, number):
                 lost.append(loss)
             else:
                 notes |= {"reasoning dropped"}
-        targets = [(starts[a] + i, starts[b] + j) for (a, i), (b, j) in shape.targets]
         return Rendered(text + shape.suffix, targets, lost, notes)
 
     def _closest_skeleton(
@@ -132,6 +138,8 @@ class ChatRenderer:
         closed = any(end > len(text) for _, end in spans)
         if closed:
             notes.add("closing added")
+        if any(not self._finder.closings.closes(text, s.words, s.end) for s in trained):
+            notes.add("not closed")
         numbers = [slot.number for slot in outline.slots]
         present = set(numbers)
         return _Shape(

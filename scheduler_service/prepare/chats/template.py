@@ -77,7 +77,7 @@ class Template:
     ) -> tuple[str, list[Span]]:
         """The text and, if `marked`, what lies between the template's generation markers."""
         try:
-            texts, spans = render_jinja_template(
+            rendered: Any = render_jinja_template(
                 conversations=[messages],
                 chat_template=self.source,
                 return_assistant_tokens_mask=marked,
@@ -85,7 +85,8 @@ class Template:
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise TemplateFault(f"the chat template fails on this chat: {error}") from None
-        return texts[0], list(spans[0]) if marked else []  # type: ignore[arg-type]
+        texts, spans = rendered
+        return texts[0], list(spans[0]) if marked else []
 
     def attempt(self, messages: list[Message], prompt: bool = False, **more: Any) -> str:
         """The text of a trial chat, which is empty if the template rejects it."""

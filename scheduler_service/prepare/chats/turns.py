@@ -84,6 +84,9 @@ class Closings:
                 return whole + len(self._whole) if inside else min(ends)
         return None
 
+    def closes(self, text: str, words: int, end: int) -> bool:
+        return self.by_marker or not self.stops or self.find(text[words:end]) is not None
+
     def _closing(self, last: str, followed: str) -> str:
         size = self._template.shared(last, followed)
         if last[size : size + 1].isalpha() and followed[size : size + 1].isalpha():
