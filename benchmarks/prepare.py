@@ -1,8 +1,8 @@
 """Compares `dyncp prepare` with `datasets.map`, on the same tokenizer, input and cores.
 
 Both go from JSON Lines to token ids and masks on disk, and their results must be equal. `datasets`
-gets its best case: batches, a template with generation markers, and the faster of one process and
-one for each core. Times leave out imports, which are the same. The text is Python's own library.
+gets its best case: batches, and a template with generation markers. Each runs in one process and in
+one for each core. Times leave out imports. The text is Python's own library.
 """
 
 from __future__ import annotations
@@ -114,7 +114,7 @@ def check_equal(ours: list[str], theirs: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--megabytes", type=float, default=20)
+    parser.add_argument("--megabytes", type=float, default=10)
     parser.add_argument("--only", choices=("speed", "memory"))
     args = parser.parse_args()
     cores = len(os.sched_getaffinity(0))
