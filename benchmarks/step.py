@@ -34,7 +34,7 @@ from scheduler_service.schedule import Schedule
 from trainer.app.assembly import Run, assemble
 from trainer.app.flags import parse_args
 from trainer.app.launch import join_world
-from trainer.attention.transport import Link
+from trainer.attention.transport import Link, Transfer
 from trainer.demo.corpus import write_corpus
 from trainer.groups import CpGroup
 from trainer.loader.packing import Packer
@@ -44,6 +44,13 @@ DEFAULTS = (
     "--hidden-size 128 --global-batch-size 16 --seq-length 8192 --overlong truncate "
     "--max-seqlen-per-dp-cp-rank 8192"
 )
+
+
+def _loop_back(link: Link, pair):
+    """A transfer in which a rank receives its own tensors."""
+    room = link.borrow(pair, pair[0].dtype)
+    link._in_flight.append(Transfer(pair, tuple(map(torch.Tensor.copy_, room, pair)), []))
+    return link._in_flight[-1]
 
 
 def config_of(flags: list[str]):
@@ -135,8 +142,7 @@ def replay(data: Path, flags: list[str], device: torch.device, ranks: int) -> No
     ]
     with (
         assemble(parse_args(alone), device) as run,
-        mock.patch.object(Link, "pass_on", lambda _, *pair: pair),
-        mock.patch.object(Link, "receive", lambda _, pair: pair),
+        mock.patch.object(Link, "pass_on", _loop_back),
     ):
         # A cost model with free transfers, since the replay has none.
         cost = replace(run.loader.spec.cost, hop_per_token_in_node=0, hop_per_token_across_nodes=0)

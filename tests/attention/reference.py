@@ -1,9 +1,10 @@
-"""A random pack, and what plain SDPA makes of it one unpadded document at a time."""
+"""A random pack, and what dense attention makes of it one unpadded document at a time."""
 
 import itertools
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from trainer.attention import PackLayout, attention
 from trainer.groups import CpGroup
@@ -27,6 +28,24 @@ def zigzag(padded_lengths, cp_size, cp_rank):
     ]
 
 
+def dense_attention(q, k, v, sinks=None, scale=None, window=None, chunk=None, softcap=None):
+    """One document, as `[heads, tokens, width]`, straight from the definitions."""
+    if sinks is None and not (window or chunk or softcap):
+        return scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
+    scores = q @ k.mT * (scale or q.size(-1) ** -0.5)
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
+    j = torch.arange(q.size(1), device=q.device)
+    i = j[:, None]
+    seen = (j <= i) & (j > i - (window or len(j)))
+    if chunk:
+        seen &= i // chunk == j // chunk
+    scores = scores.masked_fill(~seen, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(-1, 1, 1).expand(-1, len(j), 1)], dim=-1)
+    return scores.softmax(-1)[..., : len(j)] @ v
+
+
 class Pack:
     def __init__(
         self,
@@ -38,11 +57,12 @@ class Pack:
         widths=(16, 16),
         dtype=torch.float64,
         device="cpu",
-        scale=None,
         seed=0,
+        sinks=False,
+        **options,
     ):
         multiple = 2 * cp_size if cp_size > 1 else 1
-        self.lengths, self.dtype, self.device, self.scale = lengths, dtype, device, scale
+        self.lengths, self.dtype, self.device, self.options = lengths, dtype, device, options
         self.padded = padded or [max(-(-n // multiple), 1) * multiple for n in lengths]
         documents = zip(lengths, self.padded, strict=True)
         self.is_real = torch.cat([torch.arange(p) < n for n, p in documents]).to(device)
@@ -52,10 +72,12 @@ class Pack:
             torch.randn(sum(self.padded), *shape, generator=generator).to(device, dtype)
             for shape in shapes
         )
+        if sinks:
+            self.qkv.append(torch.randn(heads[0], generator=generator).to(device, dtype))
         self.dout = dout * self.is_real.view(-1, 1, 1)  # padding has no weight in the loss
 
     def expected(self):
-        """out, dq, dk and dv for the whole pack, zero at the padding."""
+        """out, dq, dk and dv for the whole pack, zero at the padding; then any sinks' gradient."""
         dtype = torch.promote_types(self.dtype, torch.float32)
         qkv = [t.to(dtype, copy=True).requires_grad_() for t in self.qkv]
         out = torch.zeros_like(self.dout, dtype=dtype)
@@ -64,9 +86,9 @@ class Pack:
         for start, length in zip(itertools.accumulate([0, *self.padded]), self.lengths):  # noqa: B905
             if length:
                 rows = slice(start, start + length)
-                q, k, v = (t[rows].transpose(0, 1) for t in qkv)
+                q, k, v = (t[rows].transpose(0, 1) for t in qkv[:3])
                 k, v = (t.repeat_interleave(len(q) // len(t), 0) for t in (k, v))
-                result = scaled_dot_product_attention(q, k, v, is_causal=True, scale=self.scale)
+                result = dense_attention(q, k, v, *qkv[3:], **self.options)
                 out[rows] = result.transpose(0, 1)
         return [out.detach(), *torch.autograd.grad(out, qkv, self.dout.to(dtype))]
 
@@ -79,8 +101,10 @@ class Pack:
     def forward(self, group, backend=None, attend=attention):
         """Run this rank's shard, and return a function that runs backward and gives the results."""
         rows = self.rows(group)
-        qkv = [t[rows].requires_grad_() for t in self.qkv]
-        out = attend(*qkv, self.layout(group, backend), scale=self.scale)
+        qkv = [t[rows].requires_grad_() for t in self.qkv[:3]]
+        qkv += [t.clone().requires_grad_() for t in self.qkv[3:]]
+        sinks = {"sinks": qkv[3]} if qkv[3:] else {}
+        out = attend(*qkv[:3], self.layout(group, backend), **self.options, **sinks)
 
         def backward():
             out.backward(self.dout[rows])
@@ -94,7 +118,8 @@ class Pack:
     def check(self, group, results, expected=None):
         rows = self.rows(group)
         expected = expected or self.expected()
-        for name, found, whole in zip(("out", "dq", "dk", "dv"), results, expected, strict=True):
+        names = "out", "dq", "dk", "dv"
+        for name, found, whole in zip(names, results[:4], expected[:4], strict=True):
             assert found.dtype == self.dtype, name
             assert found.isfinite().all(), name
             if name == "out":
@@ -104,5 +129,27 @@ class Pack:
                 found.to(whole.dtype), whole[rows], rtol=0, atol=bound, msg=f"{name}: {{}}".format
             )
 
+    def check_sinks(self, results_by_rank, expected):
+        for wanted in expected[4:]:
+            found = sum(results[4].to(wanted.dtype) for results in results_by_rank)
+            bound = TOLERANCE[self.dtype] * max(float(wanted.abs().max()), 1.0)
+            torch.testing.assert_close(found, wanted, rtol=0, atol=bound)
+
     def verify(self, group, backend=None, attend=attention):
-        self.check(group, self.run(group, backend, attend))
+        results, expected = self.run(group, backend, attend), self.expected()
+        if results[4:] and group.size > 1:
+            torch.distributed.all_reduce(results[4], group=group.process_group)
+        self.check(group, results, expected)
+        self.check_sinks([results], expected)
+
+
+def recomputed(reentrant):
+    """`attention` under activation recompute."""
+
+    def attend(q, k, v, layout, sinks=None, **options):
+        def layer(q, k, v, sinks):
+            return attention(q, k, v, layout, sinks=sinks, **options)
+
+        return checkpoint(layer, q, k, v, sinks, use_reentrant=reentrant)
+
+    return attend

@@ -4,7 +4,6 @@ import collections
 import contextlib
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,7 +13,7 @@ from tests.attention import signatures
 from tests.attention.flash_double import cuda_kernel_on_cpu
 from tests.attention.one_process import run_group, verify_group
 from tests.attention.reference import ALONE, Pack
-from trainer.attention import PackLayout, attention, blocks, ring
+from trainer.attention import AttentionLayer, PackLayout, attention, kernels, ring
 from trainer.attention.kernels import cpu as cpu_kernel
 from trainer.attention.kernels import cuda as cuda_kernel
 
@@ -36,11 +35,21 @@ def device(request):
         pytest.param([1, 1, 1], {"heads": (4, 1)}, id="one-token chunks"),
         pytest.param([90, 11], {"widths": (192, 128), "scale": 0.1}, id="narrow values"),
         pytest.param([90, 11], {"dtype": torch.float16}, id="float16"),
+        pytest.param([90, 11], {"widths": (20, 12)}, id="a head size that is no multiple of 8"),
+        pytest.param([40, 11], {"widths": (512, 512), "heads": (2, 1)}, id="wide heads"),
+        pytest.param([150, 1, 37, 0], {"window": 33, "sinks": True}, id="window and sinks"),
+        pytest.param([150, 1, 37], {"chunk": 24}, id="chunks"),
+        pytest.param([150, 1, 37], {"softcap": 2.0, "window": 50}, id="soft cap"),
     ],
 )
 def test_the_ring_matches_float32(device, cp_size, lengths, options):
     options = {"dtype": torch.bfloat16, **options}
     verify_group(Pack(lengths, cp_size, device=device, **options), cp_size)
+
+
+@pytest.mark.parametrize(("cp_size", "lap"), [(4, 2), (6, 3), (6, 2)])
+def test_the_two_level_ring_matches_float32(device, cp_size, lap):
+    verify_group(Pack([200, 1, 37], cp_size, dtype=torch.bfloat16, device=device), cp_size, lap)
 
 
 @pytest.mark.parametrize("cp_size", CP_SIZES)
@@ -95,7 +104,7 @@ def operators_on_meta(documents, cp_size):
         assert [t.shape for t in gradients] == [t.shape for t in qkv]
         return counts
 
-    with mock.patch.dict(ring.KERNELS, meta=cuda_kernel.CudaKernel()):
+    with mock.patch.dict(kernels.FUSED, meta=cuda_kernel.CudaKernel()):
         return [counts for _, counts in run_group(cp_size, one_layer)]
 
 
@@ -108,11 +117,29 @@ def test_a_layer_makes_one_kernel_call_per_step_and_no_index_tensor(cp_size):
         assert not counts.keys() & {"lift_fresh", "arange", "cumsum", "nonzero"}
 
 
-def test_index_tensors_reach_a_gpu_by_pinned_non_blocking_copies():
-    device = torch.device("cuda", 1)
-    with mock.patch.object(torch.Tensor, "pin_memory") as pin:
-        assert blocks.upload(np.arange(3), device) is pin.return_value.to.return_value
-    pin.return_value.to.assert_called_once_with(device, non_blocking=True)
+@pytest.mark.parametrize("window", [None, 5])
+def test_a_layout_makes_its_index_tensors_once_and_never_reads_the_device(window):
+    def uploads_in_each_layer(group):
+        layout = PackLayout([20, 9], [24, 12], group, "meta")  # reading a meta tensor raises
+        q = torch.empty(layout.local_tokens, 2, 8, dtype=torch.bfloat16, device="meta")
+        counts = []
+
+        class Count(TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+                counts[-1] += "device" in (kwargs or {}) and function.__name__.startswith(
+                    "_to_copy"
+                )
+                return function(*args, **kwargs or {})
+
+        for _ in range(2):
+            counts.append(0)
+            with Count():
+                attention(q, q, q, layout, window=window)
+        return counts
+
+    with mock.patch.dict(kernels.FUSED, meta=cuda_kernel.CudaKernel()):
+        for _, (first, second) in run_group(3, uploads_in_each_layer):
+            assert bool(first) == bool(window) and second == 0
 
 
 @pytest.mark.parametrize("version", signatures.versions("torch"))
@@ -131,24 +158,17 @@ def test_calls_fit_the_oldest_supported_torch(monkeypatch, version, module):
 
         monkeypatch.setattr(module, name, bound)
     with cuda_kernel_on_cpu() if module is cuda_kernel else contextlib.nullcontext():
-        Pack([9], 1, dtype=torch.bfloat16).verify(ALONE)
-    assert len(called) == 2
+        for window in None, 4:
+            Pack([9], 1, dtype=torch.bfloat16, window=window).verify(ALONE)
+    assert len(called) == 4
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"dtype": torch.float32}, "bfloat16 or float16, not torch.float32"),
-        ({"dtype": torch.bfloat16, "widths": (20, 16)}, "multiple of 8 and at most 256, not 20"),
-        ({"dtype": torch.bfloat16, "widths": (512, 64)}, "at most 256, not 512"),
-    ],
-)
-def test_what_the_kernel_cannot_run_is_refused(device, options, message):
-    with pytest.raises(InputError, match=message):
-        Pack([8], 1, device=device, **options).run(ALONE)
+def test_float32_is_refused(device):
+    with pytest.raises(InputError, match=r"bfloat16 or float16, not torch\.float32"):
+        Pack([8], 1, device=device, dtype=torch.float32).run(ALONE)
 
 
 def test_a_gpu_older_than_ampere_is_refused(monkeypatch):
     monkeypatch.setattr(cuda_kernel, "_capability", lambda device: (7, 5))
     with pytest.raises(InputError, match=r"8\.0 or newer, and cuda:0 has 7\.5"):
-        ring.kernel_for(torch.device("cuda", 0), torch.bfloat16, 128, 128)
+        kernels.kernel_for(torch.device("cuda", 0), torch.bfloat16, AttentionLayer(8, 2, 128))

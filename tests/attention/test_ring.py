@@ -9,10 +9,9 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint
 
 from scheduler_service.errors import InputError
-from tests.attention.reference import ALONE, Pack
+from tests.attention.reference import ALONE, Pack, recomputed
 from tests.rank_pool import shared_groups
 from trainer.attention import attention
 from trainer.attention.kernels.cpu import CpuKernel
@@ -102,11 +101,11 @@ def test_rounding_error_does_not_grow_with_the_ring(ranks):
 
 
 def verify_strided():
-    def strided(q, k, v, layout, scale):
+    def strided(q, k, v, layout):
         q = q.mT.contiguous().mT  # a last stride above 1, which the CPU operator misreads
         k = k.transpose(0, 1).contiguous().transpose(0, 1)
         v = torch.stack([v, v], dim=-1)[..., 0]
-        out = attention(q, k, v, layout, scale=scale)
+        out = attention(q, k, v, layout)
         out.register_hook(lambda gradient: gradient.mT.contiguous().mT)
         return out
 
@@ -119,12 +118,7 @@ def test_any_strides(ranks):
 
 
 def verify_changing_groups(reentrant):
-    attend = attention
-    if reentrant is not None:
-
-        def attend(q, k, v, layout, scale):
-            return checkpoint(attention, q, k, v, layout, use_reentrant=reentrant)
-
+    attend = attention if reentrant is None else recomputed(reentrant)
     # Every forward runs before any backward, as in a pipeline.
     packs = [(Pack(MIXED, size, seed=size), group_of(size)) for size in (2, 1, 4)]
     pending = [pack.forward(group, attend=attend) for pack, group in packs]
@@ -157,7 +151,7 @@ def test_an_exception_leaves_nothing_behind_for_the_next_microbatch(ranks, metho
 
 
 def verify_autocast():
-    def under_autocast(q, k, v, layout, scale):
+    def under_autocast(q, k, v, layout):
         with torch.autocast("cpu", torch.bfloat16):  # RoPE often leaves q and k in float32
             return attention(q.float(), k.float(), v, layout)
 
@@ -210,7 +204,7 @@ def test_waiting_is_counted(ranks):
         assert 0 < waited < spent
 
 
-def largest_tensor(cp_size):
+def largest_tensor(cp_size, **options):
     sizes = []
 
     class Sizes(TorchDispatchMode):
@@ -219,7 +213,7 @@ def largest_tensor(cp_size):
             sizes.extend(t.numel() for t in tree_leaves(result) if torch.is_tensor(t))
             return result
 
-    pack, group = Pack([1000, 24], cp_size), group_of(cp_size)
+    pack, group = Pack([1000, 24], cp_size, **options), group_of(cp_size)
     with Sizes():
         out, *_ = pack.run(group)
     return max(sizes) / out.numel()

@@ -1,6 +1,7 @@
 """Ranks choose one backend together, whatever is wrong with any of them."""
 
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -12,10 +13,12 @@ import torch
 import torch.distributed as dist
 
 from scheduler_service.errors import InputError
-from tests.attention import te_double
+from tests.attention import flash_double, te_double
 from tests.attention.reference import Pack
+from tests.attention.test_two_level import two_level_groups
 from tests.rank_pool import shared_groups
-from trainer.attention import prepare_environment, select_backend, selection, trial
+from trainer.attention import AttentionLayer, prepare_environment, select_backend, selection, trial
+from trainer.attention.kernels import cuda
 from trainer.groups import CpGroups
 
 HEADS = {"dtype": torch.bfloat16, "heads": 4, "kv_heads": 2, "head_dim": 16}
@@ -71,9 +74,9 @@ def install(kind):
             yield
 
 
-def choose(name, usual, on_rank_one=None, **heads):
+def choose(name, usual, on_rank_one=None, per_node=None, **heads):
     """The backend's name and reason and the log's levels, or the error. Then use the backend."""
-    groups = shared_groups([1, 2, 4])
+    groups = two_level_groups(per_node) if per_node else shared_groups([1, 2, 4])
     kind = on_rank_one if on_rank_one and dist.get_rank() == 1 else usual
     with install(kind), mock.patch.dict(os.environ), mock.patch.object(selection, "_log") as log:
         try:
@@ -90,7 +93,7 @@ def agreed_choice(results):
     """The name, reason and log level, having checked that ranks agree and rank 0 logs it."""
     ((name, reason),) = {result[:2] for result in results}
     ((level, line),) = results[0][2]
-    assert line == f"attention backend: {name} ({reason})"
+    assert line == f"attention backend: {name} on {'cudnn' if name == 'te' else 'cpu'} ({reason})"
     assert not any(logged for *_, logged in results[1:])
     return name, reason, level
 
@@ -104,8 +107,8 @@ ABSENT = ModuleNotFoundError("No module named 'transformer_engine'", name="trans
         ("torch", "2.9.0", "torch", "as requested"),
         ("auto", None, "torch", "Transformer Engine needs CUDA, and the device is cpu"),
         ("auto", ABSENT, "torch", "Transformer Engine is not installed"),
-        ("auto", "2.9.0", "te", "Transformer Engine 2.9.0 matched our ring at start-up"),
-        ("te", "2.21.0", "te", "Transformer Engine 2.21.0 matched our ring at start-up"),
+        ("auto", "2.9.0", "te", "Transformer Engine 2.9.0 passed its check"),
+        ("te", "2.21.0", "te", "Transformer Engine 2.21.0 passed its check"),
     ],
 )
 def test_the_choice_and_its_reason_are_logged(ranks, name, kind, chosen, reason):
@@ -117,6 +120,68 @@ def test_the_check_passes_with_narrow_value_heads(ranks):
     assert agreed_choice(results)[0] == "te"
 
 
+def test_auto_keeps_the_two_level_ring(ranks):
+    name, reason, level = agreed_choice(ranks.run(4, choose, "auto", "2.9.0", per_node=2))
+    assert (name, level) == ("torch", logging.INFO) and "two-level ring is faster" in reason
+    name, reason, _ = agreed_choice(ranks.run(4, choose, "te", "2.9.0", per_node=2))
+    assert name == "te" and "groups that span nodes run our two-level ring" in reason
+
+
+def test_a_slow_kernel_is_announced_once(ranks):
+    layers = [AttentionLayer(4, 2, 16, window=w, softcap=50.0) for w in (None, 128)]
+    first, *others = ranks.run(4, choose, "auto", "2.9.0", heads=None, layers=layers)
+    (level, warning), _ = first[2]
+    assert first[:2] == ("torch", "Transformer Engine can run none of the layers")
+    assert level == logging.WARNING and "layers with a soft cap; they use an unfused" in warning
+    assert not any(logged for *_, logged in others)
+
+
+def choose_flash(faults):
+    """Registers versions of FlashAttention with torch; `faults` says what ails each on rank 1."""
+
+    def register(kernel):
+        fault = faults[kernel] if dist.get_rank() == 1 else None
+        if fault == "import":
+            raise ImportError("undefined symbol")
+        right = flash_double._scores
+
+        def scores(q, k, causal, scale, **window):
+            return right(q, k, causal, scale, **{} if fault == "window" else window)
+
+        patch = mock.patch.object(flash_double, "_scores", scores)
+        patch.start()
+        return mock.Mock(remove=patch.stop)
+
+    registry = {kernel.upper(): functools.partial(register, kernel) for kernel in faults}
+    layers = [AttentionLayer(4, 2, 16, window=4096, sinks=True)]
+    with (
+        flash_double.cuda_kernel_on_cpu(),
+        mock.patch.dict(torch.nn.attention._registry._FLASH_ATTENTION_IMPLS, registry),
+        mock.patch.object(cuda, "newer_kernels", lambda device: list(faults)),
+        mock.patch.object(selection, "_log") as log,
+    ):
+        backend = select_backend("torch", shared_groups([1, 2]), **HEADS, layers=layers)
+        active = torch.nn.attention.current_flash_attention_impl()
+        cuda.activate(cuda.BUILT_IN)
+    return backend.kernel, active, [call.args[2] for call in log.log.call_args_list[:-1]]
+
+
+@pytest.mark.parametrize(
+    ("faults", "chosen", "warning"),
+    [
+        ({"fa3": None, "fa4": None}, ("fa3", "FA3"), ""),
+        ({"fa3": "import", "fa4": None}, ("fa4", "FA4"), "3 cannot be loaded on rank 1: Import"),
+        ({"fa4": "window"}, ("cpu", None), "4 failed its check at CP size 1 on rank 1: its output"),
+    ],
+)
+def test_a_newer_flash_attention_is_used_only_if_it_passes_everywhere(
+    ranks, faults, chosen, warning
+):
+    first, second = ranks.run(2, choose_flash, faults)
+    assert first[:2] == second[:2] == chosen
+    assert len(first[2]) == bool(warning) and warning in "".join(first[2])
+
+
 FAULTS = [
     ("2.9.0", OSError("libcudnn.so.9 é" + "x" * 999), "loaded on rank 1: OSError: libcudnn.so.9 é"),
     ("2.9.0", ABSENT, "loaded on rank 1: it is not installed"),
@@ -125,7 +190,7 @@ FAULTS = [
     ("2.9.0", "2.21.0", "and rank 1 has 2.21.0"),
     ("2.9.0", NoKernel, "at CP size 1 on rank 1: ValueError: no kernel"),
     ("2.9.0", MixesDocuments, "at CP size 1 on rank 1: its output differs"),
-    ("2.9.0", Nan, "at CP size 1 on rank 1: its output differs from our ring's by nan"),
+    ("2.9.0", Nan, "at CP size 1 on rank 1: its output differs from the reference by nan"),
     (NoKernelInGroups, None, "at CP size 2 on rank 0 and 3 more: ValueError: no kernel"),
     ("2.9.0", WrongGradientAtFour, "at CP size 4 on rank 0 and 3 more: its key gradient differs"),
 ]

@@ -6,13 +6,14 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from tests.attention import signatures, te_double
-from tests.attention.reference import ALONE, Pack
+from tests.attention.reference import ALONE, Pack, recomputed
 from tests.attention.test_ring import MIXED, group_of
+from tests.attention.test_two_level import two_level_groups
 from trainer.attention import attention, prepare_environment
-from trainer.attention.te_backend import TeBackend
+from trainer.attention.selection import Choice
+from trainer.attention.te_backend import TransformerEngine
 
 VERSIONS = signatures.versions("transformer_engine")
 BF16 = {"dtype": torch.bfloat16}
@@ -22,7 +23,7 @@ BF16 = {"dtype": torch.bfloat16}
 def double(version=VERSIONS[0]):
     with te_double.installed(version):
         prepare_environment("te")
-        yield TeBackend(torch.device("cpu"))
+        yield Choice("te", "a test", "cudnn", TransformerEngine(torch.device("cpu")))
 
 
 def verify_packs(version, cp_sizes):
@@ -46,9 +47,7 @@ def test_results_match_the_reference_and_padding_is_finite(ranks, version, world
 
 
 def verify_recompute(reentrant):
-    def attend(q, k, v, layout, scale):
-        return checkpoint(attention, q, k, v, layout, use_reentrant=reentrant)
-
+    attend = recomputed(reentrant)
     with double() as backend:
         packs = [(Pack(MIXED, size, seed=size, **BF16), group_of(size)) for size in (2, 1, 4)]
         pending = [pack.forward(group, backend, attend) for pack, group in packs]
@@ -76,21 +75,21 @@ def test_the_group_is_unbound_after_an_exception(ranks):
     ranks.run(4, verify_after_exception)
 
 
-def test_it_is_given_real_and_padded_boundaries_made_once():
-    pack = Pack([5, 9], 1, padded=[8, 12], **BF16)
+def test_it_is_given_padding_as_text_with_boundaries_made_once():
+    pack = Pack([5, 0, 9], 1, padded=[8, 0, 12], **BF16)
     with double() as backend:
         layout = pack.layout(ALONE, backend)
         for _ in range(2):
             attention(*pack.qkv, layout)
-    (module,) = backend._modules.values()
+    (module,) = backend.engine._modules.values()
     first, second = module.calls
-    assert first.cu_seqlens_q.tolist() == [0, 5, 14]
-    assert first.cu_seqlens_q_padded.tolist() == [0, 8, 20]
+    assert first.cu_seqlens_q.tolist() == first.cu_seqlens_q_padded.tolist() == [0, 8, 20]
+    assert first.pad_between_seqs is False
     assert first.cu_seqlens_q is second.cu_seqlens_q
 
 
 def test_contiguous_views_that_it_would_refuse_are_made_plain():
-    def attend(q, k, v, layout, scale):
+    def attend(q, k, v, layout):
         k = k.transpose(0, 1).clone(memory_format=torch.contiguous_format).transpose(0, 1)
         return attention(q, k, torch.stack([v, v])[1], layout)
 
@@ -98,35 +97,24 @@ def test_contiguous_views_that_it_would_refuse_are_made_plain():
         Pack([8], 1, heads=(2, 1), **BF16).verify(ALONE, backend, attend)
 
 
-@pytest.mark.parametrize(
-    ("change", "error"),
-    [
-        ({"pad_between_seqs": None}, AssertionError),
-        ({"pad_between_seqs": False}, AssertionError),
-        ({"max_seqlen_q": 9, "max_seqlen_kv": 9}, AssertionError),
-        ({"attention_mask": True}, AssertionError),
-        ({"bottom_right_diagonal": None}, TypeError),  # came after 2.9
-    ],
-)
-def test_the_double_rejects_a_call_that_breaks_the_contract(change, error):
-    real = te_double.DotProductAttention.__call__
+def verify_layers_it_lacks():
+    lacking = [{"window": 5}, {"chunk": 6}, {"sinks": True}, {"softcap": 1.0}, {"widths": (264, 8)}]
+    with double() as backend:
+        for options in lacking:
+            Pack(MIXED, 2, **BF16, **options).verify(group_of(2), backend)
+        Pack(MIXED, 4, **BF16).verify(two_level_groups(2)[4], backend)
+    return backend.engine._modules
 
-    def changed(self, **arguments):
-        return real(self, **arguments | change)
 
-    with (
-        double("2.9.0") as backend,
-        mock.patch.object(te_double.DotProductAttention, "__call__", changed),
-        pytest.raises(error),
-    ):
-        Pack([5, 9], 1, padded=[8, 12], **BF16).run(ALONE, backend)
+def test_layers_and_rings_that_it_lacks_run_on_ours(ranks):
+    assert not any(ranks.run(4, verify_layers_it_lacks))
 
 
 @pytest.mark.gpu
 def test_the_real_package_matches_the_reference_on_one_gpu():
     if not importlib.util.find_spec("transformer_engine"):
         pytest.skip("needs Transformer Engine")
-    backend = TeBackend(torch.device("cuda"))
+    backend = Choice("te", "a test", "cudnn", TransformerEngine(torch.device("cuda")))
     for padded in [300, 1, 37, 8], [304, 8, 40, 8]:
         pack = Pack([300, 1, 37, 0], 1, padded=padded, widths=(64, 64), device="cuda", **BF16)
         pack.verify(ALONE, backend)

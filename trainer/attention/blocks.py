@@ -1,43 +1,20 @@
-"""The three shapes of work in a zigzag ring, as row selections and boundaries.
-
-A rank holds two chunks of each document, one from its first half and one from its second.
-Against the keys of another rank, the causal mask leaves a plain rectangle per document:
-
-    keys of           queries         keys            mask
-    this rank         both chunks     both chunks     causal
-    an earlier rank   both chunks     first chunk     none
-    a later rank      second chunk    both chunks     none
-
-Each is half of the square, so all ranks do equal work at every step.
-"""
+"""The work of one kernel call, as row selections and boundaries."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..device import upload
-
-
-def running_sum(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The `n + 1` boundaries of `n` consecutive runs."""
-    return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths)])
-
-
-def concatenated_ranges(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-    """`range(start, start + length)` for each pair, end to end."""
-    bounds = running_sum(lengths)
-    return np.arange(bounds[-1], dtype=np.int64) + np.repeat(starts - bounds[:-1], lengths)
+from .sharding import Ints, Runs, Sharding, running_sum
 
 
 class Rows:
-    """One non-empty run of a rank's rows per document, and its boundaries once gathered."""
+    """Some non-empty runs of a tensor's rows, and their boundaries once gathered."""
 
-    def __init__(
-        self, starts: NDArray[np.int64], lengths: NDArray[np.int64], device: torch.device
-    ) -> None:
+    def __init__(self, runs: Runs, device: torch.device) -> None:
+        starts, lengths = runs
         bounds = running_sum(lengths)
         self.lengths: list[int] = lengths.tolist()
         self.longest = int(lengths.max())
@@ -47,7 +24,11 @@ class Rows:
         self._span = (int(starts[0]), int(bounds[-1]))
         self._index: Tensor | None = None
         if not np.array_equal(starts - starts[0], bounds[:-1]):
-            self._index = upload(concatenated_ranges(starts, lengths), device)
+            self._index = upload(runs.indices(), device)
+
+    @classmethod
+    def end_to_end(cls, lengths: Ints, device: torch.device) -> "Rows":
+        return cls(Runs(running_sum(lengths)[:-1], lengths), device)
 
     def take(self, tensor: Tensor) -> Tensor:
         """These rows of `tensor`, as a view if possible."""
@@ -70,22 +51,38 @@ class Rows:
 
 @dataclass(frozen=True)
 class Block:
-    """One kernel call: each document's `queries` against its `keys`. Causal ones are square."""
+    """One kernel call: each run of `queries` against its run of `keys`.
+
+    On the `diagonal`, a run's last keys are its queries' own tokens, and the layer's mask applies.
+    Elsewhere every query sees every key.
+    """
 
     queries: Rows
     keys: Rows
-    causal: bool
+    diagonal: bool
 
 
-def ring_blocks(
-    local_lengths: NDArray[np.int64], cp_size: int, cp_rank: int, device: torch.device
-) -> tuple[Block, ...]:
-    """The block for each hop: after `hop` hops, a rank holds the keys of rank `cp_rank - hop`."""
-    starts, halves = running_sum(local_lengths)[:-1], local_lengths // 2
-    both = Rows(starts, local_lengths, device)
-    blocks = [Block(both, both, causal=True)]
-    if earlier_ranks := cp_rank:
-        blocks += [Block(both, Rows(starts, halves, device), causal=False)] * earlier_ranks
-    if later_ranks := cp_size - 1 - cp_rank:
-        blocks += [Block(Rows(starts + halves, halves, device), both, causal=False)] * later_ranks
+def ring_blocks(sharding: Sharding, cp_rank: int, device: torch.device) -> tuple[Block, ...]:
+    """One member's block against the keys of each member.
+
+    A member holds two chunks of each document, one from its first half and one from its second.
+    Against another member's keys, the causal mask leaves a plain rectangle per document:
+
+        keys of             queries         keys
+        this member         both chunks     both chunks, masked
+        an earlier member   both chunks     first chunk
+        a later member      second chunk    both chunks
+
+    Each is half of the square, so all members do equal work in whatever order the keys come.
+    """
+    padded = sharding.padded_lengths
+    # No kernel may see an empty document: the CPU one divides by its length.
+    lengths = padded[padded > 0] // sharding.cp_size
+    starts, halves = running_sum(lengths)[:-1], lengths // 2
+    both = Rows.end_to_end(lengths, device)
+    blocks = [Block(both, both, diagonal=True)]
+    if earlier := cp_rank:
+        blocks[:0] = [Block(both, Rows(Runs(starts, halves), device), diagonal=False)] * earlier
+    if later := sharding.cp_size - 1 - cp_rank:
+        blocks += [Block(Rows(Runs(starts + halves, halves), device), both, diagonal=False)] * later
     return tuple(blocks)

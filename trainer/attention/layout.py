@@ -1,40 +1,46 @@
-"""Where a pack's documents begin and end, and which of their tokens each rank holds."""
+"""One microbatch as attention sees it: its documents, its group and its backend."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from scheduler_service.errors import InputError
 
 from ..device import Stopwatch, upload
 from ..groups import CpGroup
-from .backend import Backend
-from .blocks import concatenated_ranges, ring_blocks, running_sum
-
-Lengths = Sequence[int] | NDArray[np.integer]
+from .blocks import ring_blocks
+from .sharding import Ints, Lengths, Sharding, as_counts, running_sum
+from .te_backend import TransformerEngine
 
 _MAX_PACK_TOKENS = 2**31 - 1  # the kernels take int32 boundaries
 
+T = TypeVar("T")
 
-def shard_indices(padded_lengths: Lengths, cp_size: int, cp_rank: int) -> NDArray[np.int64]:
-    """The positions in the padded pack that one rank of a group holds, in its own order.
 
-    Each document is cut into `2 * cp_size` equal chunks, and the rank takes chunk `cp_rank` from
-    the front and chunk `cp_rank` from the back. A group of one holds the whole pack.
-    """
-    padded = _checked_padding(padded_lengths, cp_size, cp_rank)
-    if cp_size == 1:
-        return np.arange(padded.sum(), dtype=np.int64)
-    bounds, chunks = running_sum(padded), padded // (2 * cp_size)
-    starts = np.stack([bounds[:-1] + cp_rank * chunks, bounds[1:] - (cp_rank + 1) * chunks], axis=1)
-    return concatenated_ranges(starts.ravel(), np.repeat(chunks, 2))
+class Backend(Protocol):
+    """What computes attention. `select_backend` returns one, and `PackLayout` takes it."""
+
+    @property
+    def name(self) -> str:
+        """Either "torch" or "te"."""
+
+    @property
+    def reason(self) -> str:
+        """Why this backend was chosen."""
+
+    @property
+    def kernel(self) -> str:
+        """What full attention runs on, as `derive_cost` names it."""
+
+    @property
+    def engine(self) -> TransformerEngine | None:
+        """Runs the layers that it can. Ours runs the rest."""
 
 
 class PackLayout:
-    """One microbatch's documents and group, with every index tensor that attention needs.
+    """One microbatch's documents and group, with the index tensors that attention needs.
 
     Make it once per microbatch, in any thread, and pass it to every layer. It communicates with
     no other rank and does not wait for the device.
@@ -43,9 +49,11 @@ class PackLayout:
         lengths: real tokens in each document of the whole pack; 0 for one that is all padding.
         padded_lengths: the same with the padding at each document's end.
         group: the ranks that share the pack.
+        sharding: which rows each of them holds.
         local_tokens: the rows that this rank holds, padding included.
         max_seqlen: the longest padded document.
         cu_seqlens, cu_seqlens_padded: running sums of the two lengths; int32, on the device.
+        waits: runs while this rank is blocked on the others.
     """
 
     def __init__(
@@ -56,58 +64,39 @@ class PackLayout:
         device: torch.device | str = "cpu",
         backend: Backend | None = None,
     ) -> None:
-        padded = _checked_padding(padded_lengths, group.size, group.index)
+        self.sharding = Sharding(padded_lengths, group.size)
+        self.sharding.check_member(group.index)
+        padded = self.sharding.padded_lengths
         real = _checked_lengths(lengths, padded)
         self.lengths: tuple[int, ...] = tuple(real.tolist())
         self.padded_lengths: tuple[int, ...] = tuple(padded.tolist())
         self.group = group
         self.backend = backend
-        self.local_tokens = int(padded.sum()) // group.size
+        self.local_tokens = self.sharding.local_tokens
         self.max_seqlen = int(padded.max())
         self.cu_seqlens = upload(running_sum(real).astype(np.int32), torch.device(device))
         self.device = self.cu_seqlens.device  # "cuda" resolved to an index
-        self.cu_seqlens_padded = upload(running_sum(padded).astype(np.int32), self.device)
-        self._waits = Stopwatch(self.device)
-        # No kernel may see an empty document: the CPU one divides by its length.
-        local_lengths = padded[padded > 0] // group.size
-        self._blocks = ring_blocks(local_lengths, group.size, group.index, self.device)
-        self._prepared: Any = None if backend is None else backend._prepare(self)
+        self.cu_seqlens_padded = upload(self.sharding.bounds.astype(np.int32), self.device)
+        self.waits = Stopwatch(self.device)
+        self._blocks = ring_blocks(self.sharding, group.index, self.device)
+        self._cache: dict[Hashable, Any] = {}
 
     @property
     def wait_seconds(self) -> float:
-        """How long our ring was blocked on transfers. On a GPU, 0 until the device is done."""
-        return self._waits.seconds() or 0.0
+        """How long this rank was blocked on transfers. On a GPU, 0 until the device is done."""
+        return self.waits.seconds() or 0.0
+
+    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
+        """`build()`, called by the first layer that asks for `key` and kept for the others."""
+        if key not in self._cache:
+            with torch.inference_mode(False):  # a training pass may follow on the same layout
+                self._cache[key] = build()
+        result: T = self._cache[key]
+        return result
 
 
-def _as_counts(name: str, values: Lengths) -> NDArray[np.int64]:
-    array = np.asarray(values)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise InputError(
-            f"{name} must be one integer per document, not {array.dtype} of shape {array.shape}"
-        )
-    if array.size and array.min() < 0:
-        raise InputError(f"{name}[{array.argmin()}] is {array.min()}; it must be at least 0")
-    return array.astype(np.int64)
-
-
-def _checked_padding(padded_lengths: Lengths, cp_size: int, cp_rank: int) -> NDArray[np.int64]:
-    if not 0 <= cp_rank < cp_size:
-        raise InputError(
-            f"rank {cp_rank} is not in a group of {cp_size}; count from 0 in the group"
-        )
-    padded = _as_counts("padded_lengths", padded_lengths)
-    multiple = 2 * cp_size if cp_size > 1 else 1
-    if (uneven := np.flatnonzero(padded % multiple)).size:
-        length = padded[uneven[0]]
-        raise InputError(
-            f"document {uneven[0]} is padded to {length} tokens, but a group of {cp_size} needs a "
-            f"multiple of {multiple}; pad it to {length + -length % multiple}"
-        )
-    return padded
-
-
-def _checked_lengths(lengths: Lengths, padded: NDArray[np.int64]) -> NDArray[np.int64]:
-    real = _as_counts("lengths", lengths)
+def _checked_lengths(lengths: Lengths, padded: Ints) -> Ints:
+    real = as_counts("lengths", lengths)
     if real.size != padded.size:
         raise InputError(
             f"{real.size} lengths but {padded.size} padded lengths; give one of each per document"

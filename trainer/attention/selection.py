@@ -1,48 +1,75 @@
-"""Chooses the attention backend at start-up, the same one on every rank.
+"""Chooses the attention kernel and backend at start-up, the same on every rank.
 
-Transformer Engine is tried in stages: import, then alone, then in each group. Ranks compare
+Code that is not ours is tried in stages: loaded, then alone, then in each group. Ranks compare
 outcomes after every stage, so none enters a ring with a peer that has already given up.
 """
 
 import contextlib
+import importlib.util
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
 
 import torch
-import torch.distributed as dist
 
 from scheduler_service.errors import InputError
 
-from ..groups import COLLECTIVE_TIMEOUT, CpGroups
-from . import te_backend
-from .backend import Backend
-from .dispatch import HeadShape
-from .ring import RingBackend, kernel_for
-from .trial import Outcome, Status, run_trial
+from ..agreement import Agreement
+from ..groups import CpGroups, wait_seconds
+from . import te_backend, trial
+from .kernels import FUSED, cuda, kernel_for
+from .layer import AttentionLayer
+from .layout import Backend
+from .te_backend import TransformerEngine, suits_transformer_engine
+from .trial import Outcome, Status
 
 BACKEND_NAMES = ("auto", "te", "torch")
 
-_DETAIL_BYTES = 600
+_TE_KERNEL = "cudnn"
+_DETAIL_LENGTH = 600
 
 _log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Choice:
+    """A `Backend`."""
+
+    name: str
+    reason: str
+    kernel: str
+    engine: TransformerEngine | None = None
+
+
 class _UnusableError(Exception):
-    """Transformer Engine is ruled out, and all ranks know."""
+    """A kernel or Transformer Engine is ruled out, and all ranks know."""
 
     def __init__(self, reason: str, *, expected: bool = False) -> None:
         super().__init__(reason)
-        self.expected = expected  # nothing is broken: it is absent, or there is no GPU
+        self.expected = expected  # nothing is broken: it is absent, or does not suit the job
 
 
 def prepare_environment(name: str) -> None:
-    """Set what a backend reads from the environment. Call it before making process groups."""
+    """Set what NCCL and a backend read from the environment, before any process group exists."""
     if name not in BACKEND_NAMES:
         raise InputError(f"no attention backend {name!r}; choose from {', '.join(BACKEND_NAMES)}")
+    # Only with this does NCCL promise that communicators in use at once cannot deadlock.
+    os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     if name != "torch":
         # Otherwise NCCL opens one more communicator for each pair of neighbours.
         os.environ.setdefault(te_backend.BATCHED_SENDS, "1")
+
+
+def expected_kernel(name: str, device: torch.device, two_level: bool = False) -> str:
+    """The `kernel` of the backend that `select_backend` will choose, if no trial fails.
+
+    It needs no groups, so that a job can be priced before it is opened.
+    """
+    wants_te = name == "te" or (name == "auto" and not two_level)
+    if device.type == "cuda" and wants_te and importlib.util.find_spec("transformer_engine"):
+        return _TE_KERNEL
+    return next(iter(cuda.newer_kernels(device)), _built_in_kernel(device))
 
 
 def select_backend(
@@ -50,113 +77,180 @@ def select_backend(
     groups: CpGroups,
     *,
     dtype: torch.dtype,
-    heads: int,
-    kv_heads: int,
-    head_dim: int,
+    heads: int | None = None,
+    kv_heads: int | None = None,
+    head_dim: int | None = None,
     value_dim: int | None = None,
+    layers: Sequence[AttentionLayer] = (),
+    agreement: Agreement | None = None,
 ) -> Backend:
-    """Choose a backend for such heads, and log why. Every rank of the world must call it.
+    """Choose a backend for a model's layers, and log why. Every rank of the world must call it.
 
-    "torch" is our ring. "te" is Transformer Engine, and an error unless it matches our ring in
-    every group. "auto" is Transformer Engine if it does, and otherwise our ring. Every rank
-    returns the same choice, or raises the same `InputError`.
+    "torch" is our own attention, on the newest FlashAttention that passes its trial. "te" is
+    Transformer Engine, and an error unless it passes in every group. "auto" is Transformer Engine
+    if it passes and every ring is flat. Every rank returns the same choice, or raises the same
+    `InputError`.
 
-    `dtype` is that of q, k and v after autocast, and the head counts are this rank's.
+    `dtype` is that of q, k and v after autocast. Describe each kind of layer in `layers`, or give
+    the heads of a model that has only full attention. Head counts are this rank's. Ranks meet on
+    `agreement`, or else on a gloo group that is made for the purpose.
     """
-    level = logging.INFO
-    with _meeting() as meeting:
+    with contextlib.ExitStack() as stack:
+        if agreement is None:
+            agreement = Agreement(wait_seconds(groups.timeout))
+            stack.callback(agreement.close)
+        selection = _Selection(groups, dtype, agreement)
         try:
             prepare_environment(name)
-            value_dim = head_dim if value_dim is None else value_dim
-            shape = HeadShape(heads, kv_heads, head_dim, value_dim)
-            kernel_for(groups.device, dtype, head_dim, value_dim)
+            if heads is not None or not layers:
+                layers = [*layers, _full_layer(heads, kv_heads, head_dim, value_dim)]
+            for layer in layers:
+                kernel_for(groups.device, dtype, layer)
             own = Outcome(detail=f"{name!r} on {groups.device.type}")
         except InputError as error:
             own = Outcome(Status.FAILED, str(error))
-        outcomes = _exchange(own, meeting)
+        outcomes = selection.compare(own)
         if fault := _fault(outcomes):
             raise InputError(f"attention cannot run {fault}")
         if difference := _difference(outcomes):
             raise InputError(f"attention backends differ: {difference}; give all ranks the same")
+        return selection.choose(name, list(dict.fromkeys(layers)))
 
-        backend: Backend = RingBackend("as requested")
+
+def _full_layer(
+    heads: int | None, kv_heads: int | None, head_dim: int | None, value_dim: int | None
+) -> AttentionLayer:
+    if heads is None or kv_heads is None or head_dim is None:
+        raise InputError("no layer is described; give layers, or heads, kv_heads and head_dim")
+    return AttentionLayer(heads, kv_heads, head_dim, value_dim)
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """Every method is collective. Pipeline stages may hold different kinds of layer."""
+
+    groups: CpGroups
+    dtype: torch.dtype
+    agreement: Agreement
+
+    def choose(self, name: str, layers: list[AttentionLayer]) -> Choice:
+        if any(layer.is_local for layer in layers):
+            self.groups.connect_all_pairs()
+        fused = FUSED[self.groups.device.type]
+        obstacles = self.agreement.gather([fused.obstacle(layer) for layer in layers])
+        for obstacle in sorted({each for listed in obstacles for each in listed if each}):
+            self.say(
+                logging.WARNING,
+                f"flash attention cannot run layers with {obstacle}; they use an unfused kernel, "
+                "which is exact and needs little memory, but is several times slower",
+            )
+
+        level = logging.INFO
+        choice = self.ours([layer for layer in layers if not fused.obstacle(layer)])
         try:
             if name != "torch":
-                backend = _transformer_engine(groups, dtype, shape, meeting)
+                choice = self.transformer_engine(choice, layers, required=name == "te")
         except _UnusableError as error:
             if name == "te":
                 raise InputError(
                     f"{error}. Install a working one on GPUs (the `te` extra), or use "
                     "--attention-backend torch"
                 ) from None
-            backend = RingBackend(str(error))
+            choice = replace(choice, reason=str(error))
             level = logging.INFO if error.expected else logging.WARNING
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        _log.log(level, "attention backend: %s (%s)", backend.name, backend.reason)
-    return backend
+        self.say(level, f"attention backend: {choice.name} on {choice.kernel} ({choice.reason})")
+        return choice
 
+    def ours(self, layers: list[AttentionLayer]) -> Choice:
+        """Our own attention, on the fastest kernel that every rank has and that passes."""
+        choice = Choice("torch", "as requested", _built_in_kernel(self.groups.device))
+        installed = self.agreement.gather(cuda.newer_kernels(self.groups.device))
+        for kernel in sorted({kernel for listed in installed for kernel in listed}):
+            title = f"FlashAttention {kernel[-1]}"
+            try:
+                own = Outcome(Status.ABSENT, "it is not installed, or does not suit the GPU")
+                if kernel in installed[self.agreement.rank]:
+                    cuda.activate(kernel)
+                    own = Outcome()
+            except Exception as error:  # a bad install raises ImportError, OSError and more
+                own = Outcome.of(error)
+            try:
+                if fault := _fault(self.compare(own)):
+                    raise _UnusableError(f"{title} cannot be loaded {fault}")
+                self.try_in_groups(title, choice, layers, f"without {title} installed")
+                return replace(choice, kernel=kernel)
+            except _UnusableError as error:
+                cuda.activate(cuda.BUILT_IN)
+                self.say(logging.WARNING, f"{error}; going on without it")
+        return choice
 
-def _transformer_engine(
-    groups: CpGroups, dtype: torch.dtype, shape: HeadShape, meeting: dist.ProcessGroup | None
-) -> Backend:
-    if groups.device.type != te_backend.DEVICE_TYPE:
-        reason = f"Transformer Engine needs CUDA, and the device is {groups.device.type}"
-        raise _UnusableError(reason, expected=True)
+    def transformer_engine(
+        self, ours: Choice, layers: list[AttentionLayer], *, required: bool
+    ) -> Choice:
+        device = self.groups.device
+        if device.type != te_backend.DEVICE_TYPE:
+            reason = f"Transformer Engine needs CUDA, and the device is {device.type}"
+            raise _UnusableError(reason, expected=True)
+        if self.groups.two_level and not required:
+            reason = "our two-level ring is faster across nodes than Transformer Engine's flat one"
+            raise _UnusableError(reason, expected=True)
+        layers = list(filter(suits_transformer_engine, layers))
+        if not any(self.agreement.gather(len(layers))):
+            return replace(ours, reason="Transformer Engine can run none of the layers")
 
-    try:
-        backend = te_backend.TeBackend(groups.device)
-        batching = f"{te_backend.BATCHED_SENDS}={os.environ[te_backend.BATCHED_SENDS]}"
-        own = Outcome(detail=f"{backend.version} with {batching}")
-    except Exception as error:  # a bad install raises ImportError, RuntimeError, OSError and more
-        absent = isinstance(error, ModuleNotFoundError) and error.name == "transformer_engine"
-        own = Outcome(Status.ABSENT, "it is not installed") if absent else Outcome.of(error)
-    outcomes = _exchange(own, meeting)
-    if all(outcome.status == Status.ABSENT for outcome in outcomes):
-        raise _UnusableError("Transformer Engine is not installed", expected=True)
-    if fault := _fault(outcomes):
-        raise _UnusableError(f"Transformer Engine cannot be loaded {fault}")
-    if difference := _difference(outcomes):
-        raise _UnusableError(f"Transformer Engine differs between ranks: {difference}")
-
-    for group in groups:
-        own = run_trial(backend, group, groups.device, dtype, shape)
-        outcomes = _exchange(own, meeting)
+        try:
+            engine = TransformerEngine(device)
+            batching = f"{te_backend.BATCHED_SENDS}={os.environ[te_backend.BATCHED_SENDS]}"
+            own = Outcome(detail=f"{engine.version} with {batching}")
+        except Exception as error:  # a bad install raises ImportError, OSError and more
+            absent = isinstance(error, ModuleNotFoundError) and error.name == "transformer_engine"
+            own = Outcome(Status.ABSENT, "it is not installed") if absent else Outcome.of(error)
+        outcomes = self.compare(own)
+        if all(outcome.status == Status.ABSENT for outcome in outcomes):
+            raise _UnusableError("Transformer Engine is not installed", expected=True)
         if fault := _fault(outcomes):
-            reason = f"Transformer Engine failed its check at CP size {group.size} {fault}"
-            if all(outcome.status != Status.STUCK for outcome in outcomes):
-                raise _UnusableError(reason)
-            if own.status == Status.STUCK and group.process_group is not None:
-                group.process_group.abort()  # or the open transfers would block the exit
-            raise InputError(
-                f"{reason}. It left transfers open, so the job cannot go on; start it again with "
-                "--attention-backend torch"
-            )
-    return backend
+            raise _UnusableError(f"Transformer Engine cannot be loaded {fault}")
+        if difference := _difference(outcomes):
+            raise _UnusableError(f"Transformer Engine differs between ranks: {difference}")
+
+        reason = f"Transformer Engine {engine.version} passed its check"
+        if self.groups.two_level:
+            reason += "; groups that span nodes run our two-level ring, unless you give --ring flat"
+        choice = Choice("te", reason, _TE_KERNEL, engine)
+        self.try_in_groups("Transformer Engine", choice, layers, "with --attention-backend torch")
+        return choice
+
+    def try_in_groups(
+        self, title: str, choice: Choice, layers: list[AttentionLayer], remedy: str
+    ) -> None:
+        deadline = min(trial.DEADLINE_SECONDS, self.agreement.timeout / 2)
+        for group in self.groups:
+            own = trial.run_trial(choice, group, self.groups.device, self.dtype, layers, deadline)
+            outcomes = self.compare(own)
+            if fault := _fault(outcomes):
+                reason = f"{title} failed its check at CP size {group.size} {fault}"
+                if all(outcome.status != Status.STUCK for outcome in outcomes):
+                    raise _UnusableError(reason)
+                for stuck in (group, group.inner) if own.status == Status.STUCK else ():
+                    if stuck and stuck.process_group is not None:
+                        stuck.process_group.abort()  # or the open transfers would block the exit
+                raise InputError(
+                    f"{reason}. It left transfers open, so the job cannot go on; start it again "
+                    f"{remedy}"
+                )
+
+    def compare(self, own: Outcome) -> list[Outcome]:
+        """Every rank's outcome, in rank order."""
+        notes = self.agreement.gather(astuple(own))
+        return [Outcome(status, detail[:_DETAIL_LENGTH].strip()) for status, detail in notes]
+
+    def say(self, level: int, message: str) -> None:
+        if self.agreement.rank == 0:
+            _log.log(level, "%s", message)
 
 
-@contextlib.contextmanager
-def _meeting() -> Iterator[dist.ProcessGroup | None]:
-    """A gloo group of the whole world, which still works when a device or a ring is blocked."""
-    if not dist.is_initialized() or dist.get_world_size() == 1:
-        yield None
-        return
-    group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
-    try:
-        yield group
-    finally:
-        dist.destroy_process_group(group)
-
-
-def _exchange(own: Outcome, meeting: dist.ProcessGroup | None) -> list[Outcome]:
-    """Every rank's outcome, in rank order."""
-    if meeting is None:
-        return [own]
-    text = f"{own.status} {own.detail}".encode(errors="replace")
-    sent = torch.frombuffer(bytearray(text[:_DETAIL_BYTES].ljust(_DETAIL_BYTES)), dtype=torch.uint8)
-    received = [torch.empty_like(sent) for _ in range(meeting.size())]
-    dist.all_gather(received, sent, meeting)
-    fields = (t.numpy().tobytes().decode(errors="ignore").split(" ", 1) for t in received)
-    return [Outcome(status, detail.strip()) for status, detail in fields]
+def _built_in_kernel(device: torch.device) -> str:
+    return cuda.BUILT_IN if device.type == "cuda" else "cpu"
 
 
 def _fault(outcomes: list[Outcome]) -> str | None:

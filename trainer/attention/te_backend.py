@@ -6,53 +6,30 @@ Arguments go by keyword, since their positions differ between releases.
 import contextlib
 import importlib
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from scheduler_service.errors import InputError
 
-from ..device import upload
 from ..groups import CpGroup
-from .blocks import running_sum
-from .layout import PackLayout, shard_indices
+from .kernels.cuda import MAX_WIDTH
+from .layer import AttentionLayer
 
 DEVICE_TYPE = "cuda"
 BATCHED_SENDS = "NVTE_BATCH_MHA_P2P_COMM"
 _OLDEST_VERSION = (2, 9)
 
 
-@dataclass(frozen=True)
-class _Pack:
-    """A layout in Transformer Engine's terms."""
-
-    cu_seqlens: Tensor
-    cu_seqlens_padded: Tensor
-    # Its own guess misses padding after the last document up to 2.17, and from 2.18 assumes
-    # padding wherever it is given two tensors.
-    pad_between_seqs: bool
-    padding_rows: Tensor | None  # among this rank's rows
+def suits_transformer_engine(layer: AttentionLayer) -> bool:
+    """Its ring has no window, chunk or sink, and a soft cap only on some releases and kernels."""
+    return not (layer.is_local or layer.sinks or layer.softcap or layer.width > MAX_WIDTH)
 
 
-class _ZeroGradientRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, rows: Tensor) -> Tensor:
-        ctx.rows = rows
-        return tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient.index_fill(0, ctx.rows, 0), None
-
-
-class TeBackend:
+class TransformerEngine:
     """Imports Transformer Engine, and raises whatever that raises."""
-
-    name = "te"
 
     def __init__(self, device: torch.device) -> None:
         self.version = str(importlib.import_module("transformer_engine").__version__)
@@ -60,68 +37,55 @@ class TeBackend:
             raise InputError(
                 f"version {self.version} is older than {'.'.join(map(str, _OLDEST_VERSION))}"
             )
-        self.reason = f"Transformer Engine {self.version} matched our ring at start-up"
         self._module_type = importlib.import_module(
             "transformer_engine.pytorch"
         ).DotProductAttention
-        self._modules: dict[tuple[float, ...], Any] = {}  # they have no weights, so layers share
+        self._modules: dict[AttentionLayer, Any] = {}  # they have no weights, so layers share
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()
 
-    def _prepare(self, layout: PackLayout) -> _Pack:
-        padded = np.array(layout.padded_lengths, dtype=np.int64)
-        # A document of nothing but padding passes as text: not all its kernels take a length of 0.
-        real = np.where(layout.lengths, layout.lengths, padded)[padded > 0]
-        padded = padded[padded > 0]
-        offsets = running_sum(padded)
-        cu_seqlens_padded = upload(offsets.astype(np.int32), layout.device)
-        if np.array_equal(real, padded):
-            return _Pack(cu_seqlens_padded, cu_seqlens_padded, False, None)
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: AttentionLayer,
+        group: CpGroup,
+        bounds: Tensor,
+        longest: int,
+    ) -> Tensor:
+        """`bounds` and `longest` describe the padded documents of the whole pack.
 
-        group = layout.group
-        ends = np.repeat(offsets[:-1] + real, padded // group.size)
-        rows = np.flatnonzero(shard_indices(padded, group.size, group.index) >= ends)
-        cu_seqlens = upload(running_sum(real).astype(np.int32), layout.device)
-        padding_rows = upload(rows, layout.device) if rows.size else None
-        return _Pack(cu_seqlens, cu_seqlens_padded, True, padding_rows)
-
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, layout: PackLayout, scale: float) -> Tensor:
-        pack: _Pack = layout._prepared
-        q, k, v = map(_plain, (q, k, v))
-        # It may leave the rows of padding unwritten, and one NaN there would reach every weight.
-        if pack.padding_rows is not None:
-            guard: Callable[[Tensor, Tensor], Tensor] = _ZeroGradientRows.apply
-            q, k, v = (guard(t, pack.padding_rows) for t in (q, k, v))
-        with self._bound(self._module(q, v, scale), layout.group) as module:
+        Padding passes as text, as in our ring. Declaring it would rule out two of the kernels,
+        and leave its rows unwritten.
+        """
+        with self._bound(self._module(layer), group) as module:
             out: Tensor = module(
-                query_layer=q,
-                key_layer=k,
-                value_layer=v,
-                cu_seqlens_q=pack.cu_seqlens,
-                cu_seqlens_kv=pack.cu_seqlens,
-                cu_seqlens_q_padded=pack.cu_seqlens_padded,
-                cu_seqlens_kv_padded=pack.cu_seqlens_padded,
-                max_seqlen_q=layout.max_seqlen,
-                max_seqlen_kv=layout.max_seqlen,
-                pad_between_seqs=pack.pad_between_seqs,
+                query_layer=_plain(q),
+                key_layer=_plain(k),
+                value_layer=_plain(v),
+                cu_seqlens_q=bounds,
+                cu_seqlens_kv=bounds,
+                cu_seqlens_q_padded=bounds,
+                cu_seqlens_kv_padded=bounds,
+                max_seqlen_q=longest,
+                max_seqlen_kv=longest,
+                pad_between_seqs=False,
             )
-        if pack.padding_rows is not None:
-            out = out.index_fill(0, pack.padding_rows, 0)
         return out.view(-1, q.size(1), v.size(2))
 
-    def _module(self, q: Tensor, v: Tensor, scale: float) -> Any:
-        (heads, head_dim), (kv_heads, value_dim) = q.shape[1:], v.shape[1:]
-        key = heads, head_dim, kv_heads, value_dim, scale
-        if key not in self._modules:
-            self._modules[key] = self._module_type(
-                num_attention_heads=heads,
-                kv_channels=head_dim if head_dim == value_dim else (head_dim, value_dim),
-                num_gqa_groups=kv_heads,
+    def _module(self, layer: AttentionLayer) -> Any:
+        if layer not in self._modules:
+            widths = layer.head_dim, layer.value_dim
+            self._modules[layer] = self._module_type(
+                num_attention_heads=layer.heads,
+                kv_channels=layer.head_dim if layer.head_dim == layer.value_dim else widths,
+                num_gqa_groups=layer.kv_heads,
                 attention_dropout=0.0,
                 qkv_format="thd",
                 attn_mask_type="padding_causal",
-                softmax_scale=scale,
+                softmax_scale=layer.score_scale,
             )
-        return self._modules[key]
+        return self._modules[layer]
 
     @contextlib.contextmanager
     def _bound(self, module: Any, group: CpGroup) -> Iterator[Any]:

@@ -1,75 +1,104 @@
-"""Passes tensors one hop round a group's ring while the caller computes."""
+"""Passes keys and values, or their gradients, round a ring while the caller computes."""
 
 import contextlib
-from types import TracebackType
-from typing import Self
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .layout import PackLayout
+from ..device import Stopwatch
+from ..groups import Buffers, CpGroup
 
 Pair = tuple[Tensor, Tensor]
 
 
+@dataclass(eq=False)
 class Transfer:
-    """A pair of tensors on its way from the previous rank."""
+    """A pair on its way to the next rank, and the like on its way from the previous one."""
 
-    def __init__(self, arriving: Pair, operations: list[dist.P2POp]) -> None:
-        self.arriving = arriving
-        self.operations = operations  # keeps the outgoing tensors alive
-        self.requests = dist.batch_isend_irecv(operations)
+    leaving: Pair
+    arriving: Pair
+    requests: list[dist.Work]
 
 
 class Link:
-    """A rank's connection to its two neighbours, for one forward or one backward pass."""
+    """A rank's connection to the members `stride` before and after it, for one pass."""
 
-    def __init__(self, layout: PackLayout) -> None:
-        self._layout = layout
+    def __init__(self, group: CpGroup, stride: int, buffers: Buffers, waits: Stopwatch) -> None:
+        self.size = group.size // stride
+        self._process_group, self._buffers, self._waits = group.process_group, buffers, waits
+        self._previous = group.ranks[(group.index - stride) % group.size]
+        self._following = group.ranks[(group.index + stride) % group.size]
         self._in_flight: list[Transfer] = []
 
-    def pass_on(self, keys: Tensor, values: Tensor) -> Transfer:
-        """Start sending to the next rank and receiving the like from the previous one.
+    def borrow(self, like: Pair, dtype: torch.dtype) -> Pair:
+        """Room for such a pair, until `give_back`."""
+        keys, values = (self._buffers.borrow(t.shape, dtype, t.device) for t in like)
+        return keys, values
 
-        The tensors must be contiguous. They may be read, but not changed, until `receive`.
-        """
-        group = self._layout.group
-        previous = group.ranks[(group.index - 1) % group.size]
-        following = group.ranks[(group.index + 1) % group.size]
-        arriving = torch.empty_like(keys), torch.empty_like(values)
+    def give_back(self, pair: Pair) -> None:
+        for tensor in pair:
+            self._buffers.give_back(tensor)
+
+    def pass_on(self, pair: Pair) -> Transfer:
+        """Start a transfer. The pair must be contiguous, and unchanged until `receive`."""
+        arriving, group = self.borrow(pair, pair[0].dtype), self._process_group
         # One batch: NCCL would deadlock on a cycle of single sends, and would open a new
-        # communicator for each pair of ranks.
-        operations = [dist.P2POp(dist.irecv, t, previous, group.process_group) for t in arriving]
-        operations += [
-            dist.P2POp(dist.isend, t, following, group.process_group) for t in (keys, values)
-        ]
-        transfer = Transfer(arriving, operations)
-        self._in_flight.append(transfer)
-        return transfer
+        # communicator for each pair of ranks. Receives come first: gloo tells the sender of
+        # them on the socket that the sends then fill.
+        operations = [dist.P2POp(dist.irecv, t, self._previous, group) for t in arriving]
+        operations += [dist.P2POp(dist.isend, t, self._following, group) for t in pair]
+        self._in_flight.append(Transfer(pair, arriving, dist.batch_isend_irecv(operations)))
+        return self._in_flight[-1]
 
     def receive(self, transfer: Transfer) -> Pair:
         """Wait for a transfer, once. On CUDA this orders the streams, and the host goes on."""
         self._in_flight.remove(transfer)
-        with self._layout._waits.running():
+        with self._waits.running():
             for request in transfer.requests:
                 request.wait()
-        transfer.requests.clear()
-        transfer.operations.clear()
         return transfer.arriving
 
-    def __enter__(self) -> Self:
-        return self
+    def swap(self, transfer: Transfer) -> Pair:
+        """`receive`, where the pair that left was borrowed and is of no further use."""
+        arrived = self.receive(transfer)
+        self.give_back(transfer.leaving)
+        return arrived
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        # A transfer abandoned by a failing kernel would be matched with the next microbatch's.
-        # The neighbours need nothing more from us to reach the same hop, so these waits end.
-        if isinstance(error, Exception):
-            with contextlib.suppress(RuntimeError):  # the first error is the one to report
-                while self._in_flight:
-                    self.receive(self._in_flight[0])
+    def circulate(self, own: Pair) -> Iterator[Pair]:
+        """`own`, then each other member's pair, nearest first. The next travels meanwhile."""
+        held = own
+        for _ in range(self.size - 1):
+            transfer = self.pass_on(held)
+            yield held
+            held = self.receive(transfer) if held is own else self.swap(transfer)
+        yield held
+        if held is not own:
+            self.give_back(held)
+
+    def drain(self) -> None:
+        """Finish the transfers that a failing kernel left, or they would meet the next pass's.
+
+        The neighbours need nothing more from us to reach the same hop, so these waits end.
+        """
+        with contextlib.suppress(RuntimeError):  # the first error is the one to report
+            while self._in_flight:
+                self.receive(self._in_flight[0])
+
+
+@contextlib.contextmanager
+def links(group: CpGroup, waits: Stopwatch) -> Iterator[tuple[Link, Link]]:
+    """The inner ring, and the outer one that joins the like members of all inner rings.
+
+    In a flat ring the inner one is the whole group, and the outer one has a single member.
+    """
+    inner = group.inner or group
+    both = Link(inner, 1, group.buffers, waits), Link(group, inner.size, group.buffers, waits)
+    try:
+        yield both
+    except Exception:
+        for link in both:
+            link.drain()
+        raise

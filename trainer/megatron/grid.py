@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +13,8 @@ import torch.distributed as dist
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Topology
 
-from ..groups import CpGroup, CpGroups, current_device, ranks_per_node, warm
+from ..attention.te_backend import BATCHED_SENDS
+from ..groups import CpGroup, CpGroups, current_device, ranks_per_node
 
 # What the rows of each matrix product must be a multiple of, after sequence-parallel splitting.
 _FP8_ROWS, _MXFP8_ROWS, _FP4_ROWS = 16, 32, 128
@@ -26,32 +29,33 @@ class MegatronGroups(CpGroups):
     """
 
     def __init__(self, config: Any, pg_collection: Any, device: torch.device | str | None) -> None:
-        self.device = current_device(device)
         self.handles = _cp_handles(config, pg_collection)
         self.places = dist.get_process_group_ranks(pg_collection.dp_cp)
-        self.rank = self.places.index(dist.get_rank())
-        self._groups = {}
+        place = self.places.index(dist.get_rank())
         for size, handle in self.handles.items():
             ranks = dist.get_process_group_ranks(handle)
-            first = self.rank - self.rank % size
+            first = place - place % size
             if ranks != self.places[first : first + size]:
                 raise InputError(
                     f"the CP group {ranks} is not an aligned run of {size} in the DP × CP group "
                     f"{self.places}; put cp before dp in Megatron's order of ranks"
                 )
-            index = ranks.index(dist.get_rank())
-            self._groups[size] = CpGroup(tuple(ranks), index, handle if size > 1 else None)
+        # We warm batched sends. Unbatched, Transformer Engine would open more communicators.
+        os.environ.setdefault(BATCHED_SENDS, "1")
+        super().__init__(self.handles, current_device(device), domains=[self.places])
+
+    def _own_group(self, domains: Sequence[Sequence[int]], size: int) -> CpGroup:
+        if size == 1:
+            return CpGroup((dist.get_rank(),), 0, None)
+        ranks = dist.get_process_group_ranks(self.handles[size])
+        return CpGroup(tuple(ranks), ranks.index(dist.get_rank()), self.handles[size])
 
     def __getitem__(self, cp_size: int) -> CpGroup:
         """An idle rank asks for size 1, which Megatron may not have, and gets the smallest.
 
         That size divides all the others, so the rest of that group is idle in this round too.
         """
-        return super().__getitem__(max(cp_size, min(self._groups)))
-
-    def warm(self) -> None:
-        for group in self:
-            warm(group, self.device)
+        return super().__getitem__(max(cp_size, min(self.handles)))
 
     def close(self) -> None:
         """The groups are Megatron's."""

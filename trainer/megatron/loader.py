@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self, cast
 
 import torch
 
-from scheduler_service.costs import DEFAULT_COST
+from scheduler_service.costs import MODELS, derive_cost
 from scheduler_service.data import BatchSpec
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec
@@ -22,6 +22,8 @@ from ..loader.step import Step
 from .batches import MegatronMicrobatch, MegatronPacker
 from .grid import MegatronGroups, check_config, needs_tp_cp_groups, read_topology
 
+# Megatron attends through Transformer Engine, whose ring is flat.
+_DEFAULT_COST = derive_cost(MODELS["llama3-8b"], "h100", kernel="cudnn")
 _LOADER_OPTIONS = (
     *("train_iters", "vocab_size", "read_row", "path_map", "cache_dir"),
     *("prefetch", "timeout", "run_id"),
@@ -60,7 +62,7 @@ class MegatronLoader:
         batch: BatchSpec,
         source: PlanSource,
         *,
-        cost: CostModel = DEFAULT_COST,
+        cost: CostModel = _DEFAULT_COST,
         datasets: Sequence[str] = (),
         weights: Sequence[float] = (),
         sharded: bool = True,
@@ -105,7 +107,6 @@ class MegatronLoader:
             params_type=params_type,
         )
         self._loader = Loader(spec, source, groups=groups, packer=packer, **options)
-        groups.warm()
 
     @property
     def iteration(self) -> int:

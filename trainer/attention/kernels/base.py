@@ -1,35 +1,63 @@
-"""What the ring needs from a fused attention kernel."""
+"""What the ring and the halo need from an attention kernel."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ..blocks import Block
+from ..layer import AttentionLayer
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
 
-class Kernel(ABC):
+class Kernel(Protocol):
     """Attention over one block, on tensors that hold only that block's rows.
 
     q is `[Tq, Hq, D]`, k `[Tk, Hkv, D]`, v `[Tk, Hkv, Dv]` and out `[Tq, Hq, Dv]`, all contiguous
     and of one dtype. lse is `[Tq, Hq]`, with any strides, in float32 or better: the logarithm of
-    each softmax's denominator.
+    each softmax's denominator. Of the layer, a kernel applies the scale, window and soft cap.
     """
 
-    @abstractmethod
-    def check(
-        self, device: torch.device, dtype: torch.dtype, head_dim: int, value_dim: int
-    ) -> None:
-        """Raise `InputError` if the kernel cannot run on such heads."""
-
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float
+        self, q: Tensor, k: Tensor, v: Tensor, block: Block, layer: AttentionLayer
     ) -> tuple[Tensor, Tensor]:
         """Return out and lse."""
-        out, lse = self._forward(_widened(q, k, v), block, scale)
+
+    def backward(
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        block: Block,
+        layer: AttentionLayer,
+    ) -> Gradients:
+        """Return this block's part of dq, dk and dv, given out and lse over all blocks."""
+
+
+class FusedKernel(ABC):
+    """A `Kernel` over one of PyTorch's flash operators, which take a single head size."""
+
+    width_multiple = 1
+
+    @abstractmethod
+    def check(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Raise `InputError` if the operator cannot run there."""
+
+    def obstacle(self, layer: AttentionLayer) -> str | None:
+        """What the layer has that the operator lacks."""
+        return "a soft cap" if layer.softcap else None
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, block: Block, layer: AttentionLayer
+    ) -> tuple[Tensor, Tensor]:
+        out, lse = self._forward(self._widened(q, k, v), block, layer)
         return _narrowed(out, v), lse
 
     def backward(
@@ -41,30 +69,55 @@ class Kernel(ABC):
         out: Tensor,
         lse: Tensor,
         block: Block,
-        scale: float,
+        layer: AttentionLayer,
     ) -> Gradients:
-        """Return this block's part of dq, dk and dv, given out and lse over all blocks."""
-        dq, dk, dv = self._backward(_widened(dout, q, k, v, out), lse, block, scale)
+        dq, dk, dv = self._backward(self._widened(dout, q, k, v, out), lse, block, layer)
         return _narrowed(dq, q), _narrowed(dk, k), _narrowed(dv, v)
 
     @abstractmethod
-    def _forward(self, tensors: list[Tensor], block: Block, scale: float) -> tuple[Tensor, Tensor]:
+    def _forward(
+        self, tensors: list[Tensor], block: Block, layer: AttentionLayer
+    ) -> tuple[Tensor, Tensor]:
         """`forward` where D equals Dv. The tensors are q, k and v."""
 
     @abstractmethod
     def _backward(
-        self, tensors: list[Tensor], lse: Tensor, block: Block, scale: float
+        self, tensors: list[Tensor], lse: Tensor, block: Block, layer: AttentionLayer
     ) -> Gradients:
         """`backward` where D equals Dv. The tensors are dout, q, k, v and out."""
 
-
-def _widened(*tensors: Tensor) -> list[Tensor]:
-    # PyTorch's kernels take one head size. Zeros change no dot product, and adding them only
-    # here keeps them off the wire and out of what is saved for backward.
-    width = max(t.size(-1) for t in tensors)
-    return [t if t.size(-1) == width else pad(t, (0, width - t.size(-1))) for t in tensors]
+    def _widened(self, *tensors: Tensor) -> list[Tensor]:
+        # Zeros change no dot product, and adding them only here keeps them off the wire and out
+        # of what is saved for backward.
+        width = max(t.size(-1) for t in tensors)
+        width += -width % self.width_multiple
+        return [t if t.size(-1) == width else pad(t, (0, width - t.size(-1))) for t in tensors]
 
 
 def _narrowed(tensor: Tensor, like: Tensor) -> Tensor:
     width = like.size(-1)
     return (tensor if tensor.size(-1) == width else tensor[..., :width]).contiguous()
+
+
+def strips(block: Block, window: int | None, height: int) -> Iterator[tuple[slice, slice]]:
+    """The block's queries, at most `height` at a time, each with the keys that any of them sees.
+
+    On the diagonal, a strip's last query is its last key's own token.
+    """
+    query_end = key_end = 0
+    for queries, keys in zip(block.queries.lengths, block.keys.lengths, strict=True):
+        query_end, key_end = query_end + queries, key_end + keys
+        for start in range(query_end - queries, query_end, height):
+            stop = min(start + height, query_end)
+            first, last = key_end - keys, key_end
+            if block.diagonal:
+                last -= query_end - stop
+                first = max(first, last - (stop - start) - window + 1) if window else first
+            yield slice(start, stop), slice(first, last)
+
+
+def hidden(queries: int, keys: int, lag: int, window: int | None, device: torch.device) -> Tensor:
+    """The mask, `[queries, keys]`, where the last key lies `lag` tokens before the last query."""
+    distance = torch.arange(queries, device=device)[:, None] - torch.arange(keys, device=device)
+    distance += keys - queries + lag
+    return (distance < 0) | (distance >= window) if window else distance < 0

@@ -1,0 +1,75 @@
+"""Attention with a window or with chunks, which needs no ring.
+
+Each run of a rank's queries fetches the keys before it that it can see: its halo. Halo and run
+form one sequence of one kernel call, so nothing is merged. Work and traffic grow with the window,
+and not with the document.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .blocks import Block, Rows
+from .exchange import RowExchange
+from .kernels.base import Gradients, Kernel
+from .layer import AttentionLayer
+from .layout import PackLayout
+from .sharding import Runs, Sharding
+
+
+class Halo:
+    """The keys that one rank's queries see in one microbatch, and how to fetch them."""
+
+    def __init__(self, layout: PackLayout, layer: AttentionLayer) -> None:
+        sharding, group, device = layout.sharding, layout.group, layout.device
+        members = range(group.size)
+        queries, keys = zip(*(_sequences(sharding, m, layer) for m in members), strict=True)
+        self._block = Block(
+            Rows.end_to_end(queries[group.index].lengths, device),
+            Rows.end_to_end(keys[group.index].lengths, device),
+            diagonal=True,
+        )
+        self._exchange = None  # alone, a rank's keys are the rows of its queries
+        if group.size > 1:
+            held = [sharding.zigzag(member) for member in members]
+            self._exchange = RowExchange(held, keys, group, device, layout.waits)
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel, layer: AttentionLayer
+    ) -> tuple[Tensor, Tensor]:
+        return kernel.forward(q, *self._fetch(k, v), self._block, layer)
+
+    def backward(
+        self, dout: Tensor, saved: tuple[Tensor, ...], kernel: Kernel, layer: AttentionLayer
+    ) -> Gradients:
+        # Fetched again: under a wide window, every layer's halo would outweigh its activations.
+        q, k, v, out, lse = saved
+        dq, dk, dv = kernel.backward(dout, q, *self._fetch(k, v), out, lse, self._block, layer)
+        if self._exchange is None:
+            return dq, dk, dv
+        sums = self._exchange.sum_back(torch.cat([dk, dv], dim=-1).to(lse.dtype))
+        dk, dv = sums.to(q.dtype).split_with_sizes([k.size(-1), v.size(-1)], dim=-1)
+        return dq, dk, dv
+
+    def _fetch(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if self._exchange is not None:
+            both = self._exchange(torch.cat([k, v], dim=-1))
+            k, v = both.split_with_sizes([k.size(-1), v.size(-1)], dim=-1)
+        return k.contiguous(), v.contiguous()
+
+
+def _sequences(sharding: Sharding, cp_rank: int, layer: AttentionLayer) -> tuple[Runs, Runs]:
+    """A member's rows in the pack, cut wherever a chunk ends, and the keys that each run sees."""
+    starts, lengths = sharding.zigzag(cp_rank)
+    starts, ends = starts[lengths > 0], (starts + lengths)[lengths > 0]
+    # The earliest key that a run could see: the start of its document, or of its chunk.
+    floors = sharding.bounds[sharding.bounds.searchsorted(starts, "right") - 1]
+    if chunk := layer.chunk:
+        first = (starts - floors) // chunk
+        counts = (ends - 1 - floors) // chunk - first + 1
+        floors = np.repeat(floors, counts) + chunk * Runs(first, counts).indices()
+        starts = np.maximum(np.repeat(starts, counts), floors)
+        ends = np.minimum(np.repeat(ends, counts), floors + chunk)
+    if layer.window:
+        floors = np.maximum(floors, starts - layer.window + 1)
+    return Runs(starts, ends - starts), Runs(floors, ends - floors)
