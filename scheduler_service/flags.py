@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +13,8 @@ from scheduler_service.costs import DEFAULT_COST
 from scheduler_service.data import BatchSpec
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec
-from scheduler_service.planning import CostModel, Topology
+from scheduler_service.planning import CostModel, Ring, Topology
+from scheduler_service.planning.geometry import groups_of
 
 __all__ = ["add_job_arguments", "job_spec"]
 
@@ -140,6 +141,12 @@ def _add_packing_arguments(group: argparse._ArgumentGroup) -> None:
         "--min-dynamic-context-parallel-size", type=positive_int, default=1, metavar="N"
     )
     group.add_argument("--max-dynamic-context-parallel-size", type=positive_int, metavar="N")
+    group.add_argument(
+        "--ring",
+        choices=["flat", "two_level"],
+        help="how a group that spans nodes passes keys (default two_level, the faster; flat with "
+        "--attention-backend te)",
+    )
 
 
 @dataclass(frozen=True)
@@ -151,13 +158,16 @@ class JobConfig:
     min_cp_size: int = 1
     max_cp_size: int | None = None
     fixed_cp: bool = False
+    ring: Ring = "two_level"
 
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> Self:
         batch = batch_spec(args)
         fixed = args.sequence_packing_scheduler == "dp_balanced"
         budget = args.max_seqlen_per_dp_cp_rank
-        return cls(batch, None if budget == "auto" else budget, *_cp_range(args), fixed)
+        only_flat = getattr(args, "attention_backend", None) == "te"
+        ring: Ring = getattr(args, "ring", None) or ("flat" if only_flat else "two_level")
+        return cls(batch, None if budget == "auto" else budget, *_cp_range(args), fixed, ring)
 
     def spec(self, *, ranks: int, cost: CostModel = DEFAULT_COST, **topology: Any) -> JobSpec:
         if self.fixed_cp and ranks % self.min_cp_size:
@@ -173,8 +183,19 @@ class JobConfig:
             "max_tokens_per_rank": self.max_tokens_per_rank,
             "min_cp_size": self.min_cp_size,
             "max_cp_size": self.max_cp_size,
+            "ring": self.ring,
         }
-        return JobSpec(self.batch, Topology(ranks=ranks, **(fields | topology)), cost)
+        return JobSpec(self.batch, _simplest(Topology(ranks=ranks, **(fields | topology))), cost)
+
+
+def _simplest(topology: Topology) -> Topology:
+    """Flat if no group would have two levels. Any backend and any service can run that."""
+    two_level = any(
+        1 < topology.inner_ring_size(group.start, size) < size
+        for size in topology.cp_sizes
+        for group in groups_of(topology.ranks, size)
+    )
+    return topology if two_level else replace(topology, ring="flat")
 
 
 def job_spec(

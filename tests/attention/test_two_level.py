@@ -1,21 +1,30 @@
 """The two-level ring on real gloo ranks, which are told that they lie on several nodes."""
 
+import argparse
 import collections
 import functools
+import json
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from scheduler_service.client import SchedulerClient
+from scheduler_service.data import DataSource, open_dataset
+from scheduler_service.errors import OutdatedServiceError
+from scheduler_service.flags import add_job_arguments, job_spec
 from scheduler_service.planning import Topology
+from scheduler_service.schedule import LocalJob, Schedule
 from tests.attention.one_process import verify_group
 from tests.attention.reference import Pack, recomputed
+from tests.rank_pool import shared_groups
 from trainer import groups as groups_module
 from trainer.attention import attention
 from trainer.attention.kernels.cpu import CpuKernel
 from trainer.attention.transport import Link
 from trainer.groups import CpGroups
+from trainer.loader import Loader
 
 LENGTHS = [45, 1, 6, 0, 20]
 CLUSTERS = [(2, 2), (2, 3), (3, 2), (2, 4)]  # nodes, and ranks in each
@@ -200,3 +209,64 @@ def links_used_but_not_warmed(per_node, flatten):
 def test_every_link_is_warmed_even_where_laps_are_no_cp_size(ranks, flatten, lap, ring):
     # Nodes of 4 and 2 ranks, so that laps have 2.
     assert ranks.run(6, links_used_but_not_warmed, 4, flatten) == [(set(), lap, ring)] * 6
+
+
+def spec_of(*flags, ranks=4, per_node=2):
+    parser = argparse.ArgumentParser()
+    add_job_arguments(parser)
+    parser.add_argument("--attention-backend")
+    flags = "--global-batch-size", "2", "--max-seqlen-per-dp-cp-rank", "16", *flags
+    return job_spec(parser.parse_args(flags), ranks=ranks, ranks_per_node=per_node)
+
+
+@pytest.mark.parametrize(
+    ("flags", "per_node", "ring"),
+    [
+        ("", 2, "two_level"),
+        ("--ring flat", 2, "flat"),
+        ("--attention-backend te", 2, "flat"),
+        ("--attention-backend te --ring two_level", 2, "two_level"),
+        ("", 4, "flat"),
+        ("", 1, "flat"),
+        ("--max-dynamic-context-parallel-size 2", 2, "flat"),
+    ],
+)
+def test_commands_default_to_two_levels_wherever_a_group_has_them(flags, per_node, ring):
+    assert spec_of(*flags.split(), per_node=per_node).topology.ring == ring
+
+
+class OldService(SchedulerClient):
+    """Answers as the client does when every replica predates the two-level ring."""
+
+    def __init__(self, source):
+        self.source = source
+
+    def open_job(self, spec, member):
+        if spec.topology.ring != "flat":
+            raise OutdatedServiceError("an old service", ("topology.ring",))
+        return LocalJob(Schedule([open_dataset(self.source)], spec), member.rank)
+
+
+def rings_priced_and_run(path):
+    spec, source, rings = spec_of(), DataSource(path), []
+    sizes = spec.topology.cp_sizes
+    own = CpGroups(sizes, topology=spec.topology)
+    for plans, groups in [
+        ([source], None),
+        ([source], shared_groups(sizes)),
+        (OldService(source), None),
+        (OldService(source), own),
+    ]:
+        with Loader(spec, plans, groups=groups, train_iters=1) as loader:
+            (step,) = loader
+            runs = {bool(mb.layout.group.inner) for mb in step if mb.layout.group.size == 4}
+            rings.append((loader.spec.topology.ring, *runs))
+    own.close()
+    return rings
+
+
+def test_a_loader_prices_the_ring_that_runs(ranks, tmp_path):
+    path = tmp_path / "rows.jsonl"
+    path.write_text("".join(json.dumps({"input_ids": [1] * n}) + "\n" for n in (60, 5)))
+    expected = [("two_level", True)] + [("flat", False)] * 3
+    assert ranks.run(4, rings_priced_and_run, str(path)) == [expected] * 4

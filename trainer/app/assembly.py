@@ -19,8 +19,8 @@ from scheduler_service.costs.setup import Setup
 from scheduler_service.job import JobSpec
 
 from ..agreement import Agreement
-from ..attention import select_backend
-from ..groups import CpGroups, ranks_per_node, wait_seconds
+from ..attention import expected_kernel, select_backend
+from ..groups import CpGroups, ranks_per_node, wait_seconds, warm_world
 from ..loader import Loader
 from . import checkpoint_files, estimates, performance
 from .checkpoint import Checkpointer
@@ -60,7 +60,14 @@ def assemble(config: TrainerConfig, device: torch.device) -> Iterator[Run]:
         blueprint = blueprint_of(config)
         spec, setup = _job_spec(config, blueprint, mesh, hardware, resumed)
     agreement.require_same({"topology": vars(spec.topology)}, fix="nodes must be equal in size")
-    groups = CpGroups(spec.topology.cp_sizes, device, domains=mesh.domains, timeout=timeout)
+    groups = CpGroups(
+        spec.topology.cp_sizes,
+        device,
+        domains=mesh.domains,
+        timeout=timeout,
+        topology=spec.topology,
+    )
+    warm_world(device)
 
     with ExitStack() as stack:
         options: dict[str, Any] = {
@@ -78,12 +85,14 @@ def assemble(config: TrainerConfig, device: torch.device) -> Iterator[Run]:
                 Loader.from_config(source, _validation_spec(spec), run_id=run_id, **options)
             )
         _log.info(
-            "run %s: %d ranks on %s, CP sizes %s, %s plans",
+            "run %s: %d ranks on %s, CP sizes %s, %s plans, %s ring",
             *(loader.run_id, dist.get_world_size(), device.type),
-            *(list(spec.topology.cp_sizes), spec.topology.sync),
+            *(list(spec.topology.cp_sizes), spec.topology.sync, loader.spec.topology.ring),
         )
 
         engine = _engine(config, blueprint, mesh, [loader, *validation.values()], agreement)
+        if setup.kernel and not (config.loader.cost_file or config.loader.calibrate):
+            _warn_if_mispriced(setup.kernel, loader)
         optimizer_config = config.optimizer.over(loader.iterations)
         optimizer = Optimizer(engine.model, engine.gradients, optimizer_config)
         checkpointer = Checkpointer(
@@ -121,7 +130,9 @@ def _job_spec(
         sample_multiple=settings.sample_multiple,
         pack_multiple=settings.pack_multiple,
     )
-    setup = Setup(blueprint.shape, hardware, settings, spec.topology)
+    kernel = expected_kernel(config.attention_backend, mesh.device, spec.topology.ring != "flat")
+    priced = kernel if kernel in hardware.kernel_flops else None
+    setup = Setup(blueprint.shape, hardware, settings, spec.topology, priced)
     if budget is None:
         saved = resumed.manifest.get("budget") if resumed and not resumed.weights_only else None
         setup = estimates.choose_budget(setup, saved)
@@ -129,6 +140,11 @@ def _job_spec(
         estimates.warn_if_too_large(setup)
     cost = load_cost_file(config.loader.cost_file) if config.loader.cost_file else cost_of(setup)
     return replace(spec, topology=setup.topology, cost=cost), setup
+
+
+def _warn_if_mispriced(priced: str, loader: Loader) -> None:
+    if loader.attention_backend and (kernel := loader.attention_backend.kernel) != priced:
+        _log.warning("plans are priced for %s, but %s runs; add --calibrate", priced, kernel)
 
 
 def _validation_spec(spec: JobSpec) -> JobSpec:
@@ -151,6 +167,7 @@ def _engine(
         kv_heads=shape.kv_heads // peers,
         head_dim=shape.head_dim,
         value_dim=shape.value_dim,
+        agreement=agreement,
     )
     for loader in loaders:
         loader.attention_backend = backend

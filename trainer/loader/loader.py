@@ -21,7 +21,7 @@ from scheduler_service.calibration import CostFit
 from scheduler_service.client import SchedulerClient
 from scheduler_service.costs import DEFAULT_COST, load_cost_file
 from scheduler_service.data import Dataset, DataSource, open_dataset, reopen_dataset
-from scheduler_service.errors import InputError
+from scheduler_service.errors import InputError, OutdatedServiceError
 from scheduler_service.flags import job_spec
 from scheduler_service.job import Job, JobSpec, Member
 from scheduler_service.planning import CostModel, Sync
@@ -98,7 +98,8 @@ class Loader:
             calibrate: Adopt the cost constants that are fitted to the job's timings.
             prefetch: Steps to hold ready.
             timeout: Seconds to wait for a step or for another rank.
-            groups: Groups to use in place of new ones over the whole world.
+            groups: Groups to use in place of new ones over the whole world. Plans are priced for
+                their ring, whatever the spec's.
             pad_for_ddp: Make each rank's last backward a safe place to reduce gradients.
             run_name: Shown in the stats beside `run_id`, and may be the same for many launches.
             skip_iterations: Pass over these batches without reading their rows.
@@ -107,7 +108,8 @@ class Loader:
         require_process_group()
         if prefetch < 1:
             raise InputError(f"prefetch must be at least 1, got {prefetch}")
-        self.spec = spec
+        if groups:
+            spec = replace(spec, topology=groups.priced(spec.topology))
         self.device = groups.device if groups else current_device(device)
         self.iteration, self._last_batch_full = 0, False
         self.attention_backend: Backend | None = None
@@ -137,7 +139,7 @@ class Loader:
         )
         with ExitStack() as resources:
             with agreement.together():
-                self._job, datasets = _open(source, spec, member, cache_dir, resources)
+                self._job, spec, datasets = _open(source, spec, member, cache_dir, resources)
                 self.info = self._job.info
                 if isinstance(source, SchedulerClient) and read_row is None:
                     datasets = [
@@ -152,13 +154,19 @@ class Loader:
                 {
                     "planner version": self.info.planner_version,
                     "group sizes": self.info.cp_sizes,
+                    "ring": spec.topology.ring,
                     "data fingerprints": [ref.fingerprint for ref in self.info.datasets],
                 },
                 fix="use one version of dyncp, on the same data, on every replica and rank",
             )
-            self._owns_groups = groups is None
+            self.spec, self._owns_groups = spec, groups is None
+            if groups and groups.two_level and spec.topology.ring == "flat":
+                groups.flatten()
             self.groups = groups or CpGroups(
-                self.info.cp_sizes, self.device, timeout=collective_timeout(timeout)
+                self.info.cp_sizes,
+                self.device,
+                timeout=collective_timeout(timeout),
+                topology=spec.topology,
             )
             self._resources: ExitStack | None = resources.pop_all()
         self._adoption = Adoption(self._job, spec, member) if calibrate else None
@@ -364,11 +372,22 @@ class Loader:
 
 def _open(
     source: PlanSource, spec: JobSpec, member: Member, cache_dir: Path | None, stack: ExitStack
-) -> tuple[Job, list[Dataset]]:
-    """This rank's plans, and the datasets if it had to open them to plan."""
+) -> tuple[Job, JobSpec, list[Dataset]]:
+    """This rank's plans, the spec that they follow, and the datasets if it had to open them."""
     if isinstance(source, SchedulerClient):
-        job = source.open_job(spec, member)
+        try:
+            job = source.open_job(spec, member)
+        except OutdatedServiceError as error:
+            if tuple(error.settings) != ("topology.ring",):
+                raise
+            if member.world_rank == 0:
+                _log.warning(
+                    "the service cannot plan for a two-level ring, so this job runs the slower "
+                    "flat one; upgrade the service"
+                )
+            spec = replace(spec, topology=replace(spec.topology, ring="flat"))
+            job = source.open_job(spec, member)
         stack.callback(job.close)
-        return job, []
+        return job, spec, []
     datasets = [open_dataset(each, cache_dir=cache_dir) for each in source]
-    return LocalJob(Schedule(datasets, spec, cache_dir=cache_dir), member.rank), datasets
+    return LocalJob(Schedule(datasets, spec, cache_dir=cache_dir), member.rank), spec, datasets

@@ -61,9 +61,11 @@ class RolloutLoader:
             device: Where tensors go; by default the current GPU under NCCL, or else the CPU.
             vocab_size: Refuse token ids from this one up.
             timeout: Seconds to wait for another rank, which may still be generating.
-            groups: Groups to use in place of new ones over the whole world.
+            groups: Groups to use in place of new ones over the whole world. Plans are priced for
+                their ring, whatever the topology's.
         """
         require_process_group()
+        topology = groups.priced(topology) if groups else topology
         self.device = groups.device if groups else current_device(device)
         self.attention_backend: Backend | None = None
         self._client, self._vocab_size = client, vocab_size
@@ -88,7 +90,7 @@ class RolloutLoader:
         }
         self._owns_groups = groups is None
         self.groups = groups or CpGroups(
-            topology.cp_sizes, self.device, timeout=collective_timeout(timeout)
+            topology.cp_sizes, self.device, timeout=collective_timeout(timeout), topology=topology
         )
         for size in topology.cp_sizes:
             self.groups[size]  # the caller's groups may lack one; say so now, on every rank
