@@ -32,4 +32,5 @@ from trainer.loader import Loader as Loader
 from trainer.loader import PackedMicrobatch as PackedMicrobatch
 from trainer.loader import Step as Step
 from trainer.loader import add_loader_arguments as add_loader_arguments
+from trainer.recurrent import Stretch as Stretch
 from trainer.sharding import whole_weights as whole_weights
