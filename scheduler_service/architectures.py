@@ -154,7 +154,7 @@ def context_warning(config: Config, longest_sample: int | None) -> str | None:
 def _randomness(text: Config, fields: Mapping[str, str]) -> Iterator[Obstacle]:
     for name, feature in fields.items():
         if value := text.get(name):
-            fix = f"set {name} to 0 in its config (--model-config {name}=0)"
+            fix = f"set {name} to 0 in its config (--model-config {name}=0.0)"
             yield Obstacle(f"{feature} of {value}", fix)
 
 

@@ -55,11 +55,8 @@ def gradients_under_fsdp(argv, shard_head):
         fully_shard(module)
     with Loader.from_args(args, sync="lockstep") as loader:
         (step,) = loader
-        try:
-            for mb in step:
-                (-packed(mb, returns="log_probs").log_probs.sum() * mb.loss_scale).backward()
-        except InputError as error:
-            return str(error)
+        for mb in step:
+            (-packed(mb, returns="log_probs").log_probs.sum() * mb.loss_scale).backward()
     return gradients_of(packed)
 
 
@@ -67,10 +64,9 @@ def test_your_own_fsdp(ranks, saved, tmp_path):
     documents = make_documents(mixed_lengths(4, 16))
     argv = words(job_flags(tmp_path, documents, cap=16), "--train-iters 1 --model", saved("qwen2"))
     _, expected = Reference(saved("qwen2")).step(documents)
-    for gradients in ranks.run(4, gradients_under_fsdp, argv, shard_head=False):
-        assert_close(gradients, expected)
-    for error in ranks.run(4, gradients_under_fsdp, argv, shard_head=True):
-        assert "the output layer is sharded on its own" in error
+    for shard_head in (False, True):
+        for gradients in ranks.run(4, gradients_under_fsdp, argv, shard_head):
+            assert_close(gradients, expected)
 
 
 @pytest.mark.parametrize("returns", ["loss", "log_probs", "logits"])

@@ -1,18 +1,21 @@
 """A model that packing would change is refused, by the name of what is in the way."""
 
+import json
+import sys
+
 import pytest
 import torch
 
+from scheduler_service import architectures
 from scheduler_service.errors import InputError
+from tests.huggingface.families import make_family
 from tests.huggingface.models import make_model, pack_alone
+from tests.rank_pool import shared_groups
 from tests.training.harness import make_documents
 from trainer.huggingface import PackedCausalLM
 
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
-LONG = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4}
-LONG |= {"long_factor": [2.0] * 4, "original_max_position_embeddings": 1024, "factor": 2.0}
 FEW = {"num_local_experts": 2, "num_experts_per_tok": 1}
-SLIDING = {"use_sliding_window": True, "sliding_window": 20}
 GPT2 = {"attn_pdrop": 0.0, "n_positions": 20}
 
 
@@ -21,16 +24,10 @@ GPT2 = {"attn_pdrop": 0.0, "n_positions": 20}
     [
         ("llama", {"attention_dropout": 0.1}, "attention dropout of 0.1"),
         ("gpt2", {}, "attention dropout of 0.1"),
-        ("llama", {"rope_parameters": DYNAMIC}, r"length-dependent RoPE \(dynamic\)"),
-        ("llama", {"rope_parameters": LONG}, r"length-dependent RoPE \(longrope\)"),
         ("llama", {"is_causal": False}, "bidirectional attention"),
-        ("mamba", {}, "state-space"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, r"convolution layers \(conv\)"),
-        ("minimax", FEW, r"linear-attention .* \(linear_attention\)"),
-        ("gpt_oss", FEW, "attention sinks"),
-        ("gemma2", {}, "attention soft-capping"),
+        ("mamba", {}, r"state we cannot pass \(Mamba-1\)"),
+        ("minimax", FEW, "lightning attention"),
         ("bloom", {}, "ALiBi"),
-        ("llama4_text", FEW | {"intermediate_size_mlp": 8}, "attention temperature"),
         ("opt", {"layerdrop": 0.1, "ffn_dim": 8}, "layerdrop of 0.1"),
         ("doge", {}, "an attention mask of its own"),
         ("xglm", {"ffn_dim": 8}, "bypasses transformers' AttentionInterface"),
@@ -47,16 +44,8 @@ def test_a_feature_that_the_ring_lacks(family, changes, message):
 @pytest.mark.parametrize(
     ("family", "changes", "feature"),
     [
-        ("mistral", {"sliding_window": 20}, "a sliding window"),
-        ("qwen2", SLIDING | {"max_window_layers": 1}, "a sliding window"),
         ("gpt2", GPT2, "a position table"),
-        (
-            "llama4_text",
-            FEW
-            | {"intermediate_size_mlp": 8, "attn_temperature_tuning": False, "moe_layers": []}
-            | {"attention_chunk_size": 20},
-            "chunked attention",
-        ),
+        ("llama", {"rope_parameters": DYNAMIC, "max_position_embeddings": 20}, "beyond a context"),
     ],
 )
 def test_a_limit_on_length_matters_only_where_it_bites(family, changes, feature):
@@ -75,9 +64,75 @@ def test_a_limit_on_length_matters_only_where_it_bites(family, changes, feature)
         packed(pack_alone(make_documents([21])))
 
 
-def test_a_window_that_no_layer_uses_is_no_limit():
-    packed = PackedCausalLM(make_model("qwen2", **SLIDING, max_window_layers=2))
-    assert packed(pack_alone(make_documents([40]))).loss.isfinite()
+def test_a_refusal_lists_every_obstacle_and_the_config_alone_gives_the_same():
+    changes = {"attention_dropout": 0.1, "is_causal": False, "max_position_embeddings": 20}
+    model = make_model("llama", rope_parameters=DYNAMIC, **changes)
+    with pytest.raises(InputError, match=r"3 obstacles.*bidirect.*dropout.*RoPE") as refusal:
+        PackedCausalLM(model, longest_sample=21)
+    with pytest.raises(InputError) as verdict:
+        architectures.check(json.loads(model.config.to_json_string()), 21)
+    assert str(verdict.value) == str(refusal.value) and "\n" not in str(refusal.value)
+
+
+def test_samples_beyond_the_trained_context_get_one_warning(caplog):
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}
+    yarn |= {"original_max_position_embeddings": 10}
+    packed = PackedCausalLM(make_model("llama", max_position_embeddings=10, rope_parameters=yarn))
+    for length in (20, 21, 22):
+        packed(pack_alone(make_documents([length])))
+    (warning,) = [message for message in caplog.messages if "trained context" in message]
+    assert "has 21 tokens, beyond the model's trained context of 20" in warning
+
+
+def test_recurrent_layers_without_hooks_are_refused_by_name(monkeypatch):
+    model = make_family("qwen3_5_text")
+    source = sys.modules[type(model).__module__]
+    convolve = source.causal_conv1d_forward
+
+    def without_keywords(*inputs, activation=None, **_):
+        return convolve(*inputs, activation=activation)
+
+    monkeypatch.setattr(source, "causal_conv1d_forward", without_keywords)
+    with pytest.raises(InputError, match=r"GatedDeltaNet\) whose state .* use transformers 5"):
+        PackedCausalLM(model)
+    monkeypatch.setattr(source, "causal_conv1d_fn", None)
+    with pytest.raises(InputError, match=r"GatedDeltaNet\) whose state .* use transformers 5"):
+        PackedCausalLM(model)
+    assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+def verdict_across_ranks(alter):
+    model = make_model("llama")
+
+    def skew(_module, inputs, keywords):
+        is_shared = "dyncp_pack" in keywords and keywords["dyncp_pack"].layout.group.index == 1
+        return inputs, keywords | {"hidden_states": keywords["hidden_states"] * (1 + is_shared)}
+
+    if alter:
+        model.model.layers[1].self_attn.register_forward_pre_hook(skew, with_kwargs=True)
+    try:
+        PackedCausalLM(model, groups=shared_groups([2, 4]))
+    except InputError as error:
+        return str(error)
+
+
+def test_a_model_that_is_right_on_one_rank_only_is_refused_by_all(ranks):
+    assert ranks.run(4, verdict_across_ranks, alter=False) == [None] * 4
+    for verdict in ranks.run(4, verdict_across_ranks, alter=True):
+        assert "right on one rank only: across 2 ranks" in verdict
+
+
+def add_the_first_token(model):
+    """Right in any order, as long as one rank holds the whole document."""
+
+    def mix(_module, inputs, keywords, output):
+        pack = keywords.get("dyncp_pack")
+        if pack is None:
+            return output + 2 * output[:, :1]
+        firsts = (pack.lengths[:, None] == pack.lengths) & (pack.positions == 0)
+        return output + 2 * firsts.to(output) @ output
+
+    model.model.layers[0].register_forward_hook(mix, with_kwargs=True)
 
 
 def ignore_positions(model):
@@ -116,6 +171,7 @@ def bend_the_logits(model):
     [
         (ignore_positions, "ignore position_ids or mix tokens outside attention"),
         (look_at_the_neighbour, "ignore position_ids or mix tokens outside attention"),
+        (add_the_first_token, "ignore position_ids or mix tokens outside attention"),
         (with_attention_keywords(lambda k: k | {"decay": 0.9}), r"unknown .* option \(decay\)"),
         (with_attention_keywords(lambda k: k | {"sliding_window": 4}), "sliding window of 4"),
         (with_attention_keywords(lambda k: k | {"dyncp_pack": None}), "do not pass keywords on"),

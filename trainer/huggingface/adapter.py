@@ -3,23 +3,44 @@
 from __future__ import annotations
 
 import functools
+import logging
+from collections.abc import Collection
 from typing import Any, Literal
 
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
+from scheduler_service import architectures
+from scheduler_service.architectures import Obstacle, Unsupported, refuse
 from scheduler_service.errors import InputError
 
-from ..attention import attention
+from ..groups import CpGroups
 from ..loader.packing import PackedMicrobatch
+from ..losses.readings import READINGS, Reader
 from ..losses.terms import RouterLossConfig
 from . import limits
-from .head import Head
-from .interface import IMPLEMENTATION, Pack, call, implemented_by
+from .head import Head, apply_gathered, hidden_states, output_layer, score_layer
+from .interface import IMPLEMENTATION, call, implemented_by
+from .mixers import Mixers
+from .pack import Pack
 from .routers import Routers
 from .trial import Trial
 
-Result = Literal["loss", "log_probs", "logits"]
+Result = Literal[
+    "loss",
+    "log_probs",
+    "logits",
+    "entropy",
+    "correct",
+    "divergence",
+    "distribution",
+    "hidden_states",
+    "scores",
+    "rewards",
+]
+_SCORES = {"scores", "rewards"}
+_DEFAULT_READER = Reader()
+
+_log = logging.getLogger(__name__)
 
 
 class Adapter:
@@ -28,64 +49,179 @@ class Adapter:
     Attributes:
         own_attention: The implementation that the model came with.
         is_random: Whether training draws random numbers, as dropout does.
+        layers: Each kind of attention layer, for `select_backend`.
     """
 
     def __init__(
-        self, model: Any, longest_sample: int | None, router_losses: RouterLossConfig
+        self,
+        model: Any,
+        longest_sample: int | None,
+        router_losses: RouterLossConfig,
+        groups: CpGroups | None = None,
     ) -> None:
-        """Switches the model to our attention, or refuses it and leaves it as it was."""
-        _check_loaded(model)
-        limits.check_config(model.config)
-        limits.check_modules(model)
-        self._model = model
+        """Switches the model to our attention, or refuses it and leaves it as it was.
+
+        Collective over the world if the model is sharded, or if `groups` is given.
+        """
+        _check_loaded(model, groups)
+        self._model, self._config = model, model.config.to_dict()
         self.own_attention: str = model.config._attn_implementation
-        with implemented_by(model, IMPLEMENTATION):
-            if model.config._attn_implementation != IMPLEMENTATION:
-                raise limits.Unsupported("attention that bypasses transformers' AttentionInterface")
-            trial = Trial(model)
-            windows, self.is_random = trial.training_pass()
-            found = [*limits.config_limits(model.config), *limits.position_limits(model)]
-            self._limit = min([*found, *map(limits.LengthLimit.of_window, windows)], default=None)
-            if self._limit is not None:
-                self._limit.check(longest_sample)
-            self._head = Head.identify(model, trial.run)
-            trial.compare(self._limit.tokens if self._limit else None)
-            self.routers = Routers(model, router_losses, trial.run)
+        mixers = Mixers(model)
+        try:
+            mixers.attach()
+            with implemented_by(model, IMPLEMENTATION):
+                trial = self._try_alone(mixers, longest_sample, router_losses)
+                self._packed_kernels = trial.packed_kernels_work()
+                if groups is not None:
+                    if mixers.layers:
+                        groups.connect_all_pairs()
+                    if shared := [group for group in groups if group.size > 1]:
+                        trial.compare_across(shared[0], packed_kernels=self._packed_kernels)
+        except BaseException:
+            mixers.detach()
+            raise
         model.set_attn_implementation(IMPLEMENTATION)
+        self.is_random, self.layers = trial.is_random, trial.layers
+        self._reaches = trial.survey.reaches
+        self._context = architectures.trained_context(self._config)
+        self._check_length(longest_sample or 0)
+
+    def _try_alone(
+        self, mixers: Mixers, longest_sample: int | None, router_losses: RouterLossConfig
+    ) -> Trial:
+        model, trial = self._model, Trial(self._model, mixers)
+        found = list(architectures.obstacles(self._config))
+        lengths = [*limits.config_limits(model.config), *limits.position_limits(model)]
+        if model.config._attn_implementation != IMPLEMENTATION:
+            found.append(Obstacle("attention that bypasses transformers' AttentionInterface"))
+        # A model that its config rules out might not even run on a pack.
+        found = found or list(mixers.obstacles()) or trial.look()
+        self._limit = min([*lengths, *trial.survey.limits], default=None)
+        if self._limit is not None:
+            trial.longest = self._limit.tokens
+        too_long = list(self._limit.obstacles(longest_sample)) if self._limit else []
+        if found:
+            raise Unsupported(*found, *too_long)
+
+        def identify_head() -> None:
+            self._head = Head.identify(model, trial.run) if output_layer(model) else None
+
+        def identify_routers() -> None:
+            self.routers = Routers(model, router_losses, trial.run)
+
+        for step in (identify_head, trial.compare, identify_routers):
+            try:
+                step()
+            except Unsupported as error:
+                found += error.obstacles
+        refuse([*found, *too_long])
+        return trial
 
     def run(self, microbatch: PackedMicrobatch, result: Result) -> tuple[Tensor, dict[str, Tensor]]:
         """The result asked for, and this rank's sum of each router loss."""
-        layout = microbatch.layout
-        if self._limit is not None:
-            self._limit.check(max(layout.lengths))
+        results, sums = self.read(microbatch, [result])
+        return results[result], sums
+
+    def read(
+        self,
+        microbatch: PackedMicrobatch,
+        names: Collection[Result],
+        reader: Reader = _DEFAULT_READER,
+    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Several results of one pass, and this rank's sum of each router loss."""
+        self._check_request(set(names), reader)
+        layout, model = microbatch.layout, self._model
+        self._check_length(max(layout.lengths))
         # Padding may lie beyond the end of a position table.
         positions = microbatch.positions.masked_fill(microbatch.padding_mask, 0)
-        pack = Pack(functools.partial(attention, layout=layout))
-        forward = functools.partial(call, self._model, microbatch.tokens, positions, pack)
+        pack = Pack(
+            layout,
+            positions,
+            microbatch.documents,
+            self._reaches,
+            packed_kernels=self._packed_kernels,
+        )
+        forward = functools.partial(call, model, microbatch.tokens, pack)
+        layer = score_layer(model) if self._head is None else output_layer(model)
         with self.routers.recording() as recorded:
-            value = forward() if result == "logits" else self._head.hidden_states(forward)
-        if result == "loss":
-            value = self._head.summed_loss(value, microbatch.labels)
-        elif result == "log_probs":
-            value = self._head.log_probs(value, microbatch.labels)
-        return value, self.routers.sums(recorded, microbatch)
+            whole = self._head is None or "logits" in names
+            hidden, logits = hidden_states(layer, forward, keep_output=whole)
+        results: dict[str, Any] = {"hidden_states": hidden}
+        if self._head is None:
+            values = apply_gathered(model, layer, hidden)
+            is_last = microbatch.positions == pack.lengths - 1
+            results["scores"] = values.masked_fill(microbatch.padding_mask[:, None], 0)
+            results["rewards"] = values.masked_fill(~is_last[:, None], 0)
+        else:
+            results["logits"] = logits if reader.temperature == 1 else logits / reader.temperature
+            results |= _read_head(self._head, hidden, microbatch, set(names), reader)
+        return {name: results[name] for name in names}, self.routers.sums(recorded, microbatch)
+
+    def _check_request(self, names: set[Result], reader: Reader) -> None:
+        kind = type(self._model).__name__
+        if self._head is None:
+            if others := names - _SCORES - {"hidden_states"}:
+                raise InputError(
+                    f"{kind} has a score in place of logits, so it has no {min(others)}; ask for "
+                    'returns="scores", "rewards" or "hidden_states"'
+                )
+        elif scores := names & _SCORES:
+            raise InputError(
+                f"{kind} has no head for {min(scores)}; load it with "
+                'AutoModelForSequenceClassification, or put your own on returns="hidden_states"'
+            )
+        elif reader.teacher is not None and reader.teacher.vocabulary != self._head.vocabulary:
+            raise InputError(
+                f"the teacher has {reader.teacher.vocabulary} logits a token and this model has "
+                f"{self._head.vocabulary}; give both one vocabulary with resize_token_embeddings"
+            )
+
+    def _check_length(self, longest_sample: int) -> None:
+        if self._limit is not None:
+            self._limit.check(longest_sample)
+        if self._context is not None and longest_sample > self._context:
+            _log.warning("%s", architectures.context_warning(self._config, longest_sample))
+            self._context = None  # once is enough
 
 
-def _check_loaded(model: Any) -> None:
+def _read_head(
+    head: Head, hidden: Tensor, microbatch: PackedMicrobatch, names: set[Result], reader: Reader
+) -> dict[str, Any]:
+    results: dict[str, Any] = {
+        "distribution": head.distribution(hidden.detach(), microbatch.layout)
+    }
+    if names.intersection(READINGS):
+        wanted = {*names, "log_probs"}
+        results |= reader.read(head.distribution(hidden), microbatch.labels, wanted)
+        results["loss"] = -results["log_probs"].sum()
+        if "entropy" in results:
+            results["entropy"] = results["entropy"].masked_fill(microbatch.padding_mask, 0)
+    elif "loss" in names:
+        results["loss"] = head.summed_loss(hidden, microbatch.labels, reader)
+    return results
+
+
+def _check_loaded(model: Any, groups: CpGroups | None) -> None:
     if not hasattr(model, "set_attn_implementation"):
         raise InputError(
             f"expected a transformers model, got {type(model).__name__}; make the PackedCausalLM "
             "first, and put DDP around it"
         )
-    if model.get_output_embeddings() is None:
+    if output_layer(model) is None and score_layer(model) is None:
         raise InputError(
             f"{type(model).__name__} has no output layer; load it with AutoModelForCausalLM"
         )
     if model.config._attn_implementation == IMPLEMENTATION:
         raise InputError("this model already has a PackedCausalLM; use that one")
     for name, parameter in model.named_parameters():
-        if isinstance(parameter, DTensor) or parameter.is_meta:
+        if parameter.is_meta:
             raise InputError(
-                f"{name} is sharded or not loaded, so the model cannot be tried out; make the "
-                "PackedCausalLM after loading the weights and before fully_shard"
+                f"{name} is not loaded, so the model cannot be tried out; make the "
+                "PackedCausalLM after loading the weights"
             )
+    device = model.get_input_embeddings().weight.device
+    if groups is not None and device.type != groups.device.type:
+        raise InputError(
+            f"the model is on {device} and the groups are on {groups.device}; move or shard the "
+            "model before making the PackedCausalLM"
+        )

@@ -11,15 +11,77 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.nn.functional import cross_entropy
-from torch.utils.checkpoint import checkpoint
 
+from scheduler_service.architectures import Unsupported
 from scheduler_service.errors import InputError
 
+from ..attention import PackLayout
 from ..losses import cross_entropy as chunked
-from .limits import Unsupported
+from ..losses.readings import Distribution, Reader
 
 _SCALE_FIELDS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
+
+
+def output_layer(model: Any) -> Any:
+    """The one that gives logits over the vocabulary, or None."""
+    return model.get_output_embeddings()
+
+
+def score_layer(model: Any) -> Any:
+    """The value or reward head of a model for classification, or None."""
+    return getattr(model, "score", None)
+
+
+def hidden_states(
+    layer: nn.Module, run: Callable[[], Tensor], *, keep_output: bool
+) -> tuple[Tensor, Tensor]:
+    """The layer's `[T, H]` input in `run`, a call of the model, and that call's result.
+
+    Without `keep_output`, the layer is given only one row.
+    """
+    inputs: list[Tensor] = []
+
+    def divert(_module: nn.Module, given: tuple[Tensor, ...]) -> Tensor | None:
+        inputs.append(given[0])
+        return None if keep_output else given[0][..., :1, :].detach()
+
+    with layer.register_forward_pre_hook(divert):
+        result = run()
+    hidden = inputs[0].flatten(0, -2)
+    if result.requires_grad and not hidden.requires_grad:
+        # Only the layer is trained. FSDP reduces nothing unless backward meets the model's result.
+        hidden = hidden + 0 * result.flatten()[0].to(hidden.dtype)
+    return hidden, result
+
+
+def apply_gathered(model: nn.Module, layer: nn.Module, hidden: Tensor) -> Tensor:
+    """The layer's output, outside the model's forward pass.
+
+    Ranks have different numbers of chunks, so FSDP's hooks, which communicate, must not run.
+    """
+    gather(model, layer)
+    output: Tensor = layer.forward(hidden) if isinstance(layer, FSDPModule) else layer(hidden)
+    return output
+
+
+def gather(model: nn.Module, layer: nn.Module) -> None:
+    """Make the layer's weights whole, where FSDP has sharded them again after the forward pass."""
+    if not _is_sharded(layer):
+        return
+    path = next(name for name, module in model.named_modules() if module is layer).split(".")
+    for depth in range(len(path), -1, -1):
+        owner = model.get_submodule(".".join(path[:depth]))
+        if isinstance(owner, FSDPModule) and _is_sharded(layer):
+            owner.unshard()
+    if _is_sharded(layer):
+        raise InputError(
+            "the output layer is still sharded after the forward pass; apply fully_shard to the "
+            "decoder layers, and then to the whole with reshard_after_forward=False"
+        )
+
+
+def _is_sharded(layer: nn.Module) -> bool:
+    return any(isinstance(parameter, DTensor) for parameter in layer.parameters())
 
 
 @dataclass(frozen=True)
@@ -27,6 +89,7 @@ class Head:
     """The logits are `cap · tanh(scale · layer(hidden) / cap)`, or just scaled without a cap."""
 
     model: Any
+    vocabulary: int
     scale: float = 1.0
     cap: float | None = None
 
@@ -36,63 +99,40 @@ class Head:
 
         That result is replaced with a wide ramp, as a cap hardly shows on ordinary logits.
         """
-        layer = model.get_output_embeddings()
+        config = model.config.get_text_config()
         ramps = []
 
         def replace(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
             ramps.append(torch.linspace(-200, 200, output.shape[-1]).to(output))
             return ramps[-1].expand_as(output).clone()
 
-        with layer.register_forward_hook(replace):
+        with output_layer(model).register_forward_hook(replace):
             theirs = run()[0].double()
-        factors = [getattr(model.config, name, None) for name in _SCALE_FIELDS]
+        factors = [getattr(config, name, None) for name in _SCALE_FIELDS]
         scales = [1.0, *(f**power for f in factors if f for power in (1, -1))]
-        caps = [None, getattr(model.config, "final_logit_softcapping", None)]
+        caps = [None, getattr(config, "final_logit_softcapping", None)]
         if len(ramps) == 1 and ramps[0].shape == theirs.shape:
             tolerance = max(4 * torch.finfo(ramps[0].dtype).eps, 1e-6)
             for scale, cap in itertools.product(scales, caps):
-                head = cls(model, scale, cap)
+                head = cls(model, len(theirs), scale, cap)
                 if torch.allclose(head._finish(ramps[0]).double(), theirs, tolerance, tolerance):
                     return head
         raise Unsupported("a step after its output layer that is neither a scale nor a soft cap")
 
-    @property
-    def layer(self) -> Any:
-        return self.model.get_output_embeddings()
-
-    def hidden_states(self, run: Callable[[], Tensor]) -> Tensor:
-        """The layer's `[T, H]` input in `run`, a call of the model, where it gets only one row."""
-        inputs: list[Tensor] = []
-
-        def divert(_module: nn.Module, given: tuple[Tensor, ...]) -> Tensor:
-            inputs.append(given[0])
-            return given[0][..., :1, :].detach()
-
-        layer = self.layer
-        with layer.register_forward_pre_hook(divert):
-            run()
-        if isinstance(layer, FSDPModule) or any(isinstance(p, DTensor) for p in layer.parameters()):
-            raise InputError(
-                "the output layer is sharded on its own, and ranks would gather it unequally "
-                "often; apply fully_shard to the decoder layers and then to the PackedCausalLM"
-            )
-        return inputs[0].flatten(0, -2)
-
-    def summed_loss(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        layer = self.layer
-        if type(layer) is nn.Linear and layer.bias is None and self.cap is None:
-            scaled = hidden if self.scale == 1 else hidden * self.scale
+    def summed_loss(self, hidden: Tensor, labels: Tensor, reader: Reader) -> Tensor:
+        layer = output_layer(self.model)
+        gather(self.model, layer)
+        if type(layer).forward is nn.Linear.forward and layer.bias is None and self.cap is None:
+            scale = self.scale / reader.temperature
+            scaled = hidden if scale == 1 else hidden * scale
             return chunked.summed_cross_entropy(scaled, layer.weight, labels)
-        return -self.log_probs(hidden, labels).sum()
+        return -reader.read(self.distribution(hidden), labels, ["log_probs"])["log_probs"].sum()
 
-    def log_probs(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        """Of each label, or 0 where there is none. Backward computes each chunk's logits again."""
-        rows = max(chunked.CHUNK_LOGITS // self.model.config.vocab_size, 1)
-        chunks = zip(hidden.split(rows), labels.split(rows), strict=True)
-        return torch.cat([checkpoint(self._chunk, *each, use_reentrant=False) for each in chunks])
+    def distribution(self, hidden: Tensor, layout: PackLayout | None = None) -> Distribution:
+        return Distribution(hidden, self._logits, self.vocabulary, layout)
 
-    def _chunk(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        return -cross_entropy(self._finish(self.layer(hidden)), labels, reduction="none")
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return self._finish(apply_gathered(self.model, output_layer(self.model), hidden))
 
     def _finish(self, logits: Tensor) -> Tensor:
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))

@@ -1,65 +1,54 @@
 """The function that transformers' attention layers call through `AttentionInterface`.
 
-No mask function is registered beside it, so transformers builds no T×T mask. The pack arrives as a
-keyword of the model's call, which recompute repeats, so nothing is kept between calls.
+No mask function is registered beside it, so transformers builds no T×T mask. Some models state a
+window in their mask alone, so the trial runs once as `SURVEY`, whose masks only name a reach.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
+from scheduler_service.architectures import LengthLimit, Obstacle, Unsupported
 from scheduler_service.errors import InputError
 
-from .limits import Unsupported
+from .pack import KEYWORD, PLAIN, Pack, Reach
+from .positions import longrope_by_document, temper_by_position
 
 IMPLEMENTATION = "dyncp"
+SURVEY = "dyncp_survey"
 
+_OWN_MASK = "an attention mask of its own"
 _BOOKKEEPING = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"}
+_BOOKKEEPING |= {PLAIN}
 _FEATURES = {
-    "attention_mask": "an attention mask of its own",
-    "softcap": "attention soft-capping",
-    "s_aux": "attention sinks",
-    "sinks": "attention sinks",
+    "attention_mask": _OWN_MASK,
     "position_bias": "a position bias in attention",
     "indices": "sparse attention",
 }
 
 
-@dataclass(eq=False)
-class Pack:
-    """What one call of the model attends over.
-
-    Attributes:
-        attend: Takes `[T, heads, width]` queries, keys and values, and the keyword `scale`.
-        windows: The sliding window that each layer so far has asked for, or None.
-    """
-
-    attend: Callable[..., Tensor]
-    windows: list[int | None] = field(default_factory=list)
-
-
-def call(model: Any, tokens: Tensor, positions: Tensor, pack: Pack) -> Tensor:
-    """The model's `[T, V]` logits for `[T]` tokens."""
-    if model.config._attn_implementation != IMPLEMENTATION:
+def call(model: Any, tokens: Tensor, pack: Pack, **keywords: Any) -> Tensor:
+    """The model's logits for `[T]` tokens: `[T, V]` for a language model."""
+    if model.config._attn_implementation not in (IMPLEMENTATION, SURVEY):
         raise InputError(
             f"the model's attention implementation is {model.config._attn_implementation!r}, which "
             "would mix a pack's documents; leave it as PackedCausalLM set it, and pass "
             "microbatches only outside `unpacked()`"
         )
-    logits = call_plainly(model, tokens, position_ids=positions[None], dyncp_pack=pack)
-    if not pack.windows:
-        raise Unsupported("no layer that attends through transformers' AttentionInterface")
-    return logits
+    keywords |= {KEYWORD: pack, "position_ids": pack.positions[None]}
+    with longrope_by_document(model, pack):
+        return call_plainly(model, tokens, **keywords)
 
 
 def call_plainly(model: Any, tokens: Tensor, **keywords: Any) -> Tensor:
-    if getattr(model.config, "output_router_logits", False):  # for a loss over local tokens
+    # It would add a loss over this rank's tokens alone.
+    if getattr(model.config.get_text_config(), "output_router_logits", False):
         keywords["output_router_logits"] = False
     output = model(input_ids=tokens[None], use_cache=False, return_dict=True, **keywords)
     logits: Tensor = output.logits.squeeze(0)
@@ -80,6 +69,21 @@ class MissingPack(InputError):
     """An attention layer was called without a pack."""
 
 
+class Survey:
+    """What the attention layers of one call ask for.
+
+    Attributes:
+        reaches: Each layer's, as its mask has it.
+        limits: Where a layer's keyword and its mask part ways.
+    """
+
+    def __init__(self) -> None:
+        self.reaches: dict[nn.Module, Reach] = {}
+        self.limits: list[LengthLimit] = []
+        self.obstacles: list[Obstacle] = []
+
+
+@torch.compiler.disable
 def _attention(
     module: nn.Module,
     query: Tensor,
@@ -90,7 +94,10 @@ def _attention(
     scaling: float | None = None,
     *,
     dyncp_pack: Pack | None = None,
+    dyncp_survey: Survey | None = None,
     sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
@@ -100,17 +107,50 @@ def _attention(
             "this model now trains on packs, and was called without a microbatch; call its "
             "PackedCausalLM as `packed(microbatch)`, or use it inside `with packed.unpacked():`"
         )
-    if dropout:
-        raise Unsupported(f"attention dropout of {dropout}", "set it to 0 in the model's config")
-    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-        raise Unsupported("bidirectional attention")
-    # What is not known to be harmless may change the scores, as each new kind of attention has.
-    for name, given in {"attention_mask": attention_mask, **others}.items():
-        if given is not None and name not in _BOOKKEEPING and not name.startswith("output_"):
-            raise Unsupported(f"{_FEATURES.get(name, 'an unknown attention option')} ({name})")
-    dyncp_pack.windows.append(sliding_window)
+    reach = getattr(attention_mask, SURVEY, Reach())
+    others["attention_mask"] = None if any(reach) else attention_mask
+    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    obstacles = list(_obstacles(dropout, bool(is_causal), others))
+    if dyncp_survey is not None:
+        dyncp_survey.obstacles += obstacles
+        if dyncp_survey.reaches.setdefault(module, reach) != reach:
+            dyncp_survey.obstacles.append(Obstacle("a layer that runs with several windows"))
+        if sliding_window and sliding_window != reach.window:
+            shorter = min(sliding_window, reach.window or sliding_window)
+            dyncp_survey.limits.append(LengthLimit(shorter, "an ambiguous sliding window"))
+    elif obstacles:
+        raise Unsupported(*obstacles)
     q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    return dyncp_pack.attend(q, k, v, scale=scaling).unsqueeze(0), None
+    q = temper_by_position(module, q, dyncp_pack.positions)
+    output = dyncp_pack.attend(module, q, k, v, scale=scaling, softcap=softcap, sinks=s_aux)
+    return output.unsqueeze(0), None
+
+
+def _obstacles(dropout: float, is_causal: bool, others: dict[str, Any]) -> Iterator[Obstacle]:
+    if dropout:
+        yield Obstacle(f"attention dropout of {dropout}", "set it to 0 in the model's config")
+    if not is_causal:
+        yield Obstacle("bidirectional attention")
+    # What is not known to be harmless may change the scores, as each new kind of attention has.
+    for name, given in others.items():
+        if given is not None and name not in _BOOKKEEPING and not name.startswith("output_"):
+            yield Obstacle(f"{_FEATURES.get(name, 'an unknown attention option')} ({name})")
+
+
+def _named_mask(
+    *, config: Any, local_size: int | None = None, use_vmap: bool = False, **sizes: Any
+) -> Tensor | None:
+    if use_vmap:  # transformers' sign that the model laid a pattern of its own over the mask
+        raise Unsupported(_OWN_MASK)
+    if local_size is None:
+        return None
+    rows = sizes["kv_length"]
+    mask = torch.ones(1, 1, rows, rows, dtype=torch.bool, device=sizes.get("device"))
+    is_chunk = local_size == getattr(config, "attention_chunk_size", None)
+    setattr(mask, SURVEY, Reach(chunk=local_size) if is_chunk else Reach(window=local_size))
+    return mask
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionInterface.register(SURVEY, _attention)
+AttentionMaskInterface.register(SURVEY, _named_mask)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -13,7 +14,10 @@ from transformers.utils.generic import ModelOutput
 
 from scheduler_service.errors import InputError
 
+from ..attention import AttentionLayer
+from ..groups import CpGroups
 from ..loader.packing import PackedMicrobatch
+from ..losses.readings import Distribution, Reader
 from ..losses.terms import RouterLossConfig
 from .adapter import Adapter, Result
 from .interface import implemented_by
@@ -23,19 +27,33 @@ Balance = Literal["seq_aux_loss", "aux_loss", "none"]
 
 @dataclass
 class PackedOutput(ModelOutput):
-    """For this rank's T tokens. Of the first three, only the one asked for is set.
+    """For this rank's T tokens. `router_loss` is always set, and the others if asked for.
 
     Attributes:
         loss: The cross-entropy, summed over the targets.
         log_probs: `[T]`, of each of the microbatch's `labels`; 0 where there is none.
         logits: `[T, V]`.
         router_loss: The weighted balance loss and z-loss, summed over real tokens; 0 if dense.
+        entropy: `[T]`, of the prediction at each real token; 0 on padding.
+        correct: `[T]`, True where the likeliest token is the label.
+        divergence: `[T]`, from the teacher's prediction; 0 where there is no label.
+        distribution: This model's predictions without gradient, to be another's `teacher`.
+        hidden_states: `[T, H]`, the output layer's input.
+        scores: `[T, labels]`, a classification model's score at each real token; 0 on padding.
+        rewards: The same at each document's last token, and 0 elsewhere.
     """
 
     loss: Tensor | None = None
     log_probs: Tensor | None = None
     logits: Tensor | None = None
     router_loss: Tensor | None = None
+    entropy: Tensor | None = None
+    correct: Tensor | None = None
+    divergence: Tensor | None = None
+    distribution: Distribution | None = None
+    hidden_states: Tensor | None = None
+    scores: Tensor | None = None
+    rewards: Tensor | None = None
 
 
 class PackedCausalLM(nn.Module):
@@ -53,15 +71,18 @@ class PackedCausalLM(nn.Module):
         balance: Balance = "seq_aux_loss",
         balance_weight: float | None = None,
         z_weight: float = 0.0,
+        groups: CpGroups | None = None,
     ) -> None:
         """Tries the model on a few tokens, and refuses it if packing would change its gradients.
 
         Args:
-            model: From `AutoModelForCausalLM`, with its weights loaded and not yet sharded.
-            longest_sample: In tokens. Needed if the model has a sliding window or a position table.
+            model: A causal language model, a multimodal one, or one for classification, with its
+                weights loaded. If FSDP has sharded it, every rank must make this call.
+            longest_sample: In tokens. Needed if the model has a position table or dynamic RoPE.
             balance: Balance a mixture of experts over each document, each pack, or not at all.
             balance_weight: For each sparse layer; by default what the model's config implies.
             z_weight: For each sparse layer.
+            groups: The loader's, to try the model across ranks too. Every rank must then call.
         """
         super().__init__()
         _check_choice("balance", balance, Balance)
@@ -69,29 +90,67 @@ class PackedCausalLM(nn.Module):
             if not 0 <= weight < math.inf:
                 raise InputError(f"{name} is {weight}; give a finite number of at least 0")
         losses = RouterLossConfig(balance, balance_weight, z_weight)
-        self._adapter = Adapter(model, longest_sample, losses)
+        self._adapter = Adapter(model, longest_sample, losses, groups)
         self.model = model
         self.training = model.training
 
+    @property
+    def attention_layers(self) -> list[AttentionLayer]:
+        """Each kind that the model has, for `select_backend`."""
+        return list(self._adapter.layers)
+
     def forward(
-        self, microbatch: PackedMicrobatch | None = None, *, returns: Result = "loss", **others: Any
+        self,
+        microbatch: PackedMicrobatch | None = None,
+        *,
+        returns: Result | Sequence[Result] = "loss",
+        temperature: float = 1.0,
+        teacher: Distribution | None = None,
+        beta: float = 0.0,
+        **others: Any,
     ) -> PackedOutput:
-        """Every rank of the microbatch's group must call it. Only `"logits"` holds all logits."""
+        """Every rank of the microbatch's group must call it. Only `"logits"` holds all logits.
+
+        Args:
+            returns: One or several fields of `PackedOutput`.
+            temperature: Divides the logits, the teacher's too.
+            teacher: For `"divergence"`: another model's `distribution` on this microbatch.
+            beta: 0 gives KL(teacher ‖ model), 1 gives KL(model ‖ teacher), and between them lies
+                the generalised Jensen-Shannon divergence.
+        """
         if not isinstance(microbatch, PackedMicrobatch) or others:
             given = ", ".join(others) or type(microbatch).__name__
             raise InputError(
                 f"expected only the loader's microbatch, got {given}; call `packed(microbatch)`"
             )
-        _check_choice("returns", returns, Result)
-        value, sums = self._adapter.run(microbatch, returns)
-        router_loss = value.new_zeros((), dtype=torch.float32)
+        names: list[Any] = [returns] if isinstance(returns, str) else list(returns)
+        for name in names or [returns]:
+            _check_choice("returns", name, Result)
+        if not 0 < temperature < math.inf:
+            raise InputError(f"temperature is {temperature}; give a finite number above 0")
+        if not 0 <= beta <= 1:
+            raise InputError(f"beta is {beta}; give a number from 0 to 1")
+        if teacher is not None or "divergence" in names:
+            _check_teacher(teacher, names, microbatch)
+        results, sums = self._adapter.read(microbatch, names, Reader(temperature, teacher, beta))
+        router_loss = microbatch.tokens.new_zeros((), dtype=torch.float32)
         for name, weight in self._adapter.routers.weights.items():
             router_loss = router_loss + weight * sums[name]
-        return PackedOutput(**{returns: value, "router_loss": router_loss})
+        return PackedOutput(**results, router_loss=router_loss)
 
     def unpacked(self) -> AbstractContextManager[None]:
         """In this block, `model` has its own attention again, so that it can `generate`."""
         return implemented_by(self.model, self._adapter.own_attention)
+
+
+def _check_teacher(teacher: Any, names: list[Result], microbatch: PackedMicrobatch) -> None:
+    if not isinstance(teacher, Distribution) or "divergence" not in names:
+        raise InputError(
+            'returns="divergence" and `teacher` go together; pass '
+            'teacher=other(microbatch, returns="distribution").distribution'
+        )
+    if teacher.layout is not microbatch.layout:
+        raise InputError("the teacher's distribution is of another microbatch; use the same one")
 
 
 def _check_choice(name: str, value: str, choices: Any) -> None:

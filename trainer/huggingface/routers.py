@@ -12,14 +12,20 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, logsigmoid
 from torch.overrides import TorchFunctionMode
 
+from scheduler_service.architectures import Obstacle, Unsupported
 from scheduler_service.errors import InputError
 
 from ..loader.packing import PackedMicrobatch
 from ..losses.routers import RouterLosses, Tally, tally
 from ..losses.terms import RouterLossConfig
-from .limits import Unsupported
 
-_TOP_K_FIELDS = ("num_experts_per_tok", "moe_k", "moe_topk")
+_TOP_K_FIELDS = (
+    "num_experts_per_tok",
+    "num_experts_per_token",
+    "top_k_experts",
+    "moe_k",
+    "moe_topk",
+)
 
 
 @dataclass(frozen=True)
@@ -38,19 +44,18 @@ class Routers:
 
     def __init__(self, model: Any, config: RouterLossConfig, run: Callable[[], Tensor]) -> None:
         """Watches `run`, a call of the model, to learn how each router scores."""
-        counts = (getattr(model.config, name, None) for name in _TOP_K_FIELDS)
+        text = model.config.get_text_config()
+        counts = (getattr(text, name, None) for name in _TOP_K_FIELDS)
         self._top_k: int = next((count for count in counts if isinstance(count, int)), 0)
         gates = list(_gates(model))
         self._routers = _identify(gates, run) if self._top_k else []
         layers = max(len(gates), 1)
-        default = _own_balance_weight(model.config, self._top_k, layers)
+        default = _own_balance_weight(text, self._top_k, layers)
         self._losses = RouterLosses(config, layers, default)
         self.weights = self._losses.weights if self._routers else {}
         if gates and not self._routers and any(self._losses.weights.values()):
-            raise Unsupported(
-                "routers whose logits cannot be read",
-                "train it with --moe-router-load-balancing-type none and no z-loss",
-            )
+            fix = "train it with --moe-router-load-balancing-type none and no z-loss"
+            raise Unsupported(Obstacle("routers whose logits cannot be read", fix))
 
     @contextmanager
     def recording(self) -> Iterator[list[Tensor]]:

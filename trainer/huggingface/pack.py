@@ -1,0 +1,72 @@
+"""What a model's layers are handed in place of a mask: the only way for its tokens to meet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from scheduler_service.errors import InputError
+
+from ..attention import PackLayout, attention
+from ..recurrent import Stretch
+
+KEYWORD = "dyncp_pack"
+# With this keyword, recurrent kernels run on the CPU, where transformers uses plain PyTorch.
+PLAIN = "dyncp_plain"
+
+
+class Reach(NamedTuple):
+    """How far back a layer attends; by default through the whole document."""
+
+    window: int | None = None
+    chunk: int | None = None
+
+
+class Pack:
+    """One call's documents. It is a keyword of the call, which recompute repeats.
+
+    It is no dataclass, since FSDP would hand each layer a copy.
+
+    Attributes:
+        positions: `[T]`, of each row in its document.
+        lengths: `[T]`, of each row's document.
+        packed_kernels: Recurrent layers may give their kernels many documents at once.
+    """
+
+    def __init__(
+        self,
+        layout: PackLayout,
+        positions: Tensor,
+        documents: Tensor,
+        reaches: Mapping[nn.Module, Reach],
+        *,
+        packed_kernels: bool = False,
+    ) -> None:
+        self.layout, self.positions, self._reaches = layout, positions, reaches
+        self.lengths = layout.cu_seqlens.diff()[documents]
+        self.packed_kernels = packed_kernels
+
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """Takes `[T, heads, width]` tensors, and the other keywords of `attention`."""
+        return attention(q, k, v, self.layout, **self.reach(layer)._asdict(), **options)
+
+    def reach(self, layer: nn.Module) -> Reach:
+        if layer not in self._reaches and any(map(any, self._reaches.values())):
+            raise InputError(
+                f"a {type(layer).__name__} joined the model after its trial, so its window is "
+                "unknown; change the model's layers before making the PackedCausalLM"
+            )
+        return self._reaches.get(layer, Reach())
+
+    def enter(self, rows: Tensor) -> Tensor:
+        """Into the order in which a recurrent layer holds its rows."""
+        return Stretch.of(self.layout).enter(rows)
+
+    def leave(self, rows: Tensor) -> Tensor:
+        return Stretch.of(self.layout).leave(rows)
+
+    def recur(self, operation: Callable[..., Tensor], *rows: Tensor) -> Tensor:
+        """A convolution or a scan, which takes the stretch, the rows and the keyword `packed`."""
+        return operation(Stretch.of(self.layout), *rows, packed=self.packed_kernels)

@@ -1,0 +1,63 @@
+"""Two places where transformers takes the tensor for one whole document, and their corrections."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from scheduler_service.architectures import Obstacle, Unsupported
+
+from .pack import Pack
+
+
+def temper_by_position(layer: Any, q: Tensor, positions: Tensor) -> Tensor:
+    """Llama 4 has scaled each of the `[T, heads, width]` queries by its row, not its position."""
+    if not getattr(layer, "attn_temperature_tuning", False) or layer.use_rope:
+        return q
+    places = torch.stack([positions, torch.arange(len(q), device=q.device)]).float()
+    due, applied = ((places + 1) / layer.floor_scale).floor().log1p() * layer.attn_scale + 1
+    wide = torch.promote_types(q.dtype, torch.float32)
+    return (q * (due.to(wide) / applied)[:, None, None]).to(q.dtype)
+
+
+@contextmanager
+def longrope_by_document(model: Any, pack: Pack) -> Iterator[None]:
+    """transformers picks longrope's factors by the largest position that it is shown."""
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    with ExitStack() as hooks:
+        if rope.get("rope_type") == "longrope":
+            choose = functools.partial(_choose, rope["original_max_position_embeddings"], pack)
+            hooks.enter_context(_rotary(model).register_forward_hook(choose, with_kwargs=True))
+        yield
+
+
+def _rotary(model: Any) -> nn.Module:
+    """The one that runs before the layers, where recompute does not repeat it."""
+    found = [each for each in model.get_decoder().children() if hasattr(each, "inv_freq")]
+    if len(found) != 1:
+        fix = "give its config a fixed rope_type, such as yarn or linear"
+        raise Unsupported(Obstacle("longrope without one rotary embedding for all layers", fix))
+    rotary: nn.Module = found[0]
+    return rotary
+
+
+def _choose(
+    threshold: int, pack: Pack, rotary: nn.Module, inputs: Any, keywords: Any, _output: Any
+) -> Any:
+    hidden = inputs[0] if inputs else keywords["x"]
+    is_long, positions = pack.lengths > threshold, pack.positions
+    # One more row decides which factors are used.
+    short = torch.cat([positions.masked_fill(is_long, 0), positions.new_zeros(1)])
+    long = torch.cat([positions, positions.new_full((1,), threshold)])
+    tables = [rotary.forward(hidden, each[None]) for each in (short, long)]
+
+    def merge(for_short: Tensor, for_long: Tensor) -> Tensor:
+        return torch.where(is_long[:, None], for_long[..., :-1, :], for_short[..., :-1, :])
+
+    return merge(*tables) if isinstance(tables[0], Tensor) else tuple(map(merge, *tables))
