@@ -59,13 +59,19 @@ def run(
         parent.close()
         _Supervisor(tasks, settings, status, orders).run()
     finally:
-        os._exit(1)
+        _end_all()
 
 
 def _die_with_service(status: socket.socket) -> None:
     with contextlib.suppress(OSError):
         status.recv(1)
+    _end_all()
+
+
+def _end_all() -> NoReturn:
+    """This process leads a group, which holds the workers and nothing else."""
     os.killpg(os.getpid(), signal.SIGKILL)
+    os._exit(1)
 
 
 @dataclass(frozen=True)

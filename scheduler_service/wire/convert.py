@@ -34,7 +34,7 @@ M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 
 _MAX_REPORTED = 1e30  # refuses infinity, and keeps every sum in the stats finite
-_FIRST_RELEASE = {"batch": 7, "topology": 11, "cost": 6}  # the highest field numbers in 0.1.0
+_FIRST_RELEASE = {"batch": 7, "topology": 11, "cost": 6}  # its highest field numbers
 _SAMPLE_COLUMNS = ("datasets", "rows", "starts", "lengths")
 
 
