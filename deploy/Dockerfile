@@ -3,6 +3,7 @@
 FROM python:3.12-slim AS build
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
+COPY dyncp dyncp
 COPY scheduler_service scheduler_service
 COPY trainer trainer
 RUN python -m venv /opt/dyncp && /opt/dyncp/bin/pip install --no-cache-dir .

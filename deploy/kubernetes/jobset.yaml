@@ -7,6 +7,9 @@ metadata:
 spec:
   failurePolicy:
     maxRestarts: 10 # each resumes from the newest checkpoint
+    rules: # an eviction or a pre-emption is no fault of the job's
+      - action: RestartJobSetAndIgnoreMaxRestarts
+        onJobFailureReasons: [PodFailurePolicy]
   network:
     enableDNSHostnames: true
   replicatedJobs:
@@ -18,9 +21,17 @@ spec:
           completions: 4
           parallelism: 4
           backoffLimit: 0 # one failure restarts the whole set
+          podFailurePolicy:
+            rules:
+              - action: FailJob
+                onPodConditions:
+                  - type: DisruptionTarget
+                    status: "True"
           template:
             spec:
               restartPolicy: Never
+              # Time to finish a step and save. The default is 30 s, as is torchrun's own wait.
+              terminationGracePeriodSeconds: 600
               containers:
                 - name: trainer
                   image: dyncp-trainer:0.1.0
@@ -32,11 +43,12 @@ spec:
                     - --master-addr=train-nodes-0-0.train
                     - --master-port=29500
                     - -m
-                    - trainer
+                    - dyncp.train
                   args:
                     - --scheduler-addr=dyncp-0.dyncp:50051,dyncp-1.dyncp:50051
                     - --scheduler-token-file=/secrets/token
                     - --dataset=train
+                    - --run-name=train
                     - --model=/data/model
                     - --bf16
                     - --use-torch-fsdp2
@@ -46,8 +58,12 @@ spec:
                     - --cache-dir=/checkpoints/cache
                     - --save=/checkpoints/train
                     - --save-interval=500
+                    - --async-save
+                    - --keep-checkpoints=3
                     - --load=/checkpoints/train
                   env:
+                    - name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT # just below the grace period
+                      value: "570"
                     - name: NODE_RANK
                       valueFrom:
                         fieldRef:
@@ -55,6 +71,12 @@ spec:
                   resources:
                     limits:
                       nvidia.com/gpu: 8
+                      # Without an RDMA device, NCCL falls back to TCP between nodes. Your device
+                      # plugin names it; `kubectl describe node` shows the name.
+                      rdma/ib: 1
+                  securityContext:
+                    capabilities:
+                      add: [IPC_LOCK] # RDMA pins its buffers
                   volumeMounts:
                     - name: datasets # at the service's path; otherwise add --data-path-map
                       mountPath: /data

@@ -77,7 +77,7 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 10
             failureThreshold: 6
-          readinessProbe: # fails while indexing and draining, which paces a rolling update
+          readinessProbe: # fails while starting and draining, which paces a rolling update
             grpc:
               port: 50052
             periodSeconds: 5
@@ -87,7 +87,7 @@ spec:
               cpu: "2"
               memory: 4Gi
             limits:
-              memory: 8Gi
+              memory: 8Gi # the default --work-gib 4, 2 for plans and calls, and 2 for the data
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
