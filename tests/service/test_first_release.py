@@ -1,0 +1,136 @@
+"""This release's client with the first release's service, and the other way round."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pyarrow as pa
+import pytest
+
+from scheduler_service.client import SchedulerClient
+from scheduler_service.costs import DEFAULT_COST
+from scheduler_service.errors import InputError, OutdatedServiceError
+from scheduler_service.job import Member, MicrobatchTiming, Progress
+from scheduler_service.planning import PLANNER_VERSION, Topology, plan_batch
+from tests.service.support import (
+    LENGTHS,
+    ROOT,
+    dyncp,
+    in_process,
+    make_spec,
+    member,
+    slices,
+    stats_when,
+)
+from tests.service_process import ServiceProcess
+
+FIRST_RELEASE = "f364677"
+# Compiling a second planner takes minutes, and Python runs it well enough for these batches.
+INTERPRETED = {"NUMBA_DISABLE_JIT": "1"}
+OLD_RANK = """
+import json, sys
+from scheduler_service.client import SchedulerClient
+from scheduler_service.costs import DEFAULT_COST
+from scheduler_service.data import BatchSpec, reopen_dataset
+from scheduler_service.errors import InputError
+from scheduler_service.job import JobSpec, Member, Progress
+from scheduler_service.planning import Topology
+import scheduler_service.slices  # only the first release has it
+
+spec = JobSpec(BatchSpec(12), Topology(4, max_tokens_per_rank=64), DEFAULT_COST, [sys.argv[2]])
+with SchedulerClient(sys.argv[1]) as client:
+    try:
+        job = client.open_job(spec, Member("old rank", 0, 0, 4))
+    except InputError as error:
+        sys.exit(str(error))
+    rows = len(reopen_dataset(job.info.datasets[0]))
+    digests = [each.digest for each in job.plans(0, 5)]
+    job.report(Progress(4, 1.0, 0.0))
+    print(json.dumps([rows, digests, client.stats()["replicas"][0]["state"], vars(DEFAULT_COST)]))
+"""
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def old_code(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first-release")
+    command = ["git", "archive", FIRST_RELEASE, "scheduler_service"]
+    archive = subprocess.run(command, cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"needs the history back to {FIRST_RELEASE}")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def old_service(old_code, rows):
+    prelude = "import scheduler_service.slices"
+    with ServiceProcess(rows, cwd=old_code, env=INTERPRETED, prelude=prelude) as process:
+        yield process
+
+
+def old_rank(old_code, address, dataset):
+    command = [sys.executable, "-c", OLD_RANK, address, dataset]
+    return subprocess.run(command, cwd=old_code, env=os.environ, capture_output=True, text=True)
+
+
+def test_an_old_rank_gets_todays_plans(old_code, service, client, rows):
+    result = old_rank(old_code, service.address, "rows")
+    assert result.returncode == 0, result.stderr
+    count, digests, state, cost = json.loads(result.stdout)
+    spec = replace(make_spec(), cost=type(DEFAULT_COST)(**cost))
+    assert digests == [each.digest for each in slices(in_process(spec, rows), range(5))]
+    assert (count, state) == (100, "serving")
+    stats_when(client, "old rank", state="finished", completed_iterations=5)
+
+
+def test_an_old_rank_is_refused_data_whose_mask_it_would_ignore(old_code, tmp_path):
+    table = pa.table({"input_ids": [[1, 2, 3]] * 20, "answer": [[0, 1, 1]] * 20})
+    with pa.ipc.new_file(tmp_path / "masked.arrow", table.schema) as writer:
+        writer.write_table(table)
+    with ServiceProcess(tmp_path / "masked.arrow", "--mask-column", "answer") as service:
+        result = old_rank(old_code, service.address, "masked")
+        with SchedulerClient(service.address) as client:
+            job = client.open_job(make_spec(datasets=()), member("new rank"))
+    assert result.stderr.endswith("would ignore; upgrade dyncp on the ranks\n")
+    assert job.info.datasets[0].source.mask_columns == ("answer",)
+
+
+def test_a_new_rank_with_default_settings_trains_from_an_old_service(old_service):
+    with SchedulerClient(old_service.address) as client:
+        job = client.open_job(make_spec(1, epochs=1), Member("new", 0, 0, 1, run_name="named"))
+        samples = [mb.samples for each in job.plans(0) for mb in each.microbatches]
+        job.report(Progress(8, 1.0, 0.0, (MicrobatchTiming(0, 0, 1, 8, 64.0, 0.1, 0.0, 9.0, 2.0),)))
+        stats_when(client, "new", completed_iterations=9)
+    delivered = [pair for s in samples for pair in zip(s.rows, s.lengths, strict=True)]
+    assert sorted(delivered) == list(enumerate(LENGTHS))
+    assert "1/1" in dyncp("stats", "--scheduler-addr", old_service.address).stdout
+
+
+@pytest.mark.parametrize("setting", ["topology.ring", "cost.window", "cost.weight_traffic"])
+def test_a_later_setting_is_never_ignored(old_service, service, rows, run_id, setting):
+    spec, (part, name) = make_spec(), setting.split(".")
+    changed = replace(getattr(spec, part), **{name: "two_level" if name == "ring" else 16})
+    spec = replace(spec, **{part: changed})
+    message = f"too old to plan with {setting}; upgrade the service$"
+    with SchedulerClient(old_service.address) as client:
+        with pytest.raises(OutdatedServiceError, match=message) as caught:
+            client.open_job(spec, member(run_id))
+        assert caught.value.settings == (setting,)
+    with SchedulerClient([old_service.address, service.address]) as client:
+        plans = client.open_job(spec, member(run_id)).plans(0, 2)
+        assert list(plans) == slices(in_process(spec, rows), range(2))
+
+
+def test_ties_are_never_ignored(old_code, service):
+    """Even by an old service that claims today's planner."""
+    same = f"import scheduler_service.planning as p; p.PLANNER_VERSION = {PLANNER_VERSION}"
+    arguments = [900, 800, 700, 600], Topology(4), DEFAULT_COST, [0, 1, 0, 1]
+    with ServiceProcess("--no-dataset", cwd=old_code, env=INTERPRETED, prelude=same) as old:
+        with SchedulerClient(old.address) as client, pytest.raises(InputError, match="with ties"):
+            client.plan_lengths(*arguments)
+        with SchedulerClient([old.address, service.address]) as client:
+            assert client.plan_lengths(*arguments) == plan_batch(*arguments)
