@@ -146,6 +146,11 @@ def test_masks_by_other_names(tmp_path, name, values):
         assert targets_of(opened(path, column=column, mask_columns=[name])) == [[2, 3], [5]]
 
 
+def test_a_named_mask_goes_with_the_named_column(tmp_path):
+    path = write_arrow(tmp_path / "d.arrow", {**PROMPTED, "own": [[6, 7, 8], [9, 9]], "m": MASK})
+    assert targets_of(opened(path, column="own", mask_columns=["m"])) == [[7, 8], [9]]
+
+
 def test_a_named_mask_must_exist_and_an_ignored_one_changes_the_fingerprint(tmp_path):
     path = write_arrow(tmp_path / "d.arrow", {**PROMPTED, "loss_mask": MASK})
     with pytest.raises(InputError, match="no list named 'answer'"):

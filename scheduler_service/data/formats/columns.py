@@ -86,7 +86,9 @@ def choose_columns(
 
     usual = _companions(tokens, meant)
     unclaimed = [other for other in _unclaimed(tokens, seen) if other not in usual]
-    masks = tuple(other for other in source.mask_columns if other in unclaimed)
+    # A named mask goes with the tokens even beside input_ids, but never with a pair's other side.
+    claimable = _unclaimed(tokens, {n: type for n, type in seen.items() if n != "input_ids"})
+    masks = tuple(n for n in source.mask_columns if n in claimable and n not in usual)
     companions = (*(other for other in usual if other in seen), *masks)
     for other in companions:
         if kinds[other] not in ("tokens", "list"):

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, Any, Protocol, cast
 
 from scheduler_service.data.storage.cache import Cache
 from scheduler_service.data.storage.progress import Advance
@@ -40,7 +40,7 @@ class _Client(Protocol):
     def version(self, key: str) -> str:
         """Changes whenever the object's content does."""
 
-    def read(self, key: str, start: int, stop: int) -> bytes: ...
+    def open(self, key: str) -> IO[bytes]: ...
 
 
 class _Bucket:
@@ -74,13 +74,14 @@ class _Bucket:
         return {info.path: info.size for info in found if info.is_file}
 
     def version(self, key: str) -> str:
-        with self._files.open_input_file(key) as file:
-            facts = file.metadata()
-            return repr((file.size(), facts.get("ETag"), facts.get("generation")))
+        if self._files.type_name == "s3":  # its times are whole seconds
+            with self._files.open_input_file(key) as file:
+                return repr((file.size(), file.metadata().get("ETag")))
+        info = self._files.get_file_info(key)
+        return repr((info.size, info.mtime_ns))
 
-    def read(self, key: str, start: int, stop: int) -> bytes:
-        with self._files.open_input_file(key) as file:
-            return bytes(file.read_at(stop - start, start))
+    def open(self, key: str) -> IO[bytes]:
+        return cast("IO[bytes]", self._files.open_input_stream(key, compression=None))
 
 
 class _Hub:
@@ -101,12 +102,10 @@ class _Hub:
         return {path: info["size"] for path, info in self._files.find(key, detail=True).items()}
 
     def version(self, key: str) -> str:
-        return str(self._files.info(key, refresh=True)["blob_id"])
+        return str(self._files.info(key, refresh=True, expand_info=True)["blob_id"])
 
-    def read(self, key: str, start: int, stop: int) -> bytes:
-        with self._files.open(key, cache_type="none") as file:
-            file.seek(start)
-            return bytes(file.read(stop - start))
+    def open(self, key: str) -> IO[bytes]:
+        return cast("IO[bytes]", self._files.open(key, cache_type="none"))
 
 
 class Store:
@@ -135,9 +134,11 @@ class Store:
         with self._explaining(key):
             return self._client.version(key)
 
-    def read(self, key: str, start: int, stop: int) -> bytes:
-        with self._explaining(key):
-            return self._client.read(key, start, stop) if stop > start else b""
+    def blocks(self, key: str, size: int) -> Iterator[bytes]:
+        """The first `size` bytes of an object."""
+        with self._explaining(key), self._client.open(key) as file:
+            for start in range(0, size, _BLOCK_BYTES):
+                yield file.read(min(_BLOCK_BYTES, size - start))
 
     @contextlib.contextmanager
     def _explaining(self, key: str) -> Iterator[None]:
@@ -169,9 +170,8 @@ class StoredObject:
         def copy() -> bool:
             source, key = store or Store(self.url), self.url.split("://", 1)[1]
             with cache.writing(path, durable=True) as file:
-                for start in range(0, self.size, _BLOCK_BYTES):
-                    stop = min(start + _BLOCK_BYTES, self.size)
-                    advance(file.write(source.read(key, start, stop)))
+                for block in source.blocks(key, self.size):
+                    advance(file.write(block))
                 if file.tell() != self.size or source.version(key) != self.version:
                     raise InputError(
                         f"{self.url} has changed since it was listed; start again once nothing "

@@ -110,7 +110,7 @@ class StoreTree(Tree):
         if path not in self._keys:
             raise FileNotFoundError(path)
         stop = self.size(path) if size < 0 else min(size, self.size(path))
-        return self._store.read(self._keys[path], 0, stop)
+        return b"".join(self._store.blocks(self._keys[path], stop))
 
     def glob(self, pattern: Path) -> list[Path]:
         paths = {*self._keys, *self._folders}
