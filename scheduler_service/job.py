@@ -58,6 +58,7 @@ class JobInfo:
     iterations: int | None  # None when the data repeats for ever
     longest_sample: int
     planner_version: int
+    paired: bool = False  # each microbatch's samples are pairs: chosen, then rejected
 
 
 @dataclass(frozen=True)

@@ -99,17 +99,36 @@ class Schedule:
                 f"a larger group, or give --seq-length {topology.max_sample_length} with "
                 "--overlong truncate, split or drop"
             )
+        self._check_pairs_fit()
         self.info = JobInfo(
             datasets=tuple(dataset.ref for dataset in datasets),
             cp_sizes=topology.cp_sizes,
             iterations=self.batches.iterations,
             longest_sample=longest,
             planner_version=PLANNER_VERSION,
+            paired=self.batches.paired,
         )
+
+    def _check_pairs_fit(self) -> None:
+        topology = self.spec.topology
+        room = {size: topology.capacity(size) for size in topology.cp_sizes}
+        surely_fits = max(room[size] - 2 * (topology.sample_unit(size) - 1) for size in room)
+        for lengths, where in self.batches.pairs_above(surely_fits):
+            chosen, rejected = pair = lengths.tolist()
+            if all(topology.pack_length(pair, size) > room[size] for size in room):
+                size = max(room, key=room.__getitem__)
+                unit = topology.sample_unit(size)
+                raise InputError(
+                    f"the pair at {where} has {chosen} + {rejected} tokens, which share a "
+                    f"microbatch and pad to {topology.pack_length(pair, size)}, and the largest "
+                    f"group holds {room[size]}. Raise --max-seqlen-per-dp-cp-rank, use a larger "
+                    f"group, or give --seq-length {room[size] // (2 * unit) * unit} with "
+                    "--overlong truncate or drop"
+                )
 
     def plan(self, iteration: int) -> IterationPlan:
         batch = self.batches.batch(iteration)
-        plan = plan_batch(batch.samples.lengths, self.spec.topology, self.spec.cost)
+        plan = plan_batch(batch.samples.lengths, self.spec.topology, self.spec.cost, batch.ties)
         return IterationPlan(iteration, batch, plan, self.spec.topology.ranks)
 
     def revised(self, cost: CostModel, revision: int) -> Schedule:

@@ -70,7 +70,7 @@ def _read(place: str) -> ChatFormat | None:
         if is_url(place):
             store, key = Store(place), place.split("://", 1)[1]
             size = store.sizes(key).get(key)
-            content = None if size is None else store.read(key, 0, size)
+            content = None if size is None else b"".join(store.blocks(key, size))
         else:
             content = Path(place).read_bytes() if Path(place).exists() else None
         if content is None:

@@ -83,6 +83,7 @@ class Loader:
         run_id: str | None = None,
         run_name: str = "",
         skip_iterations: Iterable[int | range] = (),
+        pairs: bool = False,
         packer: Packer | None = None,
     ) -> None:
         """Opens the job and builds its groups. A fault on any rank is raised on all of them.
@@ -103,6 +104,8 @@ class Loader:
             pad_for_ddp: Make each rank's last backward a safe place to reduce gradients.
             run_name: Shown in the stats beside `run_id`, and may be the same for many launches.
             skip_iterations: Pass over these batches without reading their rows.
+            pairs: The loop takes preference pairs, and the data must hold them. In a microbatch,
+                document 2k is then a chosen sample and document 2k + 1 its rejected one.
             packer: For an adapter that gives microbatches another form.
         """
         require_process_group()
@@ -141,6 +144,7 @@ class Loader:
             with agreement.together():
                 self._job, spec, datasets = _open(source, spec, member, cache_dir, resources)
                 self.info = self._job.info
+                _check_pairs(self.info.paired, pairs)
                 if isinstance(source, SchedulerClient) and read_row is None:
                     datasets = [
                         reopen_dataset(ref, path_map=path_map, cache_dir=cache_dir)
@@ -249,7 +253,8 @@ class Loader:
             for _ in iterations:
                 step = prefetcher.get()
                 self.iteration = step.iteration + 1
-                self._last_batch_full = step.summary.samples == self.spec.batch.global_batch_size
+                size = step.summary.samples // (1 + self.info.paired)
+                self._last_batch_full = size == self.spec.batch.global_batch_size
                 if step.iteration in self._skip:
                     self.skipped = self.skipped.including(step.iteration, step.summary)
                     _log.warning(
@@ -368,6 +373,19 @@ class Loader:
             if self._adoption is not None:
                 self._adoption.record(progress)
             self._unreported.popleft()
+
+
+def _check_pairs(held: bool, wanted: bool) -> None:
+    if held and not wanted:
+        raise InputError(
+            "the data holds preference pairs, and this loop would learn the rejected answers too; "
+            "open it with --column chosen_input_ids, or give a preference loop's Loader pairs=True"
+        )
+    if wanted and not held:
+        raise InputError(
+            "this loop takes preference pairs, and the data holds none; give it chosen_input_ids "
+            "and rejected_input_ids, as `dyncp prepare` writes them, and no --column"
+        )
 
 
 def _open(

@@ -87,6 +87,12 @@ class Batch:
     dropped_tokens: int
     dropped_rows: int
     split_rows: int
+    paired: bool = False
+
+    @property
+    def ties(self) -> NDArray[np.int64] | None:
+        """For the planner, which then keeps each pair in one microbatch."""
+        return np.arange(len(self.samples)) // 2 if self.paired else None
 
 
 class Batches:
@@ -167,7 +173,9 @@ class Batches:
             dropped_rows += rows_after - rows_before
             dropped_tokens += tokens_after - tokens_before
         samples = Samples(*columns.reshape(4, -1))
-        return Batch(samples, truncated_tokens, dropped_tokens, dropped_rows, split_rows)
+        return Batch(
+            samples, truncated_tokens, dropped_tokens, dropped_rows, split_rows, self.paired
+        )
 
     def longest(self) -> tuple[int, str]:
         """The length of the longest sample after the length policy, and where it lies."""

@@ -126,18 +126,20 @@ class OpenJobRequest(_message.Message):
     def __init__(self, spec: _Optional[_Union[JobSpec, _Mapping]] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., obeys_row_settings: bool = ...) -> None: ...
 
 class JobInfo(_message.Message):
-    __slots__ = ("datasets", "cp_sizes", "iterations", "longest_sample", "planner_version")
+    __slots__ = ("datasets", "cp_sizes", "iterations", "longest_sample", "planner_version", "paired")
     DATASETS_FIELD_NUMBER: _ClassVar[int]
     CP_SIZES_FIELD_NUMBER: _ClassVar[int]
     ITERATIONS_FIELD_NUMBER: _ClassVar[int]
     LONGEST_SAMPLE_FIELD_NUMBER: _ClassVar[int]
     PLANNER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PAIRED_FIELD_NUMBER: _ClassVar[int]
     datasets: _containers.RepeatedCompositeFieldContainer[DatasetRef]
     cp_sizes: _containers.RepeatedScalarFieldContainer[int]
     iterations: int
     longest_sample: int
     planner_version: int
-    def __init__(self, datasets: _Optional[_Iterable[_Union[DatasetRef, _Mapping]]] = ..., cp_sizes: _Optional[_Iterable[int]] = ..., iterations: _Optional[int] = ..., longest_sample: _Optional[int] = ..., planner_version: _Optional[int] = ...) -> None: ...
+    paired: bool
+    def __init__(self, datasets: _Optional[_Iterable[_Union[DatasetRef, _Mapping]]] = ..., cp_sizes: _Optional[_Iterable[int]] = ..., iterations: _Optional[int] = ..., longest_sample: _Optional[int] = ..., planner_version: _Optional[int] = ..., paired: bool = ...) -> None: ...
 
 class DatasetRef(_message.Message):
     __slots__ = ("source", "fingerprint", "files")
