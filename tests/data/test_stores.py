@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +17,9 @@ from scheduler_service.cli import main
 from scheduler_service.data import reopen_dataset
 from scheduler_service.data.flags import split_suffix
 from scheduler_service.errors import InputError
+from scheduler_service.prepare.chat_format import ChatFormat, chat_format_of
 from tests.data import stores
-from tests.data.files import ROWS, load, tokens_of, write_megatron, write_parquet
+from tests.data.files import ROWS, load, tokens_of, write_arrow, write_megatron, write_parquet
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +39,12 @@ def nothing_but_loopback(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+
+    def resolve(host, *rest, real=socket.getaddrinfo, **options):
+        assert host == "127.0.0.1", f"a request for {host}"
+        return real(host, *rest, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +89,10 @@ def store(request, monkeypatch):
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", url)
         monkeypatch.setenv("HF_ENDPOINT", url)
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)
+        monkeypatch.setattr(  # made from the endpoint at import
+            "huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE",
+            url + "/{repo_id}/resolve/{revision}/{filename}",
+        )
         root = {"gs": "gs://corpus/d", "hf": "hf://datasets/team/corpus@v2/d"}[request.param]
         yield SimpleNamespace(url=root, put=lambda name, data: objects.update({f"d/{name}": data}))
 
@@ -220,3 +232,11 @@ def test_wrong_credentials_get_one_line(s3, monkeypatch, capsys):
     assert main(["inspect", s3.url]) == 1
     (message,) = capsys.readouterr().err.splitlines()
     assert f"cannot read {s3.url}" in message and "the credentials" in message
+
+
+def test_prepared_chats_bring_their_template_from_a_store(store, tmp_path):
+    write_arrow(tmp_path / "d.arrow", ROWS)
+    format = ChatFormat("{{ messages }}", ("<end>",))
+    (tmp_path / "d.arrow.chat").write_bytes(format.to_json())
+    upload(store, tmp_path)
+    assert chat_format_of([load(store.url).ref]) == format
