@@ -166,16 +166,8 @@ def _files(args: argparse.Namespace) -> list[DataFile]:
     """Each is named by its path or URL."""
     files = []
     for path, split in map(split_suffix, args.input):
-        options = split or args.split, args.cache_dir, Path(path).name
-        try:
-            found = survey(absolute(path), *options)
-        except InputError as error:
-            try:  # a folder of plain text holds nothing that the readers of tokens know
-                found = survey(f"{absolute(path).rstrip('/')}/**/*.txt", *options)
-            except InputError:
-                raise error from None
-            if "holds no data files" not in str(error):
-                raise
+        label = Path(path).name
+        found = survey(absolute(path), split or args.split, args.cache_dir, label, or_text=True)
         left = [f"{name} ({why})" for name, why in found.passed_over.items() if why != NOT_DATA]
         if left:
             more = f" and {len(left) - _LISTED:,} more" * (len(left) > _LISTED)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import json
 import os
 import re
 from collections.abc import Collection
@@ -10,8 +12,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from scheduler_service.errors import InputError
-from scheduler_service.prepare.chats.messages import Message, parsed, read_chat, read_tools
-from scheduler_service.prepare.records import Record
+from scheduler_service.prepare.chats.messages import (
+    Message,
+    looks_like_weight,
+    parsed,
+    read_chat,
+    read_tools,
+    text_of,
+)
+from scheduler_service.prepare.records import Record, holds_chat
 
 _CHATS = ("messages", "conversations", "conversation")
 _WHOLES = (*_CHATS, "text", "content")
@@ -23,7 +32,8 @@ _EXCHANGES = (
     *(("instruction", "output"), ("instruction", "response"), ("prompt", "response")),
     *(("question", "answer"), ("question", "response"), ("query", "response"), ("input", "output")),
 )
-_CONTEXTS = ("input", "context")
+_QUESTIONS = ("instruction", "question", "query")
+_CONTEXTS = ("input", "context")  # which follow a question
 _SYSTEMS = ("system", "system_prompt")
 _BESIDE = (*_SYSTEMS, "tools", "functions", "documents", "chat_template_kwargs")
 
@@ -77,21 +87,25 @@ class Layout:
     def columns(self, record: Record, settings: Collection[str]) -> set[str]:
         """Those that are read, of a row like this one."""
         own = {*self.answers, *filter(None, [self.prompt])}
-        if self.prompt == "instruction":
+        record = self._decoded(record)
+        if self.prompt in _QUESTIONS:
             own.update(_CONTEXTS)
         if self.prompt and self._is_chat(record):
             own.add("history")
         return {*own, *_BESIDE, *settings} if self._is_chat(record) else own
 
-    def example(self, record: Record, settings: Collection[str]) -> Example:
-        """`settings` are the variables of the chat template, which a column may set."""
+    def example(self, record: Record, settings: Collection[str], kept: Collection[str]) -> Example:
+        """`settings` are the variables of the chat template, which a column may set.
+
+        The `kept` columns are the user's own, and say nothing about what to train on.
+        """
         for name in filter(None, (self.prompt, *self.answers)):
             if name not in record:
                 raise _missing(f"no {name!r}", record)
-        if self.prompt and not self.is_pair and record.get("label") is False:
-            raise InputError(
-                "its 'label' is false, which marks an answer to avoid; remove such rows"
-            )
+        record = self._decoded(record)
+        if not self.is_pair and (self.prompt or self._is_chat(record)):
+            for name in sorted(record.keys() - {self.prompt, *self.answers, *settings, *kept}):
+                _refuse_verdict(name, record[name])
         values = [_value(record, name, bool(self.prompt)) for name in self.answers]
         prompt = self._prompt(record)
         if not any(values) and not prompt:
@@ -105,10 +119,10 @@ class Layout:
             return Example([Text(prompt + value, len(prompt)) for value in values])
 
         lost: list[tuple[str, str]] = []
-        history = _history(record) + _turns(prompt or [], "user", lost) if self.prompt else []
+        history = _history(record, lost) + _turns(prompt or [], "user", lost) if self.prompt else []
         chats = [_turns(value, "assistant", lost) for value in values]
-        if self.is_pair:
-            history = _split_shared_turns(history, chats)
+        if self.prompt or self.is_pair:
+            history = _whole_prompt(history, _take_shared_turns(history, chats), lost)
         context = [{**m, "trained": False} if m["role"] == "assistant" else m for m in history]
         used = {self.prompt, *self.answers}
         return Example(
@@ -116,6 +130,16 @@ class Layout:
             _arguments({k: v for k, v in record.items() if k not in used}, settings),
             lost,
         )
+
+    def _decoded(self, record: Record) -> Record:
+        """With chats that are stored as JSON text parsed. A lone answer may be JSON by intent."""
+        prompt = _as_chat(record.get(self.prompt or ""))
+        answers = {name: _as_chat(record.get(name)) for name in self.answers}
+        is_whole = not self.prompt and self.answers[0] not in ("text", "content")
+        if not prompt and not ((is_whole or self.is_pair) and all(answers.values())):
+            return record
+        found = {self.prompt or "": prompt, **answers}
+        return record | {name: chat for name, chat in found.items() if chat}
 
     def _is_chat(self, record: Record) -> bool:
         names = filter(None, (self.prompt, *self.answers))
@@ -125,10 +149,11 @@ class Layout:
 
     def _prompt(self, record: Record) -> Any:
         prompt = _value(record, self.prompt) if self.prompt else None
-        if self.prompt == "instruction" and isinstance(prompt, str | None):
-            texts = [prompt, *(_value(record, name) for name in _CONTEXTS if name in record)]
+        names = [name for name in _CONTEXTS if name in record and name not in self.answers]
+        if self.prompt in _QUESTIONS and isinstance(prompt, str | None):
+            texts = [prompt, *(_value(record, name) for name in names)]
             if not all(isinstance(text, str | None) for text in texts):
-                raise InputError("the instruction's input is not text; write it as text")
+                raise InputError(f"the {self.prompt}'s input or context is not text; write it so")
             return "\n\n".join(text for text in texts if text and text.strip())
         return prompt or ""
 
@@ -184,6 +209,13 @@ def _layout_in_parts(record: Record, prompt: str | None, as_chat: bool) -> Layou
         raise InputError(
             f"it has both {' and '.join(answers)}; choose with --prompt-column and --column"
         )
+    beside = _CONTEXTS if found and found[0].prompt in _QUESTIONS else ()
+    asked = [name for name in ("prompt", *_QUESTIONS, "input") if record.get(name)]
+    if found and not prompt and (others := sorted({*asked} - {found[0].prompt, *beside})):
+        raise InputError(
+            f"it has both {found[0].prompt} and {' and '.join(others)}; choose the prompt with "
+            "--prompt-column, or join them in one column"
+        )
     return found[0] if found else None
 
 
@@ -211,11 +243,34 @@ def _value(record: Record, name: str, may_be_number: bool = True) -> Any:
     return value
 
 
+def _as_chat(value: Any) -> list[Any] | None:
+    if isinstance(value, str) and value.startswith("["):
+        with contextlib.suppress(ValueError):
+            return chat if holds_chat(chat := json.loads(value)) else None
+    return None
+
+
+def _refuse_verdict(name: str, value: Any) -> None:
+    if name == "label" and value is False:
+        raise InputError(
+            "its 'label' is false, which marks an answer to avoid; remove such rows, "
+            "or pass --keep label to train on them"
+        )
+    if not looks_like_weight(name):
+        return
+    untrained = int(bool(re.search("masked|ignore", name.lower())))
+    if untrained in (value if isinstance(value, list) else [value]):
+        raise InputError(
+            f"its {name!r} may say what is not to be trained; write weight: 0 on those turns, "
+            f"or pass --keep {name} to train on them all"
+        )
+
+
 def _turns(value: Any, role: str, lost: list[tuple[str, str]]) -> list[Message]:
     return [{"role": role, "content": value}] if isinstance(value, str) else read_chat(value, lost)
 
 
-def _history(record: Record) -> list[Message]:
+def _history(record: Record, lost: list[tuple[str, str]]) -> list[Message]:
     """Alpaca's earlier exchanges."""
     history = parsed("'history'", record.get("history") or [])
     if not isinstance(history, list):
@@ -227,7 +282,7 @@ def _history(record: Record) -> list[Message]:
             messages += [{"role": "assistant", "content": item[1]}]
         else:
             messages.append(item)
-    return read_chat(messages, [])
+    return read_chat(messages, lost)
 
 
 def _shared_words(texts: list[str]) -> int:
@@ -237,19 +292,38 @@ def _shared_words(texts: list[str]) -> int:
     return len(shared) - (partial.end() if partial else 0)
 
 
-def _split_shared_turns(prompt: list[Message], chats: list[list[Message]]) -> list[Message]:
-    """Takes the turns that both sides begin with out of them, and returns the whole prompt."""
-    count = 0
-    while count < min(map(len, chats)) - 1 and chats[0][count] == chats[1][count]:
+def _take_shared_turns(prompt: list[Message], chats: list[list[Message]]) -> list[Message]:
+    """Removes what precedes the answers: what two sides share, or a lone side's question."""
+    first, count = chats[0], 0
+    other = chats[1] if chats[1:] else prompt
+    while count < min(map(len, chats)) - 1 and (
+        first[count : count + 1] == other[count : count + 1]
+        or (len(chats) == 1 and first[count]["role"] in ("system", "user"))
+    ):
         count += 1
-    shared = chats[0][:count]
+    shared = first[:count]
     for chat in chats:
         del chat[:count]
-    if any(message["role"] == "user" for message in shared) and all(
-        message in shared for message in prompt
-    ):
-        return shared  # the prompt's column repeats what the sides hold
-    return prompt + shared
+    return shared
+
+
+def _whole_prompt(
+    prompt: list[Message], shared: list[Message], lost: list[tuple[str, str]]
+) -> list[Message]:
+    """The prompt's column may repeat a question that the answers hold as well."""
+    roles = [message["role"] for message in shared if message["role"] != "system"]
+    if not prompt or prompt[-1]["role"] != "user" or roles[:1] != ["user"]:
+        return prompt + shared
+
+    def said(message: Message) -> tuple[str, str]:
+        return message["role"], text_of(message["content"]).strip()
+
+    if {*map(said, prompt)} <= {*map(said, shared)}:
+        return shared
+    if {*map(said, shared)} <= {*map(said, prompt)}:
+        return prompt
+    lost.append(("text", "the answer holds a question of its own, in place of the prompt's"))
+    return shared
 
 
 def _with_system(record: Record, chat: list[Message]) -> list[Message]:

@@ -64,6 +64,7 @@ class Pipeline:
     def __init__(self, encoder: Encoder, reading: Reading) -> None:
         self.encoder, self._reading = encoder, reading
         self.unread: dict[str, None] = {}
+        self._rendering = threading.Lock()  # older transformers track markers in shared state
 
     def chunks(self, files: Iterable[DataFile], advance: Advance, skip: int = 0) -> Iterator[Chunk]:
         """The rows after the first `skip`."""
@@ -89,8 +90,9 @@ class Pipeline:
             where = f"{chunk.file}, {raw.place}"
             try:
                 record = raw.record()
-                example = chunk.layout.example(record, encoder.settings)
-                own, notes = encoder.passages(example)
+                example = chunk.layout.example(record, encoder.settings, self._reading.keep)
+                with self._rendering:
+                    own, notes = encoder.passages(example)
             except SetupError:
                 raise
             except (InputError, RecursionError) as error:

@@ -16,15 +16,14 @@ from scheduler_service.data import formats
 from scheduler_service.data.formats.arrow import IpcFile
 from scheduler_service.data.formats.parquet import ParquetFile
 from scheduler_service.data.formats.text import line_blocks, open_text, trimmed
-from scheduler_service.data.storage.discovery import format_by_name
+from scheduler_service.data.storage.discovery import TEXT_SUFFIXES, format_by_name
 from scheduler_service.data.storage.progress import Advance
 from scheduler_service.errors import InputError
-from scheduler_service.prepare.chats.messages import TEXT_KEYS, is_parts
+from scheduler_service.prepare.chats.messages import TEXT_KEYS, is_parts, looks_like_weight
 from scheduler_service.text import DECODER
 
 Record = dict[str, Any]
 
-TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
 _TABLE_ROWS = 256
 _BLOCK_CHARACTERS = 1 << 20
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1a]*")
@@ -99,6 +98,10 @@ def _kind_of_text(path: Path) -> str | None:
         return "lines" if is_chat else "document"
     is_indented = re.match(r'\{\s*$|\{\s*".*[,[{]\s*$', line) and not rest.startswith("{")
     return "document" if is_indented else "lines"
+
+
+def holds_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(_is_message, value))
 
 
 def _is_message(value: Any) -> bool:
@@ -223,7 +226,8 @@ def _table_rows(
 ) -> Iterator[RawRow]:
     file = ParquetFile(path) if format is formats.PARQUET else IpcFile(path)
     blank = dict.fromkeys(file.schema.names)
-    names = [name for name in blank if name in wanted] or list(blank)[:1]
+    names = [name for name in blank if name in wanted or looks_like_weight(name)]
+    names = names or list(blank)[:1]
     readers = {name: _reader(file.schema.field(name)) for name in names}
     if isinstance(file, ParquetFile):
         batches = file.batches(names, advance, _TABLE_ROWS)
@@ -267,7 +271,5 @@ def _from_json(stored: str | None, is_text: bool) -> Any:
         value = stored and json.loads(stored)
     except ValueError:
         return stored
-    is_chat = isinstance(value, list) and value and all(map(_is_message, value))
-    return (
-        stored if is_text and not (isinstance(value, str) or is_parts(value) or is_chat) else value
-    )
+    is_content = isinstance(value, str) or is_parts(value) or holds_chat(value)
+    return stored if is_text and not is_content else value

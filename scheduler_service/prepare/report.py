@@ -59,6 +59,8 @@ def summary(output: Path, totals: Counter[str], unread: Iterable[str]) -> str:
         f"rows with no target: {totals['without targets']:,}",
         *(f"{words}: {totals[note]:,}" for note, words in _NOTES.items() if totals[note]),
     ]
+    if names := ", ".join(sorted(note[6:] for note in totals if note.startswith("field "))):
+        lines.append(f"fields of messages not read: {names}")
     if names := ", ".join(unread):
         lines.append(f"columns not read: {names}")
     return "\n".join(map(plain, lines))

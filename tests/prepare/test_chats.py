@@ -165,6 +165,14 @@ def test_a_call_is_encoded_once_in_the_form_that_the_template_takes(marked, temp
             "text",
             "'user' text of message 0",
         ),
+        (chat(user("a"), assistant("b", think="hm")), PLAIN, "reasoning", "field 'think'"),
+        (
+            chat(user("a"), assistant("b", toolCalls=[{"name": "sky"}])),
+            TOJSON,
+            "tools",
+            "toolCalls",
+        ),
+        (chat(user("a", functions="sky()"), assistant("b")), TOJSON, "tools", "'functions'"),
         (chat(user("a"), assistant("b"), documents=[{"text": "Ode"}]), PLAIN, "text", "document 0"),
         (chat(user([part("a"), {"type": "image_url"}]), assistant("b")), PLAIN, "media", "image"),
     ],
@@ -248,10 +256,11 @@ def test_a_template_may_go_by_what_a_message_says(marked):
 
 
 def test_columns_beside_the_chat_are_settings(marked, capsys):
-    rows = chat(user("Sum?"), assistant("Nine"), system="Be kind", effort="low", source="web")
+    messages = user("Sum?", lang="en"), assistant("Nine", weight=1)
+    rows = chat(*messages, system="Be kind", effort="low", source="web")
     expected = "[low]<system>Be kind<end>" + NINE
     assert marked(rows, template="[{{ effort }}]" + PLAIN) == [expected]
-    assert "columns not read: source" in capsys.readouterr().out
+    assert "fields of messages not read: lang\ncolumns not read: source" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -259,6 +268,8 @@ def test_columns_beside_the_chat_are_settings(marked, capsys):
     [
         (assistant("b", weight=0.5), "only 0 and 1"),
         (assistant("b", mask=1), "'mask', whose meaning is not certain"),
+        (assistant("b", isTrainable=False), "'isTrainable', whose meaning is not certain"),
+        (assistant([{**part("a"), "train": False}, part("b")]), "only whole turns"),
         (assistant("b", weight=0, loss=True), "disagree"),
         (assistant("b", value="c"), "both 'content' and 'value'"),
         (call("{city"), "not valid JSON"),

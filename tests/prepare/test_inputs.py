@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -48,6 +49,17 @@ def table_of(path):
         ({"prompt": HISTORY, "completion": "Nine"}, "", EARLIER + NINE),
         ({"q": "Sum?", "a": "Nine"}, "--prompt-column q --column a --as-chat", NINE),
         ({"prompt": "Sum?", "messages": SHARE_GPT}, "", NINE),
+        (
+            {"question": "Sum?", "context": "4+5", "answer": "Nine"},
+            "",
+            NINE.replace("?", "?\n\n4+5"),
+        ),
+        ({"prompt": "Sum?", "completion": SHARE_GPT}, "", NINE),
+        ({"prompt": HISTORY, "completion": [*HISTORY, assistant("Nine")]}, "", EARLIER + NINE),
+        ({"prompt": json.dumps(SHARE_GPT[:1]), "completion": json.dumps(SHARE_GPT[1:])}, "", NINE),
+        ({"dialog": json.dumps(SHARE_GPT)}, "--column dialog", NINE),
+        ({"messages": SHARE_GPT, "label": False, "weight": 0}, "--keep label,weight", NINE),
+        ({"messages": SHARE_GPT, "loss": 0.7, "ignore": False}, "", NINE),
     ],
 )
 def test_prompts_are_masked_in_every_layout(marked, tmp_path, row, flags, expected):
@@ -65,6 +77,7 @@ def test_prompts_are_masked_in_every_layout(marked, tmp_path, row, flags, expect
         ({"prompt": HISTORY}, lambda word: [assistant(word)], EARLIER + NINE),
         ({}, lambda word: [*HISTORY, assistant(word)], EARLIER + NINE),
         ({"prompt": "Sum?"}, lambda word: [user("Sum?"), assistant(word)], NINE),
+        ({"prompt": "Sum?\n"}, lambda word: json.dumps([user("Sum?"), assistant(word)]), NINE),
         ({"conversations": SHARE_GPT[:1]}, lambda word: {"from": "gpt", "value": word}, NINE),
     ],
 )
@@ -84,6 +97,10 @@ def test_a_pair_is_one_row_with_both_answers(run, tokenizer, prompt, side, expec
         ({"prompt": "a", "completion": "b", "label": False}, "an answer to avoid"),
         ({"prompt": "a", "completion": None}, "'completion' is null"),
         ({"prompt": "a", "completion": "b", "response": "c"}, "both completion and response"),
+        ({"messages": SHARE_GPT, "label": False}, "an answer to avoid"),
+        ({"messages": SHARE_GPT, "loss_mask": [0, 0]}, "'loss_mask' may say what is not to be"),
+        ({"instruction": "a", "question": "b", "answer": "c"}, "both question and instruction"),
+        ({"prompt": "Q: Sum?", "completion": SHARE_GPT}, "a question of its own"),
         (user("a"), "is one message"),
         ({"\x1b[2J": "a"}, r"only \\x1b\[2J"),
     ],
@@ -121,11 +138,14 @@ def test_json_is_read_however_it_is_laid_out(marked, tmp_path, monkeypatch):
         ("line", ["[1] a", " b", "c", "d"]),
     ],
 )
-def test_plain_text(marked, tmp_path, unit, texts):
+def test_plain_text(marked, tmp_path, capsys, unit, texts):
     (tmp_path / "books").mkdir()
     (tmp_path / "books/2.txt").write_bytes(b"[1] a\r\n b\r\n\r\nc\r\n")
-    (tmp_path / "books/10.txt").write_text("d")
+    (tmp_path / "books/10.md.gz").write_bytes(gzip.compress(b"d"))
+    for name in ("README.md", "11.html"):
+        (tmp_path / "books" / name).write_text("e")
     assert marked(tmp_path / "books", "--text-rows", unit) == [f"«{t}<|eos|>»" for t in texts]
+    assert re.search(r"passed over 11\.html .*, README\.md", capsys.readouterr().err)
 
 
 def test_several_inputs_keep_their_order_and_the_columns_asked_for(run, prepare, tmp_path):

@@ -25,6 +25,7 @@ from scheduler_service.errors import InputError
 
 __all__ = ["NOT_DATA", "DataFile", "Survey", "absolute", "find_files", "format_by_name", "survey"]
 
+TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
 _COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".lz4")
 _FORMATS = {
     **dict.fromkeys((".arrow", ".arrows", ".ipc", ".feather", ".stream", ".arrow_file"), "arrow"),
@@ -62,8 +63,11 @@ def absolute(path: str) -> str:
 
 def format_by_name(path: Path) -> str | None:
     """The format that a file's suffix claims, looking through a compression suffix."""
-    plain = path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
-    return _FORMATS.get(plain.suffix.lower())
+    return _FORMATS.get(_suffix(path))
+
+
+def _suffix(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
 
 
 def find_files(path: str, split: str | None, cache_dir: CacheDir = None) -> list[DataFile]:
@@ -72,14 +76,19 @@ def find_files(path: str, split: str | None, cache_dir: CacheDir = None) -> list
 
 
 def survey(
-    path: str, split: str | None, cache_dir: CacheDir = None, label: str | None = None
+    path: str,
+    split: str | None,
+    cache_dir: CacheDir = None,
+    label: str | None = None,
+    *,
+    or_text: bool = False,
 ) -> Survey:
     """Finds the files of `split` (by default train), and fetches those that lie in a store.
 
-    With a `label`, the fetching is shown.
+    With a `label`, the fetching is shown. `or_text` takes plain text where there is nothing else.
     """
     tree = StoreTree(path, Cache(cache_dir)) if is_url(path) else Tree()
-    search = _Search(tree, split)
+    search = _Search(tree, split, or_text)
     try:
         root, paths = search.run(Path(path))
     except InputError as error:
@@ -100,8 +109,8 @@ def survey(
 class _Search:
     """Notes why it passes over each file that it meets and leaves."""
 
-    def __init__(self, tree: Tree, split: str | None) -> None:
-        self._tree, self._split = tree, split
+    def __init__(self, tree: Tree, split: str | None, or_text: bool) -> None:
+        self._tree, self._split, self._or_text = tree, split, or_text
         self.passed_over: dict[Path, str] = {}
 
     def run(self, path: Path) -> tuple[Path, list[Path]]:
@@ -197,14 +206,21 @@ class _Search:
     def _data_files(self, root: Path, paths: Iterable[Path]) -> list[Path]:
         """Leaves out what tools put beside data: notes, metadata and cached `map` results."""
         by_format: dict[str, list[Path]] = {}
+        texts = []
         for path in paths:
             format = format_by_name(path) if path.suffix else _MAGICS.get(self._tree.read(path, 4))
             if re.fullmatch(r"cache-\w+\.arrow", path.name):
                 self._pass_over(path, "a cached result of `map`")
             elif format is None or path.name in _METADATA:
                 self._pass_over(path, "no suffix of a format that is read")
+                if self._or_text and _suffix(path) in TEXT_SUFFIXES:
+                    texts.append(path)
             else:
                 by_format.setdefault(format, []).append(path)
+        if texts and not by_format:
+            notes = {path for path in texts if self.passed_over[path] == NOT_DATA}
+            self.passed_over |= dict.fromkeys(notes, "named like a note on the data")
+            return _in_natural_order({*texts} - notes)
         if len(by_format) > 1 and "jsonl" not in by_format:
             for path in by_format.pop("json", []):
                 self._pass_over(path, "JSON beside another format")

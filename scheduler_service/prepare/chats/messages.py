@@ -31,7 +31,9 @@ _ROLES = {
     **{role: role for role in ("system", "developer", "function", "observation", "ipython")},
 }
 _TRAINED_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "trainable", "training")
-_LOOKS_LIKE_WEIGHT = re.compile(r"(^|_)(loss|mask|masked|train|trained|weights?)(_|$)")
+_LOOKS_LIKE_WEIGHT = re.compile(
+    r"\b(loss|mask(s|ed)?|train(ed|ing|able)?|weights?|supervised?|ignored?|learn)\b"
+)
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _MEDIA_KEYS = ("image", "images", "audio", "video", "videos")
 
@@ -72,6 +74,13 @@ def parsed(name: str, value: Any) -> Any:
 def is_parts(content: Any) -> bool:
     """Whether this is a list of content parts, and not data such as a tool returns."""
     return isinstance(content, list) and bool(content) and all(map(_is_part, content))
+
+
+@functools.lru_cache(256)
+def looks_like_weight(name: str) -> bool:
+    """Whether a field or column by this name may say what is to be trained."""
+    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name)
+    return bool(_LOOKS_LIKE_WEIGHT.search(words.lower()))
 
 
 def text_of(content: Any) -> str:
@@ -209,6 +218,11 @@ def _read_content(message: Message, lost: list[tuple[str, str]]) -> list[Message
         if not isinstance(part, dict):
             raise InputError(f'{part!r:.40} is not a content part; write {{"type": "text", ...}}')
         kind = part.get("type", "text")
+        if message["role"] == "assistant" and not _is_trained(part):
+            raise InputError(
+                f"the content part {part!r:.60} is marked as not trained, and only whole turns can "
+                "be; write weight: 0 on its turn, or remove the mark"
+            )
         if kind in _TEXT_PARTS and (text := part.get("text", part.get("refusal"))) is not None:
             texts.append({"type": "text", "text": text_of(text)})
         elif kind in ("thinking", "reasoning") and (kind in part or "text" in part):
@@ -243,7 +257,7 @@ def _is_trained(message: Message) -> bool:
             if flag not in (0, 1):
                 raise InputError(f"a turn has {key}: {value!r:.20}; only 0 and 1 can be honoured")
             votes[key] = bool(flag) != (key == "masked")
-        elif _LOOKS_LIKE_WEIGHT.search(key):
+        elif looks_like_weight(key):
             raise InputError(
                 f"a turn has {key!r}, whose meaning is not certain; "
                 "write weight: 0 on the turns that are not to be trained, and remove it"

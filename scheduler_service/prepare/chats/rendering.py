@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from scheduler_service.errors import InputError
-from scheduler_service.prepare.chats.messages import Message
+from scheduler_service.prepare.chats.messages import Message, looks_like_weight
 from scheduler_service.prepare.chats.skeleton import Skeleton, is_in, match, slots_in
 from scheduler_service.prepare.chats.template import (
     CALLING,
@@ -24,6 +25,16 @@ from scheduler_service.prepare.chats.turns import Outline, TurnFinder, place_in
 
 _REMEMBERED_SHAPES = 1024
 _Place = tuple[int, int]
+_OWN_FIELDS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id"}
+# What is lost with a field that the template never reads, by the field's name.
+_FIELD_LOSSES = {
+    "reasoning": re.compile(
+        r"(reasoning|think|thinking|thoughts?)_?(content|text|details|trace|process)?$"
+        r"|^(cot|analysis|tool_plan)$",
+        re.IGNORECASE,
+    ),
+    "tools": re.compile(r"(tool|function)_?(calls?|uses?|results?|s)$", re.IGNORECASE),
+}
 
 
 @dataclass(frozen=True)
@@ -92,7 +103,19 @@ class ChatRenderer:
                 lost.append(loss)
             else:
                 notes |= {"reasoning dropped"}
+        for index, name in self._unread_fields(chat):
+            what = f"the chat template does not read the field {name!r} of message {index}"
+            kinds = [kind for kind, names in _FIELD_LOSSES.items() if names.search(name)]
+            lost += [(kind, what) for kind in kinds]
+            notes |= {f"field {name}"}
         return Rendered(text + shape.suffix, targets, lost, notes)
+
+    def _unread_fields(self, chat: list[Message]) -> Iterator[tuple[int, str]]:
+        for index, message in enumerate(chat):
+            for name in sorted(message.keys() - _OWN_FIELDS):
+                is_read = name == "tool_responses" or self._template.reads_field(name)
+                if message[name] and not is_read and not looks_like_weight(name):
+                    yield index, name
 
     def _closest_skeleton(
         self, messages: list[Message], extras: dict[str, Any], text: str

@@ -59,6 +59,7 @@ class Template:
         self.eos: str | None = self._arguments.get("eos_token")
         self.has_markers = bool(_MARKER.search(source))
         self.words = frozenset(re.findall(r"\w+", source))
+        self._fields = frozenset(re.findall(r"""[.'"](\w+)""", source))
         used = [token for token in specials if token.strip()]
         self.special = _any_of(used)
         self.tag = re.compile(f"{self.special.pattern}|{_TAG}")
@@ -118,6 +119,10 @@ class Template:
         if not self._needs_nested_tools:
             return tools
         return [t if "function" in t else {"type": "function", "function": t} for t in tools]
+
+    def reads_field(self, name: str) -> bool:
+        """Whether it may look up this field of a message. A bare word is only a variable."""
+        return name in self._fields
 
     @functools.cached_property
     def renders_calls(self) -> bool:
