@@ -25,6 +25,7 @@ from tests.training.harness import (
 from trainer.app.assembly import assemble
 from trainer.app.flags import parse_args
 from trainer.app.models.selection import blueprint_of
+from trainer.huggingface.skeleton import Skeleton
 from trainer.huggingface.source import Source
 
 DOCUMENTS = make_documents(mixed_lengths(2, 16))
@@ -58,7 +59,18 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-@pytest.mark.parametrize(("family", "flags"), [("llama", FSDP), ("deepseek_v3", "")])
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("llama", FSDP),
+        ("deepseek_v3", ""),
+        pytest.param(
+            "qwen3_moe",
+            "--use-distributed-optimizer --expert-model-parallel-size 2",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
 def test_a_resumed_run_and_its_export_equal_an_unbroken_one(train, saved, tmp_path, family, flags):
     common = [saved(family), "--fp64 --lr 0.01 --train-iters 2 --metrics-file"]
     validation = ["--valid-data-path", tmp_path / "data.arrow"]
@@ -144,8 +156,8 @@ def test_a_fault_while_exporting_reaches_every_rank(ranks, argv, saved, tmp_path
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("mistral", {"sliding_window": 20}, "a sliding window of 20 tokens, and a sample has 29"),
-        ("phi", {"resid_pdrop": 0.1}, "random numbers in training (resid_pdrop = 0.1)"),
+        ("llama", {"attention_dropout": 0.1}, "--model-config attention_dropout=0.0"),
+        ("phi", {"resid_pdrop": 0.1}, "--model-config resid_pdrop=0.0"),
     ],
 )
 def test_every_rank_refuses_what_cannot_be_trained(train, tmp_path, family, changes, message):
@@ -184,7 +196,7 @@ def test_a_damaged_model_gets_a_one_line_error(saved, tmp_path, damage, message)
     folder = shutil.copytree(saved("llama"), tmp_path / "model")
     damage(folder)
     with pytest.raises(InputError, match=message) as caught:
-        Source(str(folder)).load_model(torch.float32)
+        Skeleton(Source(str(folder)), torch.float32)
     assert "\n" not in str(caught.value)
 
 

@@ -1,17 +1,17 @@
-"""Writes a trained model in the form that it came in, for plain transformers."""
+"""Writes a trained model in the form that it came in, for plain transformers, or for peft."""
 
 from __future__ import annotations
 
 import json
 import logging
-import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import GenerationConfig
@@ -19,80 +19,198 @@ from transformers import GenerationConfig
 from scheduler_service.errors import InputError
 
 from ..agreement import Agreement
-from ..groups import WAIT_SECONDS
-from .source import Source, quietly, summary
+from .skeleton import Skeleton
+from .source import ADAPTER_CONFIG, CONFIG, Source, quietly, summary
+from .weights import Entry
 
+if TYPE_CHECKING:  # peft is an extra
+    from .lora import Adapters
+
+# Rank 0 holds one file's tensors at a time: a sixteenth of the model, within these limits.
+FILE_BYTES = (2**26, 2**32)
 _PARTIAL = ".partial"
+_MARKERS = (CONFIG, ADAPTER_CONFIG)
+_GENERATION = "generation_config.json"
+_COPIED = (
+    _GENERATION,
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+)
+
+Finish = Callable[[Path], None]
+"""Edits the files of an export that is complete but not yet in its place."""
 
 _log = logging.getLogger(__name__)
 
 
 class Exporter:
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, adapters: Adapters | None, *, merged: bool) -> None:
+        self._source, self._adapters = source, adapters
+        self._adapter_alone = None if merged else adapters
         self._tokenizer: Any = None
+        self._copied: dict[str, bytes] = {}
 
     def prepare(self, folder: Path) -> None:
         """On rank 0, before training: refuse now what would fail after it."""
-        name = self._source.name
-        if folder.resolve() == Path(name).resolve():
+        source = self._source
+        if folder.resolve() in [Path(name).resolve() for name in source.places]:
             raise InputError(f"--export {folder} would overwrite --model; give another folder")
         with _writing(folder):
             (folder / _PARTIAL).mkdir(parents=True, exist_ok=True)
             shutil.rmtree(folder / _PARTIAL)
-        if (folder / "config.json").exists():
+        if any((folder / marker).exists() for marker in _MARKERS):
             _log.warning("%s holds a model, which the export will replace", folder)
-        self._tokenizer = self._source.load_tokenizer()
+        self._tokenizer = source.load_tokenizer()
         if self._tokenizer is None:
-            _log.warning("%s has no tokenizer, so the export will have none", name)
+            _log.warning("%s has no tokenizer, so the export will have none", source.name)
+        with source.reading("the settings", "repair or remove that file"):
+            self._copied = {n: path.read_bytes() for n in _COPIED if (path := source.find(n))}
+            generation = GenerationConfig.from_model_config(source.config)
+            self._copied.setdefault(_GENERATION, generation.to_json_string().encode())
 
-    def write(self, model: Any, folder: Path) -> None:
+    def write(
+        self, skeleton: Skeleton, folder: Path, agreement: Agreement, finish: Finish | None = None
+    ) -> None:
         """Collective over the world. Rank 0 writes, and its fault is raised on every rank."""
-        agreement = Agreement(WAIT_SECONDS)
-        weights = self._gather(model, keep=agreement.rank == 0)
-        # Writing a large model may outlast any deadline, and a rank that dies ends the wait.
-        with agreement.together(wait_forever=True), _writing(folder), quietly():
-            if agreement.rank == 0:
-                self._save(model, weights, folder / _PARTIAL)
-                _publish(folder / _PARTIAL, folder)
-        agreement.close()
+        partial, writes = folder / _PARTIAL, agreement.rank == 0
+
+        @contextmanager
+        def together() -> Iterator[None]:
+            # Writing may outlast any deadline, and a rank that dies ends the wait.
+            with agreement.together(wait_forever=True), _writing(folder), quietly():
+                yield
+
+        with together():
+            if writes:
+                partial.mkdir(parents=True, exist_ok=True)
+        live = self._adapters.factors() if self._adapters else {}
+        factors = _gather({key: (factor, factor.dtype) for key, factor in live.items()}, writes)
+        files = {} if self._adapter_alone else _plan_files(skeleton)
+        dtypes = self._dtypes(skeleton)
+        sizes: dict[str, dict[str, int]] = {}
+        for file, entries in files.items():
+            trained = _gather(_trained_tensors(skeleton, entries, dtypes), writes)
+            with together():
+                if writes:
+                    stored = self._as_stored(skeleton, entries, trained, factors, dtypes)
+                    sizes[file] = _save(stored, partial / file)
+                    del stored
+        with together():
+            if writes:
+                if self._adapter_alone:
+                    self._adapter_alone.save(partial, factors)
+                else:
+                    self._write_config(partial, sizes)
+                for name, content in self._copied.items():
+                    (partial / name).write_bytes(content)
+                if self._tokenizer is not None:
+                    self._tokenizer.save_pretrained(partial)
+                if finish is not None:
+                    finish(partial)
+                _publish(partial, folder)
         _log.info("exported %s", folder)
 
-    def _gather(self, model: Any, *, keep: bool) -> dict[str, Tensor]:
-        """One tensor at a time, so that no device holds the whole. Tied weights stay one tensor."""
-        stored = self._source.config.dtype or torch.float32
-        precise = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-        state = model.state_dict(keep_vars=True)
-        copies: dict[int, Tensor] = {}
-        for name, tensor in {id(item[1]): item for item in state.items()}.values():
-            whole = tensor.detach()
-            whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
-            if keep:
-                dtype = torch.float32 if any(re.search(p, name) for p in precise) else stored
-                copies[id(tensor)] = whole.to("cpu", dtype if whole.is_floating_point() else None)
-        return {name: copies[id(tensor)] for name, tensor in state.items()} if keep else {}
+    def _dtypes(self, skeleton: Skeleton) -> dict[str, torch.dtype]:
+        """By the model's names: the config's type, but a tensor stored in another keeps that."""
+        config, layout = self._source.config, skeleton.translation.files.layout
+        usual = max(layout.values(), key=Tensor.numel).dtype
+        named = config.get_text_config().dtype or config.dtype or usual
+        return {
+            name: named if stored == usual else stored
+            for entry in skeleton.translation.entries
+            for stored in [layout[next(iter(entry.keys))].dtype]
+            for name in entry.shapes
+        }
 
-    def _save(self, model: Any, weights: dict[str, Tensor], folder: Path) -> None:
-        # save_pretrained rejects some generation settings that from_pretrained accepts.
-        generation, model.generation_config = model.generation_config, GenerationConfig()
-        try:
-            model.save_pretrained(folder, state_dict=weights)
-        finally:
-            model.generation_config = generation
-        generation.to_json_file(folder / "generation_config.json")
+    def _as_stored(
+        self,
+        skeleton: Skeleton,
+        entries: Sequence[Entry],
+        trained: dict[str, Tensor],
+        factors: Mapping[str, Tensor],
+        dtypes: Mapping[str, torch.dtype],
+    ) -> dict[str, Tensor]:
+        """What was not trained comes from the source's files, so it keeps every bit."""
+        translation, adapters = skeleton.translation, self._adapters
+        stored: dict[str, Tensor] = {}
+        for entry in entries:
+            adapted = [name for name in entry.shapes if adapters and adapters.adapts(name)]
+            values = {name: trained.pop(name) for name in entry.shapes if name in trained}
+            if not values and not adapted:
+                stored |= translation.files.read(entry.keys)
+                continue
+            if len(values) < len(entry.shapes):
+                values = translation.read(entry) | values
+            if adapters is not None:
+                for name in adapted:
+                    values[name] = adapters.merged(name, values[name], factors).to(dtypes[name])
+            stored |= translation.as_stored(entry, values)
+        return stored
+
+    def _write_config(self, folder: Path, sizes: Mapping[str, Mapping[str, int]]) -> None:
+        """`sizes` has the bytes of each file's tensors."""
+        if len(sizes) > 1:
+            index = {
+                "metadata": {"total_size": sum(sum(keys.values()) for keys in sizes.values())},
+                "weight_map": {key: file for file, keys in sizes.items() for key in keys},
+            }
+            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         # The live config describes training. The source's has its own dtype and attention.
         config = dict(self._source.stored_config)
-        config.pop("auto_map", None)  # names code that the export does not hold
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        if self._tokenizer is not None:
-            self._tokenizer.save_pretrained(folder)
+        for name in ("auto_map", "transformers_weights"):  # files that the export does not hold
+            config.pop(name, None)
+        (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _plan_files(skeleton: Skeleton) -> dict[str, list[Entry]]:
+    translation = skeleton.translation
+    layout = translation.files.layout
+    entries = [*translation.entries, *(Entry(key, None, {key: None}) for key in translation.unused)]
+    sizes = [sum(layout[key].nbytes for key in entry.keys) for entry in entries]
+    limit = min(max(sum(sizes) // 16, FILE_BYTES[0]), FILE_BYTES[1])
+    files: list[list[Entry]] = []
+    filled = 0
+    for entry, size in zip(entries, sizes, strict=True):
+        if not files or filled + size > limit:
+            files.append([])
+            filled = 0
+        files[-1].append(entry)
+        filled += size
+    if len(files) == 1:
+        return {"model.safetensors": files[0]}
+    return {f"model-{n:05d}-of-{len(files):05d}.safetensors": f for n, f in enumerate(files, 1)}
+
+
+def _trained_tensors(
+    skeleton: Skeleton, entries: Sequence[Entry], dtypes: Mapping[str, torch.dtype]
+) -> dict[str, tuple[Tensor, torch.dtype]]:
+    tensors, names = skeleton.tensors(), (name for entry in entries for name in entry.shapes)
+    return {name: (tensors[name], dtypes[name]) for name in names if tensors[name].requires_grad}
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> dict[str, int]:
+    for key, tensor in tensors.items():  # safetensors refuses views that share memory
+        tensors[key] = tensor.clone(memory_format=torch.contiguous_format)
+    save_file(tensors, path, {"format": "pt"})
+    return {key: tensor.nbytes for key, tensor in tensors.items()}
+
+
+def _gather(tensors: Mapping[str, tuple[Tensor, torch.dtype]], keep: bool) -> dict[str, Tensor]:
+    """Collective. One tensor at a time passes through the devices, to the host that keeps it."""
+    kept = {}
+    for name, (tensor, dtype) in tensors.items():
+        whole = tensor.detach().to(dtype)
+        whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
+        if keep:
+            kept[name] = whole.cpu().contiguous()
+    return kept
 
 
 def _publish(partial: Path, folder: Path) -> None:
     """The config goes last, so that a folder with one holds a whole model."""
-    for stale in (folder / "config.json", *folder.glob("model*.safetensors*")):
+    weights = (*folder.glob("model*.safetensors*"), *folder.glob("adapter_model.safetensors"))
+    for stale in (*(folder / marker for marker in _MARKERS), *weights):
         stale.unlink(missing_ok=True)
-    for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
+    for path in sorted(partial.iterdir(), key=lambda path: path.name in _MARKERS):
         if (folder / path.name).is_dir():
             shutil.rmtree(folder / path.name)
         path.replace(folder / path.name)

@@ -4,39 +4,55 @@ from __future__ import annotations
 
 import copy
 import json
-import logging
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils.hub import cached_file
+from transformers import AutoConfig, AutoTokenizer
+from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
+from scheduler_service.costs.configs import apply_overrides, text_config
 from scheduler_service.errors import InputError
 
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model")
+from .weights import WeightFiles
 
-_log = logging.getLogger(__name__)
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model")
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
+_KEPT_BY_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+_FIX = "give --model a name on the Hugging Face hub, or a folder written by save_pretrained"
+
+Overrides = Sequence[tuple[str, Any]]
 
 
 class Source:
-    """A model as it was published.
+    """A model as it was published, with the user's overrides of its config.
 
     Attributes:
+        name: Where the model's weights are.
+        adapter: Where the LoRA adapter on top of them is, if `--model` named one.
         stored_config: The contents of its config.json.
         config: The same, as transformers reads it.
     """
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        fix = "give --model a name on the Hugging Face hub, or a folder written by save_pretrained"
-        if Path(name).is_file() or (name.startswith(("/", ".", "~")) and not Path(name).exists()):
-            raise InputError(f"{name} is not a folder; {fix}")
-        with self._reading("the config", fix):
-            path = cached_file(name, "config.json")
+    def __init__(self, name: str, overrides: Overrides = ()) -> None:
+        self.name = _checked(name, _FIX)
+        self.adapter: str | None = None
+        with self.reading("the config", _FIX):
+            adapter_config = _find(name, ADAPTER_CONFIG)
+            if adapter_config is not None:
+                self.adapter = name
+                base = json.loads(adapter_config.read_bytes())["base_model_name_or_path"] or ""
+        fix = _FIX
+        if self.adapter is not None and _find(name, CONFIG) is None:
+            fix = f"correct base_model_name_or_path in {adapter_config}"
+            self.name = _checked(str(base), fix)
+        with self.reading("the config", fix):
+            path = cached_file(self.name, CONFIG)
             if path is None:
                 raise FileNotFoundError("there is no config.json")
             self.stored_config: dict[str, Any] = json.loads(Path(path).read_bytes())
@@ -46,62 +62,123 @@ class Source:
                 f"{name} is of the type {kind!r}, which transformers {transformers.__version__} "
                 "does not have; upgrade transformers (code that comes with a model is never run)"
             )
-        with self._reading("the config", "correct its config.json"):
-            self.config: Any = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        with self.reading("the config", "correct its config.json"):
+            self.config: Any = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+        if not _writes_text(self.config):
             raise InputError(f"{name} is of the type {kind!r}; give a causal language model")
         if getattr(self.config, "quantization_config", None):
             raise InputError(f"{name} is quantized; give its bfloat16 or float32 version")
+        for key, value in overrides:
+            self._override(key, value)
 
-    def load_model(self, dtype: torch.dtype) -> Any:
-        """On the CPU, with every weight read from the files."""
-        # The grouped matrix product that experts use by default has no float64.
-        experts = {"experts_implementation": "eager"} if dtype == torch.float64 else {}
-        with self._reading("the weights", "check that they are complete"):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                self.name,
-                config=copy.deepcopy(self.config),
-                dtype=dtype,
-                attn_implementation="eager",  # its config may name a kernel that is not installed
-                trust_remote_code=False,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-                **experts,
-            )
-        model, report = loaded
-        if absent := sorted({*report["missing_keys"], *(m[0] for m in report["mismatched_keys"])}):
-            raise InputError(
-                f"{self.name} lacks {len(absent)} weights of the shape that its config asks for, "
-                f"such as {absent[0]}; give a complete checkpoint of the causal language model"
-            )
-        if unused := sorted(report["unexpected_keys"]):
-            _log.warning(
-                "%d tensors of %s, such as %s, are no part of its %s: neither trained nor exported",
-                *(len(unused), self.name, unused[0], type(model).__name__),
-            )
-        for parameter in model.parameters():  # some are held in float32 whatever is asked
-            parameter.data = parameter.data.to(dtype)
-        return model
+    def weight_files(self) -> WeightFiles:
+        """Downloads them, if they are on the hub."""
+        named = getattr(self.config, "transformers_weights", None)
+        usual = [file + suffix for file in _WEIGHT_FILES for suffix in ("", ".index.json")]
+        with self.reading("the weights", "check that they are complete"):
+            for file in [named] if named else usual:
+                if (path := _find(self.name, file)) is None:
+                    continue
+                if file.endswith(".json"):
+                    return WeightFiles(get_checkpoint_shard_files(self.name, str(path))[0])
+                return WeightFiles([str(path)])
+            raise FileNotFoundError(f"there is no {named or usual[0]}")
 
     def load_tokenizer(self) -> Any:
         """None if there is none, where transformers may make up an empty one."""
-        with self._reading("the tokenizer", "repair or remove its tokenizer files"):
-            if any(self._has(file) for file in _TOKENIZER_FILES):
-                return AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+        with self.reading("the tokenizer", "repair or remove its tokenizer files"):
+            for place in self.places:
+                if any(_find(place, file) for file in _TOKENIZER_FILES):
+                    options = {"config": self.config, "trust_remote_code": False}
+                    return AutoTokenizer.from_pretrained(place, **options)
         return None
 
-    def _has(self, file: str) -> bool:
-        return bool(cached_file(self.name, file, _raise_exceptions_for_missing_entries=False))
+    def find(self, file: str) -> Path | None:
+        """The adapter's, or else the model's."""
+        return next(filter(None, (_find(place, file) for place in self.places)), None)
 
     @contextmanager
-    def _reading(self, what: str, fix: str) -> Iterator[None]:
+    def reading(self, what: str, fix: str) -> Iterator[None]:
         try:
             with quietly():
                 yield
+        except InputError:
+            raise
         except Exception as error:  # the hub, safetensors and each config have types of their own
             raise InputError(
                 f"cannot read {what} of {self.name} ({summary(error)}); {fix}"
             ) from error
+
+    @property
+    def places(self) -> list[str]:
+        return [place for place in (self.adapter, self.name) if place is not None]
+
+    def _override(self, key: str, value: Any) -> None:
+        stored, text = self.stored_config, self.config.get_text_config()
+        first = key.partition(".")[0]
+        if first in _ROPE_KEYS and getattr(text, "rope_parameters", None):
+            stored, key, value = _rope_override(stored, text.rope_parameters, key, value)
+        elif not any(
+            first in vars(part) or first in part.attribute_map for part in (text, self.config)
+        ):
+            raise InputError(
+                f"--model-config {key}: a config of the type {self.config.model_type} has no "
+                f"{first!r}; see the keys in its config.json"
+            )
+        else:
+            key = text.attribute_map.get(key, key)
+        self.stored_config = apply_overrides(stored, [(key, value)])
+        with (
+            self.reading("the changed config", f"correct --model-config {key}"),
+            tempfile.TemporaryDirectory() as folder,
+        ):
+            Path(folder, CONFIG).write_text(json.dumps(self.stored_config))
+            self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _rope_override(
+    stored: Mapping[str, Any], current: Mapping[str, Any], key: str, value: Any
+) -> tuple[dict[str, Any], str, Any]:
+    """The config and the override in today's spelling.
+
+    transformers takes three spellings, and where they mix it drops one, or RoPE's base, unsaid.
+    """
+    changed = copy.deepcopy(dict(stored))
+    section: Any = text_config(changed)
+    for name in _ROPE_KEYS:
+        section.pop(name, None)
+    section["rope_parameters"] = copy.deepcopy(dict(current))
+    first, *path = key.split(".")
+    path = [first] if first == "rope_theta" else path
+    kinds = [name for name, nested in current.items() if isinstance(nested, Mapping)]
+    if kinds and not (path and path[0] in kinds):
+        raise InputError(
+            f"--model-config {key}: each kind of layer has its own RoPE here; "
+            f"set rope_parameters.{kinds[0]}, or that of another of {', '.join(kinds)}"
+        )
+    if len(path) == bool(kinds) and isinstance(value or {}, Mapping):  # a whole set of parameters
+        old = current[path[0]] if kinds else current
+        value = {name: old[name] for name in _KEPT_BY_SCALING if name in old} | (value or {})
+    return changed, ".".join(["rope_parameters", *path]), value
+
+
+def _checked(name: str, fix: str) -> str:
+    is_path = not name or name.startswith(("/", ".", "~"))
+    if not name or Path(name).is_file() or (is_path and not Path(name).exists()):
+        raise InputError(f"{name or 'an empty name'} is not a folder; {fix}")
+    return name
+
+
+def _find(place: str, file: str) -> Path | None:
+    path = cached_file(place, file, _raise_exceptions_for_missing_entries=False)
+    return Path(path) if path else None
+
+
+def _writes_text(config: Any) -> bool:
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or (
+        type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        and config.get_text_config() is not config
+    )
 
 
 def summary(error: Exception) -> str:

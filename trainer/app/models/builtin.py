@@ -145,6 +145,8 @@ class BuiltinModel(LanguageModel):
 class BuiltinBlueprint(BuiltinShape):
     """Implements `Blueprint`."""
 
+    lora = None
+
     def build(self, site: Site) -> LanguageModel:
         mesh, settings = site.mesh, site.mesh.settings
         with site.agreement.together():

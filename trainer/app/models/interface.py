@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from scheduler_service.costs import ModelShape
+from scheduler_service.costs.settings import Lora
 from scheduler_service.planning import Topology
 
 from ...agreement import Agreement
@@ -39,8 +40,11 @@ class LanguageModel(nn.Module):
         """
         raise NotImplementedError
 
-    def export(self, folder: Path) -> None:
-        """Write the model for use elsewhere. Every rank calls it."""
+    def export(self, folder: Path, finish: Callable[[Path], None] | None = None) -> None:
+        """Write the model for use elsewhere. Every rank calls it.
+
+        On rank 0, `finish` may edit the finished files before they take their place.
+        """
         raise NotImplementedError
 
 
@@ -66,6 +70,10 @@ class Blueprint(Protocol):
 
     @property
     def mtp_depths(self) -> int: ...
+
+    @property
+    def lora(self) -> Lora | None:
+        """The adapters that train, also where `--model` and no flag asked for them."""
 
     def identity(self) -> Mapping[str, Any]:
         """JSON that is equal for two models if one can load the other's checkpoints."""

@@ -2,28 +2,39 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from scheduler_service.costs import ModelShape
+from scheduler_service.costs.settings import Lora
 from scheduler_service.errors import InputError
 
-from ...huggingface import limits
+from ...huggingface import limits, parts
 from ...huggingface.adapter import Adapter
-from ...huggingface.export import Exporter
+from ...huggingface.export import Exporter, Finish
+from ...huggingface.skeleton import Skeleton
 from ...huggingface.source import Source, quietly
 from ...loader.packing import PackedMicrobatch
-from ...losses.terms import LOSS, RouterLossConfig
-from ..parallel.fsdp import shard_model
+from ...losses.terms import LOSS
+from ..config import ModelConfig
+from ..parallel.filling import fill
+from ..parallel.fsdp import reshard, shard_model
 from ..parallel.mesh import Mesh
+from .arithmetic import check_fp8, compile_layers, use_fp8
 from .interface import LanguageModel, Site
+from .stacked_experts import take_over_experts
+
+if TYPE_CHECKING:  # peft is an extra
+    from ...huggingface.lora import Adapters
 
 # Checkpoints record these, so the list is ours and not whatever a config happens to hold.
 _IDENTITY = (
@@ -35,14 +46,20 @@ _log = logging.getLogger(__name__)
 
 
 class PretrainedModel(LanguageModel):
-    """Its parameters are named `model.` and then as in transformers."""
+    """Its parameters are named `model.` and then as in transformers.
 
-    def __init__(self, model: Any, adapter: Adapter, exporter: Exporter) -> None:
+    Its `state_dict`, and so a checkpoint, leaves out frozen weights, which `--model` has.
+    """
+
+    def __init__(
+        self, model: Any, adapter: Adapter, export: Callable[[Path, Finish | None], None]
+    ) -> None:
         super().__init__()
         self.model = model
-        self.hidden_size = model.config.hidden_size
+        self.hidden_size = model.config.get_text_config().hidden_size
         self.loss_weights = {LOSS: 1.0, **adapter.routers.weights}
-        self._adapter, self._exporter = adapter, exporter
+        self._adapter, self._export = adapter, export
+        self.register_state_dict_post_hook(_drop_frozen)
 
     def forward(
         self, microbatch: PackedMicrobatch, hidden: Tensor | None = None
@@ -50,12 +67,8 @@ class PretrainedModel(LanguageModel):
         loss, sums = self._adapter.run(microbatch, "loss")
         return None, {LOSS: loss, **sums}
 
-    def blocks(self) -> Sequence[nn.Module]:
-        """Inner ones first, as FSDP wants them."""
-        return [m for m in self.modules() if isinstance(m, GradientCheckpointingLayer)][::-1]
-
-    def export(self, folder: Path) -> None:
-        self._exporter.write(self.model, folder)
+    def export(self, folder: Path, finish: Finish | None = None) -> None:
+        self._export(folder, finish)
 
 
 class PretrainedBlueprint:
@@ -63,63 +76,100 @@ class PretrainedBlueprint:
 
     mtp_depths = 0
 
-    def __init__(self, name: str, router_losses: RouterLossConfig, export: Path | None) -> None:
-        self._source = Source(name)
-        self._config = config = self._source.config
-        self._router_losses = router_losses
-        limits.check_config(config)
-        self.vocab_size: int = config.vocab_size
-        self._exporter = Exporter(self._source)
-        if export is not None and dist.get_rank() == 0:
-            self._exporter.prepare(export)
+    def __init__(self, config: ModelConfig, lora: Lora | None, seed: int) -> None:
+        self._source = source = Source(config.name, config.overrides)
+        self._config = source.config
+        self._text = source.config.get_text_config()
+        self._router_losses = config.router_losses
+        limits.check_config(source.config)
+        self.vocab_size: int = self._text.vocab_size
+        self._adapters = _adapters(lora, source, seed)
+        self.lora = self._adapters.settings if self._adapters else None
+        self._frozen_weights: str | None = None
+        if config.export_merged and self._adapters is None:
+            raise InputError("--export-merged is for LoRA; drop it, or give --lora-rank")
+        self._exporter = Exporter(source, self._adapters, merged=config.export_merged)
+        if config.export is not None and dist.get_rank() == 0:
+            self._exporter.prepare(config.export)
+            if self._adapters and config.overrides and not config.export_merged:
+                _log.warning("an adapter holds no config: load it with the same --model-config")
 
     @property
     def shape(self) -> ModelShape:
-        config = self._config
+        config = self._text
         aliases = {name: getattr(config, name, None) for name in config.attribute_map}
         if getattr(config, "num_attention_heads", None) is None:
             raise limits.Unsupported(f"no attention layers ({config.model_type})")
         return ModelShape.from_config(aliases | config.to_dict())
 
     def identity(self) -> Mapping[str, Any]:
-        fields = {name: getattr(self._config, name, None) for name in _IDENTITY}
+        fields = {name: getattr(self._text, name, None) for name in _IDENTITY}
         shape = self.shape
-        return fields | {"kv_heads": shape.kv_heads, "head_dim": shape.head_dim}
+        fields |= {"kv_heads": shape.kv_heads, "head_dim": shape.head_dim}
+        if self._text is not self._config:
+            fields["model_type"] = self._config.model_type
+        if self._adapters is not None:
+            fields |= self._adapters.identity() | {"frozen_weights": self._frozen_weights}
+        return fields
 
     def build(self, site: Site) -> LanguageModel:
-        mesh = site.mesh
-        with site.agreement.together():
-            model = self._load(mesh, site.longest_sample)
-        shard_model(model, model.blocks(), mesh)
-        return model
-
-    def _load(self, mesh: Mesh, longest_sample: int) -> LanguageModel:
-        for limit in limits.config_limits(self._config):
-            limit.check(longest_sample)
-        model = self._source.load_model(mesh.weight_dtype)
-        if mesh.settings.sharding != "none":
-            _check_shardable(model)
-        else:
-            model.to(mesh.device)
-        with quietly():
-            adapter = Adapter(model, longest_sample, self._router_losses)
-        if adapter.is_random:
-            raise _refusal_of_randomness(self._config)
-        if mesh.settings.recompute:
-            _enable_recompute(model)
+        mesh, agreement = site.mesh, site.agreement
+        # A download may outlast any deadline, and a rank that dies ends the wait.
+        with agreement.together(wait_forever=True):
+            for limit in limits.config_limits(self._config):
+                limit.check(site.longest_sample)
+            if mesh.settings.fp8_recipe:
+                check_fp8(mesh.settings.fp8_recipe, mesh.device)
+            skeleton = Skeleton(self._source, mesh.weight_dtype)
+            self._load(skeleton, mesh)
+        model = skeleton.model
+        with agreement.together(), quietly():
+            adapter = Adapter(model, site.longest_sample, self._router_losses, site.groups)
+            reshard(model)
+            if adapter.is_random:
+                raise _refusal_of_randomness(self._text)
+            _speed_up(model, mesh)  # after the trial, whose few tokens suit neither
         for name, weight in adapter.routers.weights.items():
             _log.info("%s, a mean over the sparse layers, has the weight %g", name, weight)
-        return PretrainedModel(model, adapter, self._exporter).train()
+
+        def export(folder: Path, finish: Finish | None) -> None:
+            self._exporter.write(skeleton, folder, agreement, finish)
+
+        return PretrainedModel(model, adapter, export).train()
+
+    def _load(self, skeleton: Skeleton, mesh: Mesh) -> None:
+        """Shards first, so that this rank only ever holds its part and one stored entry."""
+        model, adapters = skeleton.model, self._adapters
+        if adapters is not None:
+            adapters.add_to(model, mesh.weight_dtype)
+            self._frozen_weights = skeleton.translation.files.fingerprint()
+        take_over_experts(model, mesh)
+        precise = {*skeleton.precise_parameters()} if mesh.compute_dtype.itemsize < 4 else set()
+        for parameter in set(model.parameters()) - precise:
+            if not parameter.requires_grad and parameter.is_floating_point():
+                narrow = nn.Parameter(parameter.to(mesh.compute_dtype), requires_grad=False)
+                torch.utils.swap_tensors(parameter, narrow)
+        if mesh.settings.recompute:
+            _enable_recompute(model)
+        shard_model(model, parts.decoder_layers(model), mesh, precise)
+        added = adapters.initial_values() if adapters else ()
+        fill(model, itertools.chain(skeleton.stored_values(), added), mesh.device)
 
 
-def _check_shardable(model: nn.Module) -> None:
-    """An expert that is a module of its own has no gradient on a rank that sent it no token."""
-    for name, module in model.named_modules():
-        if name.endswith(".experts") and isinstance(module, nn.ModuleList | nn.ModuleDict):
-            raise InputError(
-                f"{name} holds each expert apart, so FSDP's ranks would reduce different sets of "
-                "gradients; drop --use-torch-fsdp2"
-            )
+def _adapters(lora: Lora | None, source: Source, seed: int) -> Adapters | None:
+    if lora is None and source.adapter is None:
+        return None
+    if find_spec("peft") is None:
+        raise InputError("LoRA needs peft; pip install 'dyncp[lora]'")
+    from ...huggingface.lora import Adapters
+
+    return Adapters(lora, source, seed)
+
+
+def _drop_frozen(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if not parameter.requires_grad:
+            del state[prefix + name]
 
 
 def _enable_recompute(model: Any) -> None:
@@ -129,13 +179,26 @@ def _enable_recompute(model: Any) -> None:
     (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
 
 
+def _speed_up(model: Any, mesh: Mesh) -> None:
+    if recipe := mesh.settings.fp8_recipe:
+        linears = parts.linear_layers(model).items()
+        plain = [m for name, m in linears if type(m) is nn.Linear and ".lora_" not in name]
+        use_fp8(plain, recipe, mesh.device)
+    if mesh.settings.compile:
+        layers = parts.decoder_layers(model)
+        eager = [*parts.routed_parts(model), *parts.recurrent_mixers(model), *layers]
+        compile_layers(layers, eager)
+
+
 def _refusal_of_randomness(config: Any) -> InputError:
-    fields = [
-        f"{name} = {value}"
+    fields = {
+        name: value
         for name, value in config.to_dict().items()
         if re.search("dropout|pdrop|jitter", name) and value
-    ]
+    }
+    found = ", ".join(f"{name} = {value}" for name, value in fields.items())
+    flags = " ".join(f"--model-config {name}=0.0" for name in fields)
     return InputError(
-        f"this model draws random numbers in training ({', '.join(fields) or 'dropout'}), so its "
-        "gradients would depend on the plan; set these to 0 in its config"
+        f"this model draws random numbers in training ({found or 'dropout'}), so its gradients "
+        f"would depend on the plan; {f'add {flags}' if flags else 'turn that off in its config'}"
     )

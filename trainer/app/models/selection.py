@@ -26,4 +26,4 @@ def blueprint_of(config: TrainerConfig) -> Blueprint:
         raise InputError(f"--model {model.name} needs transformers; pip install 'dyncp[hf]'")
     from .pretrained import PretrainedBlueprint
 
-    return PretrainedBlueprint(model.name, model.router_losses, model.export)
+    return PretrainedBlueprint(model, config.settings.lora, config.job.batch.seed)

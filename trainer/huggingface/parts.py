@@ -1,0 +1,45 @@
+"""Finds the parts of a transformers model that sharding, LoRA, FP8 and compiling act on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+
+def decoder_layers(model: nn.Module) -> list[nn.Module]:
+    """Inner ones first, as FSDP wants them."""
+    return [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)][::-1]
+
+
+def experts_of(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: m for name, m in model.named_modules() if name.endswith(".experts")}
+
+
+def routed_parts(model: nn.Module) -> list[nn.Module]:
+    """Routers and experts, whose work depends on the tokens' values."""
+    return [
+        child
+        for module in model.modules()
+        if hasattr(module, "experts") or hasattr(module, "router")
+        for name, child in module.named_children()
+        if name in ("experts", "gate", "router", "input_linear", "output_linear")
+    ]
+
+
+def recurrent_mixers(model: nn.Module) -> list[nn.Module]:
+    """Each has a short convolution."""
+    return [m for m in model.modules() if any(isinstance(c, nn.Conv1d) for c in m.children())]
+
+
+def linear_layers(model: Any) -> dict[str, nn.Module]:
+    """Those of the language model that every token passes through, without the head."""
+    left_out = {part for routed in routed_parts(model) for part in routed.modules()}
+    left_out.add(model.get_output_embeddings())
+    # Mamba's fused kernel takes this layer's weight, and never calls it.
+    left_out |= {m.out_proj for m in model.modules() if hasattr(m, "D") and hasattr(m, "out_proj")}
+    inside = set(model.get_decoder().modules()) - left_out
+    named = model.named_modules()
+    return {name: m for name, m in named if m in inside and isinstance(m, nn.Linear | Conv1D)}
