@@ -13,7 +13,7 @@ from typing import Any
 
 from . import _trainer
 
-_EXTRAS = {"torch": "trainer", "transformers": "trainer,hf"}
+_EXTRAS = {"torch": "trainer", "transformers": "trainer,hf", "trl": "trl"}
 
 
 @functools.cache

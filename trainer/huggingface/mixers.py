@@ -49,7 +49,8 @@ class Mixers:
 
     def attach(self) -> None:
         for layer in self.layers:
-            if (source := _source(layer)) is None:
+            is_attached = _enter in layer._forward_pre_hooks.values()  # by an earlier adapter
+            if is_attached or (source := _source(layer)) is None:
                 continue
             for name, packed in _PACKED_FORMS.items():
                 original = getattr(source, name, None)

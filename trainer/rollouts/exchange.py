@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from scheduler_service.errors import InputError
 from scheduler_service.job import first_difference
+from scheduler_service.planning import Microbatch, Plan
 
 from ..agreement import Agreement, RankError, most_common
 
@@ -78,6 +81,21 @@ def concatenate(
     if own is not None:
         whole.split(list(rows))[agreement.rank].copy_(own)
     return merge(agreement, whole)
+
+
+def plan_once(agreement: Agreement, make: Callable[[], Plan]) -> Plan:
+    """Rank 0's plan. So ranks cannot differ, and a service gets one call and not one each."""
+    text = None
+    with agreement.together():
+        if agreement.rank == 0:
+            encoded = json.dumps(asdict(make()), default=int).encode()
+            text = torch.frombuffer(bytearray(encoded), dtype=torch.uint8)
+    sizes = agreement.gather(0 if text is None else len(text))
+    fields = json.loads(concatenate(agreement, text, sizes, ["uint8"]).numpy().tobytes())
+    microbatches = tuple(
+        Microbatch(**mb | {"samples": tuple(mb["samples"])}) for mb in fields["microbatches"]
+    )
+    return Plan(**fields | {"microbatches": microbatches})
 
 
 def as_bytes(values: Tensor) -> Tensor:
