@@ -1,5 +1,7 @@
 """The trainer's use of the cost and memory models, on real ranks."""
 
+import json
+
 import pytest
 import torch
 
@@ -40,6 +42,22 @@ def test_costs_follow_recompute_and_sharding(ranks, job):
     other = ranks.run(2, spec_under, words(job, "--recompute-activations --fsdp"))[0].cost
     assert other.per_token_squared / plain.per_token_squared == pytest.approx(9 / 7)
     assert other.weight_traffic > plain.weight_traffic == 0
+
+
+def test_an_automatic_budget_is_recorded_and_kept_while_it_fits(ranks, job, tmp_path):
+    def budget(*flags, memory=None):
+        return ranks.run(2, spec_under, words(auto, *flags), memory)[0].topology.max_tokens_per_rank
+
+    auto = words(job, "--max-seqlen-per-dp-cp-rank auto --vocab-size 4096")
+    save = words("--max-seqlen-per-dp-cp-rank 5000 --train-iters 1 --save", tmp_path / "saved")
+    assert ranks.run(2, run_training, words(auto, save)) == [None, None]
+    (manifest,) = (tmp_path / "saved").glob("*/dyncp.json")
+    assert json.loads(manifest.read_text())["budget"]["max_tokens_per_rank"] == 5000
+
+    load = words("--train-iters 2 --load", tmp_path / "saved")
+    assert budget(load) == 5000
+    assert budget(load, "--recompute-activations") > 5000
+    assert budget(load, memory=2**27) in (1024, 2048, 3072, 4096)
 
 
 def test_metrics_show_peak_memory_and_utilisation(ranks, job, tmp_path):

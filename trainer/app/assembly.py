@@ -95,8 +95,9 @@ def assemble(config: TrainerConfig, device: torch.device) -> Iterator[Run]:
             _warn_if_mispriced(setup.kernel, loader)
         optimizer_config = config.optimizer.over(loader.iterations)
         optimizer = Optimizer(engine.model, engine.gradients, optimizer_config)
+        budget = estimates.budget_record(setup)
         checkpointer = Checkpointer(
-            checkpoints, engine.model, blueprint.identity(), optimizer, loader, agreement
+            checkpoints, engine.model, blueprint.identity(), optimizer, loader, agreement, budget
         )
         if resumed is not None:
             checkpointer.load(resumed)

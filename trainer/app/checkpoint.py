@@ -41,6 +41,7 @@ class Checkpointer:
     optimizer: Optimizer
     loader: Loader
     agreement: Agreement
+    budget: Mapping[str, Any]  # the tokens per rank, for a resume that chooses them itself
     _saved_iteration: int = field(default=0, init=False)
     _in_background: tuple[Future[Any], Path, int] | None = field(default=None, init=False)
 
@@ -57,6 +58,7 @@ class Checkpointer:
             "model": dict(self.identity),
             "schedule": asdict(self.optimizer.config.schedule),
             "loader": self.loader.state_dict(),
+            "budget": dict(self.budget),
         }
         writer = Writer(self.config.save, iteration, manifest, self.config.keep)
         options: dict[str, Any] = {"storage_writer": writer, "process_group": self._group}
