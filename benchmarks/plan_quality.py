@@ -14,7 +14,7 @@ from statistics import geometric_mean, mean
 import numpy as np
 from plan_inputs import COST, HAS_MEGATRON, as_plan, draw_batches, megatron_scheduler, topology_for
 
-from scheduler_service.cli.dry_run.comparison import compare
+from scheduler_service.cli.dry_run.comparison import Candidate, Workload, compare
 from scheduler_service.planning import Topology, step_seconds
 from scheduler_service.planning.batch import Batch
 from scheduler_service.planning.bound import lower_bound_seconds
@@ -43,7 +43,7 @@ def ratios(batches, topology: Topology, skew: float, megatron: float) -> list[fl
     """Our step over the bound; the best fixed size's and Megatron's steps over ours."""
     believed = replace(COST, per_token_squared=COST.per_token_squared * skew)
     arrays = [np.array(lengths) for lengths in batches]
-    both = compare(arrays, max(map(max, batches)), topology, believed)
+    both = compare(Workload(arrays, (max(map(max, batches)),)), Candidate(topology, believed))
     ours = mean_step(both.dynamic.plans, batches, topology)
     fixed = mean_step(both.fixed.plans, batches, topology)
     bound = mean(lower_bound_seconds(Batch(each, topology, 0), COST) for each in arrays)

@@ -71,10 +71,10 @@ def reduction_seconds(setup: Setup) -> float:
         return 0.0
     if sharding == "hybrid":
         nodes = topology.ranks // setup.shards
-        own = sum(weights.count / weights.shards for weights in trained)
+        own = sum(weights.size / weights.shards for weights in trained)
         return 2 * master * own * (1 - 1 / nodes) / setup.hardware.across_nodes_bandwidth
     each = master + (setup.compute_bytes if sharding == "optimizer" else master)
-    moved = each * sum(weights.count for weights in trained) / setup.settings.pipeline
+    moved = each * sum(weights.size for weights in trained) / setup.settings.pipeline
     return moved * (1 - 1 / topology.ranks) / _collective_rate(setup, topology.ranks)
 
 
@@ -207,7 +207,7 @@ def _weight_traffic(setup: Setup) -> tuple[float, float]:
 
     def seconds(weights: Weights, gathers: int) -> float:
         each = gathers * setup.compute_bytes + weights.trained * setup.master_bytes
-        moved = each * weights.count * (1 - 1 / weights.shards)
+        moved = each * weights.size * (1 - 1 / weights.shards)
         return moved / _collective_rate(setup, setup.shards)
 
     outer, *layers = setup.all_weights()

@@ -62,39 +62,40 @@ def memory_of(setup: Setup) -> Memory:
 def _stage(setup: Setup, layers: Sequence[Layer], *, microbatches: int, has_head: bool) -> Memory:
     tokens, kinds = setup.topology.max_tokens_per_rank, set(layers)
     groups = [setup.outer_weights(), *(w for layer in layers for w in setup.weights_of(layer))]
-    trained = sum(w.count / w.shards for w in groups if w.trained) * setup.master_bytes
+    trained = sum(w.size / w.shards for w in groups if w.trained) * setup.master_bytes
     kept = sum(_kept(setup, layer) for layer in layers) * microbatches * tokens
     backward = max(_backward(setup, layer) for layer in kinds)
-    head = _head(setup) if has_head else 0
+    during, at_end = _outer_gradients(setup)
+    head = max(_head(setup) - backward, during, at_end - kept - backward) if has_head else 0
     return Memory(
         weights=int(_weights(setup, groups, kinds)),
         gradients=int(_gradients(setup, groups)),
         optimizer=int(2 * trained),
         activations=int(kept + backward),
         ring=int(max(_ring(setup, layer) for layer in kinds) * tokens),
-        head=int(max(head - backward, 0)),
+        head=int(head),
         communicators=_communicators(setup),
     )
 
 
 def _count(groups: Iterable[Weights]) -> float:
-    return sum(weights.count for weights in groups)
+    return sum(weights.size for weights in groups)
 
 
 def _weights(setup: Setup, groups: Sequence[Weights], kinds: Iterable[Layer]) -> float:
     compute, master, sharding = setup.compute_bytes, setup.master_bytes, setup.settings.sharding
-    stored = sum((master if w.trained else compute) * w.count / w.shards for w in groups)
+    stored = sum((master if w.trained else compute) * w.size / w.shards for w in groups)
     if sharding == "none":  # autocast copies each matrix
         return stored + (compute < master) * compute * _count(w for w in groups[1:] if w.trained)
     if sharding == "optimizer":
         return stored + compute * _count(groups)
     largest = max(_count(setup.weights_of(layer)) for layer in kinds)
-    return stored + compute * (groups[0].count + 2 * largest)
+    return stored + compute * (groups[0].size + 2 * largest)
 
 
 def _gradients(setup: Setup, groups: Sequence[Weights]) -> float:
     whole = setup.settings.sharding == "optimizer"  # summed over microbatches, then reduced
-    trained = (w.count / (1 if whole else w.shards) for w in groups if w.trained)
+    trained = (w.size / (1 if whole else w.shards) for w in groups if w.trained)
     return setup.master_bytes * sum(trained)
 
 
@@ -157,15 +158,14 @@ def _backward(setup: Setup, layer: Layer) -> float:
 
 
 def _ring(setup: Setup, layer: Layer) -> float:
-    """For each token: the buffers that keys and their gradients arrive in, and the float32 sums."""
+    """For each token: the buffers that keys, values and their gradients travel in."""
     attention, topology = layer.attention, setup.topology
     if attention is None or topology.cp_sizes[-1] == 1:
         return 0
     two_level = topology.ring == "two_level" and topology.cp_sizes[-1] > topology.ranks_per_node
     keys, sums = (5, 5) if two_level else (2, 3)
     tensor, master = setup.settings.tensor, setup.master_bytes
-    buffers = attention.kv_width(tensor) * (keys * setup.compute_bytes + sums * master)
-    return buffers + master * attention.query_width / tensor
+    return attention.kv_width(tensor) * (keys * setup.compute_bytes + sums * master)
 
 
 def _head(setup: Setup) -> float:
@@ -174,8 +174,18 @@ def _head(setup: Setup) -> float:
     chunk = _CHUNK_LOGITS["gpu" if setup.hardware.kernel_flops else "cpu"]
     logits = min(chunk, tokens * decoder.vocab_size) * (compute + master)
     states = tokens * decoder.hidden_size * (master + 3 * _residual_bytes(setup))
-    gradient = 0 if setup.settings.lora else decoder.head_parameters * (master + compute)
-    return logits + states + gradient
+    if setup.settings.lora:
+        return logits + states
+    gradient = decoder.head_parameters  # with a chunk's share of it, or in backward a scaled copy
+    return states + gradient * master + max(logits + gradient * compute, gradient * master)
+
+
+def _outer_gradients(setup: Setup) -> tuple[float, float]:
+    """Whole gradients of the head during backward, and with the embedding's at their reduction."""
+    if setup.settings.lora or not setup.settings.gathers_every_microbatch:
+        return 0, 0
+    during = setup.shape.described().head_parameters * setup.compute_bytes
+    return during, setup.outer_weights().size * (setup.compute_bytes + setup.master_bytes)
 
 
 def _communicators(setup: Setup) -> int:

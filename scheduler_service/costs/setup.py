@@ -16,7 +16,7 @@ from scheduler_service.planning import Topology
 class Weights(NamedTuple):
     """Parameters of one tensor peer, which `shards` ranks may split further."""
 
-    count: float
+    size: float
     trained: bool
     shards: int
 
@@ -41,7 +41,8 @@ class Setup:
 
     @property
     def compute_bytes(self) -> int:
-        return {"bf16": 2, "fp64": 8}.get(self.settings.precision, self.hardware.bytes_per_value)
+        precision = "bf16" if self.settings.fp8_recipe else self.settings.precision
+        return {"bf16": 2, "fp64": 8}.get(precision, self.hardware.bytes_per_value)
 
     @property
     def master_bytes(self) -> int:

@@ -1,41 +1,30 @@
 """`dyncp plan`, on real files."""
 
 import json
+import re
 from collections import defaultdict
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import pairwise
 from xml.etree import ElementTree
 
-import numpy as np
 import pytest
 
 from scheduler_service.cli import main
 from scheduler_service.costs import DEFAULT_COST, MODELS, derive_cost, save_cost_file
+from scheduler_service.costs.presets import PRESETS
 from scheduler_service.planning import CostModel, Topology, plan_batch
+from tests.data.files import write_arrow
 from tests.planning.cases import long_tailed
 
-TAILED = [120_000, *long_tailed(1, 127)]
+TAILED = [120_000, *long_tailed(1, 511)]
 
 
-@pytest.fixture
-def plan(tmp_path, capsys):
-    """Runs the command for one iteration that holds all of `lengths`, and returns its output."""
-
-    def run(lengths, *flags, fails=False):
-        np.save(tmp_path / "lengths.npy", lengths)
-        once = ["--global-batch-size", len(lengths), "--epochs", 1, "--no-shuffle"]
-        words = ["plan", tmp_path / "lengths.npy", "--cache-dir", tmp_path / "cache", *once, *flags]
-        assert main(list(map(str, words))) == int(fails)
-        output = capsys.readouterr()
-        return output.err if fails else json.loads(output.out) if "--json" in flags else output.out
-
-    return run
-
-
-def test_the_figures_are_the_planners_own(plan):
-    report = plan(TAILED, "--ranks", 32, "--json")
-    dynamic = plan_batch(TAILED, Topology(32), DEFAULT_COST)
-    fixed = plan_batch(TAILED, Topology(32, min_cp_size=16, max_cp_size=16), DEFAULT_COST)
+@pytest.mark.parametrize("ring", ["flat", "two_level"])
+def test_the_figures_are_the_planners_own(plan, ring):
+    report = plan(TAILED, "--ranks", 32, "--json", "--ring", ring)
+    topology = Topology(32, ring=ring)
+    dynamic = plan_batch(TAILED, topology, DEFAULT_COST)
+    fixed = plan_batch(TAILED, replace(topology, min_cp_size=16, max_cp_size=16), DEFAULT_COST)
     assert report["simulated"] and report["worthwhile"] and report["iterations"] == 1
     assert report["fixed"]["cp_sizes"] == [16]
     assert report["speedup"] == pytest.approx(fixed.predicted_seconds / dynamic.predicted_seconds)
@@ -75,7 +64,7 @@ def test_a_pipeline_shows_its_bubble(plan):
     report = plan([8192] * 5, *flags, "--json")
     assert report["sync"] == "pipeline"
     assert report["dynamic"]["bubble_share"] == pytest.approx(3 / (5 + 3))
-    assert "in the bubble           37.5%" in plan([8192] * 5, *flags)
+    assert re.search(r"in the bubble +37\.5%", plan([8192] * 5, *flags))
 
 
 def test_cut_tokens_are_shown(plan):
@@ -123,7 +112,8 @@ def test_the_picture_draws_both_steps_to_one_scale(plan, tmp_path):
         for panel in panels
     ]
     assert widths[0] / widths[1] == pytest.approx(report["speedup"], rel=1e-3)
-    assert len(panels[1]) == len(plan_batch(TAILED, Topology(32), DEFAULT_COST).microbatches)
+    planned = plan_batch(TAILED, Topology(32, ring="two_level"), DEFAULT_COST)
+    assert len(panels[1]) == len(planned.microbatches)
 
 
 @pytest.mark.parametrize(
@@ -133,6 +123,10 @@ def test_the_picture_draws_both_steps_to_one_scale(plan, tmp_path):
         (["--model", "llama-9"], "neither a preset"),
         (["--cost-file", "cost.json", "--hardware", "a100"], "replaces --model and --hardware"),
         (["--sync", "free", "--pipeline-model-parallel-size", 2], "need sync 'pipeline'"),
+        (["--cost-file", "cost.json", "--recommend"], "holds for one setting"),
+        (["--fp8-recipe", "mxfp8"], "the h100 has no kernels for --fp8-recipe mxfp8"),
+        (["--attention-kernel", "cudnn", "--ring", "two_level"], "whose ring is flat"),
+        (["--expert-model-parallel-size", 2], "number of experts (none)"),
         (["--svg", "absent/plan.svg"], "cannot write absent/plan.svg"),
     ],
 )
@@ -145,3 +139,30 @@ def test_transfers_that_attention_cannot_hide_are_shown(plan, tmp_path):
     save_cost_file(tmp_path / "cost.json", CostModel(1, 0, 0, 0, 3, 3))
     flags = ["--cost-file", tmp_path / "cost.json", "--max-seqlen-per-dp-cp-rank", 10]
     assert plan([20], "--ranks", 2, "--json", *flags)["dynamic"]["transfer_share"] == 0.75
+
+
+def test_transformer_engine_is_priced_with_its_kernel_and_its_flat_ring(plan):
+    report = plan([100], "--ranks", 16, "--attention-kernel", "cudnn", "--json")
+    assert report["ring"] == "flat"
+    assert report["cost"] == asdict(derive_cost(MODELS["llama3-8b"], "h100", kernel="cudnn"))
+
+
+def test_a_model_gets_the_trainers_verdict_after_its_overrides(plan, tmp_path):
+    config = {**PRESETS["qwen3-8b"].config, "attention_dropout": 0.1, "alibi": True}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = ["--ranks", 2, "--model", tmp_path]
+    refusal = plan([100], *flags, fails=True)
+    assert "ALiBi" in refusal and "--model-config attention_dropout=0" in refusal
+    overrides = ["--model-config", "attention_dropout=0", "--model-config", "alibi=false"]
+    assert "memory per GPU" in plan([100], *flags, *overrides)
+
+
+def test_both_sides_keep_a_pair_in_one_microbatch(tmp_path, capsys):
+    """Each answer alone would fit a rank."""
+    sides = {"chosen_input_ids": [[1] * 6] * 4, "rejected_input_ids": [[2] * 7] * 4}
+    data = write_arrow(tmp_path / "pairs.arrow", sides)
+    flags = "--ranks 2 --max-seqlen-per-dp-cp-rank 8 --global-batch-size 4 --epochs 1 --json"
+    assert main(["plan", str(data), "--cache-dir", str(tmp_path / "cache"), *flags.split()]) == 0
+    report = json.loads(capsys.readouterr().out)
+    for side in ("dynamic", "fixed"):
+        assert report[side]["tokens_by_cp_size"] == {"2": 4 * 13}

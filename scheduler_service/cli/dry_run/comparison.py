@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from scheduler_service.costs.derivation import cost_of, reduction_seconds
+from scheduler_service.costs.fitting import advice, fitting_setups
+from scheduler_service.costs.setup import Setup
 from scheduler_service.errors import InputError
 from scheduler_service.planning import (
     CostModel,
@@ -18,47 +21,80 @@ from scheduler_service.planning import (
     microbatch_seconds,
     plan_batch,
 )
+from scheduler_service.planning.batch import Batch
+from scheduler_service.planning.bound import lower_bound_seconds
 from scheduler_service.planning.group_sizes import divisors
 
 Lengths = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Run:
-    """A plan for each batch."""
+class Workload:
+    """The lengths of each batch.
+
+    Attributes:
+        longest: The longest sample, or pair, of the whole job. A job cannot change its fixed size
+            or its budget for a later batch.
+        ties: Of each batch, where some samples must share a microbatch.
+    """
+
+    batches: Sequence[Lengths]
+    longest: tuple[int, ...]
+    ties: Sequence[Lengths | None] = ()
+
+    def __iter__(self) -> Iterator[tuple[Lengths, Lengths | None]]:
+        return zip(self.batches, self.ties or [None] * len(self.batches), strict=True)
+
+    def fits(self, topology: Topology) -> bool:
+        sizes = topology.cp_sizes
+        return any(topology.pack_length(self.longest, n) <= topology.capacity(n) for n in sizes)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to run the job, and once planned, a plan for each batch.
+
+    Attributes:
+        setup: None where the costs come from a file and no model is named.
+    """
 
     topology: Topology
-    plans: tuple[Plan, ...]
+    cost: CostModel
+    setup: Setup | None = None
+    plans: tuple[Plan, ...] = ()
 
     @property
     def step_seconds(self) -> float:
         return math.fsum(plan.predicted_seconds for plan in self.plans) / len(self.plans)
 
+    @property
+    def reduction_seconds(self) -> float:
+        return reduction_seconds(self.setup) if self.setup else 0.0
+
+    def exposed_seconds(self, mb: Microbatch, batch: Lengths) -> float:
+        """The part of a microbatch's time spent on transfers that arithmetic cannot hide."""
+        if mb.cp_size == 1 and not self.cost.weight_traffic:
+            return 0.0
+        instant = replace(self.cost.without_transfers(), weight_traffic=0)
+        lengths = batch[list(mb.samples)].tolist()
+        rest = microbatch_seconds(lengths, mb.first_rank, mb.cp_size, self.topology, instant)
+        return max(mb.predicted_seconds - rest, 0.0)
+
 
 @dataclass(frozen=True)
 class Comparison:
-    batches: tuple[Lengths, ...]
-    cost: CostModel
-    dynamic: Run
-    fixed: Run
+    batches: Sequence[Lengths]
+    dynamic: Candidate
+    fixed: Candidate
 
     @property
     def speedup(self) -> float:
-        dynamic = self.dynamic.step_seconds
-        return self.fixed.step_seconds / dynamic if dynamic else 1.0
+        """Where the two shard differently, the slower reduction's excess counts too."""
+        excess = self.fixed.reduction_seconds - self.dynamic.reduction_seconds
+        dynamic = self.dynamic.step_seconds + max(-excess, 0)
+        return (self.fixed.step_seconds + max(excess, 0)) / dynamic if dynamic else 1.0
 
-    def exposed_seconds(self, mb: Microbatch, iteration: int) -> float:
-        """The part of a microbatch's time spent on transfers that attention cannot hide."""
-        if mb.cp_size == 1:
-            return 0.0
-        lengths = self.batches[iteration][list(mb.samples)].tolist()
-        instant = replace(self.cost, hop_per_token_in_node=0, hop_per_token_across_nodes=0)
-        rest = microbatch_seconds(
-            lengths, mb.first_rank, mb.cp_size, self.dynamic.topology, instant
-        )
-        return max(mb.predicted_seconds - rest, 0.0)
-
-    def named_runs(self) -> dict[str, Run]:
+    def by_name(self) -> dict[str, Candidate]:
         return {
             f"fixed CP {self.fixed.topology.cp_sizes[0]}": self.fixed,
             "dynamic CP": self.dynamic,
@@ -73,36 +109,62 @@ class Comparison:
         return gaps.index(min(gaps))
 
 
-def compare(
-    batches: Sequence[Lengths],
-    longest: int,
-    topology: Topology,
-    cost: CostModel,
-    fixed_size: int | None = None,
+def compare(work: Workload, dynamic: Candidate, fixed_size: int | None = None) -> Comparison:
+    """The fixed size is `fixed_size`, or else the fastest that holds the longest sample."""
+    setup = dynamic.setup
+    fixed = [
+        Candidate(topology, dynamic.cost, setup and replace(setup, topology=topology))
+        for topology in _fixed_topologies(dynamic.topology, fixed_size)
+        if work.fits(topology)
+    ]
+    return _fastest_of_each(work, [dynamic], fixed)
+
+
+def compare_at_best(work: Workload, setup: Setup, fixed_size: int | None) -> Comparison:
+    """As `compare`, with each side at the fastest sharding, recompute and budget that fit."""
+    longest = sum(work.longest)
+
+    def candidates(topologies: Iterable[Topology]) -> list[Candidate]:
+        return [
+            Candidate(found.topology, cost_of(found), found)
+            for topology in topologies
+            for found in fitting_setups(replace(setup, topology=topology), longest, keep=True)
+            if work.fits(found.topology)
+        ]
+
+    if not (dynamic := candidates([setup.topology])):
+        raise InputError(f"this job does not fit in memory; {advice(setup, longest)}")
+    fixed = candidates(_fixed_topologies(setup.topology, fixed_size))
+    return _fastest_of_each(work, dynamic, fixed)
+
+
+def _fixed_topologies(dynamic: Topology, size: int | None) -> Iterator[Topology]:
+    for each in [size] if size else divisors(dynamic.ranks):
+        if dynamic.capacity(each):
+            yield replace(dynamic, min_cp_size=each, max_cp_size=each, allowed_cp_sizes=None)
+
+
+def _fastest_of_each(
+    work: Workload, dynamic: list[Candidate], fixed: list[Candidate]
 ) -> Comparison:
-    """The fixed size is `fixed_size`, or else the fastest that holds a sample of `longest` tokens.
-
-    `longest` is the whole job's, since a job cannot change its fixed size for a later batch.
-    """
-    dynamic = Run(topology, tuple(plan_batch(lengths, topology, cost) for lengths in batches))
-    runs: list[Run] = []
-    for size in [fixed_size] if fixed_size else divisors(topology.ranks):
-        if topology.capacity(size) >= longest:
-            fixed = replace(topology, min_cp_size=size, max_cp_size=size, allowed_cp_sizes=None)
-            to_beat = runs[-1].step_seconds if runs else math.inf
-            runs += _run_if_faster(batches, fixed, cost, to_beat)
-    if not runs:
-        raise InputError(f"no fixed CP size holds {longest:,} tokens; use a larger group")
-    return Comparison(tuple(batches), cost, dynamic, runs[-1])
+    if not fixed:
+        raise InputError(f"no fixed CP size holds {sum(work.longest):,} tokens; use a larger group")
+    return Comparison(work.batches, _fastest(work, dynamic), _fastest(work, fixed))
 
 
-def _run_if_faster(
-    batches: Sequence[Lengths], topology: Topology, cost: CostModel, step_seconds: float
-) -> list[Run]:
-    plans, left = [], step_seconds * len(batches)
-    for lengths in batches:
-        plans.append(plan_batch(lengths, topology, cost))
-        left -= plans[-1].predicted_seconds
-        if left <= 0:
-            return []
-    return [Run(topology, tuple(plans))]
+def _fastest(work: Workload, candidates: Sequence[Candidate]) -> Candidate:
+    """Of equals, the first. Planning a candidate stops once its bounds show that it has lost."""
+    best, to_beat = candidates[0], math.inf
+    for candidate in candidates:
+        topology, cost, plans = candidate.topology, candidate.cost, []
+        checked = (Batch(lengths, topology, cost.window, ties) for lengths, ties in work)
+        bounds = [lower_bound_seconds(batch, cost) for batch in checked]
+        slack = (to_beat - candidate.reduction_seconds) * len(bounds) - sum(bounds)
+        for (lengths, ties), bound in zip(work, bounds, strict=True):
+            if slack > 0:
+                plans.append(plan_batch(lengths, topology, cost, ties))
+                slack -= plans[-1].predicted_seconds - bound
+        if slack > 0:
+            best = replace(candidate, plans=tuple(plans))
+            to_beat = (best.step_seconds + best.reduction_seconds) * (1 - 1e-9)
+    return best

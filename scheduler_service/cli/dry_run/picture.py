@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from scheduler_service.cli.dry_run.comparison import Comparison, Run
+from scheduler_service.cli.dry_run.comparison import Candidate, Comparison, Lengths
 from scheduler_service.cli.dry_run.timeline import spans
+from scheduler_service.planning import Plan
 
 _WIDTH, _HEIGHT = 960, 440
 _LEFT, _TOP, _GAP, _PLOT_HEIGHT = 52, 44, 36, 312
@@ -20,7 +21,7 @@ _COLOURS = (
 
 def svg_picture(comparison: Comparison, iteration: int) -> str:
     """Both panels share one time scale. Of a pipeline, the first stage is shown."""
-    runs = comparison.named_runs()
+    runs, batch = comparison.by_name(), comparison.batches[iteration]
     plans = [run.plans[iteration] for run in runs.values()]
     seconds = max(plan.predicted_seconds for plan in plans) or 1.0
     sizes = sorted({mb.cp_size for plan in plans for mb in plan.microbatches})
@@ -41,30 +42,30 @@ def svg_picture(comparison: Comparison, iteration: int) -> str:
         stage = ", first stage" if run.topology.pipeline_stages > 1 else ""
         title = f"{name}{stage}: {plans[index].predicted_seconds:.2f} s"
         parts.append(_text(left, _TOP - 14, title, "start", ' font-size="15" font-weight="bold"'))
-        parts += _panel(comparison, run, iteration, left, _PANEL / seconds, colours)
+        parts += _panel(run, plans[index], batch, left, _PANEL / seconds, colours)
         parts += _time_axis(left, seconds)
     return "\n".join([*parts, *_legend(colours), "</svg>\n"])
 
 
 def _panel(
-    comparison: Comparison,
-    run: Run,
-    iteration: int,
+    run: Candidate,
+    plan: Plan,
+    batch: Lengths,
     left: float,
     scale: float,
     colours: dict[int, str],
 ) -> Iterator[str]:
-    plan, row = run.plans[iteration], _PLOT_HEIGHT / run.topology.ranks
+    row = _PLOT_HEIGHT / run.topology.ranks
     yield _rect(left, _TOP, plan.predicted_seconds * scale, _PLOT_HEIGHT, _IDLE)
     yield f'<g stroke="white" stroke-width="{min(row / 6, 0.8):.2g}">'
     hatching = []
-    for span in spans(plan, run.topology, comparison.cost):
+    for span in spans(plan, run.topology, run.cost):
         mb = span.microbatch
         if span.stage == 0:
             x, width = left + span.start * scale, (span.end - span.start) * scale
             y, height = _TOP + mb.first_rank * row, mb.cp_size * row
             yield _rect(x, y, width, height, colours[mb.cp_size])
-            if exposed := comparison.exposed_seconds(mb, iteration):
+            if exposed := run.exposed_seconds(mb, batch):
                 part = width * exposed / mb.predicted_seconds
                 hatching.append(_rect(x + width - part, y, part, height, _HATCHED))
     yield from ("</g>", *hatching)
@@ -89,7 +90,7 @@ def _time_axis(left: float, seconds: float) -> Iterator[str]:
 
 def _legend(colours: dict[int, str]) -> Iterator[str]:
     entries = [(f"CP {size}", colour) for size, colour in colours.items()]
-    entries += [("idle", _IDLE), ("waiting for the ring", "#8c959f")]
+    entries += [("idle", _IDLE), ("waiting for transfers", "#8c959f")]
     pitch = min(76, (_WIDTH - _LEFT - 140) / (len(entries) - 1))
     for index, (name, colour) in enumerate(entries):
         yield _rect(_LEFT + index * pitch, _HEIGHT - 28, 13, 13, colour)

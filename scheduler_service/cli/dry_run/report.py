@@ -1,4 +1,4 @@
-"""The figures of a dry run, as JSON values and as a table."""
+"""The figures of a dry run, as JSON values."""
 
 from __future__ import annotations
 
@@ -9,20 +9,28 @@ from typing import Any
 
 import numpy as np
 
-from scheduler_service.cli.dry_run.comparison import Comparison, Run
+from scheduler_service.cli.dry_run.comparison import Candidate, Comparison
+from scheduler_service.costs.fitting import flags_of, what_would_fit
+from scheduler_service.costs.memory import fits, memory_of, usable_bytes
+from scheduler_service.costs.setup import Setup
 from scheduler_service.data import Batch
 from scheduler_service.data.length_counts import LengthCounts
 
 Report = dict[str, Any]
 
 _WORTHWHILE = 1.02  # a smaller gain is within the error of any cost model
-_LOSSES = ("truncated_tokens", "dropped_tokens", "dropped_rows", "split_rows")
+LOSSES = ("truncated_tokens", "dropped_tokens", "dropped_rows", "split_rows")
 
 
-def make_report(comparison: Comparison, batches: Sequence[Batch], longest: int) -> Report:
-    """What `--json` prints. Times and rounds are means; other counts are totals."""
+def make_report(
+    comparison: Comparison, batches: Sequence[Batch], longest: int, to_hold: int
+) -> Report:
+    """What `--json` prints. Times and rounds are means; other counts are totals.
+
+    `longest` is the job's longest sample, and `to_hold` the tokens of that or of its longest pair.
+    """
     counts = LengthCounts.of(np.concatenate(comparison.batches).astype(np.int32))
-    topology = comparison.dynamic.topology
+    topology, setup = comparison.dynamic.topology, comparison.dynamic.setup
     return {
         "simulated": True,
         "iterations": len(batches),
@@ -31,7 +39,9 @@ def make_report(comparison: Comparison, batches: Sequence[Batch], longest: int) 
         "max_tokens_per_rank": topology.max_tokens_per_rank,
         "sync": topology.sync,
         "pipeline_stages": topology.pipeline_stages,
-        "cost": asdict(comparison.cost),
+        "ring": topology.ring,
+        "cost": asdict(comparison.dynamic.cost),
+        "memory": _memory(setup) | _remedies(setup, to_hold) if setup else None,
         "lengths": {
             "samples": int(counts.counts.sum()),
             "tokens": counts.tokens,
@@ -42,7 +52,7 @@ def make_report(comparison: Comparison, batches: Sequence[Batch], longest: int) 
                 {"up_to": bucket.up_to, "samples": bucket.rows, "tokens": bucket.tokens}
                 for bucket in counts.histogram()
             ],
-            **{name: sum(getattr(batch, name) for batch in batches) for name in _LOSSES},
+            **{name: sum(getattr(batch, name) for batch in batches) for name in LOSSES},
         },
         "dynamic": _figures(comparison, comparison.dynamic),
         "fixed": _figures(comparison, comparison.fixed),
@@ -51,7 +61,7 @@ def make_report(comparison: Comparison, batches: Sequence[Batch], longest: int) 
     }
 
 
-def _figures(comparison: Comparison, run: Run) -> Report:
+def _figures(comparison: Comparison, run: Candidate) -> Report:
     topology, count = run.topology, len(run.plans)
     tokens: Counter[int] = Counter()
     mean_busy = most_busy = exposed = 0.0
@@ -60,7 +70,7 @@ def _figures(comparison: Comparison, run: Run) -> Report:
         for mb in plan.microbatches:
             tokens[mb.cp_size] += int(lengths[list(mb.samples)].sum())
             busy[mb.first_rank : mb.first_rank + mb.cp_size] += mb.predicted_seconds
-            exposed += mb.cp_size * comparison.exposed_seconds(mb, iteration)
+            exposed += mb.cp_size * run.exposed_seconds(mb, lengths)
         mean_busy += float(busy.mean()) / topology.pipeline_stages / count
         most_busy += float(busy.max()) / topology.pipeline_stages / count
     step = run.step_seconds
@@ -72,7 +82,9 @@ def _figures(comparison: Comparison, run: Run) -> Report:
 
     return {
         "cp_sizes": list(topology.cp_sizes),
+        "settings": _choices(run.setup) if run.setup else None,
         "step_seconds": step,
+        "reduction_seconds": run.reduction_seconds,
         "lower_bound_seconds": sum(plan.lower_bound_seconds for plan in run.plans) / count,
         "idle_share": unused(mean_busy),
         "bubble_share": unused(most_busy) if topology.sync == "pipeline" else 0.0,
@@ -83,78 +95,30 @@ def _figures(comparison: Comparison, run: Run) -> Report:
     }
 
 
-def as_text(report: Report) -> str:
-    parts = (_heading(report), _lengths(report["lengths"]), _mix(report), _times(report))
-    return "\n\n".join("\n".join(lines) for lines in (*parts, [_verdict(report)]))
+def _memory(setup: Setup) -> Report:
+    memory = memory_of(setup)
+    return {
+        **{f"{part}_bytes": size for part, size in asdict(memory).items()},
+        "total_bytes": memory.total_bytes,
+        "usable_bytes": usable_bytes(setup),
+        "fits": fits(setup),
+    }
 
 
-def _heading(report: Report) -> list[str]:
-    stages = f" with {report['pipeline_stages']} stages" if report["sync"] == "pipeline" else ""
-    lengths = report["lengths"]
-    lines = [
-        f"cluster  {report['ranks']:,} ranks, {report['ranks_per_node']} to a node, "
-        f"{report['max_tokens_per_rank']:,} tokens each, sync {report['sync']}{stages}",
-        f"planned  {report['iterations']:,} iterations, {lengths['samples']:,} samples, "
-        f"{lengths['tokens']:,} tokens",
-        f"lengths  p50 {lengths['p50']:,}, p90 {lengths['p90']:,}, p99 {lengths['p99']:,}, "
-        f"max {lengths['max']:,} (in the whole job: {lengths['max_in_job']:,})",
-    ]
-    if losses := [f"{lengths[n]:,} {n.replace('_', ' ')}" for n in _LOSSES if lengths[n]]:
-        lines.append(f"too long {', '.join(losses)}")
-    return lines
+def _choices(setup: Setup) -> Report:
+    return {
+        "sharding": setup.settings.sharding,
+        "recompute": setup.settings.recompute,
+        "max_tokens_per_rank": setup.topology.max_tokens_per_rank,
+    }
 
 
-def _lengths(lengths: Report) -> list[str]:
-    return [f"{'length up to':>12} {'samples':>10} {'tokens':>7}"] + [
-        f"{row['up_to']:>12,} {row['samples']:>10,} {_bar(row['tokens'] / lengths['tokens'])}"
-        for row in lengths["histogram"]
-    ]
-
-
-def _mix(report: Report) -> list[str]:
-    return [f"{'dynamic CP size':>23} {'tokens':>7}"] + [
-        f"{size:>23} {_bar(tokens / report['lengths']['tokens'])}"
-        for size, tokens in report["dynamic"]["tokens_by_cp_size"].items()
-    ]
-
-
-def _bar(share: float) -> str:
-    return f"{share:>7.1%}  {'#' * round(40 * share)}".rstrip()
-
-
-def _times(report: Report) -> list[str]:
-    # One bound for both columns, so that they compare.
-    bound = min(report[name]["lower_bound_seconds"] for name in ("dynamic", "fixed"))
-    columns = [
-        {
-            "simulated": title,
-            "step": f"{run['step_seconds']:,.3f} s",
-            "above the bound": f"{run['step_seconds'] / bound - 1 if bound else 0:.1%}",
-            "idle": f"{run['idle_share']:.1%}",
-            "  in the bubble": f"{run['bubble_share']:.1%}",
-            "in transfers": f"{run['transfer_share']:.1%}",
-            "padding": f"{run['padding_share']:.2%}",
-            "rounds": f"{run['rounds']:,.1f}",
-        }
-        for title, run in (
-            (_fixed_name(report), report["fixed"]),
-            ("dynamic CP", report["dynamic"]),
-        )
-    ]
-    rows = [row for row in columns[0] if "bubble" not in row or report["sync"] == "pipeline"]
-    return [f"{row:<16}" + "".join(f"{column[row]:>15}" for column in columns) for row in rows]
-
-
-def _fixed_name(report: Report) -> str:
-    return f"fixed CP {report['fixed']['cp_sizes'][0]}"
-
-
-def _verdict(report: Report) -> str:
-    if report["worthwhile"]:
-        return (
-            f"Dynamic CP is {report['speedup']:.2f}× as fast as {_fixed_name(report)} (simulated)."
-        )
-    return (
-        f"There is nothing to gain here: dynamic CP is {report['speedup']:.2f}× as fast as "
-        f"{_fixed_name(report)} (simulated)."
-    )
+def _remedies(setup: Setup, longest: int) -> Report:
+    if fits(setup):
+        return {"would_fit": []}
+    return {
+        "would_fit": [
+            {"ranks": other.topology.ranks, **_choices(other), "flags": " ".join(flags_of(other))}
+            for other in what_would_fit(setup, longest)
+        ]
+    }

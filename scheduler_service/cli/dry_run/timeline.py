@@ -38,14 +38,14 @@ def spans(plan: Plan, topology: Topology, cost: CostModel) -> Iterator[Span]:
 def perfetto_trace(comparison: Comparison, iteration: int) -> str:
     """Trace-event JSON with a process for each plan and stage, and a thread for each rank."""
     events: list[_Event] = []
-    for number, (name, run) in enumerate(comparison.named_runs().items()):
+    for number, (name, run) in enumerate(comparison.by_name().items()):
         stages, ranks = run.topology.pipeline_stages, run.topology.ranks
         tracks = [_tracks(number * stages + stage, ranks) for stage in range(stages)]
         for stage, own in enumerate(tracks):
             title = f"{name}, stage {stage}" if stages > 1 else name
             events.append(_label("process_name", f"{title} (simulated)", own[0]))
             events += [_label("thread_name", f"rank {rank}", own[rank]) for rank in range(ranks)]
-        for span in spans(run.plans[iteration], run.topology, comparison.cost):
+        for span in spans(run.plans[iteration], run.topology, run.cost):
             event, mb = _slice(span, comparison.batches[iteration]), span.microbatch
             group = tracks[span.stage][mb.first_rank : mb.first_rank + mb.cp_size]
             events += [event | track for track in group]

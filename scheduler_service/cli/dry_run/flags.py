@@ -1,0 +1,252 @@
+"""The flags of `dyncp plan`, and the trainer's command line that they amount to."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from scheduler_service.costs import HARDWARE, MODELS, Settings, load_cost_file
+from scheduler_service.costs.configs import apply_overrides
+from scheduler_service.costs.files import load_model_config, shape_of
+from scheduler_service.costs.fitting import flags_of
+from scheduler_service.costs.hardware import GIB, KERNELS
+from scheduler_service.costs.presets import PRESETS
+from scheduler_service.costs.setup import Setup
+from scheduler_service.data import DataSource, add_source_arguments, source_from_args
+from scheduler_service.errors import InputError
+from scheduler_service.flags import (
+    JobConfig,
+    add_job_arguments,
+    flag_of,
+    positive_int,
+    split_blend,
+)
+from scheduler_service.job import JobSpec
+from scheduler_service.planning import CostModel, Topology
+from scheduler_service.planning.geometry import places_per_node
+from scheduler_service.settings_flags import (
+    add_model_config_argument,
+    add_settings_arguments,
+    settings_from_args,
+)
+
+_DEFAULT_MODEL = "llama3-8b"
+_ANY_SAMPLE = 2**31 - 1  # stands for a budget that is still to be chosen
+_CHOSEN = {"max_seqlen_per_dp_cp_rank", "recompute_activations", "ring"}
+_CHOSEN |= {"use_distributed_optimizer", "use_torch_fsdp2", "hybrid_sharding"}
+_CHOSEN |= {"sequence_packing_scheduler", "context_parallel_size", "dynamic_context_parallel"}
+_CHOSEN |= {"min_dynamic_context_parallel_size", "max_dynamic_context_parallel_size"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "dataset", nargs="*", metavar="DATASET", help="a dataset, or a blend such as 0.7 A 0.3 B"
+    )
+    _add_trainer_arguments(parser)
+
+    add = parser.add_argument_group("cluster").add_argument
+    count: dict[str, Any] = {"type": positive_int, "metavar": "N"}
+    add("--ranks", required=True, help="GPUs, divided by the tensor and pipeline sizes", **count)
+    add("--ranks-per-node", default=8, help="GPUs in a node (default 8)", **count)
+    add(
+        "--sync",
+        choices=["free", "lockstep", "pipeline"],
+        help="when ranks wait for each other (default: as the parallelism demands)",
+    )
+
+    group = parser.add_argument_group("time and memory")
+    add = group.add_argument
+    add(
+        "--model",
+        help=f"a config.json, a name on the hub, or one of {', '.join(MODELS)} "
+        f"(default {_DEFAULT_MODEL})",
+    )
+    add_model_config_argument(group)
+    add("--hardware", choices=list(HARDWARE), help="(default h100)")
+    add("--gpu-memory-gib", help="of one GPU (default: the hardware's)", **count)
+    add("--attention-kernel", choices=KERNELS, help="(default fa2, which comes with PyTorch)")
+    add("--cost-file", metavar="FILE", help="constants to use in place of derived ones")
+    add("--recommend", action="store_true", help="find the fastest setting that fits")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--iterations", default=10, help="how many to plan, from the first (default 10)", **count)
+    add("--json", action="store_true", help="print JSON in place of a table")
+    add("--svg", type=Path, metavar="FILE", help="draw one step as ranks by time")
+    add("--trace", type=Path, metavar="FILE", help="write the same step for ui.perfetto.dev")
+
+
+def _add_trainer_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source_arguments(parser)
+    add_job_arguments(parser)
+    add_settings_arguments(parser)
+
+
+@dataclass(frozen=True)
+class DryRunConfig:
+    """What the flags say.
+
+    Attributes:
+        spec: Of the job as given. Where the budget is still to be chosen, any sample fits it.
+        setup, model_config: None with a cost file and no model.
+        trainer_words: A command line for the trainer, less what a recommendation chooses.
+    """
+
+    sources: tuple[DataSource, ...]
+    cache_dir: Path | None
+    spec: JobSpec
+    fixed_cp: bool
+    setup: Setup | None
+    model_config: Mapping[str, Any] | None
+    measured_cost: CostModel | None
+    auto_budget: bool
+    recommend: bool
+    iterations: int
+    as_json: bool
+    svg: Path | None
+    trace: Path | None
+    launcher: str
+    trainer_words: tuple[str, ...]
+
+    @classmethod
+    def from_args(cls, args: argparse.Namespace) -> Self:
+        job, settings = JobConfig.from_args(args), settings_from_args(args)
+        auto_budget = job.max_tokens_per_rank is None
+        _check_cost_file(args, auto_budget)
+        if args.recommend and args.sync:
+            raise InputError("--recommend chooses the sharding, which decides --sync; drop --sync")
+        if auto_budget or args.recommend:
+            job = replace(job, max_tokens_per_rank=_ANY_SAMPLE)
+        paths, weights = split_blend(args.dataset)
+        spec = replace(_spec(args, job, settings), weights=weights)
+        config = setup = None
+        if args.model or not args.cost_file:
+            config = load_model_config(args.model or _DEFAULT_MODEL)
+            config = apply_overrides(config, args.model_config)
+            setup = _setup(args, config, settings, spec.topology)
+        return cls(
+            sources=tuple(source_from_args(path, args) for path in paths or [None]),
+            cache_dir=args.cache_dir,
+            spec=spec,
+            fixed_cp=job.fixed_cp,
+            setup=setup,
+            model_config=config,
+            measured_cost=load_cost_file(args.cost_file) if args.cost_file else None,
+            auto_budget=auto_budget,
+            recommend=args.recommend,
+            iterations=min(args.iterations, args.train_iters or args.iterations),
+            as_json=args.json,
+            svg=args.svg,
+            trace=args.trace,
+            launcher=_launcher(args, settings),
+            trainer_words=tuple(_trainer_words(args)),
+        )
+
+    def command(self, setup: Setup) -> str | None:
+        """Trains this job under `setup`. The trainer cannot split a pretrained model's layers."""
+        if setup.settings.tensor * setup.settings.pipeline > 1:
+            return None
+        topology, words = setup.topology, [*self.trainer_words, *flags_of(setup)]
+        if topology.ring == "flat":
+            words += ["--ring", "flat"]
+        if topology.min_cp_size == topology.max_cp_size:
+            words += ["--sequence-packing-scheduler", "dp_balanced"]
+            words += ["--context-parallel-size", str(topology.min_cp_size)]
+        else:
+            if topology.min_cp_size > 1:
+                words += ["--min-dynamic-context-parallel-size", str(topology.min_cp_size)]
+            if topology.max_cp_size:
+                words += ["--max-dynamic-context-parallel-size", str(topology.max_cp_size)]
+        return f"{self.launcher} -m dyncp.train {shlex.join(words)}"
+
+
+def _check_cost_file(args: argparse.Namespace, auto_budget: bool) -> None:
+    if not args.cost_file:
+        return
+    if args.recommend:
+        raise InputError(
+            "a cost file holds for one setting, and --recommend compares several; drop one of them"
+        )
+    describes = args.hardware or args.gpu_memory_gib or args.model_config or args.attention_kernel
+    if not args.model and (describes or auto_budget):
+        raise InputError(
+            "--cost-file replaces --model and --hardware for times; to estimate memory beside "
+            "it, give --model"
+        )
+
+
+def _spec(args: argparse.Namespace, job: JobConfig, settings: Settings) -> JobSpec:
+    tensor, stages = settings.tensor, settings.pipeline
+    if args.attention_kernel == "cudnn":
+        if args.ring == "two_level":
+            raise InputError("cudnn runs in Transformer Engine, whose ring is flat; drop --ring")
+        job = replace(job, ring="flat")
+    spec = job.spec(
+        ranks=settings.domain_size(args.ranks * tensor * stages),
+        ranks_per_node=places_per_node(args.ranks_per_node, args.ranks, tensor, stages),
+        sync=args.sync or settings.sync,
+        pipeline_stages=stages,
+        sample_multiple=settings.sample_multiple,
+        pack_multiple=settings.pack_multiple,
+    )
+    # A spec's ring is flat where its own groups need no more, but others are compared too.
+    return replace(spec, topology=replace(spec.topology, ring=job.ring))
+
+
+def _setup(
+    args: argparse.Namespace, config: Mapping[str, Any], settings: Settings, topology: Topology
+) -> Setup:
+    shape = shape_of(config, args.model or _DEFAULT_MODEL)
+    experts = max((layer.experts.count for layer in shape.each_layer if layer.experts), default=1)
+    if experts % settings.expert:
+        raise InputError(
+            f"--expert-model-parallel-size {settings.expert} does not divide the model's "
+            f"number of experts ({experts if experts > 1 else 'none'}); change or drop it"
+        )
+    hardware = HARDWARE[args.hardware or "h100"]
+    if settings.fp8_recipe and settings.fp8_recipe not in hardware.fp8_speedup:
+        raise InputError(
+            f"the {args.hardware or 'h100'} has no kernels for --fp8-recipe {settings.fp8_recipe}; "
+            "drop it, or name other --hardware"
+        )
+    if args.gpu_memory_gib:
+        hardware = replace(hardware, memory_bytes=args.gpu_memory_gib * GIB)
+    return Setup(shape, hardware, settings, topology, args.attention_kernel)
+
+
+def _launcher(args: argparse.Namespace, settings: Settings) -> str:
+    gpus, per_node = args.ranks * settings.tensor * settings.pipeline, args.ranks_per_node
+    if gpus <= per_node:
+        return f"torchrun --nproc-per-node {gpus}"
+    if gpus % per_node and args.recommend:
+        raise InputError(
+            f"{gpus} GPUs do not fill nodes of {per_node}, and the trainer needs equal nodes; "
+            "change --ranks or --ranks-per-node"
+        )
+    return (
+        f"torchrun --nnodes {gpus // per_node} --nproc-per-node {per_node} "
+        '--rdzv-backend c10d --rdzv-endpoint "$MASTER_ADDR:29500"'
+    )
+
+
+def _trainer_words(args: argparse.Namespace) -> Iterator[str]:
+    model = args.model or _DEFAULT_MODEL
+    folder = model.removesuffix("/config.json") if model != "config.json" else "."
+    yield from ("--model", PRESETS[model].hub_name if model in PRESETS else folder)
+    for key, value in args.model_config:
+        yield from ("--model-config", f"{key}={json.dumps(value)}")
+    if args.dataset:
+        yield from ("--data-path", *args.dataset)
+    if args.attention_kernel == "cudnn":
+        yield from ("--attention-backend", "te")
+    shared = argparse.ArgumentParser()
+    _add_trainer_arguments(shared)
+    for name, default in vars(shared.parse_args([])).items():
+        if name not in _CHOSEN and (value := getattr(args, name)) != default:
+            yield flag_of(name)
+            if value is not True:
+                yield from map(str, value if isinstance(value, list) else [value])
