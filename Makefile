@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-slow lint stubs
+.PHONY: check-gpu demo test test-slow lint stubs
 
 demo: $(VENV)/.trainer
 	@exec $(BIN)/python -m dyncp.demo
@@ -15,6 +15,37 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m slow
+
+CHECK_RANKS ?= gpu
+CHECK_ATTENTION ?= --device cuda --tokens 32768 --heads 32 --kv-heads 8 --head-dim 128 \
+	--median-lengths 2048 256
+CHECK_STEPS ?= --steps 3 --global-batch-size 32 --seq-length 65536 --num-layers 4 \
+	--hidden-size 2048 --num-attention-heads 16 --num-query-groups 4
+
+check-gpu:
+	@$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU")'
+	@$(MAKE) --no-print-directory --keep-going check-machine
+
+# These use the machine's own Python and torch, so they install nothing and need no network.
+CHECKS := check-cluster check-tests check-attention check-steps
+.PHONY: check-machine $(CHECKS)
+.NOTPARALLEL:
+check-machine: $(CHECKS)
+$(CHECKS): export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+$(CHECKS): export GLOO_SOCKET_IFNAME ?= lo
+
+check-cluster:
+	$(PYTHON) -m torch.distributed.run --nproc-per-node $(CHECK_RANKS) --rdzv-backend c10d \
+		--rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 -m dyncp.check $(CHECK_FLAGS)
+
+check-tests:
+	$(PYTHON) -m pytest -q -m gpu $$(grep -rl --include='test_*.py' 'mark\.gpu' tests)
+
+check-attention:
+	$(PYTHON) benchmarks/attention.py --ranks 1 --only pack window memory $(CHECK_ATTENTION)
+
+check-steps:
+	$(PYTHON) benchmarks/step.py replay $(CHECK_STEPS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 ring     one sample over several ranks, against one rank's time divided by their number
 pack     packs of mixed lengths on one rank, against the sum of bare kernel calls
+window   a layer with a window, against full attention on the same ranks
 memory   peak bytes per local token as one sample grows, alone and in a ring
 
 Starts its own ranks, each with one thread or one GPU.
@@ -14,6 +15,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -23,7 +25,7 @@ from torch.multiprocessing.spawn import spawn
 
 from scheduler_service.errors import InputError
 from trainer.attention import BACKEND_NAMES, PackLayout, attention, select_backend
-from trainer.groups import CpGroups
+from trainer.groups import Buffers, CpGroups
 
 Run = Callable[[], object]
 
@@ -56,11 +58,12 @@ class Bench:
             for heads in (args.heads, args.kv_heads, args.kv_heads, args.heads)
         ]
 
-    def ours(self, lengths: Sequence[int], cp_size: int) -> Run:
-        layout = PackLayout(lengths, lengths, self.groups[cp_size], self.device, self.backend)
+    def ours(self, lengths: Sequence[int], cp_size: int, **options: int) -> Run:
+        group = replace(self.groups[cp_size], buffers=Buffers())  # so that they count as memory
+        layout = PackLayout(lengths, lengths, group, self.device, self.backend)
         *qkv, dout = self.tensors(layout.local_tokens)
         qkv = [t.requires_grad_() for t in qkv]
-        return lambda: torch.autograd.grad(attention(qkv[0], qkv[1], qkv[2], layout), qkv, dout)
+        return lambda: torch.autograd.grad(attention(*qkv, layout, **options), qkv, dout)
 
     def bare(self, lengths: Sequence[int]) -> Run:
         """The operators alone, on documents that are already apart. No autograd, no copies."""
@@ -129,9 +132,21 @@ class Bench:
                 f"{statistics.median(ratios):.3f} times ({ratios[0]:.2f} to {ratios[-1]:.2f})"
             )
 
+    def window(self) -> None:
+        tokens, ranks, window = 2 * self.args.tokens, self.args.ranks, self.args.window
+        self.groups.connect_all_pairs()
+        full, local, ratios = self.compare(
+            self.ours([tokens], ranks), self.ours([tokens], ranks, window=window)
+        )
+        self.say(
+            f"window: {tokens} tokens on {ranks} ranks, full {full * 1e3:.1f} ms, a window of "
+            f"{window} {local * 1e3:.1f} ms: {statistics.median(ratios):.1f} times as fast "
+            f"({ratios[0]:.1f} to {ratios[-1]:.1f})"
+        )
+
     def memory(self) -> None:
         local = self.args.tokens // self.args.ranks
-        for cp_size in 1, self.args.ranks:
+        for cp_size in sorted({1, self.args.ranks}):
             for tokens in local // 2, local, 2 * local:
                 peak = torch.tensor(self.peak_bytes(self.ours([tokens * cp_size], cp_size)))
                 dist.all_reduce(peak, dist.ReduceOp.MAX)
@@ -184,7 +199,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parts = ["ring", "pack", "memory"]
+    parts = ["ring", "pack", "window", "memory"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--backend", choices=BACKEND_NAMES, default="torch")
@@ -194,7 +209,10 @@ def main() -> None:
         help="default: float32 on a CPU, bfloat16 on GPUs",
     )
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--tokens", type=int, default=8192, help="in the sample, and in each pack")
+    parser.add_argument(
+        "--tokens", type=int, default=8192, help="in each sample or pack; twice that for `window`"
+    )
+    parser.add_argument("--window", type=int, default=128)
     parser.add_argument("--median-lengths", type=int, nargs="+", default=[1024, 256, 64, 16])
     parser.add_argument("--heads", type=int, default=8)
     parser.add_argument("--kv-heads", type=int, default=2)
@@ -202,7 +220,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=7)
     args = parser.parse_args()
     args.dtype = args.dtype or ("bfloat16" if args.device == "cuda" else "float32")
-    if min(args.ranks, args.tokens, args.repeats, *args.median_lengths) < 1:
+    if min(args.ranks, args.tokens, args.repeats, args.window, *args.median_lengths) < 1:
         parser.error("counts and lengths must be at least 1")
     if args.tokens % (4 * args.ranks):
         parser.error(f"--tokens must be a multiple of {4 * args.ranks}")

@@ -186,6 +186,7 @@ class CpGroups:
         if self.device.type == "cuda":
             # At normal priority, a send could queue behind the kernel that should hide it.
             backend, options = "nccl", dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+            options._timeout = self.timeout  # or torch warns that the two differ
         for domain in domains:
             for places in groups_of(len(domain), size):
                 ranks = [domain[place] for place in places]

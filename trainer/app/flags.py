@@ -83,7 +83,7 @@ def parse_args(argv: Sequence[str] | None = None) -> TrainerConfig:
     _add_validation_arguments(parser.add_argument_group("validation"))
     _add_output_arguments(parser.add_argument_group("checkpoints and logs"))
     _add_megatron_arguments(parser.add_argument_group("accepted from Megatron"))
-    args = parser.parse_args(list(_with_files_read(sys.argv[1:] if argv is None else argv)))
+    args = parser.parse_args(list(with_files_read(sys.argv[1:] if argv is None else argv)))
     _resolve_megatron_flags(args)
     if args.train_iters is None and args.epochs is None:
         args.epochs = 1
@@ -92,7 +92,7 @@ def parse_args(argv: Sequence[str] | None = None) -> TrainerConfig:
     return config
 
 
-def _with_files_read(argv: Sequence[str]) -> Iterator[str]:
+def with_files_read(argv: Sequence[str]) -> Iterator[str]:
     words = iter(argv)
     for word in words:
         flag, _, path = word.partition("=")

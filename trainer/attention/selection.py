@@ -64,9 +64,10 @@ def prepare_environment(name: str) -> None:
 def expected_kernel(name: str, device: torch.device, two_level: bool = False) -> str:
     """The `kernel` of the backend that `select_backend` will choose, if no trial fails.
 
-    It needs no groups, so that a job can be priced before it is opened.
+    It needs no groups, so that a job can be priced before it is opened. With a `two_level` ring
+    it is ours even beside Transformer Engine, since ours then runs the longest samples.
     """
-    wants_te = name == "te" or (name == "auto" and not two_level)
+    wants_te = name != "torch" and not two_level
     if device.type == "cuda" and wants_te and importlib.util.find_spec("transformer_engine"):
         return _TE_KERNEL
     return next(iter(cuda.newer_kernels(device)), _built_in_kernel(device))
