@@ -175,3 +175,9 @@ def test_a_real_jobs_flags_carry_over_and_leave_its_files_alone(tmp_path, monkey
 def test_a_service_is_refused():
     with pytest.raises(InputError, match="give --data-path in place of --scheduler-addr"):
         parse_check_args(["--scheduler-addr=127.0.0.1:1"])
+
+
+def test_the_default_job_is_small_on_a_cpu(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    job = parse_check_args(["--device", "cpu"]).trainer.job
+    assert (job.max_tokens_per_rank, job.batch.seq_length) == (512, 1024)

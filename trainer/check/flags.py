@@ -70,6 +70,7 @@ def _default_flags(given: Sequence[str]) -> list[str]:
     add_settings_arguments(parser)
     parser.add_argument("--model", default=BUILT_IN)
     parser.add_argument("--device")
+    parser.set_defaults(max_seqlen_per_dp_cp_rank=None)
     args, _ = parser.parse_known_args(given)
 
     on_gpu = args.device != "cpu" and torch.cuda.is_available()
