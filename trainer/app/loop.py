@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import signal
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from scheduler_service.costs import save_cost_file
 from scheduler_service.errors import InputError, ServiceError
+from scheduler_service.prepare.chat_format import chat_format_of
 
 from ..agreement import describe_fault, raise_fault
 from ..loader import Loader, Step
@@ -30,6 +33,7 @@ _log = logging.getLogger(__name__)
 def train(config: TrainerConfig, device: torch.device, stop: StopRequests | None = None) -> None:
     stop = stop or StopRequests()
     with assemble(config, device) as run, garbage_collection(config.performance_mode) as collect:
+        finish_export = _chat_format_installer(config, run) if config.model.export else None
         if config.loader.calibrate:
             _profile(config, run)
         # Until now there was no work to lose, so SIGTERM was left to end the process at once.
@@ -37,7 +41,17 @@ def train(config: TrainerConfig, device: torch.device, stop: StopRequests | None
             finished = _Loop(config, run, stop).run_steps(collect)
             _save_cost(config, run)
         if finished and config.model.export:
-            run.engine.model.export(config.model.export)
+            run.engine.model.export(config.model.export, finish_export)
+
+
+def _chat_format_installer(config: TrainerConfig, run: Run) -> Callable[[Path], None] | None:
+    """Read before training, so that a fault costs no work."""
+    from ..huggingface.chat_format import install_chat_format  # needs transformers
+
+    with run.agreement.together():
+        loader = config.loader
+        chat = chat_format_of(run.loader.info.datasets, loader.path_map, loader.cache_dir)
+    return functools.partial(install_chat_format, chat) if chat else None
 
 
 @dataclass
