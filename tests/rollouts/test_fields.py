@@ -154,3 +154,18 @@ def test_a_step_keeps_the_values_that_ranks_agreed_on(ranks):
 def test_selecting_an_absent_sample_is_refused():
     with pytest.raises(InputError, match="no sample 2 among 2"):
         make_rollouts([3, 4]).select([0, 2])
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_booleans_select_as_a_mask(kind):
+    batch = make_rollouts([3, 4, 5, 6])
+    batch.ties = [7, 7, 9, 9]
+    kept = batch.select(kind([False, False, True, True]))
+    assert [len(each) for each in kept.tokens] == [len(each) for each in kept.loss_masks] == [5, 6]
+    assert kept.per_sample["advantage"].equal(batch.per_sample["advantage"][2:])
+    assert kept.ties == [9, 9]
+    assert [len(each) for each in batch.select(kind([0, 0, 1, 1])).tokens] == [3, 3, 4, 4]
+    with pytest.raises(InputError, match="the mask has 2 entries for 4 samples"):
+        batch.select(kind([True, False]))
+    with pytest.raises(InputError, match="cannot select by float"):
+        batch.select(kind([1.0, 0.0]))

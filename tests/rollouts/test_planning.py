@@ -1,5 +1,6 @@
 """Where plans come from, and how ranks fail together."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -209,3 +210,41 @@ def test_a_microbatch_refuses_unknown_fields_and_wrong_shapes(ranks):
     messages = ["only ['advantage']"] * 2 + ["shape [1, 6]", "give torch.bool", "per owned sample"]
     for fault, message in zip(faults, messages, strict=True):
         assert message in fault
+
+
+def plan_tied(lengths, ties, address=None):
+    batch = replace(make_rollouts(lengths), ties=ties)
+    with (
+        SchedulerClient(address) if address else nullcontext() as client,
+        open_loader(client=client) as loader,
+    ):
+        own = batch.select(range(len(batch))[dist.get_rank() :: 4])
+        shared = loader.share(own)
+        steps = [loader.plan(shared, forward_only=flag) for flag in (False, True)]
+    return [[shared.ties[list(mb.owned_samples)].tolist() for mb in step] for step in steps]
+
+
+def test_tied_samples_from_any_ranks_are_owned_together(ranks):
+    lengths, ties = [30, 21, 3, 9, 8, 7, 15, 2, 5], [-4, -4, 70, 1, 1, 70, 2, 70, 3]
+    local = ranks.run(4, plan_tied, lengths, ties)
+    for passes in zip(*local, strict=True):
+        packs = [pack for own in passes for pack in own]
+        assert sorted(tie for pack in packs for tie in pack) == sorted(ties)
+        assert all(pack.count(tie) == ties.count(tie) for pack in packs for tie in pack)
+    with ServiceProcess("--no-dataset") as service:
+        assert ranks.run(4, plan_tied, lengths, ties, service.address) == local
+
+
+def misuse_ties():
+    def fault(ties):
+        return fault_of(loader.plan, replace(make_rollouts([40, 40, 3]), ties=ties))
+
+    with open_loader() as loader:
+        odd = [0, 1, 1] if dist.get_rank() == 1 else None
+        return [fault(ties) for ties in ([0, 0, 1], [0, 1], [0.5, 1, 2], odd, [0, 1, 1])]
+
+
+def test_bad_ties_are_refused_on_every_rank(ranks):
+    expected = ["fit no group", "2 entries for 3", "one integer", "rank 1 has ties", "no fault"]
+    for faults in ranks.run(4, misuse_ties):
+        assert all(text in fault for text, fault in zip(expected, faults, strict=True)), faults

@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from scheduler_service.data import Row, Samples
+from scheduler_service.errors import InputError
 from scheduler_service.planning import Topology
 
 from ..attention import Backend, PackLayout, shard_indices
 from ..device import upload
 from ..groups import CpGroup
+from .owners import keep_rows, require_rows, to_owner
 
 IGNORED = -100  # the label that cross_entropy skips
 
@@ -52,6 +54,31 @@ class PackedMicrobatch:
     loss_scale: float = 0.0
     is_last: bool = False
     may_overlap: bool = False
+
+    def sum_per_sample(self, values: Tensor, where: Tensor | None = None) -> Tensor:
+        """Sum `[local tokens, ...]` over each whole sample, into `[owned samples, ...]`.
+
+        The group's first rank owns the pack's samples, and the others get no rows. Differentiable,
+        and collective over the group. Only rows in `where` count: by default those with a label,
+        and never padding. Floats add up in float32 or wider, and the rest in int64.
+        """
+        require_rows("sum_per_sample", values, len(self.tokens), "local token")
+        where = self.labels != IGNORED if where is None else where
+        if where.shape != self.tokens.shape or where.dtype != torch.bool:
+            raise InputError(
+                f"`where` is {where.dtype} of shape {list(where.shape)}; "
+                f"give torch.bool of shape {list(self.tokens.shape)}"
+            )
+        inexact = values.is_floating_point() or values.is_complex()
+        wide = torch.promote_types(values.dtype, torch.float32) if inexact else torch.int64
+        counted = keep_rows(values.to(wide), where & ~self.padding_mask)
+        sums = counted.new_zeros(len(self.layout.lengths), *values.shape[1:])
+        sums = sums.index_add(0, self.documents, counted)[: self._pack_samples]
+        return sums if self.layout.group.size == 1 else to_owner(sums, self.layout.group)
+
+    @property
+    def _pack_samples(self) -> int:
+        return 0 if self.samples is None else len(self.samples)
 
 
 @dataclass(frozen=True)

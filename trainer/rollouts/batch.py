@@ -30,12 +30,15 @@ class Rollouts:
         loss_masks: True on the tokens to train on; None trains on all.
         per_token: Named fields, each `[sample's tokens, ...]` per sample, of any dtype.
         per_sample: Named fields, each `[samples, ...]`, of any dtype.
+        ties: An integer label for each sample. Samples with equal labels share a microbatch, so
+            one rank owns them all. A label means the same on every rank that shares samples.
     """
 
     tokens: Column
     loss_masks: Column | None = None
     per_token: dict[str, Column] = field(default_factory=dict)
     per_sample: dict[str, Column] = field(default_factory=dict)
+    ties: Column | None = None
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -60,6 +63,7 @@ class Rollouts:
                 else take(column)
                 for name, column in self.per_sample.items()
             },
+            None if self.ties is None else take(self.ties),
         )
 
 
@@ -85,6 +89,7 @@ class FlatBatch:
     loss_mask: Tensor
     per_token: Mapping[str, Tensor]
     per_sample: Mapping[str, Tensor]
+    ties: Tensor | None = None
 
     @classmethod
     def of(cls, rollouts: Rollouts) -> FlatBatch:
@@ -118,6 +123,7 @@ class FlatBatch:
                 name: _per_sample(f"per_sample[{name!r}]", column, len(lengths))
                 for name, column in sorted(rollouts.per_sample.items())
             },
+            None if rollouts.ties is None else _ties(rollouts.ties, len(lengths)),
         )
 
     @classmethod
@@ -128,7 +134,7 @@ class FlatBatch:
             for kind in ("per_token.", "per_sample.")
         )
         lengths, tokens, mask = columns["lengths"], columns["tokens"], columns["loss_masks"]
-        return cls(lengths, tokens, mask, per_token, per_sample)
+        return cls(lengths, tokens, mask, per_token, per_sample, columns.get("ties"))
 
     def columns(self) -> dict[str, Tensor]:
         """Every tensor, under the name that messages give it."""
@@ -136,6 +142,7 @@ class FlatBatch:
             {"lengths": self.lengths, "tokens": self.tokens, "loss_masks": self.loss_mask}
             | {f"per_token.{name}": values for name, values in self.per_token.items()}
             | {f"per_sample.{name}": values for name, values in self.per_sample.items()}
+            | ({} if self.ties is None else {"ties": self.ties})
         )
 
     @cached_property
@@ -161,6 +168,7 @@ class FlatBatch:
             self.split(self.loss_mask),
             {name: self.split(values) for name, values in self.per_token.items()},
             dict(self.per_sample),
+            self.ties,
         )
 
 
@@ -205,6 +213,16 @@ def _per_token(name: str, column: Column, lengths: Sequence[int]) -> Tensor:
                 "for the prompt or the first token"
             )
     return _join(name, parts)
+
+
+def _ties(column: Column, samples: int) -> Tensor:
+    labels = _per_sample("ties", column, samples)
+    if labels.ndim != 1 or not _is_integer(labels):
+        raise InputError(
+            f"ties are {labels.dtype} of shape {list(labels.shape)}; give one integer for each "
+            "sample, and equal ones to samples that must share a microbatch"
+        )
+    return labels.long()
 
 
 def _loss_mask(masks: Column | None, lengths: Sequence[int]) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import asdict, replace
 from typing import Self
 
@@ -11,7 +10,7 @@ import torch
 from scheduler_service.client import SchedulerClient
 from scheduler_service.costs import DEFAULT_COST, forward_only
 from scheduler_service.errors import InputError
-from scheduler_service.planning import CostModel, Microbatch, Plan, Topology, plan_batch
+from scheduler_service.planning import CostModel, Topology, plan_batch
 from scheduler_service.schedule import slice_in_memory
 
 from ..agreement import Agreement, collective_timeout
@@ -142,7 +141,9 @@ class RolloutLoader:
                 f"sample {lengths.argmax()} has {longest} tokens, and the largest group holds "
                 f"{topology.max_sample_length}; raise {budget}, or generate fewer tokens"
             )
-        plan = self._plan_once(batch, topology, cost)
+        planner = self._client.plan_lengths if self._client else plan_batch
+        ties = None if batch.ties is None else batch.ties.numpy()
+        plan = exchange.plan_once(agreement, lambda: planner(lengths, topology, cost, ties))
 
         builder = StepBuilder(
             RowReader((), self._vocab_size, batch.read_row),
@@ -184,24 +185,6 @@ class RolloutLoader:
         if self._agreement is None:
             raise InputError("the loader is closed; make a new one")
         return self._agreement
-
-    def _plan_once(self, batch: FlatBatch, topology: Topology, cost: CostModel) -> Plan:
-        """Rank 0's plan. So ranks cannot differ, and a service gets one call and not one each."""
-        agreement = self._open_agreement()
-        text = None
-        with agreement.together():
-            if agreement.rank == 0:
-                planner = self._client.plan_lengths if self._client else plan_batch
-                plan = planner(batch.lengths.numpy(), topology, cost)
-                encoded = json.dumps(asdict(plan), default=int).encode()
-                text = torch.frombuffer(bytearray(encoded), dtype=torch.uint8)
-        sizes = agreement.gather(0 if text is None else len(text))
-        text = exchange.concatenate(agreement, text, sizes, ["uint8"])
-        fields = json.loads(text.numpy().tobytes())
-        microbatches = tuple(
-            Microbatch(**mb | {"samples": tuple(mb["samples"])}) for mb in fields["microbatches"]
-        )
-        return Plan(**fields | {"microbatches": microbatches})
 
 
 def _forward_topology(topology: Topology, tokens: int | None) -> Topology:

@@ -13,9 +13,10 @@ from scheduler_service.errors import InputError
 from scheduler_service.planning import Plan
 
 from ..agreement import Agreement
+from ..loader.owners import require_rows
 from . import exchange
 from .batch import FlatBatch
-from .microbatch import NOWHERE, RolloutMicrobatch, require_rows
+from .microbatch import NOWHERE, RolloutMicrobatch
 
 Outputs = Iterable[Tensor] | None
 
