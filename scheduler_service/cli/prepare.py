@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _SHARD_TOKENS = 1 << 27
 _LISTED = 20
+_NO_ROWS = "the input has no usable rows; check it, and --column"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -101,6 +102,8 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
     except UnicodeError:
         raise InputError(f"{args.chat_template} is not UTF-8; save it as that") from None
+    if template is not None and not template.strip():
+        raise InputError(f"--chat-template {args.chat_template} is empty; write the template to it")
     encoder = _encoder(args, template)
 
     from scheduler_service.prepare.pipeline import Pipeline, Reading
@@ -121,7 +124,7 @@ def run(args: argparse.Namespace) -> int:
                     print(f"carrying on after row {done:,}", file=sys.stderr)
                 rows = prepare(pipeline.chunks(files, advance, skip=done))
                 _write(_checked(rows, args.skip_bad_rows, _LISTED), writer, encoder)
-            print(report.summary(destination.path, writer.totals, pipeline.unread))
+            print(report.summary(destination.path, writer.totals, pipeline.unread, pipeline.empty))
     return 0
 
 
@@ -129,7 +132,10 @@ def _show(args: argparse.Namespace, pipeline: Pipeline, files: list[DataFile]) -
     chunks = pipeline.chunks(files, ignore_progress)
     rows = itertools.chain.from_iterable(map(pipeline.prepare, chunks))
     sound = (row for row in _checked(rows, args.skip_bad_rows, listed=0) if not row.fault)
-    for row in itertools.islice(sound, args.show):
+    shown = list(itertools.islice(sound, args.show))
+    if not shown:
+        raise InputError(_NO_ROWS)
+    for row in shown:
         report.show_row(row, pipeline.encoder.tokenizer)
 
 
@@ -145,7 +151,7 @@ def _write(rows: Iterable[Prepared], writer: Writer, encoder: Encoder) -> None:
             "no chat has an assistant turn to train on; give the model's messages the role "
             "'assistant', and a weight of 1"
             if writer.totals["tokens"]
-            else "the input has no usable rows; check it, and --column"
+            else _NO_ROWS
         )
     writer.publish(encoder.chat_format() if writer.totals["chats"] else None)
 

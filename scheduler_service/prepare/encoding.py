@@ -130,7 +130,7 @@ class Encoder:
 
     def encode(self, passages: Sequence[Passage]) -> list[Row]:
         """A batch at a time, the tokenizer uses every core."""
-        rows = [Row(np.zeros(0, np.int32), None)] * len(passages)
+        rows = [Row(np.zeros(0, np.int64), None)] * len(passages)
         groups: dict[tuple[bool, bool], list[int]] = {}
         for i, passage in enumerate(passages):
             if passage.text:
@@ -159,7 +159,7 @@ class Encoder:
         if passage.targets is not None:
             mask = _overlapping(encoding, passage.targets, passage.is_chat)
         if passage.is_chat:
-            return Row(np.array(tokens, np.int32), mask)
+            return Row(np.array(tokens, np.int64), mask)
         (bos, bos_id), (eos, eos_id) = self._bos, self._eos
         if self._append_eos and eos_id is None:
             raise SetupError("the tokenizer has no end-of-text token to append; pass --no-eos")
@@ -173,7 +173,7 @@ class Encoder:
         if mask is not None:
             mask = np.append(mask, True)[start : len(tokens)]
             mask[-1:] |= tokens[-1:] == [eos_id]
-        return Row(np.array(tokens, np.int32)[start:], mask)
+        return Row(np.array(tokens, np.int64)[start:], mask)
 
     def _chat(
         self, chat: list[Message], own: dict[str, Any], lost: list[tuple[str, str]], notes: set[str]

@@ -59,11 +59,13 @@ class Prepared(NamedTuple):
 class Pipeline:
     """Attributes:
     unread: The columns that were passed over, as far as each file's first row shows.
+    empty: The files that had no rows.
     """
 
     def __init__(self, encoder: Encoder, reading: Reading) -> None:
         self.encoder, self._reading = encoder, reading
         self.unread: dict[str, None] = {}
+        self.empty: dict[str, None] = {}
         self._rendering = threading.Lock()  # older transformers track markers in shared state
 
     def chunks(self, files: Iterable[DataFile], advance: Advance, skip: int = 0) -> Iterator[Chunk]:
@@ -83,6 +85,8 @@ class Pipeline:
                 if skip < len(rows):
                     yield Chunk(path, layout, rows[skip:])
                 skip = max(skip - len(rows), 0)
+            if layout is None:
+                self.empty[path] = None
 
     def prepare(self, chunk: Chunk) -> list[Prepared]:
         encoder, results, passages = self.encoder, [], []
@@ -115,6 +119,7 @@ class Pipeline:
     def workers(self, processes: int) -> Iterator[Callable[[Iterable[Chunk]], Iterator[Prepared]]]:
         """A function that prepares chunks in order. Enter this before starting any thread."""
         pool: Executor
+        work: Callable[[Chunk], list[Prepared]]
         if processes > 1:
             # Forked workers inherit the tokenizer, where others would import for seconds each.
             context = multiprocessing.get_context("fork")
@@ -123,7 +128,7 @@ class Pipeline:
             work = _prepare_in_worker
         else:
             # One thread renders chats while the other waits for the tokenizer.
-            pool, work = ThreadPoolExecutor(2, "dyncp-prepare"), self.prepare  # type: ignore[assignment]
+            pool, work = ThreadPoolExecutor(2, "dyncp-prepare"), self.prepare
 
         def run(chunks: Iterable[Chunk]) -> Iterator[Prepared]:
             pending: deque[Future[list[Prepared]]] = deque()

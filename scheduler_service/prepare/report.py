@@ -52,7 +52,7 @@ def show_row(row: Prepared, tokenizer: Any) -> None:
         console.print(Text(heading, "underline"), shown, "", sep="\n")
 
 
-def summary(output: Path, totals: Counter[str], unread: Iterable[str]) -> str:
+def summary(output: Path, totals: Counter[str], unread: Iterable[str], empty: Iterable[str]) -> str:
     lines = [
         f"wrote {output}: {totals['rows']:,} rows, {totals['tokens']:,} tokens, "
         f"{totals['targets']:,} of them targets",
@@ -63,4 +63,5 @@ def summary(output: Path, totals: Counter[str], unread: Iterable[str]) -> str:
         lines.append(f"fields of messages not read: {names}")
     if names := ", ".join(unread):
         lines.append(f"columns not read: {names}")
+    lines += [f"no rows in {file}" for file in empty]
     return "\n".join(map(plain, lines))

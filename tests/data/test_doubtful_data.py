@@ -62,6 +62,8 @@ def test_a_word_in_a_folders_name_makes_no_split(tmp_path):
         ("c4-train.00000.jsonl c4-train.00001.jsonl c4-validation.00000.jsonl", [0, 1]),
         ("wiki_train.jsonl books_train.jsonl wiki_test.jsonl", [0, 1]),
         ("wiki_train.jsonl test.jsonl", [0]),
+        ("trainset.jsonl testSet.jsonl valData.jsonl holdout.jsonl", [0]),
+        ("devsettings.jsonl contestdata.jsonl", [0, 1]),
         ("Train_Data/0.jsonl val_set/0.jsonl", [0]),
     ],
 )
@@ -98,11 +100,11 @@ def test_a_likely_test_file_beside_unmarked_ones_is_not_trained_on_unasked(tmp_p
 
 def test_inspect_lists_what_was_passed_over(tmp_path, capsys):
     corpus(tmp_path, "test.jsonl _old/train.jsonl train-1.jsonl.xz README.md")
-    write_jsonl(tmp_path / "train.jsonl", {**PROMPTED, "prompt_length": [1, 1]})
+    write_jsonl(tmp_path / "train.jsonl", {**PROMPTED, "quality": [1, 1]})
     assert main(["inspect", str(tmp_path), "--json"]) == 0
     printed = capsys.readouterr()
     report = json.loads(printed.out)
-    assert report["passed_over_columns"] == ["prompt_length"]
+    assert report["passed_over_columns"] == ["quality"]
     assert list(report["passed_over_files"]) == [
         "README.md",
         "_old",
@@ -112,7 +114,7 @@ def test_inspect_lists_what_was_passed_over(tmp_path, capsys):
     assert "README" not in printed.err
     main(["inspect", str(tmp_path)])
     for text in (printed.err, capsys.readouterr().out):
-        assert all(name in text for name in ("_old", "test.jsonl", "jsonl.xz", "prompt_length"))
+        assert all(name in text for name in ("_old", "test.jsonl", "jsonl.xz", "quality"))
 
 
 def test_an_unknown_mask_is_applied_or_ignored_as_the_flags_say(write):
@@ -146,6 +148,13 @@ def test_masks_by_other_names(tmp_path, name, values):
         assert targets_of(opened(path, column=column, mask_columns=[name])) == [[2, 3], [5]]
 
 
+def test_a_prompts_length_is_no_substitute_for_a_mask(write):
+    path = write({**PROMPTED, "prompt_len": [1, 1]})
+    with pytest.raises(InputError, match="add a loss_mask, or pass --ignore-column prompt_len"):
+        load(path)
+    assert targets_of(opened(path, ignore_columns=["prompt_len"])) == PROMPTED["input_ids"]
+
+
 def test_a_named_mask_goes_with_the_named_column(tmp_path):
     path = write_arrow(tmp_path / "d.arrow", {**PROMPTED, "own": [[6, 7, 8], [9, 9]], "m": MASK})
     assert targets_of(opened(path, column="own", mask_columns=["m"])) == [[7, 8], [9]]
@@ -161,7 +170,9 @@ def test_a_named_mask_must_exist_and_an_ignored_one_changes_the_fingerprint(tmp_
     assert opened(path, mask_columns=["loss_mask"]).ref.fingerprint == load(path).ref.fingerprint
 
 
-@pytest.mark.parametrize("name", ["doc_ids", "document_lengths", "cu_seq_lens", "positions"])
+@pytest.mark.parametrize(
+    "name", ["length", "doc_ids", "document_lengths", "cu_seq_lens", "positions"]
+)
 def test_boundaries_by_other_names_are_refused(tmp_path, name):
     with pytest.raises(InputError, match=f"packed documents.*--ignore-column {name}"):
         load(write_arrow(tmp_path / "d.arrow", {**PROMPTED, name: [[1, 2], [2]]}))

@@ -192,3 +192,13 @@ def test_show_marks_the_targets_and_the_summary_counts_them(
     preview = [f"{tmp_path}/input.jsonl", f"--tokenizer={tokenizer_folder}", "--show=1"]
     assert main(["prepare", *preview]) == 0
     assert "⟦b<|end|>⟧" in capsys.readouterr().out
+
+
+def test_empty_files_are_not_passed_over_in_silence(run, tmp_path, capsys):
+    (empty := tmp_path / "empty.jsonl").touch()
+    run([{"text": "a"}], empty)
+    assert f"no rows in {empty}" in capsys.readouterr().out
+    with pytest.raises(InputError, match="no usable rows"):
+        run(empty, "--show=1", output="other.arrow")
+    with pytest.raises(InputError, match=r"template\.jinja is empty"):
+        run(chat(user("a"), assistant("b")), template="\n", output="other.arrow")

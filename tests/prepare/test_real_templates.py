@@ -144,6 +144,12 @@ def test_no_template_is_refused_and_only_the_assistant_is_trained(name):
             assert not rendered.lost, case
 
 
+@pytest.mark.parametrize("name", QUICK)
+def test_tool_use_loses_nothing(name):
+    labels = ["call last", "result last", "tool"]
+    assert [found.lost for *_, found in renderings(source_of(name), labels, 1)] == [[]] * 3
+
+
 @pytest.mark.parametrize("name", cases(*(n for n in NAMES if n.endswith("_training"))))
 def test_targets_found_without_markers_are_what_the_markers_say(name):
     source = source_of(name)

@@ -31,11 +31,17 @@ CHOSEN, REJECTED = "chosen_input_ids", "rejected_input_ids"
 _HARMLESS = ("token_type_ids", "special_tokens_mask")  # tokenizers add these
 _PREPARED = re.compile(r"(chosen_|rejected_)?(input_ids|loss_mask)")
 # Lists with names like these change what is trained on, so they are never passed over unasked.
-_LIKE_A_MASK = re.compile(r"mask|label|weight|target|loss|trainable|supervis|ignore")
+_LIKE_A_MASK = re.compile(
+    r"mask|label|weight|target|loss|(^|_)train|supervis|ignore"
+    r"|^is_|(assistant|response|completion|answer)_(spans|ranges)"
+)
+_LIKE_A_PROMPTS_END = re.compile(
+    r"(prompt|prefix)_?len(gth)?s?|(answer|response|completion)_start_(idx|index|pos)"
+)
 _LIKE_BOUNDARIES = re.compile(
     r"(doc|document|seq|sequence|segment|sample|example|pack|cu)s?_?"
     r"(ids?|idx|index|indices|lens?|lengths?|starts?|ends?|offsets)$"
-    r"|seq_?len|boundar|position|segmentation|^pos(_ids)?$|^(lens|lengths|segments)$"
+    r"|seq_?len|boundar|position|segmentation|^pos(_ids)?$|^(lens?|lengths?|segments)$"
 )
 
 Kind = Literal["tokens", "list", "number", "text", "other"]
@@ -99,6 +105,12 @@ def choose_columns(
     for other in unclaimed:
         if other not in masks:
             _refuse_if_meaningful(path, other, types[other], tokens)
+    if not masks and not {*map(role_of, usual)} & {"labels", "shift_labels", *LOSS_MASKS}:
+        for other in filter(_LIKE_A_PROMPTS_END.fullmatch, seen):
+            raise InputError(
+                f"{path}: column {other!r} says where prompts end, but no mask keeps them from "
+                f"being trained on; add a loss_mask, or pass --ignore-column {other}"
+            )
     return Columns(
         tokens=tokens,
         lengths=lengths,

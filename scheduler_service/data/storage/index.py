@@ -118,7 +118,8 @@ def read_summary(entry: Path, cache: Cache) -> Summary | None:
 def _summary_in(memory: mmap.mmap) -> Summary:
     end = len(memory) - _DIGEST_BYTES - 8
     fields = json.loads(memory[end - int.from_bytes(memory[end : end + 8], "little") : end])
-    columns = {k: tuple(v) if isinstance(v, list) else v for k, v in fields["columns"].items()}
+    columns = fields["columns"]
+    columns |= {key: tuple(value) for key, value in columns.items() if isinstance(value, list)}
     return Summary(**{**fields, "columns": Columns(**columns)})
 
 

@@ -21,8 +21,10 @@ _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+    **dict.fromkeys(("holdout", "heldout"), "holdout"),
 }
 _FILLERS = {"data", "dataset", "set", "split", "shard", "shards", "part", "chunk", "of", "files"}
+_COMPOUND = re.compile(rf"(?<![^\W\d_])({'|'.join(_SPLITS)})(?=(set|data|dataset)(?![^\W\d_]))")
 _HUB_SHARD = re.compile(r"([A-Za-z]\w*)-\d{5}-of-\d{5}")
 _CHOOSE = f"pass --split {ALL_SPLITS} to take every file, or choose the files with a glob"
 
@@ -35,7 +37,7 @@ class _Name(NamedTuple):
 
 def _parse(name: str, is_file: bool, wanted: str | None) -> _Name:
     stem = re.sub(r"(\.[a-z_]+)?(\.(gz|zstd?|bz2|lz4))?$", "", name.lower()) if is_file else name
-    words = re.findall(r"[^\W\d_]+", stem.lower())
+    words = re.findall(r"[^\W\d_]+", _COMPOUND.sub(r"\1 ", stem.lower()))  # as in "testset"
     rest = frozenset(words).difference(_SPLITS, _FILLERS)
     shard = _HUB_SHARD.match(name)
     if shard and (_SPLITS.keys() & words or shard[1] == wanted):
@@ -138,7 +140,7 @@ def named_like_held_out(root: Path, paths: list[Path]) -> list[str]:
     """The files and folders among `paths` that have a word such as "test" in their names."""
     names = dict.fromkeys(name for path in paths for name in path.relative_to(root).parts)
     parsed = {name: _parse(name, False, None) for name in names}
-    return [name for name, it in parsed.items() if it.split in ("validation", "test")]
+    return [name for name, it in parsed.items() if it.split not in (None, "train")]
 
 
 def check_one_dataset(root: Path, paths: list[Path]) -> None:

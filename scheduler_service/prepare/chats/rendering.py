@@ -84,7 +84,9 @@ class ChatRenderer:
                 self._shapes.clear()
             with contextlib.suppress(TemplateFault):  # it may reject a slot, and not the real text
                 shape = self._shapes[key] = self._shape(skeleton, extras, untrained)
-        starts = shape and match(shape.literals, [skeleton.values[n] for n in shape.numbers], text)
+        starts = None
+        if shape:
+            starts = match(shape.literals, [skeleton.values[n] for n in shape.numbers], text)
         kept: set[int] = set()
         if shape is None or starts is None:
             skeleton, kept, starts = self._closest_skeleton(messages, extras, text)
