@@ -114,7 +114,8 @@ class _Attention(torch.autograd.Function):
             lse = torch.logaddexp(lse, scores)
         ctx.save_for_backward(q, k, v, out, lse, sinks)
         ctx.arguments = scheme, kernel, layer
-        return out
+        # `out` is a view for some packs only, and a compiled layer would be compiled for both.
+        return out.detach()
 
     @staticmethod
     @once_differentiable

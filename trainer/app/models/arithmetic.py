@@ -51,7 +51,7 @@ def use_fp8(linears: Iterable[Any], recipe: Fp8Recipe, device: torch.device) -> 
     def forward(layer: Any, hidden: Tensor) -> Tensor:
         rows, weight = in_compute_dtype(hidden), in_compute_dtype(local(layer.weight))
         with torch.autocast(device.type, enabled=False):
-            output = multiply(rows.flatten(0, -2), weight).unflatten(0, hidden.shape[:-1])
+            output: Tensor = multiply(rows.flatten(0, -2), weight).unflatten(0, hidden.shape[:-1])
         bias = getattr(layer, "bias", None)
         return output if bias is None else output + bias.to(output.dtype)
 
@@ -103,7 +103,7 @@ def compile_layers(layers: Iterable[nn.Module], eager: Collection[nn.Module] = (
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _VARIANTS)
     for layer in layers:
         for part in _parts(layer, set(eager)):
-            part.forward = torch.compile(part.forward, dynamic=True)  # type: ignore[method-assign]
+            part.forward = torch.compile(part.forward, dynamic=True)
 
 
 def _parts(module: nn.Module, eager: set[nn.Module]) -> Iterator[nn.Module]:
