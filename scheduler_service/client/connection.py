@@ -9,7 +9,7 @@ import random
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -60,7 +60,8 @@ class CallFailed(Exception):
 
     @classmethod
     def of(cls, error: grpc.RpcError, later_settings: Sequence[str] = ()) -> CallFailed:
-        refused = REFUSAL_MARK in [tuple(each) for each in error.trailing_metadata() or ()]
+        metadata: Iterable[Any] = error.trailing_metadata() or ()
+        refused = REFUSAL_MARK in map(tuple, metadata)
         if later_settings and error.code() == StatusCode.INVALID_ARGUMENT and not refused:
             return cls.outdated(later_settings)  # the first release checks for these first
         return cls(error.code(), plain(error.details() or error.code().name), refused=refused)

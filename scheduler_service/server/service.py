@@ -69,7 +69,7 @@ class SchedulerService:
     def add_to(self, server: grpc.aio.Server) -> None:
         """Not the generated registration, which would parse and encode every message."""
         unary = grpc.unary_unary_rpc_method_handler
-        calls = {
+        calls: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "OpenJob": unary(_with_status(self.open_job)),
             "StreamPlans": grpc.stream_stream_rpc_method_handler(_with_status(self.stream_plans)),
             "ReportProgress": unary(_with_status(self.report_progress)),
