@@ -341,3 +341,20 @@ def test_ranks_with_different_plans_stop_before_they_run_them(ranks, data):
     for seen, fault in results:
         assert seen == [0, 1, 2]
         assert "ranks 2 and 0 hold different plans for iteration 3" in fault
+
+
+def profiled_lengths(path):
+    seen = []
+
+    def note(step):
+        seen.extend(length for mb in step for length in mb.samples.lengths.tolist())
+
+    with make_loader(path, cap=64) as loader:
+        loader.profile(note)
+    return seen
+
+
+def test_no_probe_is_longer_than_the_jobs_longest_sample(ranks, tmp_path):
+    path = write_dataset(tmp_path / "short.arrow", make_documents([31, 5, 12, 9]))
+    for lengths in ranks.run(2, profiled_lengths, path):
+        assert 16 < max(lengths) <= 31
