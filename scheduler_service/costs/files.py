@@ -82,6 +82,13 @@ def load_model_config(model: str | os.PathLike[str]) -> Mapping[str, Any]:
     if isinstance(model, str) and model in PRESETS:
         return PRESETS[model].config
     path = Path(model)
+    if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
+        adapter = _read_object(path / "adapter_config.json", "adapter config")
+        base, rank = adapter.get("base_model_name_or_path") or "BASE", adapter.get("r", "N")
+        raise InputError(
+            f"{path} holds a LoRA adapter, which does not describe its model; give --model "
+            f"{base} --lora-rank {rank}"
+        )
     if path.exists():
         return _read_object(path / "config.json" if path.is_dir() else path, "model config")
     if not isinstance(model, str) or not _HUB_NAME.fullmatch(model) or path.suffix == ".json":

@@ -166,3 +166,9 @@ def test_both_sides_keep_a_pair_in_one_microbatch(tmp_path, capsys):
     report = json.loads(capsys.readouterr().out)
     for side in ("dynamic", "fixed"):
         assert report[side]["tokens_by_cp_size"] == {"2": 4 * 13}
+
+
+def test_an_adapter_is_answered_with_the_flags_that_describe_it(plan, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "a/b", "r": 4}')
+    refusal = plan([100], "--ranks", 2, "--model", tmp_path, fails=True)
+    assert "give --model a/b --lora-rank 4" in refusal

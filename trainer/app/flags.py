@@ -269,7 +269,7 @@ def _warn_of_idle_flags(args: argparse.Namespace, parser: argparse.ArgumentParse
             not args.wandb_project,
             "without --wandb-project",
         ),
-        ("hardware", args.cost_file, "beside --cost-file"),
+        ("hardware", args.cost_file, "on plans' costs beside --cost-file"),
     ):
         for name in names.split():
             if idle and getattr(args, name) != parser.get_default(name):
