@@ -1,5 +1,6 @@
 """What `dyncp plan` says of memory, and what it recommends."""
 
+import math
 import shlex
 
 import pytest
@@ -85,3 +86,16 @@ def test_no_command_is_given_that_the_trainer_would_refuse(plan):
     flags = [*QWEN, "--tensor-model-parallel-size", 2, "--recommend"]
     assert plan([100], *flags, "--json")["command"] is None
     assert "only for its built-in model" in plan([100], *flags)
+
+
+def test_dynamic_cp_gives_up_sizes_to_spare_the_recompute_that_fixed_cp_spares(plan):
+    def memory(*flags):
+        job = ["--ranks", 16, "--fsdp", BUDGET, 8192, "--json"]
+        return plan([100], *job, *flags)["memory"]["total_bytes"] / 2**30
+
+    gib = math.ceil(memory() / 0.9) - 1  # just too little for all sizes
+    assert memory("--min-dynamic-context-parallel-size", 16) < 0.9 * gib
+    report = plan(LENGTHS, "--ranks", 16, "--gpu-memory-gib", gib, "--recommend", "--json")
+    assert report["memory"]["fits"] and not report["dynamic"]["settings"]["recompute"]
+    smallest = report["dynamic"]["cp_sizes"][0]
+    assert f"--min-dynamic-context-parallel-size {smallest}" in report["command"]

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from scheduler_service.costs.derivation import cost_of, reduction_seconds
 from scheduler_service.costs.fitting import advice, fitting_setups
+from scheduler_service.costs.settings import Settings
 from scheduler_service.costs.setup import Setup
 from scheduler_service.errors import InputError
 from scheduler_service.planning import (
@@ -122,20 +123,24 @@ def compare(work: Workload, dynamic: Candidate, fixed_size: int | None = None) -
 
 def compare_at_best(work: Workload, setup: Setup, fixed_size: int | None) -> Comparison:
     """As `compare`, with each side at the fastest sharding, recompute and budget that fit."""
-    longest = sum(work.longest)
+    given, longest = setup.topology, sum(work.longest)
 
-    def candidates(topologies: Iterable[Topology]) -> list[Candidate]:
-        return [
-            Candidate(found.topology, cost_of(found), found)
-            for topology in topologies
-            for found in fitting_setups(replace(setup, topology=topology), longest, keep=True)
-            if work.fits(found.topology)
-        ]
+    def fitting(topologies: Iterable[Topology]) -> Iterator[Setup]:
+        for topology in topologies:
+            found = fitting_setups(replace(setup, topology=topology), longest, keep=True)
+            yield from (each for each in found if work.fits(each.topology))
 
-    if not (dynamic := candidates([setup.topology])):
+    def priced(setups: Iterable[Setup]) -> list[Candidate]:
+        return [Candidate(each.topology, cost_of(each), each) for each in setups]
+
+    # Each CP size has a communicator, so a setting that just fails to fit may do with fewer sizes.
+    dynamic: dict[Settings, Setup] = {}
+    for each in fitting([given, *(replace(given, min_cp_size=n) for n in given.cp_sizes[1:])]):
+        dynamic.setdefault(each.settings, each)
+    if not dynamic:
         raise InputError(f"this job does not fit in memory; {advice(setup, longest)}")
-    fixed = candidates(_fixed_topologies(setup.topology, fixed_size))
-    return _fastest_of_each(work, dynamic, fixed)
+    fixed = fitting(_fixed_topologies(given, fixed_size))
+    return _fastest_of_each(work, priced(dynamic.values()), priced(fixed))
 
 
 def _fixed_topologies(dynamic: Topology, size: int | None) -> Iterator[Topology]:
