@@ -26,7 +26,7 @@ _OTHER_RECURRENCES = {
     "rwkv": "RWKV",
     "xlstm": "xLSTM",
 }
-_POSITION_TABLES = ("gpt2", "gpt_bigcode", "opt", "biogpt")
+_POSITION_TABLES = ("gpt2", "gpt_bigcode", "opt", "biogpt", "gptj", "codegen", "ctrl")
 # The ring has no dropout, and its members would skip different layers.
 _NEVER_RANDOM = {
     "attention_dropout": "attention dropout",
@@ -53,7 +53,10 @@ class Unsupported(InputError):
 
     def __init__(self, *obstacles: Obstacle | str) -> None:
         whole = (Obstacle(each) if isinstance(each, str) else each for each in obstacles)
-        self.obstacles = list(dict.fromkeys(whole))
+        firsts: dict[str, Obstacle] = {}
+        for each in whole:
+            firsts.setdefault(each.feature, each)
+        self.obstacles = list(firsts.values())
         parts = [f"{each.feature}; {each.fix}" for each in self.obstacles]
         if len(parts) > 1:
             numbered = " ".join(f"({number}) {part}." for number, part in enumerate(parts, 1))
@@ -100,6 +103,12 @@ def check(config: Config, longest_sample: int | None = None) -> None:
 
 def obstacles(config: Config) -> Iterator[Obstacle]:
     """Those that hold in any training loop, at any length."""
+    yield from structural_obstacles(config)
+    yield from _randomness(text_config(config), _NEVER_RANDOM)
+
+
+def structural_obstacles(config: Config) -> Iterator[Obstacle]:
+    """Those with which a model might not even run on a pack."""
     text = text_config(config)
     kind = text.get("model_type")
     if config.get("is_encoder_decoder"):
@@ -117,7 +126,6 @@ def obstacles(config: Config) -> Iterator[Obstacle]:
         yield Obstacle("bidirectional attention")
     if "longrope" in (_rope_type(each) for each in _ropes(text)[1:]):
         yield Obstacle("longrope for one kind of layer", "give it a fixed rope_type, such as yarn")
-    yield from _randomness(text, _NEVER_RANDOM)
 
 
 def length_limits(config: Config) -> Iterator[LengthLimit]:

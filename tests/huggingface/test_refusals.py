@@ -12,7 +12,7 @@ from tests.huggingface.families import make_family
 from tests.huggingface.models import make_model, pack_alone
 from tests.rank_pool import shared_groups
 from tests.training.harness import make_documents
-from trainer.huggingface import PackedCausalLM
+from trainer.huggingface import PackedCausalLM, interface
 
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 FEW = {"num_local_experts": 2, "num_experts_per_tok": 1}
@@ -72,6 +72,46 @@ def test_a_refusal_lists_every_obstacle_and_the_config_alone_gives_the_same():
     with pytest.raises(InputError) as verdict:
         architectures.check(json.loads(model.config.to_json_string()), 21)
     assert str(verdict.value) == str(refusal.value) and "\n" not in str(refusal.value)
+
+
+def test_what_the_trial_finds_joins_what_the_config_shows():
+    model = make_model("llama", attention_dropout=0.1)
+    look_at_the_neighbour(model)
+    bend_the_logits(model)
+    with pytest.raises(InputError, match=r"3 obstacles.*dropout.*output layer.*mix tokens"):
+        PackedCausalLM(model)
+
+
+def test_one_wrong_row_is_enough_in_float32():
+    def double_the_first(_module, _inputs, output):
+        return torch.cat([2 * output[:, :1], output[:, 1:]], 1)
+
+    model = make_model("llama")
+    model.model.norm.register_forward_hook(double_the_first)
+    with pytest.raises(InputError, match="ignore position_ids"):
+        PackedCausalLM(model)
+
+
+def test_a_temperature_that_starts_beyond_the_trial_is_tried_too(monkeypatch):
+    model = make_family("llama4_text")
+    layer = model.model.layers[1].self_attn
+    layer.floor_scale = 8192
+    with monkeypatch.context() as patch:
+        patch.setattr(interface, "temper_by_position", lambda _layer, q, _positions: q)
+        with pytest.raises(InputError, match="ignore position_ids"):
+            PackedCausalLM(model)
+    PackedCausalLM(model)
+    assert layer.floor_scale == 8192
+
+
+def test_phimoe_gives_each_document_the_amplitude_of_its_own_length():
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "short_mscale": 1.0}
+    rope |= {"long_mscale": 1.5, "original_max_position_embeddings": 20}
+    model = make_model("phimoe", rope_parameters=rope, max_position_embeddings=40, **FEW).eval()
+    documents = make_documents([20, 21])
+    expected = torch.cat([model(torch.tensor([tokens])).logits[0] for tokens, _ in documents])
+    logits = PackedCausalLM(model, balance="none")(pack_alone(documents), returns="logits").logits
+    torch.testing.assert_close(logits[:41], expected, rtol=1e-4, atol=1e-4)
 
 
 def test_samples_beyond_the_trained_context_get_one_warning(caplog):

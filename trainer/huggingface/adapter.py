@@ -73,7 +73,7 @@ class Adapter:
                 trial = self._try_alone(mixers, longest_sample, router_losses)
                 self._packed_kernels = trial.packed_kernels_work()
                 if groups is not None:
-                    if mixers.layers:
+                    if mixers.layers or any(layer.is_local for layer in trial.layers):
                         groups.connect_all_pairs()
                     if shared := [group for group in groups if group.size > 1]:
                         trial.compare_across(shared[0], packed_kernels=self._packed_kernels)
@@ -83,6 +83,8 @@ class Adapter:
         model.set_attn_implementation(IMPLEMENTATION)
         self.is_random, self.layers = trial.is_random, trial.layers
         self._reaches = trial.survey.reaches
+        # The pad token's embedding is zero, where some norms have no finite gradient (Gemma 3n).
+        self._filler = int(getattr(model.config.get_text_config(), "pad_token_id", None) == 0)
         self._context = architectures.trained_context(self._config)
         self._check_length(longest_sample or 0)
 
@@ -90,18 +92,19 @@ class Adapter:
         self, mixers: Mixers, longest_sample: int | None, router_losses: RouterLossConfig
     ) -> Trial:
         model, trial = self._model, Trial(self._model, mixers)
-        found = list(architectures.obstacles(self._config))
+        found = list(architectures.structural_obstacles(self._config))
         lengths = [*limits.config_limits(model.config), *limits.position_limits(model)]
         if model.config._attn_implementation != IMPLEMENTATION:
             found.append(Obstacle("attention that bypasses transformers' AttentionInterface"))
-        # A model that its config rules out might not even run on a pack.
+        # Each of these would keep the model from running on the next trial's pack.
         found = found or list(mixers.obstacles()) or trial.look()
+        listed = [*architectures.obstacles(self._config), *trial.survey.dropouts]
         self._limit = min([*lengths, *trial.survey.limits], default=None)
         if self._limit is not None:
             trial.longest = self._limit.tokens
         too_long = list(self._limit.obstacles(longest_sample)) if self._limit else []
         if found:
-            raise Unsupported(*found, *too_long)
+            raise Unsupported(*listed, *found, *too_long)
 
         def identify_head() -> None:
             self._head = Head.identify(model, trial.run) if output_layer(model) else None
@@ -114,7 +117,7 @@ class Adapter:
                 step()
             except Unsupported as error:
                 found += error.obstacles
-        refuse([*found, *too_long])
+        refuse([*listed, *found, *too_long])
         return trial
 
     def run(self, microbatch: PackedMicrobatch, result: Result) -> tuple[Tensor, dict[str, Tensor]]:
@@ -141,7 +144,8 @@ class Adapter:
             self._reaches,
             packed_kernels=self._packed_kernels,
         )
-        forward = functools.partial(call, model, microbatch.tokens, pack)
+        tokens = microbatch.tokens.masked_fill(microbatch.padding_mask, self._filler)
+        forward = functools.partial(call, model, tokens, pack)
         layer = score_layer(model) if self._head is None else output_layer(model)
         with self.routers.recording() as recorded:
             whole = self._head is None or "logits" in names

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from scheduler_service.architectures import LengthLimit, Obstacle, Unsupported
+from scheduler_service.architectures import LengthLimit, Obstacle, Unsupported, refuse
 from scheduler_service.errors import InputError
 
 from .pack import KEYWORD, PLAIN, Pack, Reach
@@ -75,15 +75,17 @@ class Survey:
     Attributes:
         reaches: Each layer's, as its mask has it.
         limits: Where a layer's keyword and its mask part ways.
+        dropouts: Obstacles too, but the rest of the trial can still run.
     """
 
     def __init__(self) -> None:
         self.reaches: dict[nn.Module, Reach] = {}
         self.limits: list[LengthLimit] = []
         self.obstacles: list[Obstacle] = []
+        self.dropouts: list[Obstacle] = []
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attention(
     module: nn.Module,
     query: Tensor,
@@ -107,28 +109,30 @@ def _attention(
             "this model now trains on packs, and was called without a microbatch; call its "
             "PackedCausalLM as `packed(microbatch)`, or use it inside `with packed.unpacked():`"
         )
-    reach = getattr(attention_mask, SURVEY, Reach())
+    viewed = getattr(attention_mask, "_base", None)  # Gemma 4 hands some layers a view
+    reach = getattr(attention_mask if viewed is None else viewed, SURVEY, Reach())
     others["attention_mask"] = None if any(reach) else attention_mask
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    obstacles = list(_obstacles(dropout, bool(is_causal), others))
+    obstacles = list(_obstacles(bool(is_causal), others))
+    fix = "set it to 0 in the model's config"
+    dropouts = [Obstacle(f"attention dropout of {dropout}", fix)] if dropout else []
     if dyncp_survey is not None:
+        dyncp_survey.dropouts += dropouts
         dyncp_survey.obstacles += obstacles
         if dyncp_survey.reaches.setdefault(module, reach) != reach:
             dyncp_survey.obstacles.append(Obstacle("a layer that runs with several windows"))
         if sliding_window and sliding_window != reach.window:
             shorter = min(sliding_window, reach.window or sliding_window)
             dyncp_survey.limits.append(LengthLimit(shorter, "an ambiguous sliding window"))
-    elif obstacles:
-        raise Unsupported(*obstacles)
+    else:
+        refuse([*dropouts, *obstacles])
     q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     q = temper_by_position(module, q, dyncp_pack.positions)
     output = dyncp_pack.attend(module, q, k, v, scale=scaling, softcap=softcap, sinks=s_aux)
     return output.unsqueeze(0), None
 
 
-def _obstacles(dropout: float, is_causal: bool, others: dict[str, Any]) -> Iterator[Obstacle]:
-    if dropout:
-        yield Obstacle(f"attention dropout of {dropout}", "set it to 0 in the model's config")
+def _obstacles(is_causal: bool, others: dict[str, Any]) -> Iterator[Obstacle]:
     if not is_causal:
         yield Obstacle("bidirectional attention")
     # What is not known to be harmless may change the scores, as each new kind of attention has.

@@ -10,12 +10,18 @@ from torch import nn
 from scheduler_service import architectures
 from scheduler_service.architectures import LengthLimit, Unsupported
 
-__all__ = ["Unsupported", "check_config", "config_limits", "position_limits"]
+__all__ = ["Unsupported", "check_before_data", "check_config", "config_limits", "position_limits"]
 
 
 def check_config(config: Any, longest_sample: int | None = None) -> None:
     """The trainer's verdict, as `dyncp plan` gives it. It needs no weights."""
     architectures.check(config.to_dict(), longest_sample)
+
+
+def check_before_data(config: Any) -> None:
+    """Waits if the samples' lengths may add an obstacle, so that one refusal lists them all."""
+    if any(architectures.structural_obstacles(config.to_dict())) or not any(config_limits(config)):
+        check_config(config)
 
 
 def config_limits(config: Any) -> Iterator[LengthLimit]:

@@ -68,7 +68,8 @@ def unhooked(layer: nn.Module) -> Obstacle:
     return Obstacle(
         f"recurrent layers ({type(layer).__name__}) whose state we cannot reach in transformers "
         f"{transformers.__version__}",
-        "use transformers 5.27 for Mamba-2, gated delta net, Kimi Linear or LFM2",
+        "for Mamba-2, gated delta net, Kimi Linear or LFM2 use transformers 5.27, and otherwise "
+        "choose another model",
     )
 
 
@@ -78,7 +79,7 @@ def _source(layer: nn.Module) -> ModuleType | None:
     return next((each for each in sources if callable(getattr(each, _CONVOLUTION, None))), None)
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _enter(_layer: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     if (pack := keywords.get(KEYWORD)) is None:
         return None
@@ -88,7 +89,7 @@ def _enter(_layer: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any])
     return inputs, keywords | {"hidden_states": moved}
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _leave(_layer: nn.Module, _inputs: Any, keywords: dict[str, Any], output: Any) -> Any:
     if (pack := keywords.get(KEYWORD)) is None:
         return None
@@ -106,7 +107,7 @@ class _Rebound:
             return self.original(*inputs, **keywords)
         return self._on_pack(*inputs, **keywords)
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_pack(self, *inputs: Any, **keywords: Any) -> Any:
         pack, kernel = keywords.pop(KEYWORD, None), self.original
         if keywords.pop(PLAIN, False):

@@ -22,7 +22,21 @@ def temper_by_position(layer: Any, q: Tensor, positions: Tensor) -> Tensor:
     places = torch.stack([positions, torch.arange(len(q), device=q.device)]).float()
     due, applied = ((places + 1) / layer.floor_scale).floor().log1p() * layer.attn_scale + 1
     wide = torch.promote_types(q.dtype, torch.float32)
-    return (q * (due.to(wide) / applied)[:, None, None]).to(q.dtype)
+    factors: Tensor = due.to(wide) / applied
+    return (q * factors[:, None, None]).to(q.dtype)
+
+
+@contextmanager
+def early_temperature(model: nn.Module) -> Iterator[None]:
+    """Llama 4's temperature first rises at token 8,192. In this block, a trial reaches that."""
+    steps = {each: each.floor_scale for each in model.modules() if hasattr(each, "floor_scale")}
+    try:
+        for layer in steps:
+            vars(layer)["floor_scale"] = 2
+        yield
+    finally:
+        for layer, step in steps.items():
+            layer.floor_scale = step
 
 
 @contextmanager
@@ -31,7 +45,9 @@ def longrope_by_document(model: Any, pack: Pack) -> Iterator[None]:
     config = model.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     with ExitStack() as hooks:
-        if rope.get("rope_type") == "longrope":
+        kind = rope.get("rope_type", "default")
+        # PhiMoE picks its amplitude in the same way, under any scaled RoPE.
+        if kind == "longrope" or (kind != "default" and "long_mscale" in rope):
             choose = functools.partial(_choose, rope["original_max_position_embeddings"], pack)
             hooks.enter_context(_rotary(model).register_forward_hook(choose, with_kwargs=True))
         yield

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
 from scheduler_service.architectures import Obstacle, Unsupported
 
@@ -19,10 +20,12 @@ from .head import hidden_states, output_layer, score_layer
 from .interface import SURVEY, MissingPack, Survey, call, call_plainly, implemented_by
 from .mixers import Mixers, unhooked
 from .pack import PLAIN, Pack
+from .positions import early_temperature
 from .trial_packs import KernelCheck, Replayed, Shuffled, row_error
 
 _LENGTHS = (11, 6)
 _KERNEL_LENGTHS = (70, 1, 25)  # a kernel's chunk is 64 tokens
+_TOLERANCE = 1e-4  # or 8 roundings, if that is more
 _DRAWS = 3  # rounding can tip a router's choice, but hardly on three sets of tokens
 
 _log = logging.getLogger(__name__)
@@ -32,7 +35,7 @@ class Trial:
     """Leaves weights, modes and random state as they were.
 
     Every rank draws the same tokens. On a sharded model all make the same number of calls, since
-    each call gathers weights.
+    each call gathers weights or visits other ranks' experts.
 
     Attributes:
         survey: What the attention layers ask for.
@@ -45,6 +48,8 @@ class Trial:
         self._model, self._mixers = model, mixers
         self._device: torch.device = model.get_input_embeddings().weight.device
         self._shards = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        self._in_step = any(isinstance(each, DTensor) for each in model.parameters())
+        self._in_step |= bool(self._shards)
         self._generator = torch.Generator().manual_seed(0)
         self._rounding = 0.0
         self.survey = Survey()
@@ -104,7 +109,7 @@ class Trial:
         """The same over a real group, with the kernels and the precision of training."""
         is_narrow = self._device.type == "cuda"
         rounding = torch.finfo(torch.bfloat16).eps if is_narrow else self._rounding
-        error = self._least(lambda: self._compare_across(group, packed_kernels), rounding)
+        error = self._least(lambda: self._compare_across(group, packed_kernels, rounding), rounding)
         if error is not None:
             raise Unsupported(
                 f"layers that are right on one rank only: across {group.size} ranks, its logits "
@@ -125,16 +130,16 @@ class Trial:
             _log.warning(
                 "recurrent layers will take one document at a time, which is slow, as their "
                 "packed kernel failed its trial (%s); install flash-linear-attention or mamba_ssm",
-                faults[0].rstrip("."),
+                faults[0],
             )
         return not faults
 
     def _least(self, measure: Callable[[], float], rounding: float) -> float | None:
         """The least error of several draws, or None if that is within rounding."""
-        tolerance, least = max(1e-4, 8 * rounding), torch.inf
+        tolerance, least = max(_TOLERANCE, 8 * rounding), torch.inf
         for _ in range(_DRAWS):
             least = min(least, measure())
-            if least <= tolerance and not self._shards:
+            if least <= tolerance and not self._in_step:
                 break
         return None if least <= tolerance else least
 
@@ -148,9 +153,10 @@ class Trial:
             whole = self._observe(lambda: self._call(tokens, pack))
             replayed = Replayed(pack, half)
             part = self._observe(lambda: self._call(tokens[half], replayed))
-        return max(row_error(whole, theirs), row_error(part, whole[half]), replayed.error)
+        pairs = (whole, theirs), (part, whole[half])
+        return max(replayed.error, *(self._error(*pair, self._rounding) for pair in pairs))
 
-    def _compare_across(self, group: CpGroup, packed_kernels: bool) -> float:
+    def _compare_across(self, group: CpGroup, packed_kernels: bool, rounding: float) -> float:
         unit = 2 * group.size
         lengths = self._fit([_LENGTHS[1], max(2 * unit, 2 * _LENGTHS[0]) - 1])
         padded = [length + -length % unit for length in lengths]
@@ -170,8 +176,14 @@ class Trial:
         with self._mode(as_trained=True):
             ours = self._observe(lambda: call(self._model, drawn[sources], pack))
         real = is_real.bool()
-        error = row_error(ours[real], theirs[sources][real]) if real.any() else 0.0
+        error = self._error(ours[real], theirs[sources][real], rounding) if real.any() else 0.0
         return float(all_gather(torch.tensor([error], device=self._device), group).max())
+
+    def _error(self, ours: Tensor, theirs: Tensor, rounding: float) -> float:
+        """Where no router can tip and rounding is fine, a single wrong row counts too."""
+        modules = self._model.modules()
+        is_routed = any(hasattr(each, "experts") or hasattr(each, "router") for each in modules)
+        return row_error(ours, theirs, each=not is_routed and rounding < _TOLERANCE)
 
     def _one_at_a_time(self, documents: Sequence[Tensor]) -> Tensor:
         def run(tokens: Tensor) -> Tensor:
@@ -221,6 +233,7 @@ class Trial:
         try:
             with (
                 torch.no_grad(),
+                early_temperature(self._model),
                 torch.autocast(self._device.type, torch.bfloat16, as_trained and is_cuda),
                 torch.random.fork_rng([self._device] if is_cuda else []),
             ):

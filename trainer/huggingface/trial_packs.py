@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from scheduler_service.architectures import Unsupported
+from scheduler_service.architectures import Obstacle, Unsupported
 
 from ..attention import PackLayout
 from ..groups import CpGroup
@@ -18,13 +18,20 @@ from .pack import Pack, Reach
 
 ALONE = CpGroup((0,), 0, None)
 _KERNEL_TOLERANCE = 0.03  # a few roundings of bfloat16
+_BROKEN_KERNEL = 0.1  # no rounding explains as much
+_WORST_ROW = 10  # how far rounding may take one row beyond the median's tolerance
 
 
-def row_error(ours: Tensor, theirs: Tensor) -> float:
-    """The median over rows of the relative error, since rounding can tip a router on a few."""
+def row_error(ours: Tensor, theirs: Tensor, *, each: bool = False) -> float:
+    """The median over rows of the relative error, since rounding can tip a router on a few.
+
+    With `each`, the worst row counts too. One that is not finite always does.
+    """
     ours, theirs = ours.flatten(1).float(), theirs.flatten(1).float()
     errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-30)
-    return float(errors.nan_to_num(torch.inf).median())
+    if not errors.isfinite().all():
+        return torch.inf
+    return max(float(errors.median()), float(errors.max()) / _WORST_ROW if each else 0.0)
 
 
 class Shuffled(Pack):
@@ -116,6 +123,8 @@ class Replayed(Pack):
 class KernelCheck(Shuffled):
     """Runs the first scan of each kind with the packed kernel too, forward and backward.
 
+    Refuses the model if the device's kernel is wrong even on one document at a time.
+
     Attributes:
         faults: For each kind, why its packed kernel cannot be used, or None if it can.
     """
@@ -132,16 +141,25 @@ class KernelCheck(Shuffled):
         return super().recur(operation, *rows)
 
     def _fault(self, scan: Scan, rows: Sequence[Tensor]) -> str | None:
-        try:
-            ours = _outputs_and_gradients(scan, self.layout, rows, packed=True)
-        except Exception as error:  # a missing package, and Triton's errors, have many types
-            return str(error).strip().partition("\n")[0] or type(error).__name__
         layout = PackLayout(self.layout.lengths, self.layout.lengths, ALONE)
-        plain = _outputs_and_gradients(scan.on_cpu(), layout, [r.cpu() for r in rows], packed=False)
-        for mine, theirs in zip(ours, plain, strict=True):
-            if not (mine - theirs).norm() <= _KERNEL_TOLERANCE * theirs.norm():
-                return f"it is off by {(mine - theirs).norm() / theirs.norm():.0%}"
-        return None
+        on_cpu = [each.cpu().float() for each in rows]
+        plain = _outputs_and_gradients(scan.on_cpu(), layout, on_cpu, packed=False)
+
+        def fault(packed: bool, tolerance: float) -> str | None:
+            try:
+                ours = _outputs_and_gradients(scan, self.layout, rows, packed=packed)
+            except Exception as error:  # a missing package, and Triton's errors, have many types
+                return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+            for mine, theirs in zip(ours, plain, strict=True):
+                if not (mine - theirs).norm() <= tolerance * theirs.norm():
+                    return f"it is off by {(mine - theirs).norm() / theirs.norm():.0%}"
+            return None
+
+        found = fault(True, _KERNEL_TOLERANCE)
+        if found and (also_alone := fault(False, _BROKEN_KERNEL)):
+            fix = "upgrade or uninstall flash-linear-attention or mamba_ssm"
+            raise Unsupported(Obstacle(f"a recurrent kernel that fails ({also_alone})", fix))
+        return found
 
 
 def _outputs_and_gradients(
@@ -153,7 +171,7 @@ def _outputs_and_gradients(
         entered = scan.entered(inputs, packed)
         results = [scan(Stretch.of(layout), *inputs, packed=packed), entered.output, entered.state]
         results.append(entered.effect_on_output(entered.state.float()))
-        gradients = torch.autograd.grad(sum(r.float().square().sum() for r in results), inputs)
+        gradients = torch.autograd.grad([each.float().square().sum() for each in results], inputs)
     return [each.detach().float().cpu() for each in (*results, *gradients)]
 
 

@@ -134,7 +134,9 @@ class DeltaRule(Scan):
 
     def packed(self, rows: Rows, lengths: Sequence[int]) -> Tensor:
         bounds = np.array([0, *itertools.accumulate(lengths)], np.int64)
-        output: Tensor = self._call(rows, cu_seqlens=upload(bounds, rows[0].device))[0]
+        # With the host's copy, the kernel need not wait for the device to cut its chunks.
+        on_device, on_host = upload(bounds, rows[0].device), torch.from_numpy(bounds)
+        output: Tensor = self._call(rows, cu_seqlens=on_device, cu_seqlens_cpu=on_host)[0]
         return output[0]
 
     def entered(self, rows: Rows, packed: bool) -> Entered:

@@ -36,7 +36,7 @@ class Stretch:
     @classmethod
     def of(cls, layout: PackLayout) -> Stretch:
         """Made once for each microbatch, without communication."""
-        stretch: Stretch = layout.cached(cls, lambda: cls(layout))
+        stretch: Stretch = layout.cached("stretch", lambda: cls(layout))
         return stretch
 
     def __init__(self, layout: PackLayout) -> None:
@@ -104,7 +104,7 @@ class Stretch:
         if not self.continues:
             return tie(zero, summaries)
         first = self._group.index - -(-self._earlier // self._rows)
-        entering = None
+        entering: Tensor | None = None
         with torch.autocast(state.device.type, enabled=False):
             for each in summaries[first : self._group.index].unbind():
                 carried, added = each.split([transition.numel(), state.numel()])
@@ -140,7 +140,7 @@ def tie(value: Tensor, *others: Tensor) -> Tensor:
 
     An exchange that one rank's backward never reached would leave the other ranks waiting.
     """
-    tied: Tensor = _Tie.apply(value, *others)
+    tied: Tensor = _Tie.apply(value, *others)  # type: ignore[no-untyped-call]
     return tied
 
 
