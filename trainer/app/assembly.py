@@ -19,7 +19,7 @@ from scheduler_service.costs.setup import Setup
 from scheduler_service.job import JobSpec
 
 from ..agreement import Agreement
-from ..attention import expected_kernel, select_backend
+from ..attention import AttentionLayer, expected_kernel, select_backend
 from ..groups import CpGroups, ranks_per_node, wait_seconds, warm_world
 from ..loader import Loader
 from . import checkpoint_files, estimates, performance
@@ -133,6 +133,7 @@ def _job_spec(
     )
     kernel = expected_kernel(config.attention_backend, mesh.device, spec.topology.ring != "flat")
     priced = kernel if kernel in hardware.kernel_flops else None
+    settings = replace(settings, lora=blueprint.lora)  # an adapter as --model trains as one
     setup = Setup(blueprint.shape, hardware, settings, spec.topology, priced)
     if budget is None:
         saved = resumed.manifest.get("budget") if resumed and not resumed.weights_only else None
@@ -159,22 +160,20 @@ def _engine(
     loaders: list[Loader],
     agreement: Agreement,
 ) -> Engine:
+    longest_sample = max(loader.info.longest_sample for loader in loaders)
+    topology = loaders[0].spec.topology
+    model = blueprint.build(Site(mesh, topology, loaders[0].groups, agreement, longest_sample))
     shape, peers = blueprint.shape, mesh.tensor.size()
+    sizes = shape.heads // peers, shape.kv_heads // peers, shape.head_dim, shape.value_dim
     backend = select_backend(
         config.attention_backend,
         loaders[0].groups,
         dtype=mesh.compute_dtype,
-        heads=shape.heads // peers,
-        kv_heads=shape.kv_heads // peers,
-        head_dim=shape.head_dim,
-        value_dim=shape.value_dim,
+        layers=model.attention_layers or [AttentionLayer(*sizes)],
         agreement=agreement,
     )
     for loader in loaders:
         loader.attention_backend = backend
-    longest_sample = max(loader.info.longest_sample for loader in loaders)
-    topology = loaders[0].spec.topology
-    model = blueprint.build(Site(mesh, topology, loaders[0].groups, agreement, longest_sample))
     if config.performance_mode:
         performance.log_choices(mesh.settings)
     overlap = config.performance_mode and performance.overlaps_reduction(mesh.settings)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,6 +14,7 @@ from scheduler_service.costs.settings import Lora
 from scheduler_service.planning import Topology
 
 from ...agreement import Agreement
+from ...attention import AttentionLayer
 from ...groups import CpGroups
 from ...loader.packing import PackedMicrobatch
 from ..parallel.mesh import Mesh
@@ -25,10 +26,12 @@ class LanguageModel(nn.Module):
     Attributes:
         loss_weights: Every term of the whole model's objective, and its weight there.
         hidden_size: The width of what stages exchange.
+        attention_layers: Each kind, unless all are the full attention that the shape describes.
     """
 
     loss_weights: Mapping[str, float]
     hidden_size: int
+    attention_layers: Sequence[AttentionLayer] = ()
 
     def forward(
         self, microbatch: PackedMicrobatch, hidden: Tensor | None = None

@@ -58,6 +58,7 @@ class PretrainedModel(LanguageModel):
         self.model = model
         self.hidden_size = model.config.get_text_config().hidden_size
         self.loss_weights = {LOSS: 1.0, **adapter.routers.weights}
+        self.attention_layers = adapter.layers
         self._adapter, self._export = adapter, export
         self.register_state_dict_post_hook(_drop_frozen)
 
@@ -81,7 +82,7 @@ class PretrainedBlueprint:
         self._config = source.config
         self._text = source.config.get_text_config()
         self._router_losses = config.router_losses
-        limits.check_config(source.config)
+        limits.check_before_data(source.config)
         self.vocab_size: int = self._text.vocab_size
         self._adapters = _adapters(lora, source, seed)
         self.lora = self._adapters.settings if self._adapters else None
@@ -116,8 +117,7 @@ class PretrainedBlueprint:
         mesh, agreement = site.mesh, site.agreement
         # A download may outlast any deadline, and a rank that dies ends the wait.
         with agreement.together(wait_forever=True):
-            for limit in limits.config_limits(self._config):
-                limit.check(site.longest_sample)
+            limits.check_config(self._config, site.longest_sample)
             if mesh.settings.fp8_recipe:
                 check_fp8(mesh.settings.fp8_recipe, mesh.device)
             skeleton = Skeleton(self._source, mesh.weight_dtype)
