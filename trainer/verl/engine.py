@@ -1,0 +1,212 @@
+"""verl's FSDP2 engines, with each pass planned over all ranks.
+
+Only token ids leave the rank that verl gave a sample to. In each round the outputs come home, where
+verl's loss runs on whole samples and on its own data, and their gradients go back.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+from verl.utils import tensordict_utils as tu
+from verl.utils.device import get_device_name, get_vendor
+from verl.utils.metric import AggregationType, Metric
+from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
+from verl.workers.engine.utils import postprocess_batch_func
+
+from scheduler_service.costs import ModelShape, Settings, derive_cost, load_cost_file
+from scheduler_service.planning import CostModel, Topology
+
+from ..agreement import Agreement
+from ..attention import select_backend
+from ..groups import WAIT_SECONDS, CpGroups, ranks_per_node
+from ..huggingface import PackedCausalLM
+from ..rollouts import RolloutLoader, RolloutMicrobatch, Rollouts
+from .homes import Homeward
+from .settings import NoGroup, Request, check_configs, read_request
+
+COST_FILE = "DYNCP_COST_FILE"
+
+Loss = Callable[..., tuple[Tensor, dict[str, Any]]]
+Report = dict[str, Any]  # of one call of the loss, as verl's `forward_step` makes it
+
+
+def register() -> None:
+    """verl takes no new strategy's name, but an engine for the vendor outranks its own.
+
+    FSDP1 is verl's default, so we take that name too: to refuse it, and not be passed over.
+    """
+    for model_type in ("language_model", "value_model"):
+        names = model_type, ["fsdp", "fsdp2"], get_device_name(), get_vendor()
+        EngineRegistry.register(*names)(PackedEngine)
+
+
+@functools.cache
+def _world() -> tuple[Topology, CpGroups, Agreement]:
+    """Actor, reference and critic often share a process, and each group takes GPU memory."""
+    # Ray's workers each see one GPU, and a LOCAL_WORLD_SIZE of 1.
+    per_node = int(os.environ.get("RAY_LOCAL_WORLD_SIZE", 0)) or ranks_per_node()
+    topology = Topology(dist.get_world_size(), per_node, sync="lockstep", ring="two_level")
+    groups = CpGroups(topology.cp_sizes, get_device_name(), topology=topology)
+    return topology, groups, Agreement(WAIT_SECONDS)
+
+
+class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
+    """Replaces the pass alone. The model, the optimizer, offloading and checkpoints are verl's."""
+
+    def __init__(self, model_config: Any, engine_config: Any, *args: Any, **kwargs: Any) -> None:
+        check_configs(model_config, engine_config)
+        super().__init__(model_config, engine_config, *args, **kwargs)
+        self._loaders: dict[int, RolloutLoader] = {}
+
+    def _build_model_optimizer(self) -> None:
+        super()._build_model_optimizer()
+        _, groups, agreement = _world()
+        # Backward starts below the model's result, whose hook would gather the root's weights.
+        self.module.set_reshard_after_forward(False, recurse=False)
+        # The trial runs where it finds the embedding, and a shard may be offloaded to the host.
+        embedding = self.module.get_input_embeddings()
+        (embedding if isinstance(embedding, FSDPModule) else self.module).unshard()
+        # The longest sample is unknown, so each pack is checked. verl has no balance loss.
+        self._packed = PackedCausalLM(self.module, longest_sample=1, balance="none", groups=groups)
+        self._backend = select_backend(
+            "torch",
+            groups,
+            dtype=self._autocast_dtype,
+            layers=self._packed.attention_layers,
+            agreement=agreement,
+        )
+
+    def forward_backward_batch(
+        self, data: Any, loss_function: Loss | None, forward_only: bool = False
+    ) -> Any:
+        *_, agreement = _world()
+        with agreement.together():
+            request = read_request(data)
+        agreement.require_same(request._asdict(), fix="give every rank the same settings")
+        counts, targets = np.transpose(
+            agreement.gather([len(data), data["loss_mask"].sum().item()])
+        )
+        tu.assign_non_tensor(
+            data, sp_size=1, dp_size=agreement.size, batch_num_tokens=targets.sum().item()
+        )
+        first = int(counts[: agreement.rank].sum())
+        own = range(first, first + len(data))
+
+        loader = self._loader(request.max_tokens_per_rank)
+        batch = loader.share(Rollouts(data["input_ids"].unbind()))
+        batch.ties = np.arange(len(batch)) // request.tied
+        lengths = np.array([len(tokens) for tokens in batch.tokens])
+        step = loader.plan(batch, forward_only=forward_only)
+
+        reports = []
+        for mb in step:
+            way = Homeward(step.plan, mb, lengths, own)
+            syncing = self._gradient_sync_context(is_last_micro_batch=mb.is_last)
+            with (
+                torch.no_grad() if forward_only else syncing,
+                torch.profiler.record_function(f"micro_batch{mb.round}"),
+            ):
+                names, outputs = self._forward(mb, request)
+                arrived = way.send_home(outputs).requires_grad_(not forward_only)
+                if way.samples:
+                    piece = tu.index_select_tensor_dict(data, way.samples).to(arrived.device)
+                    report = self._score(names, arrived, piece, loss_function)
+                    reports.append(report | {"samples": way.samples})
+                if not forward_only:
+                    unused = arrived.grad is None
+                    outputs.backward(way.fetch(0 * arrived.detach() if unused else arrived.grad))
+        for module in self.module.modules():  # only a backward pass frees the output layer
+            if isinstance(module, FSDPModule):
+                module.reshard()
+        return _summarize(reports, data, forward_only)
+
+    def _forward(self, mb: RolloutMicrobatch, request: Request) -> tuple[list[str], Tensor]:
+        """verl's names for the outputs, and those as `[local tokens, names]`."""
+        with self._autocast():
+            if self.model_config.model_type == "value_model":
+                return ["values"], self._packed(mb, returns="scores").scores.float()
+            names = ["log_probs", "entropy"] if request.entropy else ["log_probs"]
+            output = self._packed(mb, returns=names, temperature=request.temperature)
+        return names, torch.stack([output[name] for name in names], 1).float()
+
+    def _score(self, names: list[str], outputs: Tensor, piece: Any, loss_of: Loss | None) -> Report:
+        """Runs the loss on whole samples, and its backward as far as `outputs`."""
+        offsets = piece["input_ids"].offsets()
+
+        def by_sample(values: Tensor) -> dict[str, Tensor]:
+            return {
+                name: torch.nested.nested_tensor_from_jagged(column.contiguous(), offsets)
+                for name, column in zip(names, values.unbind(1), strict=True)
+            }
+
+        report = {"model_output": by_sample(outputs.detach()), "loss": 1.0, "metrics": {}}
+        if loss_of is None:
+            return report
+        with self._autocast():
+            loss, metrics = loss_of(model_output=by_sample(outputs), data=piece, dp_group=NoGroup())
+        if outputs.requires_grad:
+            (self.scaler.scale(loss) if self.scaler else loss).backward()
+        weight = piece["loss_mask"].sum().item()
+        return report | {"loss": loss.item(), "metrics": metrics, "weight": weight}
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        if self._autocast_dtype == torch.float32:
+            return nullcontext()
+        return torch.autocast(get_device_name(), self._autocast_dtype)
+
+    def _loader(self, budget: int) -> RolloutLoader:
+        """verl states the budget anew with each batch."""
+        if budget not in self._loaders:
+            topology, groups, _ = _world()
+            topology = replace(topology, max_tokens_per_rank=budget)
+            self._loaders[budget] = RolloutLoader(
+                topology,
+                self._cost(topology),
+                forward_tokens_per_rank=budget,
+                vocab_size=self.module.config.get_text_config().vocab_size,
+                groups=groups,
+            )
+        self._loaders[budget].attention_backend = self._backend
+        return self._loaders[budget]
+
+    def _cost(self, topology: Topology) -> CostModel:
+        if path := os.environ.get(COST_FILE):
+            return load_cost_file(path)
+        recompute = self.model_config.enable_gradient_checkpointing
+        return derive_cost(
+            ModelShape.from_config(self.module.config.to_dict()),
+            "cpu" if get_device_name() == "cpu" else "h100",
+            settings=Settings(sharding="fsdp", recompute=recompute),
+            topology=topology,
+        )
+
+
+def _summarize(reports: Sequence[Report], data: Any, forward_only: bool) -> Any:
+    if not forward_only and not tu.get_non_tensor_data(data, "return_model_output", False):
+        for report in reports:
+            del report["model_output"]
+    result = postprocess_batch_func(reports, [report["samples"] for report in reports], data)
+    # verl wants equally many values from each rank, and ranks call the loss unequally often.
+    weights = defaultdict(list)
+    for report in reports:
+        for name, metric in report["metrics"].items():
+            if isinstance(metric, Metric):
+                weights[name] += [report["weight"]] * len(metric.values)
+    for name, tokens in weights.items():
+        metric = result["metrics"][name]
+        by_token = metric.aggregation == AggregationType.MEAN and any(tokens)
+        value = np.average(metric.values, weights=tokens) if by_token else metric.aggregate()
+        metric.values = [float(value)]
+    return result
