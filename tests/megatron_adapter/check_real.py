@@ -3,21 +3,24 @@
 import dataclasses
 import functools
 import multiprocessing
+from unittest.mock import patch
 
 import pytest
 import torch
 from megatron.core.context_parallel import get_valid_dynamic_context_parallel_group_sizes
 from megatron.core.datasets.data_schedule import (
     get_batch_on_this_rank_for_sequence_packing,
+    scheduler_map,
     wrap_data_iterator,
 )
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.training.losses import language_model_loss
 
+from scheduler_service.planning import plan_batch
 from tests.megatron_adapter.cases import iterators_of, open_loader
 from tests.megatron_adapter.real_on_cpu import gpt_chunks, megatron
-from tests.training.harness import make_documents, mixed_lengths, write_dataset
-from trainer.megatron import get_batch
+from tests.training.harness import DEAR_RINGS, make_documents, mixed_lengths, write_dataset
+from trainer.megatron import get_batch, install_scheduler, scheduler
 
 TENSOR = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
 PIPELINE = {"pipeline_model_parallel_size": 2}
@@ -90,7 +93,38 @@ def unpacked(documents, multiple):
         )
 
 
+def as_sample(document, multiple=1):
+    """As Megatron's datasets make it."""
+    tokens, mask = document
+    pad = -len(tokens) % multiple
+    weights = torch.tensor(mask[1:] + [False] * (pad + 1)).float()
+    return {
+        "tokens": torch.tensor(tokens + [0] * pad),
+        "labels": torch.tensor(tokens[1:] + [0] * (pad + 1)) * weights.long(),
+        "loss_mask": weights,
+        "position_ids": torch.arange(len(tokens) + pad),
+        "original_seq_len": torch.tensor([len(tokens)], dtype=torch.int32),
+        "padded_seq_len": torch.tensor([len(tokens) + pad], dtype=torch.int32),
+    }
+
+
+def hooked_step(config, groups, documents):
+    """The call that `train_step` and `evaluate` make, with our scheduler installed."""
+    multiple = 2 * groups.dp_cp.size() * groups.tp.size()
+    own = [as_sample(each, multiple) for each in documents[groups.dp.rank() :: groups.dp.size()]]
+    source = iter([own]) if groups.tp.rank() == 0 else None
+    if source and (stages := config.virtual_pipeline_model_parallel_size):
+        source = [source] * stages
+    with patch.dict(scheduler_map), patch.object(scheduler, "plan_batch", wraps=plan_batch) as spy:
+        install_scheduler(DEAR_RINGS)
+        step = wrap_data_iterator(source, config, 1, groups)
+    assert spy.called == (source is not None)
+    assert step[2] == sum(len(tokens) for tokens, _ in documents)
+    return step[:2]
+
+
 def train_both_ways(settings, path, documents, sharded):
+    """With `sharded=None`, Megatron loads the data and we only plan."""
     sizes = set()
     with megatron(**settings) as (config, groups):
         chunks = gpt_chunks(config, groups)
@@ -104,7 +138,8 @@ def train_both_ways(settings, path, documents, sharded):
 
         with open_loader(config, groups, path, len(documents), sharded=sharded) as loader:
             step = next(iter(loader))
-            ours = run_schedule(config, chunks, step.data_iterator, step.num_microbatches, fetch)
+            work = hooked_step(config, groups, documents) if sharded is None else step[:2]
+            ours = run_schedule(config, chunks, *work, fetch)
         singles = list(unpacked(documents, config.microbatch_group_size_per_vp_stage))
         iterators = [iter(singles) for _ in chunks]
         expected = run_schedule(config, chunks, iterators, len(singles), lambda it, _: next(it))
@@ -136,6 +171,26 @@ def test_megatrons_gpt_gets_the_gradients_of_unpacked_training(
     ranks, tmp_path, world, settings, lengths, sizes, sharded
 ):
     used = assert_trains_alike(ranks, tmp_path, world, settings, lengths, sharded)
+    assert sizes in (None, used)
+
+
+@pytest.mark.parametrize(
+    ("world", "settings", "lengths", "sizes"),
+    [
+        pytest.param(4, {}, [61, 27, 20, 15, 14, 13, 7, 3], {1, 2, 4}, id="plain"),
+        pytest.param(4, {}, [61, 60, 59, 20], {4}, id="widened"),
+        pytest.param(6, {}, [90, 89, 88, 87, 20, 21], {6}, id="repacked"),
+        pytest.param(4, {"pad_packed_seq_alignment": "max"}, [50, 25, 3, 9], None, id="padded"),
+        pytest.param(4, TENSOR, [29, 15, 14, 3], {1, 2}, id="tensor"),
+        pytest.param(4, VIRTUAL, [29, 15, 14, 13, 16, 15], {1, 2}, id="virtual"),
+        pytest.param(4, VIRTUAL, [3, 4], {2}, id="virtual-split"),
+        pytest.param(4, EXPERTS, [61, 20, 9, 5], None, id="experts"),
+    ],
+)
+def test_so_it_does_with_our_scheduler_behind_its_own_loader(
+    ranks, tmp_path, world, settings, lengths, sizes
+):
+    used = assert_trains_alike(ranks, tmp_path, world, settings, lengths, None)
     assert sizes in (None, used)
 
 
@@ -211,16 +266,7 @@ def test_our_shards_are_those_that_megatron_makes(ranks, tmp_path, settings, ove
 
 def schedule_one_sample_both_ways(path, document, overrides):
     """With one sample that needs every rank, Megatron's scheduler and ours must plan alike."""
-    tokens, mask = document
-    weights = torch.tensor([*mask[1:], False]).float()
-    sample = {
-        "tokens": torch.tensor(tokens),
-        "labels": torch.tensor([*tokens[1:], 0]) * weights.long(),
-        "loss_mask": weights,
-        "position_ids": torch.arange(len(tokens)),
-        "original_seq_len": torch.tensor([len(tokens)], dtype=torch.int32),
-        "padded_seq_len": torch.tensor([len(tokens)], dtype=torch.int32),
-    }
+    sample = as_sample(document)
     with megatron(context_parallel_size=4) as (config, groups):
         vars(config).update(overrides)
         iterator, *numbers = wrap_data_iterator(iter([[sample]]), config, 1, groups)

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from scheduler_service.costs import MODELS, derive_cost
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Topology
 
 from ..attention.te_backend import BATCHED_SENDS
 from ..groups import CpGroup, CpGroups, current_device, ranks_per_node
+
+# Megatron attends through Transformer Engine, whose ring is flat.
+DEFAULT_COST = derive_cost(MODELS["llama3-8b"], "h100", kernel="cudnn")
 
 # What the rows of each matrix product must be a multiple of, after sequence-parallel splitting.
 _FP8_ROWS, _MXFP8_ROWS, _FP4_ROWS = 16, 32, 128
@@ -85,9 +89,9 @@ def check_config(config: Any, *, sharded: bool) -> None:
             )
 
 
-def read_topology(config: Any, groups: MegatronGroups) -> Topology:
+def read_topology(config: Any, places: Sequence[int], cp_sizes: Iterable[int]) -> Topology:
     """Every rank runs every round, since Megatron's schedules take one count of microbatches."""
-    stages, places = config.pipeline_model_parallel_size, groups.places
+    stages = config.pipeline_model_parallel_size
     split = config.tensor_model_parallel_size if config.sequence_parallel else 1
     per_node = max(ranks_per_node() // (places[1] - places[0]), 1) if len(places) > 1 else 1
     interleaved = config.virtual_pipeline_model_parallel_size is not None
@@ -101,7 +105,7 @@ def read_topology(config: Any, groups: MegatronGroups) -> Topology:
         sample_multiple=split,
         pack_multiple=_pack_multiple(config, split),
         round_multiple=config.microbatch_group_size_per_vp_stage if interleaved else 1,
-        allowed_cp_sizes=tuple(groups.handles),
+        allowed_cp_sizes=tuple(cp_sizes),
     )
 
 

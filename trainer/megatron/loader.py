@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Self, cast
 
 import torch
 
-from scheduler_service.costs import MODELS, derive_cost
 from scheduler_service.data import BatchSpec
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec
@@ -20,10 +19,8 @@ from ..loader import Loader
 from ..loader.loader import PlanSource
 from ..loader.step import Step
 from .batches import MegatronMicrobatch, MegatronPacker
-from .grid import MegatronGroups, check_config, needs_tp_cp_groups, read_topology
+from .grid import DEFAULT_COST, MegatronGroups, check_config, needs_tp_cp_groups, read_topology
 
-# Megatron attends through Transformer Engine, whose ring is flat.
-_DEFAULT_COST = derive_cost(MODELS["llama3-8b"], "h100", kernel="cudnn")
 _LOADER_OPTIONS = (
     *("train_iters", "vocab_size", "read_row", "path_map", "cache_dir"),
     *("prefetch", "timeout", "run_id"),
@@ -62,7 +59,7 @@ class MegatronLoader:
         batch: BatchSpec,
         source: PlanSource,
         *,
-        cost: CostModel = _DEFAULT_COST,
+        cost: CostModel = DEFAULT_COST,
         datasets: Sequence[str] = (),
         weights: Sequence[float] = (),
         sharded: bool = True,
@@ -94,7 +91,7 @@ class MegatronLoader:
             )
         check_config(config, sharded=sharded)
         groups = MegatronGroups(config, pg_collection, device)
-        self.topology = read_topology(config, groups)
+        self.topology = read_topology(config, groups.places, groups.handles)
         self._stages: int = config.virtual_pipeline_model_parallel_size or 1
         self._reads = sharded or pg_collection.tp.rank() == 0
         spec = JobSpec(batch, self.topology, cost, tuple(datasets), tuple(weights))
