@@ -125,8 +125,8 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
                     report = self._score(names, arrived, piece, loss_function)
                     reports.append(report | {"samples": way.samples})
                 if not forward_only:
-                    unused = arrived.grad is None
-                    outputs.backward(way.fetch(0 * arrived.detach() if unused else arrived.grad))
+                    gradients = torch.zeros_like(arrived) if arrived.grad is None else arrived.grad
+                    outputs.backward(way.fetch(gradients))
         for module in self.module.modules():  # only a backward pass frees the output layer
             if isinstance(module, FSDPModule):
                 module.reshard()
@@ -199,7 +199,7 @@ def _summarize(reports: Sequence[Report], data: Any, forward_only: bool) -> Any:
             del report["model_output"]
     result = postprocess_batch_func(reports, [report["samples"] for report in reports], data)
     # verl wants equally many values from each rank, and ranks call the loss unequally often.
-    weights = defaultdict(list)
+    weights: dict[str, list[float]] = defaultdict(list)
     for report in reports:
         for name, metric in report["metrics"].items():
             if isinstance(metric, Metric):
