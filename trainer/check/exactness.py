@@ -77,7 +77,7 @@ def _error(group: CpGroup, device: torch.device, backend: Backend, layer: dict[s
         for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)
     )
     sinks = torch.linspace(-1, 3, HEADS, device=device) if layer.get("sinks") else None
-    options = layer | {"sinks": sinks}
+    options: dict[str, Any] = layer | {"sinks": sinks}
     real = torch.cat([torch.arange(p) < n for n, p in zip(lengths, padded, strict=True)])
     real = real.to(device).view(-1, 1, 1)
     dout = dout * real
