@@ -1,10 +1,24 @@
-"""Unmodified transformers models and trainers on packed microbatches. Needs the `hf` extra."""
+"""Unmodified transformers models and trainers on packed microbatches. Needs the `hf` extra.
 
-from typing import TYPE_CHECKING
+`Trainer` and `SFTTrainer` load at their first use, so accelerate and TRL stay optional.
+"""
 
-from ._loading import forward
+from typing import TYPE_CHECKING, Any
+
+from ._loading import forward, load
 
 if TYPE_CHECKING:
     from trainer.huggingface import *  # noqa: F403
+    from trainer.huggingface.trainers.sft import SFTTrainer as SFTTrainer
+    from trainer.huggingface.trainers.trainer import Trainer as Trainer
 else:
-    __getattr__, __dir__, __all__ = forward("trainer.huggingface")
+    _TRAINERS = {"Trainer": "trainer", "SFTTrainer": "sft"}
+    _attribute, _, __all__ = forward("trainer.huggingface")
+
+    def __getattr__(name: str) -> Any:
+        if name in _TRAINERS:
+            return getattr(load(f"trainer.huggingface.trainers.{_TRAINERS[name]}"), name)
+        return _attribute(name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, *_TRAINERS]

@@ -1,0 +1,1 @@
+"""transformers' `Trainer` and TRL's `SFTTrainer`, under dynamic context parallelism."""

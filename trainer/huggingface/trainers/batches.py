@@ -1,0 +1,121 @@
+"""Which rows make each global batch, and what a checkpoint keeps of that."""
+
+from __future__ import annotations
+
+import json
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils.data import RandomSampler
+
+from scheduler_service.errors import InputError
+
+from ...rollouts import exchange
+from .rows import Lengths
+
+RECORD = "dyncp_batches.json"
+_VERSION = 1
+_RESTART = "or set ignore_data_skip=True to start the epoch again"
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Consecutive runs of the sampler's order, as the original trainer draws in one process.
+
+    Attributes:
+        size: Rows in a global batch. An epoch's last may have fewer.
+        rows: How many an epoch uses.
+        asked: The size that this launch's arguments imply.
+    """
+
+    sampler: Any
+    lengths: Lengths
+    seed: int
+    ranks: int
+    size: int
+    rows: int
+    asked: int
+
+    @classmethod
+    def of(cls, args: Any, sampler: Any, lengths: Lengths, per_device: int, passes: int) -> Self:
+        """With `passes` batches of `per_device` rows on each rank."""
+        together = per_device * (1 if args.accelerator_config.split_batches else args.world_size)
+        rows = len(sampler)
+        if args.dataloader_drop_last:
+            if rows < together:
+                raise InputError(
+                    f"dataloader_drop_last leaves none of the {rows} rows, as a batch takes "
+                    f"{together}; turn it off"
+                )
+            rows -= rows % together
+        seed = args.seed if args.data_seed is None else args.data_seed
+        size = together * passes
+        return cls(sampler, lengths, seed, args.world_size, size, rows, size)
+
+    def __len__(self) -> int:
+        return -(-self.rows // self.size)
+
+    def epoch(self, number: int) -> tuple[Tensor, ...]:
+        """Each batch's rows. They depend on the seed alone, and leave the random state alone."""
+        sampler = self.sampler
+        if type(sampler) is RandomSampler and sampler.generator is None:  # as accelerate seeds it
+            generator = torch.Generator().manual_seed(self.seed + number)
+            source = sampler.data_source
+            sampler = RandomSampler(source, sampler.replacement, sampler.num_samples, generator)
+        if hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(number)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.seed + number)
+            order = torch.tensor(list(sampler))
+        return order[: self.rows].split(self.size)  # type: ignore[no-any-return]
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "version": _VERSION,
+            "ranks": self.ranks,
+            "global_batch_size": self.size,
+            "asked_batch_size": self.asked,
+            "rows_per_epoch": self.rows,
+            "lengths": self.lengths.digest,
+            "order": exchange.digest(torch.cat(self.epoch(0))),
+        }
+
+    def resumed(self, checkpoint: Path) -> Self:
+        """The saved run's batches. One that the original trainer saved has nothing to compare."""
+        if not (checkpoint / RECORD).exists():
+            return self
+        saved = json.loads((checkpoint / RECORD).read_text())
+        if saved["version"] != _VERSION:
+            raise InputError(
+                f"{checkpoint / RECORD} has version {saved['version']}, and this release reads "
+                f"version {_VERSION}; upgrade dyncp"
+            )
+        size = saved["global_batch_size"]
+        if saved["ranks"] == self.ranks and self.asked not in (size, saved["asked_batch_size"]):
+            raise InputError(
+                f"the checkpoint's global batch has {size} rows and this run's has {self.asked}, "
+                "which would skip or repeat some; restore per_device_train_batch_size and "
+                f"gradient_accumulation_steps, {_RESTART}"
+            )
+        batches = replace(self, size=size, rows=saved["rows_per_epoch"])
+        record = batches.record()
+        if record["lengths"] != saved["lengths"]:
+            raise InputError(f"train_dataset is not the checkpoint's; restore it, {_RESTART}")
+        if record["order"] != saved["order"]:
+            raise InputError(
+                "the order of the rows is not the checkpoint's; restore seed, data_seed and "
+                f"train_sampling_strategy, {_RESTART}"
+            )
+        if size != self.asked:
+            _log.warning(
+                "keeping the checkpoint's global batch of %d rows, so that none is skipped or "
+                "repeated; on %d ranks the arguments imply %d",
+                *(size, self.ranks, self.asked),
+            )
+        return batches

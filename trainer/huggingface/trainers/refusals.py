@@ -1,0 +1,82 @@
+"""The arguments of a trainer that packed training cannot honour."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from scheduler_service.errors import InputError
+
+_NO_LOGITS = "needs whole logits, which a packed step never holds"
+_FLOAT16 = "float16 would underflow in the chunked loss; use bfloat16"
+# Refused whenever they are set.
+_ARGUMENTS = {
+    "auto_find_batch_size": "memory follows max_tokens_per_rank; lower that instead",
+    "dataloader_multiprocessing_context": "workers are threads here; leave it unset",
+    "ddp_static_graph": "the graph changes with each microbatch's group; leave it unset",
+    "fp16": _FLOAT16,
+    "fp16_full_eval": _FLOAT16,
+    "label_smoothing_factor": f"it {_NO_LOGITS}; set it to 0",
+    "neftune_noise_alpha": "its noise scales with the padded length, and there is none; unset it",
+}
+
+
+def check(trainer: Any) -> None:
+    """Names all of them at once."""
+    found = [*_arguments(trainer.args), *_parallelism(trainer), *_loss(trainer)]
+    if found:
+        lines = "".join(f"\n  {name}: {reason}" for name, reason in found)
+        raise InputError(f"dyncp's {type(trainer).__name__} cannot honour:{lines}")
+
+
+def _arguments(args: Any) -> Iterator[tuple[str, str]]:
+    for name, reason in _ARGUMENTS.items():
+        if getattr(args, name):
+            yield name, reason
+    if not args.average_tokens_across_devices and args.world_size > 1:
+        yield "average_tokens_across_devices=False", "no rank has a batch of its own; leave it on"
+    if args.train_sampling_strategy == "batch_rebalance":
+        yield "train_sampling_strategy='batch_rebalance'", "the planner does that; use 'random'"
+    if args.accelerator_config.dispatch_batches:
+        yield "dispatch_batches", "each rank reads its own rows; leave it unset"
+    if args.label_names not in (None, ["labels"]):
+        yield "label_names", "the targets are in 'labels'; leave it unset"
+    if args.optim.value.endswith(("lomo", "layerwise")):
+        yield f"optim={args.optim.value!r}", "it would step in every microbatch; use another"
+    if (args.activation_checkpointing_kwargs or {}).get("selective"):
+        yield "selective checkpointing", "it cannot cache a ring's attention; remove 'selective'"
+
+
+def _parallelism(trainer: Any) -> Iterator[tuple[str, str]]:
+    accelerator = trainer.accelerator
+    if trainer.is_deepspeed_enabled:
+        yield "deepspeed", "use fsdp=True to shard the model"
+    if trainer.is_fsdp_xla_enabled or (trainer.is_fsdp_enabled and not accelerator.is_fsdp2):
+        yield "fsdp_config", "only FSDP2 works; set its 'version' to 2, without 'xla'"
+    for kind in ("tp", "cp", "sp"):
+        if getattr(trainer, f"get_{kind}_size")() > 1:
+            yield f"parallelism_config.{kind}_size", "the planner shares out all ranks; set it to 1"
+    if trainer.is_distributed_loading_by_transformers:
+        yield "distributed_config", "load the model without it, and set fsdp=True"
+    if trainer.is_model_parallel:
+        yield "device_map", "a rank holds its model on one device; load it without one"
+    if trainer.args.n_gpu > 1:
+        yield "several GPUs in one process", "launch with torchrun or accelerate launch"
+    if accelerator.state.dynamo_plugin.backend != "NO":
+        yield "torch_compile", "every pack has another shape and group; turn it off"
+    if accelerator.mixed_precision not in ("no", "bf16") and not trainer.args.fp16:
+        yield f"mixed_precision={accelerator.mixed_precision!r}", "use bf16"
+    each = accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+    if each and not trainer.is_fsdp_enabled:
+        yield "sync_each_batch", "DDP ranks differ in their number of microbatches; unset it"
+
+
+def _loss(trainer: Any) -> Iterator[tuple[str, str]]:
+    if trainer.compute_loss_func is not None:
+        yield "compute_loss_func", f"it {_NO_LOGITS}; use PackedCausalLM in your own loop"
+    model = trainer.model
+    if model.get_output_embeddings() is None or model.config.is_encoder_decoder:
+        yield "model", f"{type(model).__name__} is no causal language model; use the original"
+    for config in getattr(model, "peft_config", {}).values():
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            yield "peft_config", "this method needs each sample whole on one rank; use plain LoRA"

@@ -1,0 +1,207 @@
+"""A dataset's rows as the user's collator makes them, without their padding."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+import torch
+from numpy.typing import NDArray
+from transformers.utils.import_utils import is_datasets_available
+
+from scheduler_service.data import Row
+from scheduler_service.errors import InputError
+
+from ...agreement import Agreement
+from ...loader.packing import IGNORED
+from ...rollouts import exchange
+
+_FIELDS = ("input_ids", "labels", "attention_mask", "position_ids")
+# They repeat what position_ids says.
+_BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_ROWS_AT_A_TIME = 1000
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """Of every sample in a dataset. A row that TRL has packed holds several."""
+
+    tokens: NDArray[np.int64]
+    samples_per_row: NDArray[np.int64]
+
+    @cached_property
+    def _ends(self) -> NDArray[np.int64]:
+        return np.cumsum(self.samples_per_row)
+
+    @cached_property
+    def digest(self) -> str:
+        return exchange.digest(torch.from_numpy(np.append(self.tokens, self.samples_per_row)))
+
+    def of(self, row: int) -> list[int]:
+        end = self._ends[row]
+        lengths: list[int] = self.tokens[end - self.samples_per_row[row] : end].tolist()
+        return lengths
+
+    def longest(self) -> tuple[int, int]:
+        """Its tokens and its row."""
+        sample = self.tokens.argmax()
+        return int(self.tokens[sample]), int(np.searchsorted(self._ends, sample, side="right"))
+
+
+def without_padding(collator: Any) -> Any:
+    if getattr(collator, "pad_to_multiple_of", None):
+        collator = copy.copy(collator)
+        collator.pad_to_multiple_of = None
+    return collator
+
+
+def is_arrow(dataset: Any) -> bool:
+    if not is_datasets_available():
+        return False
+    import datasets
+
+    return isinstance(dataset, datasets.Dataset)
+
+
+class Rows:
+    """The collator gets one row at a time, so it has nothing to pad."""
+
+    def __init__(
+        self, name: str, dataset: Any, collator: Callable[[list[Any]], Any], vocab_size: int
+    ) -> None:
+        if isinstance(dataset, torch.utils.data.IterableDataset):
+            raise InputError(
+                f"{name} is a stream, and a rank must be able to read any row; load it without "
+                "streaming=True, or write it to disk with Dataset.from_generator"
+            )
+        if not len(dataset):
+            raise InputError(f"{name} has no rows; give at least one")
+        self.name, self.dataset = name, dataset
+        self._collator, self._vocab_size = collator, vocab_size
+
+    def read(self, row: int, planned: list[int] | None = None) -> list[Row]:
+        try:
+            samples = _samples(self._collator([self.dataset[row]]), self._vocab_size)
+        except InputError as error:
+            raise InputError(f"row {row} of {self.name} {error}") from None
+        if planned is not None and (lengths := [len(each.tokens) for each in samples]) != planned:
+            raise InputError(
+                f"row {row} of {self.name} has lengths {lengths}, and was measured as {planned}; "
+                "the dataset and data_collator must give the same tokens at every reading"
+            )
+        return samples
+
+    def measure(self, agreement: Agreement) -> Lengths:
+        """Collective. Each rank measures its share of the rows."""
+        count, rank, ranks = len(self.dataset), agreement.rank, agreement.size
+        agreement.require_same({f"len({self.name})": count}, fix="give every rank the same data")
+        first, last = count * rank // ranks, count * (rank + 1) // ranks
+        with agreement.together():
+            self._check_repeatable(first)
+            parts = [
+                self._measure(range(start, min(start + _ROWS_AT_A_TIME, last)))
+                for start in range(first, last, _ROWS_AT_A_TIME)
+            ]
+        columns = []
+        for name in ("tokens", "samples_per_row"):
+            own = np.concatenate([np.zeros(0, np.int64), *(getattr(part, name) for part in parts)])
+            sizes = agreement.gather(len(own))
+            columns.append(exchange.concatenate(agreement, torch.from_numpy(own), sizes, ["int64"]))
+        return Lengths(*(column.numpy() for column in columns))
+
+    def _check_repeatable(self, row: int) -> None:
+        once, again = (np.hstack([np.stack(each) for each in self.read(row)]) for _ in range(2))
+        if not np.array_equal(once, again):
+            raise InputError(
+                f"row {row} of {self.name} changes from one reading to the next, so the ranks that "
+                "share it would differ; move what is random from data_collator to dataset.map"
+            )
+
+    def _measure(self, rows: range) -> Lengths:
+        if (stored := self._stored_lengths(rows)) is not None and stored.tokens.all():
+            return stored
+        lengths = [[len(sample.tokens) for sample in self.read(row)] for row in rows]
+        return Lengths(np.concatenate(lengths), np.array([len(each) for each in lengths]))
+
+    def _stored_lengths(self, rows: range) -> Lengths | None:
+        """From Arrow's offsets, if the collator is a stock one, which changes no length."""
+        dataset, kind = self.dataset, type(self._collator)
+        home = getattr(self._collator, "__module__", kind.__module__).partition(".")[0]
+        if not is_arrow(dataset) or home not in ("transformers", "trl"):
+            return None
+        columns = dataset.format["columns"]
+        if dataset.format["type"] == "custom" or "position_ids" in columns:
+            return None
+        table = dataset.with_format("arrow")[rows.start : rows.stop]
+        if "attention_mask" in columns and not _flat(table["attention_mask"]).all():
+            return None
+        if "seq_lengths" in columns:
+            return Lengths(_flat(table["seq_lengths"]), _sizes(table["seq_lengths"]))
+        return Lengths(_sizes(table["input_ids"]), np.ones(len(rows), np.int64))
+
+
+def _flat(lists: Any) -> NDArray[np.int64]:
+    return np.asarray(pc.list_flatten(lists), np.int64)
+
+
+def _sizes(lists: Any) -> NDArray[np.int64]:
+    return np.asarray(pc.list_value_length(lists), np.int64)
+
+
+def _samples(batch: Mapping[str, Any], vocab_size: int) -> list[Row]:
+    """Cuts a batch of one row wherever its positions start again."""
+    fields = _fields(batch)
+    tokens, labels = fields["input_ids"], fields["labels"]
+    real = fields.get("attention_mask", np.ones_like(tokens)) != 0
+    if not real.any():
+        raise InputError("has no tokens; filter it out")
+    held = np.flatnonzero(real)
+    span = slice(held[0], held[-1] + 1)
+    if not real[span].all():
+        raise InputError("has a gap in its attention_mask; mask only the padding at either end")
+    if (labels[~real] != IGNORED).any():
+        raise InputError("has labels on its padding; set them to -100, or store it unpadded")
+    tokens, labels = tokens[span], labels[span]
+    if tokens.min() < 0 or tokens.max() >= vocab_size:
+        raise InputError(
+            f"has token ids from {tokens.min()} to {tokens.max()}, and the model's vocabulary has "
+            f"{vocab_size}; use its own tokenizer, or resize_token_embeddings"
+        )
+    is_target = labels != IGNORED
+    if (labels != tokens)[is_target].any():
+        raise InputError(
+            "has labels that differ from its input_ids; each must be its own token, unshifted, or "
+            "-100 (in DataCollatorForLanguageModeling, set mlm=False)"
+        )
+    positions = fields["position_ids"][span] if "position_ids" in fields else np.arange(len(tokens))
+    if positions[0] or (positions[1:] * (np.diff(positions) != 1)).any():
+        raise InputError("has position_ids that do not count up from 0 in each sample; drop them")
+    cuts = itertools.pairwise([*np.flatnonzero(positions == 0), len(tokens)])
+    return [Row(tokens[start:stop], is_target[start:stop]) for start, stop in cuts]
+
+
+def _fields(batch: Mapping[str, Any]) -> dict[str, NDArray[np.int64]]:
+    given = {name: value for name, value in batch.items() if value is not None}
+    if others := sorted(set(given) - {*_FIELDS, *_BOUNDARIES}):
+        raise InputError(
+            f"has {', '.join(others)}, which a pack cannot carry; have data_collator return only "
+            f"{', '.join(_FIELDS)}"
+        )
+    for name in _FIELDS[:2]:
+        if name not in given:
+            raise InputError(
+                f"has no {name}; add that column, or a data_collator that makes it, such as "
+                "DataCollatorForLanguageModeling(tokenizer, mlm=False)"
+            )
+    fields = {name: np.asarray(given[name], np.int64) for name in _FIELDS if name in given}
+    shape = (1, fields["input_ids"].shape[-1])
+    for name, values in fields.items():
+        if values.shape != shape:
+            raise InputError(f"has {name} of shape {values.shape}; give one value a token, {shape}")
+    return {name: values[0] for name, values in fields.items()}

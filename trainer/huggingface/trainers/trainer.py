@@ -1,0 +1,258 @@
+"""transformers' `Trainer`, with each global batch planned and packed over all ranks."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.trainer_utils import get_last_checkpoint
+from transformers.utils.versions import require_version
+
+from scheduler_service.errors import InputError
+from scheduler_service.planning import Topology
+
+from ...loader.packing import PackedMicrobatch
+from ...loader.step import Step
+from ..adapter import Result
+from ..limits import check_config
+from ..packed import PackedOutput
+from . import refusals
+from .batches import RECORD, Batches
+from .feed import Feed
+from .rows import Lengths, Rows, is_arrow, without_padding
+from .runner import Runner, through
+from .steps import ROWS, STEP, Steps
+
+require_version("transformers>=5.27", "dyncp's trainers rely on hooks of that release")
+
+_MICROBATCH = "dyncp_microbatch"
+_Original: Any = transformers.Trainer
+
+
+class Trainer(_Original):  # type: ignore[misc]
+    """Takes the original's arguments, and trains on the batches that it would draw.
+
+    Args:
+        max_tokens_per_rank: The most that a rank holds at once, which decides its memory. A longer
+            sample is shared by several ranks.
+        scheduler_addr: Ask this `dyncp serve` for plans, in place of making the same ones here.
+    """
+
+    loss_is_scaled_for_ga = True
+    _returns: tuple[Result, ...] = ("loss",)
+
+    def __init__(
+        self,
+        *args: Any,
+        max_tokens_per_rank: int = Topology.max_tokens_per_rank,
+        scheduler_addr: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.max_tokens_per_rank = Topology(1, 1, max_tokens_per_rank).max_tokens_per_rank
+        self.scheduler_addr = scheduler_addr
+        if type(self).compute_loss is not Trainer.compute_loss:
+            raise InputError(
+                f"{type(self).__name__} overrides compute_loss, which gets no padded batch here; "
+                "write that loss with PackedCausalLM in your own loop"
+            )
+        self._feed: Feed | None = None
+        self._runner: Runner | None = None
+        self._batches: Batches | None = None
+        self._checkpoint: str | None = None
+        self._is_running = False
+        self._totals: dict[str, Tensor] = {}
+        super().__init__(*args, **kwargs)
+        refusals.check(self)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+
+        state, settings = self.accelerator.state, self.args.fsdp_plugin_args
+        # On CPUs, accelerate would fall back to DDP without a word. FSDP2 itself runs there.
+        if settings and state.distributed_type == DistributedType.MULTI_CPU:
+            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+            state.fsdp_plugin = FullyShardedDataParallelPlugin(**settings)
+            if state.mixed_precision != "no":
+                state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
+            self.is_fsdp_enabled = True
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        checkpoint = resume_from_checkpoint
+        self._checkpoint = (
+            get_last_checkpoint(self.args.output_dir) if checkpoint is True else checkpoint
+        )
+        with self._running():
+            return super().train(checkpoint, *args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._running():
+            return super().evaluate(*args, **kwargs)
+
+    def get_train_dataloader(self) -> Steps:
+        if self.train_dataset is None:
+            raise InputError("there is no train_dataset; give the trainer one")
+        rows, lengths = self._measured("train_dataset", self.train_dataset)
+        sampler, passes = (
+            self._get_train_sampler(rows.dataset),
+            self.args.gradient_accumulation_steps,
+        )
+        batches = Batches.of(self.args, sampler, lengths, self._train_batch_size, passes)
+        if self._checkpoint and not self.args.ignore_data_skip:
+            batches = batches.resumed(Path(self._checkpoint))
+        self._batches = batches
+        return Steps(
+            rows.dataset, batches, functools.partial(self._pack, rows, lengths, True), passes
+        )
+
+    def get_resumed_dataloader(self, dataloader: Steps, num_batches: int) -> Steps:
+        return replace(dataloader, skipped=num_batches)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        size: int = super().get_total_train_batch_size(args)
+        return self._batches.size if self._batches else size
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """The original's padded batches if `compute_metrics` needs their logits."""
+        if self.compute_metrics is not None and not self.args.prediction_loss_only:
+            return super().get_eval_dataloader(eval_dataset)
+        if isinstance(eval_dataset, str):
+            eval_dataset = self.eval_dataset[eval_dataset]
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        if dataset is None:
+            raise InputError("there is no eval_dataset; give one to the trainer or to evaluate")
+        rows, lengths = self._measured("eval_dataset", dataset)
+        batches = Batches.of(self.args, range(len(dataset)), lengths, self.args.eval_batch_size, 1)
+        return Steps(rows.dataset, batches, functools.partial(self._pack, rows, lengths, False))
+
+    def training_step(
+        self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None
+    ) -> Tensor:
+        """This rank's share of the batch's loss, times the ranks: the trainer logs their mean."""
+        total, step = torch.zeros((), device=self.args.device), inputs[STEP]
+        if step is None:
+            return total
+        with self._stepping(step):
+            for microbatch in step:
+                # FSDP reduces every time, or it would hold whole gradients.
+                reduces = microbatch.is_last or self.is_fsdp_enabled
+                with nullcontext() if reduces else self.accelerator.no_sync(model):
+                    total += super().training_step(model, {STEP: step, _MICROBATCH: microbatch})
+        return total
+
+    def prediction_step(
+        self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if STEP not in inputs:
+            return super().prediction_step(model, inputs, *args, **kwargs)
+        step = inputs[STEP]
+        with torch.no_grad(), self._stepping(step):
+            losses = [self._loss(step, microbatch) for microbatch in step]
+        loss = self.accelerator.reduce(torch.stack(losses).sum(), "mean")
+        return loss.expand(inputs[ROWS]), None, None  # so each batch weighs as much as its rows
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if STEP not in inputs:
+            return super().compute_loss(model, inputs, *args, **kwargs)
+        microbatch = inputs[_MICROBATCH]
+        return through(model, microbatch.tokens, lambda: self._loss(inputs[STEP], microbatch))
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        if _internal_call and output_dir and self._batches and self.args.should_save:
+            Path(output_dir).mkdir(parents=True, exist_ok=True)
+            Path(output_dir, RECORD).write_text(json.dumps(self._batches.record(), indent=2))
+
+    @property
+    def _balance_weight(self) -> float:
+        """A model adds its routers' loss only if its config asks for their logits."""
+        config = self.model.config.get_text_config()
+        is_on = getattr(config, "output_router_logits", False)
+        return getattr(config, "router_aux_loss_coef", 0.0) if is_on else 0.0
+
+    def _sums(self, output: PackedOutput, microbatch: PackedMicrobatch) -> dict[str, Any]:
+        """Over this rank's targets: the `loss`, and whatever else `_log_step` is to get."""
+        return {"loss": output.loss}
+
+    def _log_step(self, step: Step, totals: dict[str, Tensor]) -> None:
+        """`totals` are this rank's."""
+
+    def _loss(self, step: Step, microbatch: PackedMicrobatch) -> Tensor:
+        with self.accelerator.autocast():
+            output = self._started().packed(microbatch, returns=self._returns)
+        sums = self._sums(output, microbatch) | {"router_loss": output.router_loss}
+        for name, value in sums.items():
+            self._totals[name] = value.detach() + self._totals.get(name, 0)
+        # The loss is a mean over targets, and the routers' is one over all tokens.
+        weight = self._balance_weight * step.targets / step.tokens
+        loss: Tensor = (sums["loss"] + weight * sums["router_loss"]) * microbatch.loss_scale
+        return loss
+
+    @contextmanager
+    def _stepping(self, step: Step) -> Iterator[None]:
+        self._totals = {}
+        with self._started().packing():
+            yield
+        self._log_step(step, self._totals)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """Groups and threads last as long as the outermost `train` or `evaluate`."""
+        if self._is_running:
+            yield
+            return
+        refusals.check(self)
+        self._is_running, failed = True, True
+        try:
+            yield
+            failed = False
+        finally:
+            if self._feed is not None:
+                self._feed.close(after_fault=failed)
+            self._is_running, self._feed, self._runner, self._checkpoint = False, None, None, None
+
+    def _opened(self) -> Feed:
+        if self._feed is None:
+            self._feed = Feed(
+                self.args,
+                scheduler_addr=self.scheduler_addr,
+                timeout=timedelta(seconds=self.args.ddp_timeout),
+                max_tokens_per_rank=self.max_tokens_per_rank,
+                sync="lockstep" if self.is_fsdp_enabled else "free",
+                pack_multiple=getattr(self.data_collator, "pad_to_multiple_of", None) or 1,
+            )
+        return self._feed
+
+    def _started(self, longest_sample: int = 1) -> Runner:
+        if self._runner is None:
+            balance = bool(self._balance_weight)
+            self._runner = Runner(self, self._opened(), longest_sample, balance=balance)
+        return self._runner
+
+    def _measured(self, name: str, dataset: Any) -> tuple[Rows, Lengths]:
+        collator = without_padding(self.data_collator)
+        if is_arrow(dataset):
+            dataset = self._remove_unused_columns(dataset, description=name)
+        else:
+            collator = self._get_collator_with_removed_columns(collator, description=name)
+        rows = Rows(name, dataset, collator, self.model.config.get_text_config().vocab_size)
+        lengths = self._opened().measure(rows)
+        check_config(self.model.config, lengths.longest()[0])
+        return rows, lengths
+
+    def _pack(
+        self, rows: Rows, lengths: Lengths, training: bool, batches: list[list[int]]
+    ) -> Iterator[Step]:
+        cost = self._started(lengths.longest()[0]).cost
+        return self._opened().steps(rows, lengths, batches, cost, training=training)
