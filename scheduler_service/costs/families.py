@@ -19,6 +19,7 @@ _TIED = ("gemma", "cohere", "gpt2", "gpt_bigcode", "lfm2", "opt", "smollm3", "st
 _GATED_QUERIES = ("qwen3_next", "qwen3_5")
 _NORMED_HEADS = ("qwen3", "gemma3", "gemma4", "olmo2", "olmo3", "olmoe", "exaone4", "lfm2")
 _FOUR_NORMS = ("gemma2", "gemma3", "gemma4", "glm4")
+_WIDE_NORMS = ("gemma", "gpt_oss", "olmo2", "olmo3", *_GATED_QUERIES)
 _NORMS_LAST = (*_FOUR_NORMS, "olmo2", "olmo3", "exaone4")
 # Where a config lists no layers, every so-manieth has full attention.
 _FULL_EVERY = {"gemma2": 2, "gpt_oss": 2, "gemma3": 6, "gemma4": 6, "llama4": 4, "olmo3": 4}
@@ -75,7 +76,9 @@ def read_decoder(config: Mapping[str, Any]) -> Decoder:
     layers = tuple(_layer(read, number, kind) for number, kind in enumerate(_kinds(read)))
     tied = text.get("tie_word_embeddings", config.get("tie_word_embeddings"))
     tied = read.family.startswith(_TIED) if tied is None else bool(tied)
-    return Decoder(layers, read.hidden, read("vocab_size"), tied)
+    return Decoder(
+        layers, read.hidden, read("vocab_size"), tied, read.family.startswith(_WIDE_NORMS)
+    )
 
 
 def _kinds(read: _Config) -> list[str]:
@@ -296,6 +299,6 @@ def _sparse(read: _Config) -> Layer:
     if latent := read("moe_latent_size", default=0):
         down = Linear("fc1_latent_proj", hidden, latent, shares_input=True)
         layer += Layer((down, Linear("fc2_latent_proj", latent, hidden)))
-    gated = read.family not in _UNGATED
-    experts = Experts(count, picked, latent or hidden, width, gated, router=hidden * count)
+    gated, clamped = read.family not in _UNGATED, read.family == "gpt_oss"
+    experts = Experts(count, picked, latent or hidden, width, gated, hidden * count, clamped)
     return layer + Layer(experts=experts, ends_in_linear=False)

@@ -63,7 +63,11 @@ class Recurrence:
 
 @dataclass(frozen=True)
 class Experts:
-    """`count` MLPs from `inputs` to `width` and back, of which a token visits `picked`."""
+    """`count` MLPs from `inputs` to `width` and back, of which a token visits `picked`.
+
+    Attributes:
+        clamped: Whether the gate is gpt-oss's, whose steps keep three more tensors for backward.
+    """
 
     count: int
     picked: int
@@ -71,6 +75,7 @@ class Experts:
     width: int
     gated: bool
     router: int
+    clamped: bool = False
 
     @property
     def each(self) -> int:
@@ -129,12 +134,17 @@ class Layer:
 
 @dataclass(frozen=True)
 class Decoder:
-    """The layers, between an embedding and a head that may be `tied` to it."""
+    """The layers, between an embedding and a head that may be `tied` to it.
+
+    Attributes:
+        wide_norms: Whether norms apply their weight in float32.
+    """
 
     layers: tuple[Layer, ...]
     hidden_size: int
     vocab_size: int
     tied: bool
+    wide_norms: bool = False
 
     @property
     def head_parameters(self) -> int:

@@ -66,7 +66,8 @@ def _stage(setup: Setup, layers: Sequence[Layer], *, microbatches: int, has_head
     kept = sum(_kept(setup, layer) for layer in layers) * microbatches * tokens
     backward = max(_backward(setup, layer) for layer in kinds)
     during, at_end = _outer_gradients(setup)
-    head = max(_head(setup) - backward, during, at_end - kept - backward) if has_head else 0
+    loss = _head(setup) - backward - _gathered_layers(setup, kinds)  # none is gathered just then
+    head = max(loss, during, at_end - kept - backward) if has_head else 0
     return Memory(
         weights=int(_weights(setup, groups, kinds)),
         gradients=int(_gradients(setup, groups)),
@@ -89,8 +90,14 @@ def _weights(setup: Setup, groups: Sequence[Weights], kinds: Iterable[Layer]) ->
         return stored + (compute < master) * compute * _count(w for w in groups[1:] if w.trained)
     if sharding == "optimizer":
         return stored + compute * _count(groups)
-    largest = max(_count(setup.weights_of(layer)) for layer in kinds)
-    return stored + compute * (groups[0].size + 2 * largest)
+    return stored + compute * groups[0].size + _gathered_layers(setup, kinds)
+
+
+def _gathered_layers(setup: Setup, kinds: Iterable[Layer]) -> float:
+    """FSDP holds the layer that runs, and the next."""
+    if not setup.settings.gathers_every_microbatch:
+        return 0
+    return 2 * setup.compute_bytes * max(_count(setup.weights_of(layer)) for layer in kinds)
 
 
 def _gradients(setup: Setup, groups: Sequence[Weights]) -> float:
@@ -119,7 +126,8 @@ def _saved(setup: Setup, layer: Layer) -> float:
     compute, residual = setup.compute_bytes, _residual_bytes(setup)
     hidden, peers = setup.shape.described().hidden_size, settings.sample_multiple
     # A norm keeps its input in float32, and its result for the gradient of its own weight.
-    norms = layer.normalized * (setup.master_bytes + (0 if lora else residual)) / peers
+    result = setup.master_bytes if setup.shape.described().wide_norms else residual
+    norms = layer.normalized * (setup.master_bytes + (0 if lora else result)) / peers
     whole, split = 0.0, float(layer.inner)
     attention = layer.attention
     if attention:
@@ -137,7 +145,8 @@ def _saved(setup: Setup, layer: Layer) -> float:
         whole += lora.rank if lora and adapted else 0
     routed = 0.0
     if experts := layer.experts:
-        routed = experts.picked * (2 * experts.inputs + (4 if experts.gated else 2) * experts.width)
+        tensors = 7 if experts.clamped else 4 if experts.gated else 2
+        routed = experts.picked * (2 * experts.inputs + tensors * experts.width)
         routed += hidden + 2 * experts.count
     return norms + compute * (whole + split / settings.tensor + routed / peers)
 

@@ -1,0 +1,252 @@
+"""The memory model beside the peak of real training steps.
+
+python benchmarks/memory.py full                             # real sizes, on fake tensors
+torchrun --nproc-per-node 2 benchmarks/memory.py small       # the trainer, on real ones
+
+Either takes words that select cases, as in `full qwen3 gemma`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import numpy as np
+import pyarrow as pa
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed._tools.mem_tracker import MemTracker
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import AutoConfig, AutoModelForCausalLM, logging
+
+from scheduler_service.costs import HARDWARE, ModelShape, Settings
+from scheduler_service.costs.memory import memory_of
+from scheduler_service.costs.presets import PRESETS
+from scheduler_service.costs.setup import Setup
+from scheduler_service.data import Row
+from scheduler_service.planning import Topology
+from trainer.app.assembly import assemble
+from trainer.app.config import OptimizerConfig, ScheduleConfig
+from trainer.app.engine import Engine
+from trainer.app.flags import parse_args
+from trainer.app.models.interface import LanguageModel
+from trainer.app.models.stacked_experts import take_over_experts
+from trainer.app.optimizer import Optimizer
+from trainer.app.parallel.fsdp import shard_model
+from trainer.app.parallel.mesh import Mesh
+from trainer.groups import CpGroup
+from trainer.huggingface.adapter import Adapter
+from trainer.huggingface.parts import decoder_layers
+from trainer.loader.packing import Packer
+from trainer.losses.terms import LOSS, RouterLossConfig
+
+CPU = torch.device("cpu")
+# Model, ranks, sharding, recompute and tokens per rank.
+FULL = [
+    ("llama3-8b", 32, "optimizer", True, 16384),
+    ("llama3-8b", 32, "fsdp", False, 8192),
+    ("llama3-8b", 32, "fsdp", True, 65536),
+    ("llama3-8b", 32, "hybrid", True, 32768),
+    ("llama3-8b", 32, "none", False, 4096),
+    ("qwen3-30b-a3b", 32, "fsdp", False, 4096),
+    ("qwen3-30b-a3b", 32, "fsdp", True, 32768),
+    ("gemma3-12b", 16, "fsdp", False, 2048),
+    ("gpt-oss-20b", 16, "fsdp", False, 4096),
+]
+SIZES = {"num_hidden_layers": 6, "hidden_size": 128, "vocab_size": 2048, "head_dim": 32}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 384}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+SMALL_MODELS = {
+    "llama": {"model_type": "llama", **SIZES},
+    "qwen3_moe": {"model_type": "qwen3_moe", **SIZES, **EXPERTS},
+}
+SMALL = [
+    ("llama", ""),
+    ("llama", "--recompute-activations"),
+    ("llama", "--use-distributed-optimizer"),
+    ("llama", "--use-torch-fsdp2 --recompute-activations"),
+    ("llama", "--lora-rank 8"),
+    ("qwen3_moe", "--use-torch-fsdp2"),
+    ("qwen3_moe", "--use-torch-fsdp2 --recompute-activations"),
+    ("qwen3_moe", "--expert-model-parallel-size 2"),
+]
+SMALL_TOKENS = 512
+
+
+class Tracker(MemTracker):
+    """Totals only. A fake scalar reads as 1, since the step's logging asks for values."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._mod_tracker = MagicMock(is_bw=False, parents=set())
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten._local_scalar_dense.default and isinstance(args[0], FakeTensor):
+            return 1
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+class ColdMesh(Mesh):
+    def _warm(self) -> None:
+        """A fake process group has nothing to connect, and takes no timeout."""
+
+    def _places_in_smallest_node(self) -> int:
+        return 8
+
+
+class Adapted(LanguageModel):
+    """As the trainer wraps a Hugging Face model, with nothing to load."""
+
+    def __init__(self, model) -> None:
+        super().__init__()
+        self.model, self.adapter = model, Adapter(model, 64, RouterLossConfig())
+        self.loss_weights = {LOSS: 1.0, **self.adapter.routers.weights}
+
+    def forward(self, microbatch, hidden=None):
+        loss, sums = self.adapter.run(microbatch, "loss")
+        return None, {LOSS: loss, **sums}
+
+
+class Microbatches(SimpleNamespace):
+    def __iter__(self):
+        return iter(self.microbatches)
+
+
+def make(config):
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(**config, use_cache=False))
+
+
+def narrow_twin(config) -> Adapted:
+    """The start-up trial needs values, so it runs on a model of the same layers but narrow."""
+    narrow = {"hidden_size": 16, "intermediate_size": 8, "moe_intermediate_size": 8}
+    narrow |= {"vocab_size": 256, "num_key_value_heads": 1, "num_attention_heads": 2}
+    head_dim = ModelShape.from_config(config).head_dim  # the rotary table stays as it is
+    return Adapted(make({**config, **narrow, "head_dim": head_dim})).train()
+
+
+def widen(model, wide) -> None:
+    """Give the twin the sizes of `wide`, which is on the meta device."""
+    made = {}
+    for name, shaped in wide.named_parameters(remove_duplicate=False):
+        owner, _, own_name = name.rpartition(".")
+        parameter = made.setdefault(shaped, torch.nn.Parameter(torch.empty(shaped.shape)))
+        setattr(model.get_submodule(owner), own_name, parameter)
+    for name, module in wide.named_modules():
+        sizes = {key: value for key, value in vars(module).items() if type(value) is int}
+        vars(model.get_submodule(name)).update(sizes)
+    model.config.vocab_size = wide.config.vocab_size
+
+
+def fake_peak(config, setup: Setup) -> int:
+    """Of rank 0, in a step of two microbatches, the second full and on a ring of two."""
+    topology = setup.topology
+    with torch.device("meta"):
+        wide = make(config)
+    model = narrow_twin(config)
+    if setup.settings.recompute:
+        enable = getattr(model.model, "activation_checkpointing_enable", None)  # the newer name
+        (enable or model.model.gradient_checkpointing_enable)({"use_reentrant": False})
+    dist.init_process_group("fake", rank=0, world_size=topology.ranks, store=FakeStore())
+    mesh, packer = ColdMesh(setup.settings, CPU), Packer(topology, CPU)
+    lengths = {CpGroup((0,), 0, None): 64}
+    lengths[CpGroup((0, 1), 0, dist.new_group([0, 1]))] = 2 * topology.max_tokens_per_rank
+    packs = [packer.pack([Row(np.zeros(n, np.int64), None)], group) for group, n in lengths.items()]
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        widen(model.model, wide)
+        take_over_experts(model.model, mesh)
+        shard_model(model.model, decoder_layers(model.model), mesh)
+        engine = Engine(model, mesh, overlap=False)
+        optimizer = Optimizer(model, engine.gradients, OptimizerConfig(ScheduleConfig(1e-5)))
+        step = Microbatches(microbatches=packs, tokens=1, targets=1, future_targets=())
+        peak = peak_of(step, engine, optimizer)
+    dist.destroy_process_group()
+    return peak
+
+
+def real_peak(folder: Path, model: str, flags: str) -> tuple[Setup, int]:
+    """Of the trainer, in a step of two full microbatches on a ring of all ranks."""
+    words = f"--model {folder / model} --data-path {folder / 'data.arrow'} --global-batch-size 2 "
+    words += f"--train-iters 1 --max-seqlen-per-dp-cp-rank {SMALL_TOKENS} {flags}"
+    config = parse_args([*words.split(), "--cache-dir", str(folder / "cache")])
+    with assemble(config, CPU) as run:
+        (peak,) = (peak_of(step, run.engine, run.optimizer) for step in run.loader)
+        topology = run.loader.spec.topology
+    shape = ModelShape.from_config(SMALL_MODELS[model])
+    return Setup(shape, HARDWARE["cpu"], config.settings, topology), peak
+
+
+def peak_of(step, engine: Engine, optimizer: Optimizer) -> int:
+    """The bytes of all live tensors at their most.
+
+    The profiler's allocation events would not do: they miss what gloo's threads free.
+    """
+    tracker, moments = Tracker(), optimizer.state().values()
+    tracker.track_external(engine.model, *(t for each in moments for t in each.values()))
+    with tracker:
+        engine.forward_backward(step)
+    return tracker.get_tracker_snapshot("peak")[CPU]["Total"]
+
+
+def write_inputs(folder: Path) -> None:
+    for name, config in SMALL_MODELS.items():
+        make(config).save_pretrained(folder / name)
+    tokens = np.random.default_rng(0).integers(2048, size=(4, dist.get_world_size() * SMALL_TOKENS))
+    table = pa.table({"input_ids": tokens.tolist()})
+    with pa.ipc.new_file(str(folder / "data.arrow"), table.schema) as writer:
+        writer.write_table(table)
+
+
+def full_cases(selected, layers: int | None) -> Iterator[tuple[str, Setup, int]]:
+    for name, ranks, sharding, recompute, tokens in FULL:
+        case = f"{name}, {ranks} ranks, sharding {sharding}{', recompute' * recompute}, {tokens:,}"
+        if selected(case):
+            settings = Settings(sharding=sharding, recompute=recompute, precision="bf16")
+            topology = Topology(ranks, max_tokens_per_rank=tokens, max_cp_size=2)
+            config = {**PRESETS[name].config, **({"num_hidden_layers": layers} if layers else {})}
+            setup = Setup(ModelShape.from_config(config), HARDWARE["cpu"], settings, topology)
+            yield case, setup, fake_peak(config, setup)
+
+
+def small_cases(selected) -> Iterator[tuple[str, Setup, int]]:
+    dist.init_process_group("gloo")
+    with tempfile.TemporaryDirectory() as own:
+        folders = [own]
+        if dist.get_rank() == 0:
+            write_inputs(Path(own))
+        dist.broadcast_object_list(folders)
+        for model, flags in SMALL:
+            if selected(case := f"{model} {flags}".strip()):
+                setup, peak = real_peak(Path(folders[0]), model, flags)
+                if dist.get_rank() == 0:
+                    yield case, setup, peak
+        dist.barrier()
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("size", choices=["full", "small"])
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--layers", type=int, help="cut the full-sized models to this depth")
+    args = parser.parse_intermixed_args()
+    torch.set_num_threads(1)
+    logging.disable_progress_bar()
+
+    def selected(case: str) -> bool:
+        return not args.words or any(word in case for word in args.words)
+
+    unit = "GiB" if args.size == "full" else "MiB"
+    cases = full_cases(selected, args.layers) if args.size == "full" else small_cases(selected)
+    for case, setup, peak in cases:
+        estimate = memory_of(setup).total_bytes
+        sizes = (f"{n / 2 ** (30 if unit == 'GiB' else 20):.1f} {unit}" for n in (peak, estimate))
+        print(f"| {case} | {' | '.join(sizes)} | {estimate / peak - 1:+.1%} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
