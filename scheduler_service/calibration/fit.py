@@ -25,6 +25,7 @@ _OUTLIER_WIDTHS = 4.685  # Tukey's: a residual of this many deviations has no we
 _LEAST_DEVIATION = 0.02
 _NUDGE = 1e-7  # of a typical duration: far above rounding, and seldom across a change of ruler
 _OVERLAPPED = (*TRANSFERS, "weight_traffic")  # constants that other work can hide
+_OF_FULL_ATTENTION = {"per_token_squared", "hop_per_token_in_node", "hop_per_token_across_nodes"}
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,13 @@ class CostFit:
 
 
 def fitted_rates(prior: CostModel) -> list[str]:
-    """The constants that every model has, and the optional ones that this one has."""
+    """The constants of the kinds of layer that the model has, by `prior`.
+
+    Noise would give a model with no full attention a term that grows with the square of length.
+    """
     needed = {field.name for field in fields(CostModel) if field.default is MISSING}
+    if not prior.per_token_squared and (prior.window or prior.per_exchange):
+        needed -= _OF_FULL_ATTENTION
     return [name for name in RATES if name in needed or getattr(prior, name)]
 
 

@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -11,6 +12,9 @@ from rich.console import Console
 from scheduler_service.cli.stats_table import render
 from scheduler_service.client import SchedulerClient
 from scheduler_service.costs import load_cost_file
+from scheduler_service.data import BatchSpec, DataSource
+from scheduler_service.job import JobSpec
+from scheduler_service.planning import Topology
 from tests.service.support import eventually
 from tests.service_process import ServiceProcess
 from tests.training.harness import (
@@ -23,6 +27,7 @@ from tests.training.harness import (
     words,
 )
 from tests.training.test_loader import make_loader, own_rows
+from trainer.loader import Loader
 from trainer.loader.revisions import Revisions
 
 DOCUMENTS = make_documents([40, 3, 17, 40, 9, 21, 1, 22, 14, 5, 18, 45, 47, 20, 23, 19, 16])
@@ -120,3 +125,18 @@ def text_of(renderable):
     with console.capture() as captured:
         console.print(renderable)
     return captured.get()
+
+
+def windows_reported(path):
+    cost = replace(DEAR_RINGS, window=4, window_per_token_squared=1e-9)
+    spec = JobSpec(BatchSpec(global_batch_size=2), Topology(2, max_tokens_per_rank=24), cost)
+    with Loader(spec, [DataSource(str(path))], train_iters=1) as loader:
+        for step in loader:
+            list(step)
+            return [(t.window_squares, t.halo_tokens) for t in step.progress().microbatches]
+
+
+def test_timings_describe_their_packs_windows(ranks, tmp_path):
+    job_flags(tmp_path, make_documents([40, 40]), cap=24)
+    in_window = 2 * 4 * 40 - 4 * 4
+    assert ranks.run(2, windows_reported, tmp_path / "data.arrow") == [[(in_window, 2 * 4)] * 2] * 2

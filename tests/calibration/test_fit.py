@@ -69,6 +69,19 @@ def test_each_kind_of_layer_is_fitted_on_a_two_level_ring(terms):
     assert asdict(fit.cost) == pytest.approx(asdict(truth), rel=0.02)
 
 
+def test_noise_gives_no_full_attention_to_a_model_that_has_none():
+    truth = CostModel(9e-5, 0, 0.01, 0, 0, 0, 1024, 5e-9, 4e-6, 2e-5, per_exchange=0.02)
+    random = np.random.default_rng(6)
+    observations = [
+        each._replace(seconds=each.seconds * random.lognormal(sigma=0.1))
+        for each in observe(random_reports(random, truth), TOPOLOGY)
+    ]
+    cost = fit_cost(observations, replace(truth, per_token=3e-5)).cost
+    ring = (cost.per_token_squared, cost.hop_per_token_in_node, cost.hop_per_token_across_nodes)
+    assert ring == (0, 0, 0)
+    assert cost.per_token == pytest.approx(truth.per_token, rel=0.1)
+
+
 def test_outliers_do_not_move_the_fit():
     random = np.random.default_rng(1)
     observations = [

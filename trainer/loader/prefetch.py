@@ -136,7 +136,8 @@ class Prefetcher:
         copies = self._agreement.size // ranks  # tensor and pipeline peers count the same targets
         squares, *counts = (total // copies for total in totals)
         step = Step(plan, share.microbatches, counts, ranks, squares)
-        step.cost_revision = self._revisions.since(iteration)[0].number
+        revision = self._revisions.since(iteration)[0]
+        step.cost_revision, step.cost_window = revision.number, revision.cost.window
         return step
 
     def _plan(self, iteration: int) -> PlanSlice:

@@ -46,6 +46,7 @@ def profile_cost(
     share = StepBuilder(RowReader((), vocab_size, random_row), packer, groups).build(plan)
     # Counts only scale the gradients, which nobody keeps.
     step = Step(plan, share.microbatches, share.counts[1:], topology.ranks)
+    step.cost_window = prior.window
     forward_backward(step)
     if packer.device.type == "cuda":
         torch.cuda.synchronize(packer.device)

@@ -12,6 +12,7 @@ import numpy as np
 
 from scheduler_service.data import Row
 from scheduler_service.job import Assignment, MicrobatchTiming, PlanSlice, Progress
+from scheduler_service.planning.cost import sample_loads
 
 from ..device import Stopwatch
 from ..groups import CpGroups
@@ -48,6 +49,7 @@ class Step:
         )
         self.wait_seconds = 0.0
         self.cost_revision = 0
+        self.cost_window = 0  # `CostModel.window`, by which the timings describe their packs
         self._plan = plan
         self._stopwatches = {mb.round: Stopwatch(mb.tokens.device) for mb in microbatches}
         self._started = time.perf_counter()
@@ -90,15 +92,19 @@ class Step:
             if not seconds or (last_reduces and microbatch.is_last):
                 continue  # there are no seconds if the loop took microbatches without iterating
             layout, waited = microbatch.layout, microbatch.layout.wait_seconds
+            lengths = np.array(layout.padded_lengths, np.int64)
+            load = sample_loads(lengths, planned.cp_size, 1, self.cost_window)
             timings.append(
                 MicrobatchTiming(
                     round=planned.round,
                     first_rank=planned.first_rank,
                     cp_size=planned.cp_size,
                     tokens=sum(layout.padded_lengths),
-                    squared_tokens=float(sum(n * n for n in layout.padded_lengths)),
+                    squared_tokens=float(load.squares.sum()),
                     seconds=max(seconds - waited, 0.0),
                     wait_seconds=waited,
+                    window_squares=float(load.window_squares.sum()),
+                    halo_tokens=float(load.halo_tokens.sum()),
                 )
             )
         return Progress(self.iteration, self.finish(), self.wait_seconds, tuple(timings))
