@@ -1,10 +1,16 @@
-"""What a planning call will take, known before it starts."""
+"""What a planning call will take, known before it starts.
+
+The rates lie above the worst that `benchmarks/plan_demand.py` measures.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from scheduler_service.planning.topology import Topology
+
+_SPARE = 4  # packs and rounds, over what full ones would need: rounds ramp, and packs have gaps
+_FEW_ROUNDS = 16  # which any batch may get, to even it out
 
 
 class Demand(NamedTuple):
@@ -15,7 +21,31 @@ class Demand(NamedTuple):
 
 
 def planning_demand(samples: int, tokens: int, topology: Topology) -> Demand:
-    """The demand of a batch of `samples` whose lengths sum to `tokens`."""
-    packs = min(samples, 8 * topology.ranks + 8 * tokens // topology.max_tokens_per_rank)
-    seconds = 0.1 + min(5e-5 * samples, 3.0) + 5e-6 * samples + 3e-5 * packs
-    return Demand(seconds, 2**24 + 400 * samples + 1500 * packs + 64 * topology.ranks)
+    """The demand of a batch of `samples` whose lengths sum to `tokens`, tied or not."""
+    ranks, sizes, stages = topology.ranks, topology.cp_sizes, topology.pipeline_stages
+    # A sample that is too long for the smallest group may have to pad for the largest.
+    long = min(samples, max(tokens - samples, 0) // max(topology.capacity(sizes[0]), 1))
+    padding = samples * (topology.sample_unit(sizes[0]) - 1)
+    padding += long * topology.sample_unit(sizes[-1])
+    full_packs = (tokens + padding) // topology.max_tokens_per_rank
+    rounds = min(samples, _FEW_ROUNDS + _SPARE * full_packs // ranks)
+    packs = min(samples, rounds * ranks // sizes[0])
+    timed_rounds = rounds + topology.round_multiple + stages
+    columns = min(2 * packs + 1, ranks)  # of the simulation
+
+    counts_and_rates = [  # how many; seconds and bytes for each
+        (1, 0.2, 2**24),
+        (min(samples, 2**16), 5e-5, 0),  # the search's effort, which has a ceiling
+        (samples, 5e-6, 500),
+        (samples * len(sizes), 6e-7, 150),
+        (packs, 2e-5, 1200),
+        (ranks, 3e-6, 150),
+        (rounds * ranks, 2e-7, 0),
+        (timed_rounds, 2e-4, 100),
+        (timed_rounds * stages, 2e-6, 0),
+        (timed_rounds * columns, 1e-7 * stages, 20),
+    ]
+    return Demand(
+        sum(count * seconds for count, seconds, _ in counts_and_rates),
+        sum(count * size for count, _, size in counts_and_rates),
+    )
