@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-PLANNER_VERSION = 3
+PLANNER_VERSION = 4
 """Raised whenever the plan for any input changes, so that ranks can tell planners apart."""
 
 

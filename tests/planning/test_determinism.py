@@ -19,7 +19,7 @@ from tests.planning.reference import LLAMA
 ROOT = Path(scheduler_service.__file__).parents[1]
 
 # Ranks with different plans would hang. If these change, raise PLANNER_VERSION along with them.
-GOLDEN_VERSION = 3
+GOLDEN_VERSION = 4
 GOLDEN = {
     "free": [
         "db7d754df633185c1fc4fb1e663b9c72",

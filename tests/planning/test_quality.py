@@ -73,6 +73,20 @@ def test_free_ranks_are_no_slower_than_lockstep_in_awkward_worlds(ranks, ring):
     assert free <= lockstep
 
 
+@pytest.mark.parametrize("ranks", [251, 502])
+def test_samples_that_must_use_a_huge_ring_share_its_rounds(ranks):
+    lengths = lognormal(7, 8 * ranks)
+    plan = plan_batch(lengths, Topology(ranks, sync="lockstep"), LLAMA)
+    long = sum(n for n in lengths if n > 8192 * ranks // 251)
+    rounds = {mb.round for mb in plan.microbatches if mb.cp_size >= 251}
+    assert len(rounds) <= long // (ranks * 8192) + 3
+
+
+def test_a_pipeline_does_not_give_each_sample_a_huge_ring_of_its_own():
+    lengths = [9000 + 7 * n for n in range(1500)]
+    assert plan_batch(lengths, topology_for("pipeline", 251), LLAMA).rounds < 100
+
+
 def test_free_ranks_are_no_slower_than_lockstep_under_any_constraints():
     for seed in range(40):
         lengths, topology, cost = odd_case(seed, "free")

@@ -9,6 +9,7 @@ opening leaves, and last balances the whole.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from scheduler_service.planning.cost import Ints
 from scheduler_service.planning.search.balancing import balance
 from scheduler_service.planning.search.climbing import Goal, climb
 from scheduler_service.planning.search.problem import Pack, Packing, Problem, new_seed
-from scheduler_service.planning.search.recipes import Recipe, plain_recipe
+from scheduler_service.planning.search.recipes import Recipe, long_rounds, plain_recipe
 from scheduler_service.planning.search.records import record, table
 
 # An opening ends with the items that are this many times shorter than the longest.
@@ -36,10 +37,15 @@ class _Part(NamedTuple):
 def search(problem: Problem) -> Packing:
     tuning, seed, lengths = problem.tuning, new_seed(), problem.lengths
 
-    def open_with(ratio: int) -> _Part:
-        long = np.count_nonzero(lengths > max(lengths[0] / ratio, problem.prices[0].capacity))
+    def openings() -> Iterator[_Part]:
         effort = tuning.opening_effort / len(_OPENINGS)
-        return _find_part(problem, None, effort, seed, items=int(long))
+        for ratio in _OPENINGS:
+            long = np.count_nonzero(lengths > max(lengths[0] / ratio, problem.prices[0].capacity))
+            yield _find_part(problem, None, effort, seed, int(long))
+        for items, seconds in long_rounds(problem):
+            start = plain_recipe(problem)
+            start.round_seconds = seconds
+            yield _find_part(problem, start, effort, seed, items)
 
     def end(opening: _Part, effort: float, start: Recipe | None = None) -> _Part:
         if not len(opening.rest):
@@ -48,7 +54,7 @@ def search(problem: Problem) -> Packing:
         return _find_part(rest, start, effort, seed, len(opening.rest), rounds)
 
     effort = tuning.sketch_effort / len(_OPENINGS)
-    sketches = [(opening, end(opening, effort)) for opening in map(open_with, _OPENINGS)]
+    sketches = [(opening, end(opening, effort)) for opening in openings()]
     opening, sketch = min(sketches, key=lambda parts: parts[0].seconds + parts[1].seconds)
     packing = _join(opening, end(opening, tuning.ending_effort, sketch.recipe).packing)
     return balance(problem, packing, tuning.balancing_effort, free=False)
@@ -58,11 +64,11 @@ def _find_part(
     problem: Problem, start: Recipe | None, effort: float, seed: Ints, items: int, earlier: int = 0
 ) -> _Part:
     """Climbs from the recipe `start`, or from the plain one."""
-    facts, start = problem.facts, plain_recipe(problem) if start is None else start
+    facts, plain = problem.facts, plain_recipe(problem)
     goal = record(Goal, steps=1 + effort * facts.effort, items=items, earlier_rounds=earlier)
-    goal.tolerance, goal.reserve = problem.tuning.lockstep_tolerance, start.round_seconds / 2
+    goal.tolerance, goal.reserve = problem.tuning.lockstep_tolerance, plain.round_seconds / 2
     goal.enough = problem.tuning.close_enough / 2 * facts.bound  # half for each part
-    recipe, draft, _ = climb(problem, goal, start, seed)
+    recipe, draft, _ = climb(problem, goal, plain if start is None else start, seed)
     seconds = recipe.seconds + (draft.tally.work - draft.tally.work_left) / facts.ranks
     rest = np.flatnonzero(draft.onward[:-1] == np.arange(len(draft.pack_of)))
     return _Part(seconds, recipe, draft.packing(), rest)

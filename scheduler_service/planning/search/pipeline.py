@@ -12,9 +12,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from scheduler_service.planning.batch import Batch
-from scheduler_service.planning.search.climbing import Goal, climb
+from scheduler_service.planning.search.climbing import Goal, Result, climb
 from scheduler_service.planning.search.problem import Packing, Problem, new_seed
-from scheduler_service.planning.search.recipes import MAX_LANES, Recipe, plain_recipe
+from scheduler_service.planning.search.recipes import MAX_LANES, Recipe, long_rounds, plain_recipe
 from scheduler_service.planning.search.records import record
 
 _FINALISTS = (3, 1)  # how many runners go on to each further heat
@@ -23,7 +23,22 @@ _MOST_OVERSPENT = 4  # times the effort: with very many stages, one plan can tak
 
 
 def search(problem: Problem, batch: Batch) -> Packing:
-    tuning, seed, runners = problem.tuning, new_seed(), list(_starts(problem, batch))
+    results = [_race(problem, list(_starts(problem, batch)))]
+    if limits := [seconds for _, seconds in long_rounds(problem)]:
+        # In a race of their own, since they pay only with many such items, and mislead otherwise.
+        runners = list(_starts(problem, batch))
+        for recipe in runners:
+            recipe.round_seconds = max(limits)
+        results.append(_race(problem, runners))
+    best = min(results, key=lambda result: result.recipe.seconds)
+
+    packing = best.draft.packing()
+    packing.packs["round_number"] = best.times.rounds["position"][packing.packs["round_number"]]
+    return packing
+
+
+def _race(problem: Problem, runners: list[Recipe]) -> Result:
+    tuning, seed = problem.tuning, new_seed()
     heats = (len(runners), *_FINALISTS)
     effort, spent = problem.facts.effort * tuning.pipeline_effort, 0
     for places in heats:
@@ -37,10 +52,7 @@ def search(problem: Problem, batch: Batch) -> Packing:
             if spent > _MOST_OVERSPENT * effort:
                 break
         runners = sorted(results, key=lambda recipe: recipe.seconds)
-
-    packing = result.draft.packing()
-    packing.packs["round_number"] = result.times.rounds["position"][packing.packs["round_number"]]
-    return packing
+    return result
 
 
 def _starts(problem: Problem, batch: Batch) -> Iterator[Recipe]:

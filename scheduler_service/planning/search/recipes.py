@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from typing import Annotated
 
 from scheduler_service.planning.cost import Floats, Ints
@@ -45,6 +47,22 @@ def plain_recipe(problem: Problem) -> Recipe:
     seconds = problem.work[typical] / tokens * problem.facts.tokens_per_rank * SLACK
     ones = dict.fromkeys(("ramp_share", "lanes", "overhead_weight", "stretch"), 1)
     return record(Recipe, round_seconds=seconds, ramp_floor=seconds, **ones)
+
+
+def long_rounds(problem: Problem) -> Iterator[tuple[int, float]]:
+    """For each size over twice the one below: how many items need it, and a limit for their rounds.
+
+    Many such items fit one pack. The plain recipe's rounds are so short that each would get its
+    own, and pay for all the hops again. This limit leaves as few rounds as hold their tokens.
+    """
+    sizes, facts = problem.cp_sizes, problem.facts
+    for level in range(1, len(sizes)):
+        smaller, price = (problem.prices[int(problem.price_at[n, 0])] for n in (level - 1, level))
+        long = problem.lengths > smaller.capacity
+        if sizes[level] > 2 * sizes[level - 1] and long.sum() > 1:
+            tokens, work = (math.fsum(x[long].tolist()) for x in (problem.lengths, problem.work))
+            rounds = math.ceil(tokens / (facts.ranks * facts.tokens_per_rank))
+            yield int(long.sum()), SLACK * work / (rounds * facts.ranks) + price.fixed
 
 
 @kernel
