@@ -68,6 +68,8 @@ def shrink(config: dict[str, Any], fixed: dict[str, Any]) -> dict[str, Any]:
     kept = sorted({0, 1, *map(kinds.index, kinds), count - 1} & set(range(count)))
     for key, value in config.items():
         name = str(key)
+        if name == "per_layer_config":  # it is derived again, for the layers that remain
+            continue
         limit = next((n for pattern, n in SIZES.items() if re.fullmatch(pattern, name)), None)
         if name in fixed:
             value = fixed[name]
@@ -90,7 +92,6 @@ def shrink(config: dict[str, Any], fixed: dict[str, Any]) -> dict[str, Any]:
 def candidates(kind: str) -> list[dict[str, Any]]:
     """Configs tie their sizes together in different ways, so there are several tries."""
     default = AutoConfig.for_model(kind).to_dict()
-    default.pop("per_layer_config", None)  # it is derived again, for the layers that remain
     common = {"initializer_range": 0.2, "is_decoder": True, "num_key_value_heads": 4}
     tries = [
         {},
