@@ -12,6 +12,7 @@ of one document at a time. The script fails if an accepted model gets that wrong
 import argparse
 import copy
 import json
+import logging
 import re
 import sys
 import warnings
@@ -93,7 +94,7 @@ def candidates(kind: str) -> list[dict[str, Any]]:
     """Configs tie their sizes together in different ways, so there are several tries."""
     default = AutoConfig.for_model(kind).to_dict()
     common = {"initializer_range": 0.2, "is_decoder": True, "num_key_value_heads": 4}
-    tries = [
+    tries: list[dict[str, Any]] = [
         {},
         {"head_dim": 8, "mamba_d_head": 16, "mamba_d_ssm": 64, "mamba_head_dim": 16},
         {"qk_head_dim": 16, "n_routed_experts": 4, "num_experts": 4, "num_experts_per_tok": 2},
@@ -163,8 +164,8 @@ def verdict(kind: str) -> tuple[str, str]:
         return "refused: " + re.sub(details, "", refusal.obstacles[0].feature), str(refusal)
     packer = Packer(Topology(ranks=1, pack_multiple=32), torch.device("cpu"))
     microbatch = packer.pack([Row(each, None) for each in documents], CpGroup((0,), 0, None))
-    error = (gradient(model, packed(microbatch).loss) - expected).norm() / expected.norm()
-    return WORKS if error <= TOLERANCE else WRONG, f"{error:.1e}"
+    gap = (gradient(model, packed(microbatch).loss) - expected).norm() / expected.norm()
+    return WORKS if gap <= TOLERANCE else WRONG, f"{gap:.1e}"
 
 
 def table(found: dict[str, str]) -> str:
@@ -195,7 +196,7 @@ def main() -> None:
         parser.error(f"transformers has no causal architecture {', '.join(sorted(unknown))}")
     torch.set_num_threads(1)
     huggingface_hub.constants.HF_HUB_OFFLINE = True  # some default configs name a repository
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     warnings.simplefilter("ignore")
     found = recorded(args.resume)
     for kind in args.kinds or [kind for kind in known if kind not in found]:
