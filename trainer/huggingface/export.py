@@ -19,6 +19,7 @@ from transformers import GenerationConfig
 from scheduler_service.errors import InputError
 
 from ..agreement import Agreement
+from . import heap
 from .skeleton import Skeleton
 from .source import ADAPTER_CONFIG, CONFIG, Source, quietly, summary
 from .weights import Entry
@@ -94,6 +95,7 @@ class Exporter:
                     stored = self._as_stored(skeleton, entries, trained, factors, dtypes)
                     sizes[file] = _save(stored, partial / file)
                     del stored
+            heap.trim()
         with together():
             if writes:
                 if self._adapter_alone:

@@ -18,7 +18,7 @@ from scheduler_service.costs import ModelShape
 from scheduler_service.costs.settings import Lora
 from scheduler_service.errors import InputError
 
-from ...huggingface import limits, parts
+from ...huggingface import heap, limits, parts
 from ...huggingface.adapter import Adapter
 from ...huggingface.export import Exporter, Finish
 from ...huggingface.skeleton import Skeleton
@@ -123,7 +123,9 @@ class PretrainedBlueprint:
             skeleton = Skeleton(self._source, mesh.weight_dtype)
             self._load(skeleton, mesh)
         model = skeleton.model
-        with agreement.together(), quietly():
+        gathers_on_host = mesh.shards is not None and mesh.device.type == "cpu"
+        trimming = heap.trimmed_after_each(parts.decoder_layers(model) if gathers_on_host else ())
+        with agreement.together(), quietly(), trimming:
             adapter = Adapter(model, site.longest_sample, self._router_losses, site.groups)
             reshard(model)
             if adapter.is_random:
