@@ -24,7 +24,7 @@ def guide_steps():
     text = GUIDE.read_text().replace("\\\n", "")
     script = re.search(r"```python\n(.*?)```", text, re.DOTALL)[1]
     prepare = re.search(r"^dyncp (prepare .*)", text, re.MULTILINE)[1]
-    train = re.search(r"^torchrun --nproc-per-node 2 -m trainer (.*)", text, re.MULTILINE)[1]
+    train = re.search(r"^torchrun --nproc-per-node 2 -m dyncp\.train (.*)", text, re.MULTILINE)[1]
     return script, shlex.split(prepare), shlex.split(train)
 
 

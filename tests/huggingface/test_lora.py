@@ -15,7 +15,7 @@ from scheduler_service.errors import InputError
 from tests.huggingface.families import MULTIMODAL, make_family
 from tests.huggingface.models import save_model
 from tests.huggingface.reference import Reference, assert_close
-from tests.training.harness import job_flags, make_documents, read_metrics, words
+from tests.training.harness import job_flags, make_documents, read_metrics, words, write_dataset
 from tests.training.sharding import (
     EXPERT_PARALLEL,
     FSDP,
@@ -26,6 +26,8 @@ from tests.training.sharding import (
     train_on_nodes,
     update_alone,
 )
+from trainer.app.assembly import assemble
+from trainer.app.flags import parse_args
 from trainer.huggingface.lora import Adapters
 from trainer.huggingface.skeleton import Skeleton
 from trainer.huggingface.source import Source
@@ -43,8 +45,7 @@ def mean_loss(reference):
     [
         ("llama", f"{OPTIMIZER} --recompute-activations"),
         pytest.param("llama", "", marks=pytest.mark.slow),
-        pytest.param("llama", HYBRID, marks=pytest.mark.slow),
-        pytest.param("qwen3_moe", f"{FSDP} {EXPERT_PARALLEL}", marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", f"{HYBRID} {EXPERT_PARALLEL}", marks=pytest.mark.slow),
     ],
 )
 def test_three_updates_match_peft(ranks, saved, tmp_path, family, flags):
@@ -74,10 +75,13 @@ def test_three_updates_match_peft(ranks, saved, tmp_path, family, flags):
         assert_close(result.weights, expected, 1e-5)
 
 
-def test_the_base_is_frozen_in_bfloat16(ranks, saved, tmp_path):
-    argv = words(job_flags(tmp_path, DOCUMENTS[2:], cap=16), "--model", saved("llama"), FSDP)
+@pytest.mark.parametrize("flags", ["", pytest.param(FSDP, marks=pytest.mark.slow)])
+def test_the_base_is_frozen_in_bfloat16(ranks, saved, tmp_path, flags):
+    argv = words(job_flags(tmp_path, DOCUMENTS, cap=16), "--model", saved("llama"), flags)
     argv += words("--bf16 --lora-rank 2 --lora-target-modules q_proj v_proj --train-iters 1")
+    loss = mean_loss(Reference(saved("llama"))).item()  # new adapters add nothing
     for result in ranks.run(4, run_updates, argv):
+        assert result.first.logged["loss"] == pytest.approx(loss, rel=0.01)
         assert result.dtypes == {(False, torch.bfloat16), (True, torch.float32)}
         assert {name.split(".")[5] for name in result.first.gradients} == {"q_proj", "v_proj"}
 
@@ -140,6 +144,19 @@ def adapter(saved, tmp_path_factory):
     model = AutoModelForCausalLM.from_pretrained(saved("llama"))
     get_peft_model(model, config).save_pretrained(folder)
     return folder
+
+
+def cost_of_job(argv):
+    with assemble(parse_args(argv), torch.device("cpu")) as run:
+        return run.loader.spec.cost
+
+
+def test_an_adapter_as_the_model_is_priced_as_lora(ranks, saved, adapter, tmp_path):
+    job = words("--data-path", write_dataset(tmp_path / "data.arrow", DOCUMENTS), "--model")
+    flags = "--lora-rank 4 --lora-target-modules q_proj"
+    models = [adapter], [saved("llama"), flags], [saved("llama")]
+    stored, new, full = (ranks.run(1, cost_of_job, words(job, *each))[0] for each in models)
+    assert stored == new and new.per_token < full.per_token
 
 
 def adapt(folder, settings=None):

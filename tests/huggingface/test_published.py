@@ -127,6 +127,20 @@ def test_overrides_change_the_training_and_the_export(ranks, tmp_path):
     assert mean_loss(exported) == pytest.approx(record["loss"], rel=1e-5)
 
 
+def test_a_resume_needs_the_overrides_of_its_checkpoint(ranks, saved, tmp_path):
+    job = words(job_flags(tmp_path, DOCUMENTS, cap=64), "--model", saved("llama"))
+    theta, resumed = "--model-config rope_theta=5e5", words("--load", tmp_path / "saved")
+    runs = [
+        words(job, theta, "--save", tmp_path / "saved"),
+        words(job, resumed, theta, '--model-config dtype="bfloat16"'),
+        words(job, resumed, "--finetune"),
+        words(job, resumed),
+    ]
+    *accepted, refusal = (ranks.run(1, run_training, argv)[0] for argv in runs)
+    assert accepted == [None] * 3
+    assert "--model-config rope_theta = 500000.0, and this run has nothing" in refusal
+
+
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 
 

@@ -108,7 +108,7 @@ def peaks_of_a_start_and_a_resume(argv, folder):
 def test_no_rank_holds_the_whole_model_at_the_start_in_an_export_or_on_resume(
     ranks, argv, tmp_path
 ):
-    model = make_model("llama", num_hidden_layers=12, hidden_size=64, intermediate_size=1024)
+    model = make_model("llama", num_hidden_layers=8, hidden_size=64, intermediate_size=1024)
     model.save_pretrained(tmp_path / "model")
     size = 4 * model.num_parameters()
     line = argv(tmp_path / "model", FSDP, "--train-iters 2 --export", tmp_path / "export")

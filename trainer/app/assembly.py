@@ -95,9 +95,10 @@ def assemble(config: TrainerConfig, device: torch.device) -> Iterator[Run]:
             _warn_if_mispriced(setup.kernel, loader)
         optimizer_config = config.optimizer.over(loader.iterations)
         optimizer = Optimizer(engine.model, engine.gradients, optimizer_config)
-        budget = estimates.budget_record(setup)
         checkpointer = Checkpointer(
-            checkpoints, engine.model, blueprint.identity(), optimizer, loader, agreement, budget
+            *(checkpoints, engine.model, blueprint.identity(), optimizer, loader, agreement),
+            budget=estimates.budget_record(setup),
+            overrides=config.model.recorded_overrides,
         )
         if resumed is not None:
             checkpointer.load(resumed)
@@ -121,7 +122,7 @@ def _job_spec(
     hardware: Hardware,
     resumed: checkpoint_files.Found | None,
 ) -> tuple[JobSpec, Setup]:
-    settings, budget = mesh.settings, config.job.max_tokens_per_rank
+    settings, budget = replace(mesh.settings, lora=blueprint.lora), config.job.max_tokens_per_rank
     spec = config.job.spec(
         ranks=mesh.domain.size(),
         ranks_per_node=mesh.places_per_node(ranks_per_node()),

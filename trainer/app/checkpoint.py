@@ -42,6 +42,7 @@ class Checkpointer:
     loader: Loader
     agreement: Agreement
     budget: Mapping[str, Any]  # the tokens per rank, for a resume that chooses them itself
+    overrides: Mapping[str, str]  # of the model's config, as JSON
     _saved_iteration: int = field(default=0, init=False)
     _in_background: tuple[Future[Any], Path, int] | None = field(default=None, init=False)
 
@@ -59,6 +60,7 @@ class Checkpointer:
             "schedule": asdict(self.optimizer.config.schedule),
             "loader": self.loader.state_dict(),
             "budget": dict(self.budget),
+            "model_config": dict(self.overrides),
         }
         writer = Writer(self.config.save, iteration, manifest, self.config.keep)
         options: dict[str, Any] = {"storage_writer": writer, "process_group": self._group}
@@ -89,6 +91,7 @@ class Checkpointer:
         with self.agreement.together():
             self._check_model(manifest, path)
             if not found.weights_only:
+                self._check_overrides(manifest, path)
                 if not self.config.override_schedule:
                     self._check_schedule(manifest, path)
                 self.loader.load_state_dict(
@@ -118,6 +121,15 @@ class Checkpointer:
             raise InputError(
                 f"{path} holds a model with {field} = {saved}, and this one has {ours}; "
                 "resume with the same model flags"
+            )
+
+    def _check_overrides(self, manifest: Mapping[str, Any], path: Path) -> None:
+        if difference := first_difference(manifest.get("model_config", {}), self.overrides):
+            key, saved, ours = difference
+            raise InputError(
+                f"{path} was trained with --model-config {key} = {saved or 'nothing'}, and this "
+                f"run has {ours or 'nothing'}; give the saved value, or --finetune to start anew "
+                "from its weights"
             )
 
     def _check_schedule(self, manifest: Mapping[str, Any], path: Path) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -52,6 +53,12 @@ class ModelConfig:
             raise InputError("--export-merged needs --export DIR")
         for field in self.shape:
             self.require_built_in(flag_of(field))
+
+    @property
+    def recorded_overrides(self) -> dict[str, str]:
+        """As JSON, for a checkpoint. `dtype` bears only on the export."""
+        kept = ((key, value) for key, value in self.overrides if key != "dtype")
+        return {key: json.dumps(value, sort_keys=True) for key, value in kept}
 
     def require_built_in(self, flag: str) -> None:
         if self.name != BUILT_IN:
