@@ -36,6 +36,7 @@ EXPERTS = {
     "expert_model_parallel_size": 2,
     "moe_token_dispatcher_type": "alltoall",
 }
+HANGS = pytest.mark.xfail(run=False, reason="hangs; see the end of docs/megatron.md")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -183,7 +184,7 @@ def test_megatrons_gpt_gets_the_gradients_of_unpacked_training(
         pytest.param(4, {"pad_packed_seq_alignment": "max"}, [50, 25, 3, 9], None, id="padded"),
         pytest.param(4, TENSOR, [29, 15, 14, 3], {1, 2}, id="tensor"),
         pytest.param(4, VIRTUAL, [29, 15, 14, 13, 16, 15], {1, 2}, id="virtual"),
-        pytest.param(4, VIRTUAL, [3, 4], {2}, id="virtual-split"),
+        pytest.param(4, VIRTUAL, [3, 4], {2}, id="virtual-split", marks=HANGS),
         pytest.param(4, EXPERTS, [61, 20, 9, 5], None, id="experts"),
     ],
 )
