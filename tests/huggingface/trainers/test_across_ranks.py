@@ -58,10 +58,11 @@ def test_three_steps_give_the_originals_weights_and_logs(ranks, tmp_path, case, 
     ids=["assistant only", "packed rows", "experts"],
 )
 def test_other_losses_and_models_match_too(ranks, tmp_path, case, sharding):
+    case = case | {"logging_steps": 2}  # so that train_loss takes in a step that was not logged
     theirs = train(tmp_path, ours=False, **batch(3), **case)
     for ours in ranks.run(3, train, tmp_path, **batch(1), **case, **sharding):
         assert 3 in ours.cp_sizes
-        assert_alike(ours, theirs)
+        assert_alike(ours, theirs, ("loss", "grad_norm", "train_loss"))
 
 
 @SHARDINGS

@@ -116,8 +116,11 @@ class Rows:
         return Lengths(*(column.numpy() for column in columns))
 
     def _check_repeatable(self, row: int) -> None:
-        once, again = (np.hstack([np.stack(each) for each in self.read(row)]) for _ in range(2))
-        if not np.array_equal(once, again):
+        once, again = (
+            [np.asarray(field).tobytes() for sample in self.read(row) for field in sample]
+            for _ in range(2)
+        )
+        if once != again:
             raise InputError(
                 f"row {row} of {self.name} changes from one reading to the next, so the ranks that "
                 "share it would differ; move what is random from data_collator to dataset.map"

@@ -10,30 +10,34 @@ from torch import Tensor
 
 from ...loader.packing import IGNORED, PackedMicrobatch
 from ...loader.step import Step
-from ..packed import PackedOutput
+from ...losses.readings import Distribution, Reader
+from ..packed import PackedCausalLM
 from .trainer import Trainer
 
-_Original: Any = trl.SFTTrainer
+_Original: Any = trl.SFTTrainer  # type: ignore[attr-defined]
 
 
 class SFTTrainer(Trainer, _Original):  # type: ignore[misc]
     """Takes the original's arguments, and `max_tokens_per_rank` and `scheduler_addr`."""
 
-    _returns = ("log_probs", "entropy", "correct")
-
     @property
     def _balance_weight(self) -> float:
         return self.router_aux_loss_coef if self.aux_loss_enabled else 0.0
 
-    def _sums(self, output: PackedOutput, microbatch: PackedMicrobatch) -> dict[str, Any]:
-        log_probs = output["log_probs"]
+    def _sums(self, packed: PackedCausalLM, microbatch: PackedMicrobatch) -> dict[str, Tensor]:
         if self.args.loss_type == "dft":
-            log_probs = log_probs * log_probs.detach().exp()
-        return {
-            "loss": -log_probs.sum(),
-            "entropy": output["entropy"].masked_fill(microbatch.labels == IGNORED, 0).sum(),
-            "correct": output["correct"].sum(),
-        }
+            output = packed(microbatch, returns=("log_probs", "distribution"))
+            loss = -(output.log_probs * output.log_probs.detach().exp()).sum()
+        else:
+            output = packed(microbatch, returns=("loss", "distribution"))
+            loss = output.loss
+        # Read apart from the loss, the metrics need no backward pass, and only the targets' rows.
+        is_target, whole = microbatch.labels != IGNORED, output.distribution
+        targets = Distribution(whole.hidden[is_target], whole.logits, whole.vocabulary)
+        with torch.no_grad():
+            read = Reader().read(targets, microbatch.labels[is_target], ("entropy", "correct"))
+        metrics = {name: values.sum() for name, values in read.items()}
+        return {"loss": loss, "router_loss": output.router_loss, **metrics}
 
     def _log_step(self, step: Step, totals: dict[str, Tensor]) -> None:
         own = torch.stack([totals[name].float() for name in ("entropy", "correct", "router_loss")])

@@ -22,9 +22,8 @@ from scheduler_service.planning import Topology
 
 from ...loader.packing import PackedMicrobatch
 from ...loader.step import Step
-from ..adapter import Result
 from ..limits import check_config
-from ..packed import PackedOutput
+from ..packed import PackedCausalLM
 from . import refusals
 from .batches import RECORD, Batches
 from .feed import Feed
@@ -48,7 +47,6 @@ class Trainer(_Original):  # type: ignore[misc]
     """
 
     loss_is_scaled_for_ga = True
-    _returns: tuple[Result, ...] = ("loss",)
 
     def __init__(
         self,
@@ -137,7 +135,7 @@ class Trainer(_Original):  # type: ignore[misc]
     def training_step(
         self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None
     ) -> Tensor:
-        """This rank's share of the batch's loss, times the ranks: the trainer logs their mean."""
+        """The whole batch's loss, since the trainer's `train_loss` may read one rank's alone."""
         total, step = torch.zeros((), device=self.args.device), inputs[STEP]
         if step is None:
             return total
@@ -147,7 +145,8 @@ class Trainer(_Original):  # type: ignore[misc]
                 reduces = microbatch.is_last or self.is_fsdp_enabled
                 with nullcontext() if reduces else self.accelerator.no_sync(model):
                     total += super().training_step(model, {STEP: step, _MICROBATCH: microbatch})
-        return total
+        loss: Tensor = self.accelerator.reduce(total, "mean")
+        return loss
 
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any
@@ -181,17 +180,16 @@ class Trainer(_Original):  # type: ignore[misc]
         is_on = getattr(config, "output_router_logits", False)
         return getattr(config, "router_aux_loss_coef", 0.0) if is_on else 0.0
 
-    def _sums(self, output: PackedOutput, microbatch: PackedMicrobatch) -> dict[str, Any]:
-        """Over this rank's targets: the `loss`, and whatever else `_log_step` is to get."""
-        return {"loss": output.loss}
+    def _sums(self, packed: PackedCausalLM, microbatch: PackedMicrobatch) -> dict[str, Tensor]:
+        """This rank's `loss` and `router_loss`, and whatever else `_log_step` is to get."""
+        return dict(packed(microbatch))
 
     def _log_step(self, step: Step, totals: dict[str, Tensor]) -> None:
         """`totals` are this rank's."""
 
     def _loss(self, step: Step, microbatch: PackedMicrobatch) -> Tensor:
         with self.accelerator.autocast():
-            output = self._started().packed(microbatch, returns=self._returns)
-        sums = self._sums(output, microbatch) | {"router_loss": output.router_loss}
+            sums = self._sums(self._started().packed, microbatch)
         for name, value in sums.items():
             self._totals[name] = value.detach() + self._totals.get(name, 0)
         # The loss is a mean over targets, and the routers' is one over all tokens.
