@@ -7,6 +7,8 @@ from tests.rank_pool import RankPool
 # Set before any test imports torch, and inherited by every process that a test starts.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MKL_NUM_THREADS"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL reports every trainer that it builds
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 if os.path.isdir("/sys/class/net/lo"):  # noqa: PTH112
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 

@@ -12,6 +12,9 @@ from scheduler_service.errors import InputError
 
 from ..groups import CpGroup
 
+# torch 2.11 has no `where` for these.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 def require_rows(call: str, values: Tensor, rows: int, unit: str) -> None:
     if not isinstance(values, Tensor) or values.shape[:1] != (rows,):
@@ -21,6 +24,8 @@ def require_rows(call: str, values: Tensor, rows: int, unit: str) -> None:
 
 def keep_rows(values: Tensor, rows: Tensor) -> Tensor:
     """Zero the other rows, even if they hold NaN."""
+    if signed := _SIGNED.get(values.dtype):
+        return keep_rows(values.view(signed), rows).view(values.dtype)
     return torch.where(rows.view(-1, *[1] * (values.ndim - 1)), values, values.new_zeros(()))
 
 
