@@ -25,6 +25,7 @@ from trainer.attention.kernels.cpu import CpuKernel
 from trainer.attention.transport import Link
 from trainer.groups import CpGroups
 from trainer.loader import Loader
+from trainer.loader.loader import _for_old_service
 
 LENGTHS = [45, 1, 6, 0, 20]
 CLUSTERS = [(2, 2), (2, 3), (3, 2), (2, 4)]  # nodes, and ranks in each
@@ -245,6 +246,12 @@ class OldService(SchedulerClient):
         if spec.topology.ring != "flat":
             raise OutdatedServiceError("an old service", ("topology.ring",))
         return LocalJob(Schedule([open_dataset(self.source)], spec), member.rank)
+
+
+def test_an_old_service_is_never_spared_a_setting_that_changes_the_data():
+    error = OutdatedServiceError("an old service", ("topology.ring", "batch.global_batch_tokens"))
+    with pytest.raises(OutdatedServiceError):
+        _for_old_service(spec_of(), error)
 
 
 def rings_priced_and_run(path):

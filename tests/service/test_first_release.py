@@ -25,6 +25,7 @@ from tests.service.support import (
     stats_when,
 )
 from tests.service_process import ServiceProcess
+from trainer.loader import Loader
 
 FIRST_RELEASE = "f364677"
 # Compiling a second planner takes minutes, and Python runs it well enough for these batches.
@@ -123,6 +124,22 @@ def test_a_later_setting_is_never_ignored(old_service, service, rows, run_id, se
     with SchedulerClient([old_service.address, service.address]) as client:
         plans = client.open_job(spec, member(run_id)).plans(0, 2)
         assert list(plans) == slices(in_process(spec, rows), range(2))
+
+
+def steps_on_two_nodes(address, spec):
+    with SchedulerClient(address) as client, Loader(spec, client, train_iters=2) as loader:
+        samples = [step.summary.samples for step in loader]
+        return samples, loader.spec.topology.ring, loader.groups.two_level, loader.revision.cost
+
+
+def test_a_loader_does_without_the_settings_that_change_only_speed(ranks, old_service):
+    """The trainer derives these by itself, from FSDP or a model's windows, and the nodes."""
+    spec = make_spec()
+    cost = replace(spec.cost, weight_traffic=0.2, window=16, window_per_token_squared=1e-9)
+    topology = replace(spec.topology, ranks_per_node=2, ring="two_level")
+    later = replace(spec, topology=topology, cost=cost)
+    outcomes = ranks.run(4, steps_on_two_nodes, old_service.address, later)
+    assert outcomes == [([12, 12], "flat", False, spec.cost)] * 4
 
 
 def test_ties_are_never_ignored(old_code, service):

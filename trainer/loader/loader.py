@@ -116,7 +116,6 @@ class Loader:
         self.device = groups.device if groups else current_device(device)
         self.iteration, self._last_batch_full = 0, False
         self.attention_backend: Backend | None = None
-        self._revisions = Revisions(Revision(spec.revision, 0, spec.cost))
         self._prefetch, self._vocab_size = prefetch, vocab_size
         self._pad_for_ddp = pad_for_ddp
         self._own_packer = packer or Packer(spec.topology, self.device, None, mtp_depths)
@@ -159,11 +158,13 @@ class Loader:
                     "planner version": self.info.planner_version,
                     "group sizes": self.info.cp_sizes,
                     "ring": spec.topology.ring,
+                    "cost": asdict(spec.cost),
                     "data fingerprints": [ref.fingerprint for ref in self.info.datasets],
                 },
                 fix="use one version of dyncp, on the same data, on every replica and rank",
             )
             self.spec, self._owns_groups = spec, groups is None
+            self._revisions = Revisions(Revision(spec.revision, 0, spec.cost))
             if groups and groups.two_level and spec.topology.ring == "flat":
                 groups.flatten()
             self.groups = groups or CpGroups(
@@ -396,16 +397,24 @@ def _open(
         try:
             job = source.open_job(spec, member)
         except OutdatedServiceError as error:
-            if tuple(error.settings) != ("topology.ring",):
-                raise
+            spec = _for_old_service(spec, error)
             if member.world_rank == 0:
                 _log.warning(
-                    "the service cannot plan for a two-level ring, so this job runs the slower "
-                    "flat one; upgrade the service"
+                    "the service is too old to plan with %s, so this job runs a flat ring on "
+                    "simpler costs, and may be slower; upgrade the service",
+                    ", ".join(error.settings),
                 )
-            spec = replace(spec, topology=replace(spec.topology, ring="flat"))
             job = source.open_job(spec, member)
         stack.callback(job.close)
         return job, spec, []
     datasets = [open_dataset(each, cache_dir=cache_dir) for each in source]
     return LocalJob(Schedule(datasets, spec, cache_dir=cache_dir), member.rank), spec, datasets
+
+
+def _for_old_service(spec: JobSpec, error: OutdatedServiceError) -> JobSpec:
+    """Does without the settings that change only speed. Any other would change the data."""
+    terms = [name.removeprefix("cost.") for name in error.settings if name != "topology.ring"]
+    if not set(terms) <= set(asdict(spec.cost)):
+        raise error
+    cost = replace(spec.cost, **dict.fromkeys(terms, 0))
+    return replace(spec, topology=replace(spec.topology, ring="flat"), cost=cost)
