@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from scheduler_service.planning import Topology, plan_batch
+from tests.attention.test_two_level import recording
 from tests.megatron_adapter.cases import open_loader
 from tests.megatron_adapter.test_loader import megatron
 from tests.training.harness import DEAR_RINGS, make_documents, write_dataset
@@ -46,10 +47,13 @@ def test_every_rank_works_in_every_round_on_groups_that_megatron_has(sizes):
 def batched_sends(path):
     name = "NVTE_BATCH_MHA_P2P_COMM"
     os.environ.pop(name, None)
-    with megatron() as (config, groups), open_loader(config, groups, path, 1):
-        return os.environ.pop(name)
+    log = []
+    with recording(log), megatron() as (config, groups), open_loader(config, groups, path, 1):
+        sends = [entry for ring, entries in log if len(ring) == 4 for entry in entries]
+        return os.environ.pop(name), {peer for kind, peer, *_ in sends if kind == "isend"}
 
 
 def test_transformer_engine_is_told_to_use_the_sends_that_were_warmed(ranks, tmp_path):
     path = write_dataset(tmp_path / "data.arrow", make_documents([9]))
-    assert ranks.run(4, batched_sends, path) == ["1"] * 4
+    both_ways = [{1, 3}, {0, 2}] * 2
+    assert ranks.run(4, batched_sends, path) == [("1", peers) for peers in both_ways]

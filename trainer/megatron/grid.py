@@ -15,7 +15,7 @@ from scheduler_service.errors import InputError
 from scheduler_service.planning import Topology
 
 from ..attention.te_backend import BATCHED_SENDS
-from ..groups import CpGroup, CpGroups, current_device, ranks_per_node
+from ..groups import CpGroup, CpGroups, current_device, ranks_per_node, warm
 
 # Megatron attends through Transformer Engine, whose ring is flat.
 DEFAULT_COST = derive_cost(MODELS["llama3-8b"], "h100", kernel="cudnn")
@@ -47,6 +47,8 @@ class MegatronGroups(CpGroups):
         # We warm batched sends. Unbatched, Transformer Engine would open more communicators.
         os.environ.setdefault(BATCHED_SENDS, "1")
         super().__init__(self.handles, current_device(device), domains=[self.places])
+        for group in self:  # its backward runs the other way round, and each way connects apart
+            warm(group, self.device, [-1], largest=0)
 
     def _own_group(self, domains: Sequence[Sequence[int]], size: int) -> CpGroup:
         if size == 1:
