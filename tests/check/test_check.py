@@ -136,6 +136,44 @@ def test_a_delay_is_charged_to_its_own_link(ranks):
     assert link.kind == "across_nodes" and link.bytes_per_second < 2**22 / 0.2
 
 
+def links_with_a_late_rank(ticks):
+    groups = shared_groups([1, 2, 4])
+    with mock.patch.object(rates, "_REPEATS", 1), contextlib.closing(Agreement(60)) as agreement:
+        meet = agreement.all_reduce
+        # A clock that only the late rank's wait moves, as all ranks see it.
+        clock = lambda: float(len(list(ticks.iterdir())))  # noqa: E731
+
+        def leave_late(tensor):
+            meet(tensor)
+            if agreement.rank == 1:
+                time.sleep(0.05)
+                (ticks / str(clock())).touch()
+
+        with (
+            mock.patch.object(agreement, "all_reduce", leave_late),
+            mock.patch.object(rates, "time", mock.Mock(perf_counter=clock)),
+        ):
+            return rates._time_arrival(torch.zeros(64), groups[4], 2, agreement)
+
+
+def test_a_sender_that_leaves_the_meeting_late_is_no_slow_link(ranks, tmp_path):
+    assert ranks.run(4, links_with_a_late_rank, tmp_path)[3] == (1, 0.0)
+
+
+def check_with_no_place_for_the_report(folder):
+    config = parse_check_args([*small_job(folder), "--report", str(folder / "file/report.json")])
+    with (
+        mock.patch.object(exactness, "compare_groups", side_effect=AssertionError),
+        pytest.raises(InputError, match="give --report another path"),
+    ):
+        run_check(config, CPU)
+
+
+def test_a_bad_path_for_the_report_is_found_before_any_work(ranks, tmp_path):
+    (tmp_path / "file").touch()
+    ranks.run(2, check_with_no_place_for_the_report, tmp_path)
+
+
 @pytest.mark.parametrize(
     ("speeds", "hosts", "warning"),
     [

@@ -21,7 +21,7 @@ from ..groups import CpGroup, CpGroups, warm
 IN_NODE, ACROSS_NODES = "in_node", "across_nodes"
 
 _REPEATS = 4  # the best one counts, so the first may warm up
-_MESSAGE_BYTES = {"cuda": 2**26, "cpu": 2**22}
+_MESSAGE_BYTES = {"cuda": 2**28, "cpu": 2**22}
 _SLOW = 0.5  # of the usual rate among its kind
 _MISCONFIGURED = 0.25  # of what the hardware should reach
 _ADVICE = {
@@ -47,12 +47,18 @@ class LinkRate:
     predicted_bytes_per_second: float
 
 
-def _best_seconds(run: Callable[[], object], device: torch.device, agreement: Agreement) -> float:
-    """All ranks start each try together."""
+def _best_seconds(
+    run: Callable[[], object],
+    device: torch.device,
+    agreement: Agreement,
+    untimed: Callable[[], object] = lambda: None,
+) -> float:
+    """All ranks meet before each try, and then run `untimed`."""
     synchronize, seconds = torch.get_device_module(device).synchronize, []
     for _ in range(_REPEATS):
-        synchronize()
         agreement.all_reduce(torch.zeros(1))
+        untimed()
+        synchronize()
         start = time.perf_counter()
         run()
         synchronize()
@@ -109,16 +115,18 @@ def _time_arrival(
     turns = [2 if each == places - 1 and places % 2 else each % 2 for each in range(places)]
     roles = {turns[place]: (dist.isend, target), turns[place - 1]: (dist.irecv, source)}
 
-    def take(turn: int) -> None:
+    def take(turn: int, tensor: torch.Tensor) -> None:
         if turn in roles:
-            operation = dist.P2POp(roles[turn][0], message, roles[turn][1], group.process_group)
+            operation = dist.P2POp(roles[turn][0], tensor, roles[turn][1], group.process_group)
             for request in dist.batch_isend_irecv([operation]):
                 request.wait()
 
-    seconds = [
-        _best_seconds(functools.partial(take, turn), message.device, agreement)
-        for turn in range(max(turns) + 1)
-    ]
+    # Ranks leave a meeting further apart than a fast link takes. So the clock starts only once a
+    # first byte has shown that the sender is there.
+    seconds = []
+    for turn in range(max(turns) + 1):
+        whole, first_byte = (functools.partial(take, turn, t) for t in (message, message[:1]))
+        seconds.append(_best_seconds(whole, message.device, agreement, first_byte))
     return source, seconds[turns[place - 1]]
 
 

@@ -37,6 +37,7 @@ def run_check(config: CheckConfig, device: torch.device) -> dict[str, Any]:
     timeout = wait_seconds(config.trainer.collective_timeout)
     with contextlib.closing(Agreement(timeout)) as agreement:
         check = _Check(config, device, agreement)
+        check.write()  # finds a bad path now, and replaces an earlier run's verdict
         check.attention_and_links()
         check.write()  # the steps may run out of memory, and this much is worth keeping
         check.steps()
@@ -169,6 +170,7 @@ class _Check:
                 f"the first loss is {dynamic.first_loss:.5g} with dynamic CP, and "
                 f"{fixed.first_loss:.5g} with fixed CP {fixed.cp_size}"
             )
+        self.write()  # so that the constants outlive a bad path for the cost file
         with self.agreement.together():
             if self.agreement.rank == 0:
                 save_cost_file(self.config.cost_file, fit.cost)
