@@ -144,8 +144,8 @@ def _add_packing_arguments(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--ring",
         choices=["flat", "two_level"],
-        help="how a group that spans nodes passes keys (default two_level, the faster; flat with "
-        "--attention-backend te)",
+        help="how a group that spans nodes passes keys (default two_level; flat where "
+        "Transformer Engine is asked for or is faster)",
     )
 
 
@@ -159,6 +159,7 @@ class JobConfig:
     max_cp_size: int | None = None
     fixed_cp: bool = False
     ring: Ring = "two_level"
+    ring_given: bool = False
 
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> Self:
@@ -166,8 +167,10 @@ class JobConfig:
         fixed = args.sequence_packing_scheduler == "dp_balanced"
         budget = args.max_seqlen_per_dp_cp_rank
         only_flat = getattr(args, "attention_backend", None) == "te"
-        ring: Ring = getattr(args, "ring", None) or ("flat" if only_flat else "two_level")
-        return cls(batch, None if budget == "auto" else budget, *_cp_range(args), fixed, ring)
+        given: Ring | None = getattr(args, "ring", None)
+        ring: Ring = given or ("flat" if only_flat else "two_level")
+        tokens = None if budget == "auto" else budget
+        return cls(batch, tokens, *_cp_range(args), fixed, ring, given is not None)
 
     def spec(self, *, ranks: int, cost: CostModel = DEFAULT_COST, **topology: Any) -> JobSpec:
         if self.fixed_cp and ranks % self.min_cp_size:

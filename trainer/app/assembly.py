@@ -134,13 +134,15 @@ def _job_spec(
     )
     kernel = expected_kernel(config.attention_backend, mesh.device, spec.topology.ring != "flat")
     priced = kernel if kernel in hardware.kernel_flops else None
-    settings = replace(settings, lora=blueprint.lora)  # an adapter as --model trains as one
     setup = Setup(blueprint.shape, hardware, settings, spec.topology, priced)
     if budget is None:
         saved = resumed.manifest.get("budget") if resumed and not resumed.weights_only else None
         setup = estimates.choose_budget(setup, saved)
     elif mesh.device.type == "cuda":
         estimates.warn_if_too_large(setup)
+    on_flat_ring = expected_kernel(config.attention_backend, mesh.device)
+    if on_flat_ring != kernel and not config.job.ring_given:
+        setup = estimates.faster_ring(setup)
     cost = load_cost_file(config.loader.cost_file) if config.loader.cost_file else cost_of(setup)
     return replace(spec, topology=setup.topology, cost=cost), setup
 

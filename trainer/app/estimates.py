@@ -14,13 +14,16 @@ from typing import Any
 import torch
 
 from scheduler_service.costs import HARDWARE
-from scheduler_service.costs.derivation import model_flops
+from scheduler_service.costs.derivation import cost_of, model_flops
 from scheduler_service.costs.fitting import largest_budget, with_budget
 from scheduler_service.costs.hardware import GIB, Hardware
 from scheduler_service.costs.memory import fits, memory_of, usable_bytes
 from scheduler_service.costs.setup import Setup
+from scheduler_service.planning import microbatch_seconds
+from scheduler_service.planning.geometry import groups_of
 
 from ..agreement import Agreement
+from ..attention.kernels.cuda import MAX_WIDTH
 from ..loader.step import Step
 
 _log = logging.getLogger(__name__)
@@ -66,6 +69,33 @@ def choose_budget(setup: Setup, saved: Mapping[str, Any] | None) -> Setup:
         *(chosen.topology.max_tokens_per_rank, memory_of(chosen).total_bytes / GIB),
     )
     return chosen
+
+
+def faster_ring(setup: Setup) -> Setup:
+    """Our two-level `setup`, or else Transformer Engine's flat ring, if its kernel makes up for it.
+
+    It must win even on the shortest sample that needs a group with two levels, where a flat ring
+    has least to hide behind. Models with windows stay on ours: many have sinks or soft caps.
+    """
+    topology, hardware = setup.topology, setup.hardware
+    layers = [layer.attention for layer in setup.shape.each_layer if layer.attention]
+    if hardware.kernel_flops.get("cudnn", 0) <= hardware.attention_rate(setup.kernel) or any(
+        layer.window or max(layer.head_dim, layer.value_dim) > MAX_WIDTH for layer in layers
+    ):
+        return setup
+    first, size = next(
+        (group.start, size)
+        for size in topology.cp_sizes
+        for group in groups_of(topology.ranks, size)
+        if 1 < topology.inner_ring_size(group.start, size) < size
+    )
+    length = 1 + max((topology.capacity(n) for n in topology.cp_sizes if n < size), default=0)
+    theirs = replace(setup, topology=replace(topology, ring="flat"), kernel="cudnn")
+
+    def seconds(each: Setup) -> float:
+        return microbatch_seconds([length], first, size, each.topology, cost_of(each))
+
+    return theirs if seconds(theirs) < seconds(setup) else setup
 
 
 def warn_if_too_large(setup: Setup) -> None:
