@@ -26,6 +26,11 @@ _OTHER_RECURRENCES = {
     "rwkv": "RWKV",
     "xlstm": "xLSTM",
 }
+# Published configs list no layers here, and transformers fills in this kind.
+_UNLISTED_KINDS = {
+    **dict.fromkeys(("deepseek_v32", "glm_moe_dsa", "mistral_large4"), "indexed_attention"),
+    "deepseek_v4": "heavily_compressed_attention",
+}
 _POSITION_TABLES = ("gpt2", "gpt_bigcode", "opt", "biogpt", "gptj", "codegen", "ctrl")
 # The ring has no dropout, and its members would skip different layers.
 _NEVER_RANDOM = {
@@ -115,7 +120,8 @@ def structural_obstacles(config: Config) -> Iterator[Obstacle]:
         yield Obstacle("an encoder beside its decoder")
     if kind in _OTHER_RECURRENCES:
         yield Obstacle(f"recurrent layers whose state we cannot pass ({_OTHER_RECURRENCES[kind]})")
-    for layer in text.get("layer_types") or text.get("layers_block_type") or ():
+    unlisted = [_UNLISTED_KINDS.get(str(kind), "attention")]
+    for layer in text.get("layer_types") or text.get("layers_block_type") or unlisted:
         if layer not in _LAYER_KINDS:
             yield Obstacle(f"layers of the kind {layer}")
     if text.get("alibi") or kind in ("bloom", "mpt"):

@@ -6,6 +6,8 @@ import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+_OTHER_NAME = {"rope_parameters": "rope_scaling", "rope_scaling": "rope_parameters"}
+
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """The language model's part of a multimodal config, or else the whole."""
@@ -24,6 +26,8 @@ def apply_overrides(
         target: Any = text_config(changed)
         if first in changed and first not in target:
             target = changed
+        if first in _OTHER_NAME and (stored := target.pop(_OTHER_NAME[first], None)):
+            target[first] = stored
         for name in path:
             if not isinstance(target.get(name), dict):
                 target[name] = {}

@@ -157,6 +157,27 @@ def test_a_model_gets_the_trainers_verdict_after_its_overrides(plan, tmp_path):
     assert "memory per GPU" in plan([100], *flags, *overrides)
 
 
+@pytest.mark.parametrize(
+    ("config", "obstacle"),
+    [
+        ({"model_type": "mamba", "hidden_size": 768, "num_hidden_layers": 24}, "(Mamba-1)"),
+        ({**PRESETS["deepseek-v3"].config, "model_type": "deepseek_v32"}, "indexed_attention"),
+    ],
+)
+def test_a_config_gets_the_verdict_as_it_was_published(plan, tmp_path, config, obstacle):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert obstacle in plan([100], "--ranks", 2, "--model", tmp_path, fails=True)
+
+
+def test_new_rope_parameters_replace_those_under_the_older_name(plan, tmp_path):
+    dynamic = {"max_position_embeddings": 50, "rope_scaling": {"type": "dynamic", "factor": 2}}
+    (tmp_path / "config.json").write_text(json.dumps({**PRESETS["qwen3-8b"].config, **dynamic}))
+    flags = ["--ranks", 2, "--model", tmp_path]
+    assert "RoPE (dynamic)" in plan([100], *flags, fails=True)
+    yarn = 'rope_parameters={"rope_type":"yarn","factor":2}'
+    assert "memory per GPU" in plan([100], *flags, "--model-config", yarn)
+
+
 def test_both_sides_keep_a_pair_in_one_microbatch(tmp_path, capsys):
     """Each answer alone would fit a rank."""
     sides = {"chosen_input_ids": [[1] * 6] * 4, "rejected_input_ids": [[2] * 7] * 4}

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from scheduler_service import architectures
 from scheduler_service.costs import HARDWARE, MODELS, Settings, load_cost_file
 from scheduler_service.costs.configs import apply_overrides
 from scheduler_service.costs.files import load_model_config, shape_of
@@ -127,6 +128,8 @@ class DryRunConfig:
         if args.model or not args.cost_file:
             config = load_model_config(args.model or _DEFAULT_MODEL)
             config = apply_overrides(config, args.model_config)
+            if any(architectures.structural_obstacles(config)):  # its layers may have no price
+                architectures.check(config)
             setup = _setup(args, config, settings, spec.topology)
         return cls(
             sources=tuple(source_from_args(path, args) for path in paths or [None]),
