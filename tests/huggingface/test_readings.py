@@ -2,17 +2,22 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch.distributions import Categorical, kl_divergence
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
+from scheduler_service.data import Row
 from scheduler_service.errors import InputError
+from scheduler_service.planning import Topology
 from tests.huggingface.models import make_config, make_model, pack_alone
 from tests.huggingface.reference import assert_close
 from tests.huggingface.test_own_loop import LogitRows
+from tests.rank_pool import shared_groups
 from tests.training.harness import make_documents
 from trainer.huggingface import PackedCausalLM
+from trainer.loader.packing import Packer
 from trainer.losses import cross_entropy
 
 DOCUMENTS = make_documents([13, 1, 7])
@@ -90,6 +95,33 @@ def test_reward_and_value_heads(kind, name):
     assert_close(gradients(packed.model, ours[rows]), gradients(model, expected), 5e-6)
     with pytest.raises(InputError, match="has a score in place of logits, so it has no loss"):
         packed(mb)
+
+
+ENDED = [[5, 6, 7, 8, 9, 10, 2], [2], [5, 2, 6, 2, 2, 2, 2, 2, 2], [7, 8]]
+
+
+def judge_that_pads_with_its_end_token():
+    torch.manual_seed(0)
+    config = make_config("qwen3", num_labels=1, pad_token_id=2)
+    model = AutoModelForSequenceClassification.from_config(config).double().eval()
+    torch.nn.init.normal_(model.get_input_embeddings().weight)
+    return model
+
+
+def rewards_on_a_group(size):
+    rows = [Row(np.array(tokens), None) for tokens in ENDED]
+    mb = Packer(Topology(ranks=4), torch.device("cpu")).pack(rows, shared_groups([2, 4])[size])
+    rewards = PackedCausalLM(judge_that_pads_with_its_end_token())(mb, returns="rewards").rewards
+    sums = rewards.new_zeros(len(mb.layout.lengths))
+    return sums.index_add(0, mb.documents, rewards.detach()[:, 0])[: len(rows)]
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_reward_is_read_where_transformers_pools_it(ranks, size):
+    model = judge_that_pads_with_its_end_token()
+    expected = torch.cat([model(torch.tensor([tokens])).logits[0] for tokens in ENDED])
+    ours = sum(ranks.run(4, rewards_on_a_group, size)[:size])
+    assert_close({"rewards": ours}, {"rewards": expected})
 
 
 def test_misuse_is_explained():

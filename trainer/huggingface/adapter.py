@@ -13,6 +13,7 @@ from scheduler_service import architectures
 from scheduler_service.architectures import Obstacle, Unsupported, refuse
 from scheduler_service.errors import InputError
 
+from ..attention import all_gather
 from ..groups import CpGroups
 from ..loader.packing import PackedMicrobatch
 from ..losses.readings import READINGS, Reader
@@ -84,7 +85,7 @@ class Adapter:
         self.is_random, self.layers = trial.is_random, trial.layers
         self._reaches = trial.survey.reaches
         # The pad token's embedding is zero, where some norms have no finite gradient (Gemma 3n).
-        self._filler = int(getattr(model.config.get_text_config(), "pad_token_id", None) == 0)
+        self._filler = int(self._pad_token == 0)
         self._context = architectures.trained_context(self._config)
         self._check_length(longest_sample or 0)
 
@@ -153,13 +154,19 @@ class Adapter:
         results: dict[str, Any] = {"hidden_states": hidden}
         if self._head is None:
             values = apply_gathered(model, layer, hidden)
-            is_last = microbatch.positions == pack.lengths - 1
             results["scores"] = values.masked_fill(microbatch.padding_mask[:, None], 0)
-            results["rewards"] = values.masked_fill(~is_last[:, None], 0)
+            if "rewards" in names:
+                is_pooled = logits.dim() == 1  # a critic has a row for each token
+                rewarded = _last_rows(microbatch, self._pad_token if is_pooled else None)
+                results["rewards"] = values.masked_fill(~rewarded[:, None], 0)
         else:
             results["logits"] = logits if reader.temperature == 1 else logits / reader.temperature
             results |= _read_head(self._head, hidden, microbatch, set(names), reader)
         return {name: results[name] for name in names}, self.routers.sums(recorded, microbatch)
+
+    @property
+    def _pad_token(self) -> int | None:
+        return getattr(self._model.config.get_text_config(), "pad_token_id", None)
 
     def _check_request(self, names: set[Result], reader: Reader) -> None:
         kind = type(self._model).__name__
@@ -203,6 +210,21 @@ def _read_head(
     elif "loss" in names:
         results["loss"] = head.summed_loss(hidden, microbatch.labels, reader)
     return results
+
+
+def _last_rows(microbatch: PackedMicrobatch, pad_token: int | None) -> Tensor:
+    """True at each document's last token that is not `pad_token`. Collective over the group.
+
+    transformers pools there, so a model that pads with its end token never learnt to score that.
+    """
+    layout, documents, positions = microbatch.layout, microbatch.documents, microbatch.positions
+    last = layout.cu_seqlens.diff() - 1
+    if pad_token is not None:
+        skipped = microbatch.padding_mask | (microbatch.tokens == pad_token)
+        own = positions.new_zeros(len(last))
+        own.scatter_reduce_(0, documents, positions.masked_fill(skipped, 0), "amax")
+        last = all_gather(own, layout.group, layout.waits).amax(0)
+    return (positions == last[documents]) & ~microbatch.padding_mask
 
 
 def _check_loaded(model: Any, groups: CpGroups | None) -> None:

@@ -24,6 +24,7 @@ from scheduler_service.architectures import Obstacle, Unsupported
 from ..recurrent import Stretch
 from ..recurrent.scans import DeltaRule, Mamba2
 from .pack import KEYWORD, PLAIN, Pack
+from .parts import recurrent_mixers
 
 _CONVOLUTION = "causal_conv1d_fn"
 
@@ -34,12 +35,7 @@ class Mixers:
     """A model's recurrent layers; most models have none."""
 
     def __init__(self, model: Any) -> None:
-        decoder = model.get_decoder()
-        self.layers: list[nn.Module] = [
-            module
-            for module in decoder.modules()
-            if any(isinstance(child, nn.Conv1d) for child in module.children())
-        ]
+        self.layers = recurrent_mixers(model.get_decoder())
         self._hooks: list[RemovableHandle] = []
 
     def obstacles(self) -> Iterator[Obstacle]:

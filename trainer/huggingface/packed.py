@@ -40,7 +40,8 @@ class PackedOutput(ModelOutput):
         distribution: This model's predictions without gradient, to be another's `teacher`.
         hidden_states: `[T, H]`, the output layer's input.
         scores: `[T, labels]`, a classification model's score at each real token; 0 on padding.
-        rewards: The same at each document's last token, and 0 elsewhere.
+        rewards: The same at each document's last token, and 0 elsewhere. As in transformers, a
+            model for sequence classification skips trailing tokens that equal its pad token.
     """
 
     loss: Tensor | None = None
