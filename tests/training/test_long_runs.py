@@ -104,7 +104,7 @@ def test_a_signal_to_one_rank_or_a_time_limit_saves_the_last_finished_step(job, 
     assert job.run("--save-interval 3 --async-save", signalled=(0, 2, signal.SIGUSR1)) is None
     assert job.checkpoints == ["2", "3"]
     assert job.run("--exit-duration-in-mins 1e-7") is None
-    assert "iteration 3, as rank 0 reached --exit-duration-in-mins" in job.log
+    assert "3, as rank 0 reached --exit-duration-in-mins; resume with the same command" in job.log
     assert job.run() is None
     assert job.losses == unbroken.losses
 
@@ -117,6 +117,14 @@ def test_saves_in_the_background_hold_their_own_iteration_and_old_ones_go(job, u
         shutil.rmtree(job.saved / name)
     assert job.run() is None
     assert job.losses == unbroken.losses
+
+
+def test_pruning_leaves_what_a_link_points_to(job, unbroken):
+    job.saved.mkdir()
+    (job.saved / "iter_0000004").symlink_to(unbroken.saved / "iter_0000004")
+    assert job.run("--keep-checkpoints 1") is None
+    assert job.checkpoints == ["6"]
+    assert (unbroken.saved / "iter_0000004" / "dyncp.json").exists()
 
 
 def zero_4_kib(folder):
@@ -181,7 +189,8 @@ def with_a_bad_token(folder):
 
 def test_a_bad_batch_can_be_skipped_and_is_counted(job, unbroken):
     with_a_bad_token(job.folder)
-    assert "row 5 holds token id 999" in job.run()
+    fault = job.run("--skip-iterations 70")
+    assert re.search("row 5 holds token id 999.*changed-data.* --skip-iterations 2,70$", fault)
     assert job.checkpoints == ["2"]
     assert job.run("--skip-iterations 2,4-5,70 --save-interval 3") is None
     assert list(job.losses) == [0, 1, 3]
@@ -206,6 +215,28 @@ def test_a_full_disk_under_the_metrics_ends_in_one_line_and_a_save(job):
     fault = job.run("--metrics-file /dev/full")
     assert "cannot write the metrics to /dev/full (No space left on device); make room" in fault
     assert job.checkpoints == ["1"]
+
+
+def run_with_a_full_board(argv, board):
+    """On a rank: the fault, and how many tracebacks threads have printed."""
+    train_step = loop._train_step
+
+    def fill(run, step):
+        for events in board.iterdir() if step.iteration == 0 else ():
+            (board.parent / "full").symlink_to("/dev/full")
+            (board.parent / "full").replace(events)
+        return train_step(run, step)
+
+    with mock.patch.object(loop, "_train_step", fill), mock.patch("threading.excepthook") as hook:
+        return run_training(argv), hook.call_count
+
+
+def test_a_full_disk_under_tensorboard_ends_in_one_line_and_a_save(job, tmp_path):
+    board = tmp_path / "board"
+    argv = job.flags("--train-iters 1000 --max-seqlen-per-dp-cp-rank 48 --tensorboard-dir", board)
+    ((fault, tracebacks),) = job.ranks.run(1, run_with_a_full_board, argv, board)
+    assert "board (No space left on device); make room" in fault and not tracebacks
+    assert job.checkpoints == [str(len(job.losses))]
 
 
 def test_a_save_that_fails_in_the_background_stops_the_run(job):
@@ -336,3 +367,21 @@ def test_weights_and_biases_gets_every_loss(job, tmp_path):
     contents = stored.read_bytes()
     assert b"nightly" in contents and b"global-batch-size" in contents
     assert all(repr(loss).encode() in contents for loss in job.losses.values())
+
+
+@pytest.mark.slow
+def test_a_signal_that_ends_the_helper_of_weights_and_biases_loses_no_step(job, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    more = "--train-iters 100000 --log-interval 1000 --wandb-project long-runs --wandb-save-dir"
+    with Torchrun(1, job.flags(more, job.folder, "--max-seqlen-per-dp-cp-rank 48")) as torchrun:
+        wait_for(lambda: trained(job) or torchrun.poll() is not None)
+        (rank,) = psutil.Process(torchrun.pid).children()
+        for helper in rank.children():
+            helper.kill()
+        then = trained(job)
+        wait_for(lambda: trained(job) > then + 10 or torchrun.poll() is not None)
+        rank.terminate()
+        output, _ = torchrun.communicate()
+    assert (torchrun.returncode, job.checkpoints) == (0, [str(trained(job))]), output
+    assert output.count("Weights & Biases has stopped") == 1 and "Traceback" not in output, output

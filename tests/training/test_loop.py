@@ -1,5 +1,7 @@
 """The loop's updates, validation and outputs."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -74,7 +76,8 @@ def test_cut_tokens_are_counted_and_tensorboard_is_written(ranks, tmp_path):
 
 def test_a_diverged_run_stops_on_all_ranks(ranks, tmp_path):
     argv = words(job_flags(tmp_path, DOCUMENTS, cap=24), "--lr 1e30 --train-iters 9")
-    assert all("the gradient's norm is" in fault for fault in ranks.run(2, run_training, argv))
+    for fault in ranks.run(2, run_training, argv):
+        assert re.search(r"the gradient's norm is .* iteration (\d),.*--skip-iterations \1$", fault)
 
 
 def test_a_metrics_file_never_overwrites_something_else(ranks, tmp_path):

@@ -246,7 +246,9 @@ def _prune(newest: Path, keep: int) -> None:
     """Only ever called with a checkpoint that was just written and read back."""
     for path in list(saved_in(newest.parent).values())[:-keep]:
         try:
-            if path != newest:  # renamed first, so that a kill leaves no half of a checkpoint
+            if path.is_symlink():  # to a checkpoint that is not this run's to delete
+                path.unlink()
+            elif path != newest:  # renamed first, so that a kill leaves no half of a checkpoint
                 shutil.rmtree(path.rename(path.with_name(path.name + _PARTIAL)))
         except OSError as error:
             _log.warning("cannot remove %s (%s); remove it by hand", path, error)

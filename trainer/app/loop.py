@@ -18,6 +18,7 @@ from scheduler_service.prepare.chat_format import chat_format_of
 
 from ..agreement import describe_fault, raise_fault
 from ..loader import Loader, Step
+from ..loader.skipping import IterationSet
 from .assembly import Run, assemble
 from .config import TrainerConfig
 from .metrics import step_record
@@ -66,8 +67,8 @@ class _Loop:
         """Train to the end, or until a rank is asked to stop. Returns whether it was the end."""
         loader, checkpointer = self.run.loader, self.run.checkpointer
         try:
-            since = loader.iteration
-            for step in () if self._should_stop(loader) else loader:
+            since = first = loader.iteration
+            for step in () if self._should_stop(loader) else self._steps():
                 self._iterate(step, since)
                 since = loader.iteration
                 after_step(step.iteration)
@@ -79,20 +80,37 @@ class _Loop:
             if self._can_save:
                 checkpointer.save()
             raise
-        except DivergenceError:
+        except DivergenceError as error:
             checkpointer.wait()
-            raise
+            advice = self._how_to_skip(loader.iteration - 1)
+            raise DivergenceError(f"{error}, or {advice}") from error
         checkpointer.save()
         if loader.iteration == loader.iterations:
             return True
+        checkpoints = self.config.checkpoints
+        if not checkpoints.save:
+            advice = "without --save, nothing is kept"
+        elif checkpoints.finetune or loader.iteration == first:  # --save may hold nothing yet
+            advice = "resume with the same command"
+        else:
+            advice = f"resume with --load {checkpoints.save}"
         _log.warning(
-            "stopped before iteration %d, as %s; %s",
-            *(loader.iteration, self._stopped_by),
-            f"resume with --load {self.config.checkpoints.save}"
-            if self.config.checkpoints.save
-            else "without --save, nothing is kept",
+            "stopped before iteration %d, as %s; %s", loader.iteration, self._stopped_by, advice
         )
         return False
+
+    def _steps(self) -> Iterator[Step]:
+        try:
+            yield from self.run.loader
+        except InputError as error:
+            raise InputError(
+                f"{error}. If the data is at fault, repair it and resume with "
+                f"--allow-changed-data, or {self._how_to_skip(self.run.loader.iteration)}"
+            ) from error
+
+    def _how_to_skip(self, iteration: int) -> str:
+        skip = IterationSet.of([*self.config.loader.skip_iterations.spans, iteration])
+        return f"pass over the batch with --skip-iterations {skip}"
 
     def _iterate(self, step: Step, since: int) -> None:
         """Train on a step, then do what has fallen due after iteration `since`."""

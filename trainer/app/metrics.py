@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import logging
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -12,6 +14,8 @@ from scheduler_service.errors import InputError
 
 from ..loader.step import Step
 from .config import MetricsConfig, WandbConfig
+
+_log = logging.getLogger(__name__)
 
 
 def step_record(step: Step, seconds: float, values: Mapping[str, float]) -> dict[str, Any]:
@@ -47,6 +51,7 @@ class Metrics:
         with ExitStack() as resources:
             try:
                 if config.tensorboard_dir is not None:
+                    resources.enter_context(_no_traceback_from_tensorboard())
                     self._board = _summary_writer(config.tensorboard_dir, first_iteration)
                     resources.callback(self._board.close)
                 if config.file is not None:
@@ -56,7 +61,8 @@ class Metrics:
             except OSError as error:
                 raise InputError(f"cannot write the metrics: {error}") from error
             if config.wandb is not None:
-                self._wandb = resources.enter_context(_wandb_run(config.wandb))
+                self._wandb = _wandb_run(config.wandb)
+                resources.callback(self._finish_wandb)
             self._resources = resources.pop_all()
 
     def write(self, record: Mapping[str, Any]) -> None:
@@ -74,7 +80,8 @@ class Metrics:
                 for name, value in numbers.items():
                     self._board.add_scalar(name, value, iteration)
         if self._wandb is not None:
-            self._wandb.log(numbers, step=iteration, commit=True)
+            with self._outliving_wandb():
+                self._wandb.log(numbers, step=iteration, commit=True)
         is_last = iteration + 1 == self._iterations
         if iteration % self._config.log_interval == 0 or is_last or "valid_loss" in record:
             with self._writing("the standard output"):
@@ -83,6 +90,26 @@ class Metrics:
     def close(self) -> None:
         with suppress(OSError) if self.fault else nullcontext():
             self._resources.close()
+
+    def _finish_wandb(self) -> None:
+        if self._wandb is not None:
+            with self._outliving_wandb():
+                self._wandb.finish()
+
+    @contextmanager
+    def _outliving_wandb(self) -> Iterator[None]:
+        """Its helper process can die, and Slurm's signal reaches it before the ranks have saved."""
+        try:
+            yield
+        except Exception as error:  # it has no one type for that
+            import wandb
+
+            _log.warning(
+                "Weights & Biases has stopped (%r), so this launch goes on without it", error
+            )
+            self._wandb = None
+            with suppress(Exception):  # or it would fail at exit, with a traceback
+                wandb.teardown()
 
     @contextmanager
     def _writing(self, place: object) -> Iterator[None]:
@@ -139,6 +166,23 @@ def _summary_writer(folder: Path, first_iteration: int) -> Any:
     except ImportError as error:
         raise InputError("--tensorboard-dir needs `pip install tensorboard`") from error
     return SummaryWriter(str(folder), purge_step=first_iteration)
+
+
+@contextmanager
+def _no_traceback_from_tensorboard() -> Iterator[None]:
+    """Its thread dies of a full disk, and the next write raises the same error here."""
+    usual = threading.excepthook
+
+    def report(fault: threading.ExceptHookArgs) -> None:
+        theirs = type(fault.thread).__module__.startswith("tensorboard.")
+        if not (theirs and isinstance(fault.exc_value, OSError)):
+            usual(fault)
+
+    threading.excepthook = report
+    try:
+        yield
+    finally:
+        threading.excepthook = usual
 
 
 def _wandb_run(config: WandbConfig) -> Any:
