@@ -117,6 +117,8 @@ def _full_layers(read: _Config, count: int) -> tuple[str, list[int] | range]:
 
 def _layer(read: _Config, number: int, kind: str) -> Layer:
     norm = Layer(normalized=read.hidden)
+    if widths := read.listed("intermediate_size"):  # Gemma 3n has one for each layer
+        read = _Config({**read.values, "intermediate_size": widths[min(number, len(widths) - 1)]})
     if read.family == "nemotron_h":  # a block holds a mixer or an MLP, never both
         if kind in ("mlp", "moe"):
             return norm + (_sparse(read) if kind == "moe" else _dense(read))

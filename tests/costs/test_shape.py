@@ -121,6 +121,12 @@ def test_adapters_are_counted_as_peft_makes_them():
         assert sum(layer.adapter_parameters(Lora(3, None, targets)) for layer in layers) == theirs
 
 
+def test_each_layer_may_have_its_own_width():
+    config = {"model_type": "gemma3n_text", **SMALL, "intermediate_size": [48, 16] * 3}
+    layers = ModelShape.from_config(config).decoder.layers
+    assert [layer.linears[-1].inputs for layer in layers] == [48, 16] * 3
+
+
 def test_overrides_reach_the_language_model_of_a_multimodal_config():
     config = {"model_type": "gemma3", "text_config": dict(PRESETS["gemma3-12b"].config)}
     changed = apply_overrides(config, [("sliding_window", 64), ("rope_parameters.factor", 8)])
