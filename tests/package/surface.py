@@ -21,9 +21,9 @@ MODULES = {
     "scheduler_service.job": ["JobSpec"],
     "scheduler_service.errors": ["DyncpError", "InputError", "ServiceError"],
     "trainer.groups": ["CpGroup", "CpGroups"],
-    "dyncp": None,
+    **{f"dyncp{n}": None for n in ("", ".huggingface", ".megatron", ".rollouts")},
 }
-COMMANDS = ["trainer", "trainer.check"]
+COMMANDS = ["trainer", "trainer.check", "dyncp.train", "dyncp.check"]
 COMMANDS += [
     f"scheduler_service.cli {n}"
     for n in ["serve", "stats", "inspect", "plan", "prepare", "batch", "cache"]
