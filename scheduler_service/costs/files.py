@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import MISSING, asdict, fields
 from pathlib import Path
@@ -16,6 +15,7 @@ from scheduler_service.costs.shape import ModelShape
 from scheduler_service.errors import InputError
 from scheduler_service.files import atomic_write
 from scheduler_service.planning import CostModel
+from scheduler_service.text import without_repeats
 
 _FORMAT_VERSION = 2
 _VERSION_1 = [field.name for field in fields(CostModel) if field.default is MISSING]
@@ -117,19 +117,10 @@ def _download_config(name: str) -> Path:
         ) from error
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise InputError(f"gives {key!r} twice; keep one")
-    return dict(pairs)
-
-
 def _read_object(path: Path, kind: str) -> dict[str, Any]:
     try:
         # From bytes, json skips a BOM.
-        values = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-    except InputError as error:
-        raise InputError(f"the {kind} {path} {error}") from None
+        values = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
     except OSError as error:
         raise InputError(
             f"cannot read the {kind} {path}: {error.strerror}; check the path"

@@ -43,7 +43,8 @@ class _Wires:
                 waits.append(partial(self._deliver, self._wire(self.irecv, peer, rank), tensor))
         return [SimpleNamespace(wait=wait) for wait in waits]
 
-    def all_to_all_single(self, result, rows, received, sent, rank):
+    def all_to_all_single(self, result, rows, received, sent, group):
+        rank = group
         for peer, part in enumerate(rows.split(sent)):
             self._wire(self.isend, rank, peer).put(part.clone())
         for peer, part in enumerate(result.split(received)):

@@ -36,7 +36,7 @@ def test_the_format_is_pinned_and_exact(tmp_path):
         (json.dumps(VERSION_1 | {"format_version": "1"}), "write the number 1"),
         (json.dumps(VERSION_1 | {"per_hop": float("nan")}), "cost.json: the cost per_hop is nan"),
         (json.dumps(VERSION_1).replace("per_hop", "hop"), "lacks per_hop and .* key 'hop'"),
-        (json.dumps(VERSION_1)[:-1] + ', "per_hop": 1}', "gives 'per_hop' twice"),
+        (json.dumps(VERSION_1)[:-1] + ', "per_hop": 1}', '"per_hop" is given twice'),
         ("{", "not valid JSON"),
         ("[]", "JSON object"),
     ],
@@ -74,7 +74,7 @@ def test_new_terms_make_a_file_of_version_2(tmp_path):
 
 def test_a_config_with_a_key_given_twice_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"text_config": {"n_layer": 2, "n_layer": 4}}')
-    with pytest.raises(InputError, match="gives 'n_layer' twice"):
+    with pytest.raises(InputError, match='"n_layer" is given twice'):
         load_model_shape(tmp_path)
 
 

@@ -25,18 +25,30 @@ class _AllToAll(torch.autograd.Function):
         rows: Tensor,
         sent: list[int],
         received: list[int],
-        group: CpGroup,
+        group: dist.ProcessGroup | None,
         waits: Stopwatch | None,
     ) -> Tensor:
         ctx.way_back = received, sent, group, waits
         result = rows.new_empty(sum(received), *rows.shape[1:])
         with waits.running() if waits else contextlib.nullcontext():
-            dist.all_to_all_single(result, rows.contiguous(), received, sent, group.process_group)
+            dist.all_to_all_single(result, rows.contiguous(), received, sent, group=group)
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return all_to_all(gradient, *ctx.way_back), None, None, None, None
+        return deal(gradient, *ctx.way_back), None, None, None, None
+
+
+def deal(
+    rows: Tensor,
+    sent: list[int],
+    received: list[int],
+    group: dist.ProcessGroup | None,
+    waits: Stopwatch | None = None,
+) -> Tensor:
+    """`all_to_all` on any process group."""
+    result: Tensor = _AllToAll.apply(rows, sent, received, group, waits)  # type: ignore[no-untyped-call]
+    return result
 
 
 def all_to_all(
@@ -52,9 +64,8 @@ def all_to_all(
     """
     if group.size == 1:
         return rows
-    counts = [int(n) for n in send_counts], [int(n) for n in receive_counts]
-    result: Tensor = _AllToAll.apply(rows, *counts, group, waits)  # type: ignore[no-untyped-call]
-    return result
+    sent, received = [int(n) for n in send_counts], [int(n) for n in receive_counts]
+    return deal(rows, sent, received, group.process_group, waits)
 
 
 def all_gather(tensor: Tensor, group: CpGroup, waits: Stopwatch | None = None) -> Tensor:

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from scheduler_service.architectures import Obstacle, Unsupported
+from scheduler_service.planning.geometry import padded_length, sample_unit
 
 from ..attention import AttentionLayer, PackLayout, all_gather, shard_indices
 from ..groups import CpGroup
@@ -157,9 +158,9 @@ class Trial:
         return max(replayed.error, *(self._error(*pair, self._rounding) for pair in pairs))
 
     def _compare_across(self, group: CpGroup, packed_kernels: bool, rounding: float) -> float:
-        unit = 2 * group.size
+        unit = sample_unit(group.size)
         lengths = self._fit([_LENGTHS[1], max(2 * unit, 2 * _LENGTHS[0]) - 1])
-        padded = [length + -length % unit for length in lengths]
+        padded = [padded_length(length, group.size) for length in lengths]
         drawn = self._draw(sum(lengths))
         theirs = self._one_at_a_time(drawn.split(lengths))
 

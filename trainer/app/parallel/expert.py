@@ -3,30 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from ...attention.exchange import deal
+
 RunExperts = Callable[[Tensor, list[int]], Tensor]
 """Takes rows sorted by local expert and how many each expert has, and returns a row for each."""
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup
-    ) -> Tensor:
-        ctx.way_back = received, sent, group
-        result = rows.new_empty(sum(received), *rows.shape[1:])
-        dist.all_to_all_single(result, rows.contiguous(), received, sent, group=group)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _AllToAll.apply(gradient, *ctx.way_back), None, None, None  # type: ignore[no-untyped-call]
 
 
 def through_experts(
@@ -48,7 +34,6 @@ def through_experts(
 
     experts = torch.arange(incoming.shape[1]).repeat(peers).repeat_interleave(incoming.flatten())
     by_expert = experts.to(rows.device).argsort(stable=True)
-    guests = _AllToAll.apply(rows, sent, received, group)  # type: ignore[no-untyped-call]
+    guests = deal(rows, sent, received, group)
     outputs = run(guests[by_expert], incoming.sum(0).tolist())
-    returned: Tensor = _AllToAll.apply(outputs[by_expert.argsort()], received, sent, group)  # type: ignore[no-untyped-call]
-    return returned
+    return deal(outputs[by_expert.argsort()], received, sent, group)
