@@ -19,7 +19,7 @@ from scheduler_service.errors import InputError
 from scheduler_service.flags import positive_int
 from scheduler_service.server.lifecycle import Listeners, Replica
 from scheduler_service.server.security import Security
-from scheduler_service.server.settings import Settings
+from scheduler_service.server.settings import ServerSettings
 from scheduler_service.server.tasks import Tasks
 from scheduler_service.wire.address import DEFAULT_ADDRESS, Address
 from scheduler_service.wire.credentials import TOKEN_VARIABLE, read_token
@@ -75,7 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     group = parser.add_argument_group("jobs")
-    for field in fields(Settings):
+    for field in fields(ServerSettings):
         kind, metavar, meaning = _SETTINGS[field.name]
         group.add_argument(
             f"--{field.name.replace('_', '-')}",
@@ -90,7 +90,7 @@ def run(args: argparse.Namespace) -> int:
     sources = _named_sources(args)
     addresses = (args.metrics_listen, args.health_listen)
     metrics, health = (None if text is None else Address.parse(text) for text in addresses)
-    settings = Settings(**{name: getattr(args, name) for name in _SETTINGS})
+    settings = ServerSettings(**{name: getattr(args, name) for name in _SETTINGS})
     replica = Replica(
         Listeners(Address.parse(args.listen), health, metrics),
         Security(

@@ -26,14 +26,17 @@ from grpc import StatusCode
 from scheduler_service.errors import DyncpError
 from scheduler_service.planning import warm_up
 from scheduler_service.server.faults import Refusal, as_refusal
-from scheduler_service.server.settings import Settings
+from scheduler_service.server.settings import ServerSettings
 from scheduler_service.server.tasks import Tasks
 
 _METER_SECONDS = 0.05  # a worker can fill about 100 MB in this time
 
 
 def run(
-    load: Callable[[], Tasks], settings: Settings, status: socket.socket, orders: socket.socket
+    load: Callable[[], Tasks],
+    settings: ServerSettings,
+    status: socket.socket,
+    orders: socket.socket,
 ) -> NoReturn:
     """Begins at a byte on `status`.
 
@@ -82,7 +85,7 @@ class _Child:
 
 class _Supervisor:
     def __init__(
-        self, tasks: Tasks, settings: Settings, status: socket.socket, orders: socket.socket
+        self, tasks: Tasks, settings: ServerSettings, status: socket.socket, orders: socket.socket
     ) -> None:
         self._tasks, self._settings = tasks, settings
         self._status, self._orders = status, orders
@@ -171,7 +174,7 @@ def _private_bytes(process: psutil.Process) -> int:
     return int(memory.rss - getattr(memory, "shared", 0))
 
 
-def _work(calls: Connection, tasks: Tasks, settings: Settings) -> None:
+def _work(calls: Connection, tasks: Tasks, settings: ServerSettings) -> None:
     while True:
         what, task, arguments = calls.recv()
         # SIGPROF ends the process, even inside compiled code.

@@ -18,7 +18,7 @@ from scheduler_service.job import JobSpec, Member, first_difference
 from scheduler_service.server.faults import Refusal, as_refusal
 from scheduler_service.server.ledger import Ledger
 from scheduler_service.server.plan_queue import PATIENCE_SECONDS, PlanMemory, PlanQueue
-from scheduler_service.server.settings import Settings
+from scheduler_service.server.settings import ServerSettings
 from scheduler_service.server.tasks import Calibration, ServedDataset, Tasks
 from scheduler_service.server.workers import ForkServer, Worker
 from scheduler_service.text import plain
@@ -160,7 +160,7 @@ class ServedJob:
 
 
 class Jobs:
-    def __init__(self, forks: ForkServer, settings: Settings) -> None:
+    def __init__(self, forks: ForkServer, settings: ServerSettings) -> None:
         self.datasets: Mapping[str, ServedDataset] = {}
         self.by_run_id: dict[str, ServedJob] = {}
         self._forks, self._settings = forks, settings

@@ -37,7 +37,7 @@ class RankRecord:
 
 
 @dataclass
-class Step:
+class StepRecord:
     """Reports and acknowledgements travel apart, so either half may come first."""
 
     summary: PlanSummary | None = None
@@ -47,7 +47,7 @@ class Step:
 class Ledger:
     def __init__(self) -> None:
         self.ranks: dict[int, RankRecord] = {}
-        self.recent: dict[int, Step] = {}
+        self.recent: dict[int, StepRecord] = {}
         self.totals: Counter[str] = Counter()  # by PlanSummary's field names
         self.tokens_by_cp_size: Counter[int] = Counter()
         self.has_reports = False
@@ -92,9 +92,9 @@ class Ledger:
         step = self._step(progress.iteration)
         step.measured_seconds = max(step.measured_seconds, progress.step_seconds)
 
-    def _step(self, iteration: int) -> Step:
+    def _step(self, iteration: int) -> StepRecord:
         if iteration not in self.recent:
             if len(self.recent) >= _RECENT_ITERATIONS:
                 del self.recent[next(iter(self.recent))]
-            self.recent[iteration] = Step()
+            self.recent[iteration] = StepRecord()
         return self.recent[iteration]

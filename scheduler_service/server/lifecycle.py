@@ -17,7 +17,7 @@ from scheduler_service.errors import InputError
 from scheduler_service.server.metrics import MetricsServer
 from scheduler_service.server.security import Security, TokenInterceptor
 from scheduler_service.server.service import SERVICE_NAME, SchedulerService
-from scheduler_service.server.settings import Settings
+from scheduler_service.server.settings import ServerSettings
 from scheduler_service.server.tasks import Tasks
 from scheduler_service.server.workers import ForkServer
 from scheduler_service.wire.address import Address
@@ -36,7 +36,7 @@ class Listeners:
 
 
 class Replica:
-    def __init__(self, listeners: Listeners, security: Security, settings: Settings) -> None:
+    def __init__(self, listeners: Listeners, security: Security, settings: ServerSettings) -> None:
         for address in (listeners.scheduler, listeners.metrics):
             if address:
                 security.check_exposure(address)

@@ -22,7 +22,7 @@ from scheduler_service.planning import PLANNER_VERSION
 from scheduler_service.server.faults import Refusal, as_refusal, check_planner
 from scheduler_service.server.jobs import Jobs, Opened, ServedJob
 from scheduler_service.server.ledger import RankRecord
-from scheduler_service.server.settings import Settings
+from scheduler_service.server.settings import ServerSettings
 from scheduler_service.server.stats import add_job_stats
 from scheduler_service.server.stream import Context, PlanStream
 from scheduler_service.server.tasks import Tasks
@@ -49,7 +49,7 @@ _Call = Callable[[Any, Context], Awaitable[Any]]
 
 
 class SchedulerService:
-    def __init__(self, forks: ForkServer, settings: Settings) -> None:
+    def __init__(self, forks: ForkServer, settings: ServerSettings) -> None:
         self.state = "indexing"
         self.jobs = Jobs(forks, settings)
         self._settings = settings

@@ -11,7 +11,7 @@ _MOST_WORK = 10**6
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     """The flags of `dyncp serve` describe each field."""
 
     lookahead: int = 16

@@ -19,7 +19,7 @@ from scheduler_service.planning import CostModel, Topology, plan_batch
 from scheduler_service.planning.demand import planning_demand
 from scheduler_service.schedule import IterationPlan, Schedule
 from scheduler_service.server.faults import Refusal, check_planner
-from scheduler_service.server.settings import Settings
+from scheduler_service.server.settings import ServerSettings
 from scheduler_service.wire import convert, limits
 from scheduler_service.wire.limits import check_limit
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
@@ -85,7 +85,10 @@ class Tasks:
     """Each worker has a copy. A job's worker keeps its schedule or its calibrator here."""
 
     def __init__(
-        self, datasets: Mapping[str, Dataset], settings: Settings, cache_dir: Path | None = None
+        self,
+        datasets: Mapping[str, Dataset],
+        settings: ServerSettings,
+        cache_dir: Path | None = None,
     ) -> None:
         self._datasets, self._settings, self._cache_dir = dict(datasets), settings, cache_dir
         # Also loads the lengths, now, so that all workers share them.

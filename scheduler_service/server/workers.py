@@ -19,7 +19,7 @@ from grpc import StatusCode
 from scheduler_service.errors import DyncpError
 from scheduler_service.server import fork_server
 from scheduler_service.server.faults import Refusal
-from scheduler_service.server.settings import Settings
+from scheduler_service.server.settings import ServerSettings
 from scheduler_service.server.tasks import Tasks
 from scheduler_service.wire import limits
 
@@ -33,7 +33,7 @@ _SPARE_WORKERS = 2
 class ForkServer:
     """Make it before gRPC and the event loop start. It ends with the `with` block."""
 
-    def __init__(self, load: Callable[[], Tasks], settings: Settings) -> None:
+    def __init__(self, load: Callable[[], Tasks], settings: ServerSettings) -> None:
         self._status, status = socket.socketpair()
         self._orders, orders = socket.socketpair()
         self._stream: _Stream | None = None

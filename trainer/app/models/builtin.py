@@ -21,13 +21,13 @@ from .arithmetic import compile_layers, use_fp8
 from .builtin_shape import BuiltinShape
 from .experts import MixtureOfExperts
 from .interface import LanguageModel, Site
-from .layers import NORM_EPS, Mlp, Pack, Projection, SelfAttention, rotary_tables
+from .layers import NORM_EPS, LayerInputs, Mlp, Projection, SelfAttention, rotary_tables
 
 _INIT_STD = 0.02
 _BALANCE_WEIGHT = 0.01
 
 
-class Block(nn.Module):
+class DecoderLayer(nn.Module):
     def __init__(self, config: BuiltinShape, peers: TensorPeers, mlp: nn.Module) -> None:
         super().__init__()
         size = config.hidden_size
@@ -38,7 +38,7 @@ class Block(nn.Module):
         self.mlp_norm = nn.RMSNorm(size, NORM_EPS)
         self.mlp = mlp
 
-    def forward(self, hidden: Tensor, pack: Pack) -> tuple[Tensor, Tally | None]:
+    def forward(self, hidden: Tensor, pack: LayerInputs) -> tuple[Tensor, Tally | None]:
         hidden = hidden + self.attention(self.attention_norm(hidden), pack)
         update, tally = self.mlp(self.mlp_norm(hidden), pack)
         return hidden + update, tally
@@ -53,7 +53,7 @@ class PredictionDepth(nn.Module):
         self.hidden_norm = nn.RMSNorm(size, NORM_EPS)
         self.embedding_norm = nn.RMSNorm(size, NORM_EPS)
         self.join = Projection(2 * size, size)
-        self.block = Block(config, peers, Mlp(size, config.ffn_hidden_size, peers))
+        self.block = DecoderLayer(config, peers, Mlp(size, config.ffn_hidden_size, peers))
         self.norm = nn.RMSNorm(size, NORM_EPS)
 
     def forward(self, hidden: Tensor, embedded: Tensor) -> Tensor:
@@ -93,7 +93,7 @@ class BuiltinModel(LanguageModel):
         self._is_last_stage = numbers.stop == config.num_layers
         if numbers.start == 0:
             self.embedding = nn.Embedding(config.vocab_size, size)
-        self.layers = nn.ModuleDict({str(n): Block(config, peers, mlp()) for n in numbers})
+        self.layers = nn.ModuleDict({str(n): DecoderLayer(config, peers, mlp()) for n in numbers})
         if self._is_last_stage:
             self.norm = nn.RMSNorm(size, NORM_EPS)
             self.head = Projection(size, config.vocab_size)
@@ -106,7 +106,7 @@ class BuiltinModel(LanguageModel):
         if hidden is None:
             hidden = self.embedding(own(microbatch.tokens))
         wide = torch.promote_types(hidden.dtype, torch.float32)
-        pack = Pack(
+        pack = LayerInputs(
             microbatch.layout,
             *rotary_tables(microbatch.positions, self._head_dim, wide),
             own(microbatch.documents),
@@ -133,7 +133,9 @@ class BuiltinModel(LanguageModel):
             sums[mtp_loss(number + 1)] = summed_cross_entropy(normed, head, own(labels))
         return None, sums
 
-    def _through(self, block: nn.Module, hidden: Tensor, pack: Pack) -> tuple[Tensor, Tally | None]:
+    def _through(
+        self, block: nn.Module, hidden: Tensor, pack: LayerInputs
+    ) -> tuple[Tensor, Tally | None]:
         result: tuple[Tensor, Tally | None]
         if self._recompute and torch.is_grad_enabled():
             result = checkpoint(block, hidden, pack, use_reentrant=False, preserve_rng_state=False)
@@ -153,7 +155,7 @@ class BuiltinBlueprint(BuiltinShape):
             with torch.device("meta"):
                 model = BuiltinModel(self, mesh).to(mesh.weight_dtype)
             _split(model, mesh)
-            blocks = [module for module in model.modules() if isinstance(module, Block)]
+            blocks = [module for module in model.modules() if isinstance(module, DecoderLayer)]
             parts = [module for block in blocks for module in block.modules()]
             if settings.fp8_recipe:
                 linears = [part for part in parts if isinstance(part, Projection)]

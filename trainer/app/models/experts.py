@@ -11,7 +11,7 @@ from ...losses.routers import Tally, tally
 from ..parallel.expert import through_experts
 from ..parallel.mesh import local
 from .arithmetic import in_compute_dtype
-from .layers import Pack
+from .layers import LayerInputs
 
 
 class MixtureOfExperts(nn.Module):
@@ -27,7 +27,7 @@ class MixtureOfExperts(nn.Module):
         self.up = nn.Parameter(torch.empty(experts, width, hidden_size))
         self.down = nn.Parameter(torch.empty(experts, hidden_size, width))
 
-    def forward(self, hidden: Tensor, pack: Pack) -> tuple[Tensor, Tally]:
+    def forward(self, hidden: Tensor, pack: LayerInputs) -> tuple[Tensor, Tally]:
         wide = torch.promote_types(hidden.dtype, torch.float32)
         with torch.autocast(hidden.device.type, enabled=False):  # bfloat16 logits would tie
             logits = functional.linear(hidden.to(wide), self.router.to(wide))

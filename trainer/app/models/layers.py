@@ -18,7 +18,7 @@ NORM_EPS = 1e-5
 
 
 @dataclass(frozen=True, eq=False)
-class Pack:
+class LayerInputs:
     """What layers need to know of the microbatch.
 
     It is an argument and never a module's state, so that a recomputed layer sees its own.
@@ -39,14 +39,14 @@ def rotary_tables(positions: Tensor, head_dim: int, dtype: torch.dtype) -> tuple
     return angles.cos().to(dtype), angles.sin().to(dtype)
 
 
-def _rotate(heads: Tensor, pack: Pack) -> Tensor:
+def _rotate(heads: Tensor, pack: LayerInputs) -> Tensor:
     first, second = heads.chunk(2, -1)
     halves = (first * pack.cos - second * pack.sin, second * pack.cos + first * pack.sin)
     return torch.cat(halves, -1).to(heads.dtype)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _attend(query: Tensor, key: Tensor, value: Tensor, pack: Pack) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, pack: LayerInputs) -> Tensor:
     return attention(query, key, value, pack.layout).flatten(1)
 
 
@@ -71,7 +71,7 @@ class SelfAttention(nn.Module):
         self.value = Projection(hidden_size, kv_heads * self.head_dim, split=0)
         self.output = Projection(hidden_size, hidden_size, split=1)
 
-    def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
+    def forward(self, hidden: Tensor, pack: LayerInputs) -> Tensor:
         hidden = self.peers.enter(in_compute_dtype(hidden))
         query, key, value = (
             project(hidden).unflatten(-1, (-1, self.head_dim))
@@ -89,7 +89,7 @@ class Mlp(nn.Module):
         self.up = Projection(hidden_size, width, split=0)
         self.down = Projection(width, hidden_size, split=1)
 
-    def forward(self, hidden: Tensor, pack: Pack) -> tuple[Tensor, None]:
+    def forward(self, hidden: Tensor, pack: LayerInputs) -> tuple[Tensor, None]:
         hidden = self.peers.enter(in_compute_dtype(hidden))
         inner = functional.silu(self.gate(hidden)) * self.up(hidden)
         return self.peers.leave(self.down(inner)), None
