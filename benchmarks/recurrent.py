@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from trainer.attention import PackLayout
 from trainer.groups import CpGroup, CpGroups
 from trainer.huggingface.mixers import Mixers
-from trainer.huggingface.pack import Pack
+from trainer.huggingface.pack import PackContext
 
 HIDDEN = 1024
 COMMON = {"vocab_size": 8, "hidden_size": HIDDEN, "intermediate_size": 8, "num_hidden_layers": 1}
@@ -40,7 +40,7 @@ def seconds(layer: torch.nn.Module, tokens: int, group: CpGroup) -> float:
     hidden = torch.randn(1, layout.local_tokens, HIDDEN, requires_grad=True)
     dist.barrier()
     start = time.perf_counter()
-    layer(hidden, dyncp_pack=Pack(layout, zeros, zeros, {})).sum().backward()
+    layer(hidden, dyncp_pack=PackContext(layout, zeros, zeros, {})).sum().backward()
     dist.barrier()
     return time.perf_counter() - start
 

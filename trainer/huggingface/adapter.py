@@ -22,7 +22,7 @@ from . import limits
 from .head import Head, apply_gathered, hidden_states, output_layer, score_layer
 from .interface import IMPLEMENTATION, call, implemented_by
 from .mixers import Mixers
-from .pack import Pack
+from .pack import PackContext
 from .routers import Routers
 from .trial import Trial
 
@@ -138,7 +138,7 @@ class Adapter:
         self._check_length(max(layout.lengths))
         # Padding may lie beyond the end of a position table.
         positions = microbatch.positions.masked_fill(microbatch.padding_mask, 0)
-        pack = Pack(
+        pack = PackContext(
             layout,
             positions,
             microbatch.documents,

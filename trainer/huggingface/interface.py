@@ -17,7 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from scheduler_service.architectures import LengthLimit, Obstacle, Unsupported, refuse
 from scheduler_service.errors import InputError
 
-from .pack import KEYWORD, PLAIN, Pack, Reach
+from .pack import KEYWORD, PLAIN, PackContext, Reach
 from .positions import longrope_by_document, temper_by_position
 
 IMPLEMENTATION = "dyncp"
@@ -33,7 +33,7 @@ _FEATURES = {
 }
 
 
-def call(model: Any, tokens: Tensor, pack: Pack, **keywords: Any) -> Tensor:
+def call(model: Any, tokens: Tensor, pack: PackContext, **keywords: Any) -> Tensor:
     """The model's logits for `[T]` tokens: `[T, V]` for a language model."""
     if model.config._attn_implementation not in (IMPLEMENTATION, SURVEY):
         raise InputError(
@@ -95,7 +95,7 @@ def _attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     *,
-    dyncp_pack: Pack | None = None,
+    dyncp_pack: PackContext | None = None,
     dyncp_survey: Survey | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,

@@ -23,7 +23,7 @@ from scheduler_service.architectures import Obstacle, Unsupported
 
 from ..recurrent import Stretch
 from ..recurrent.scans import DeltaRule, Mamba2
-from .pack import KEYWORD, PLAIN, Pack
+from .pack import KEYWORD, PLAIN, PackContext
 from .parts import recurrent_mixers
 
 _CONVOLUTION = "causal_conv1d_fn"
@@ -121,7 +121,7 @@ def _on_cpu(kernel: Kernel, *inputs: Any, **keywords: Any) -> Any:
 
 def _convolve(
     kernel: Kernel,
-    pack: Pack,
+    pack: PackContext,
     hidden_states: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -144,7 +144,7 @@ def _convolve(
 
 def _delta_rule(
     kernel: Kernel,
-    pack: Pack,
+    pack: PackContext,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -159,7 +159,7 @@ def _delta_rule(
 
 def _mamba2(
     kernel: Kernel,
-    pack: Pack,
+    pack: PackContext,
     x: Tensor,
     dt: Tensor,
     A: Tensor,

@@ -24,7 +24,7 @@ class Reach(NamedTuple):
     chunk: int | None = None
 
 
-class Pack:
+class PackContext:
     """One call's documents. It is a keyword of the call, which recompute repeats.
 
     It is no dataclass, since FSDP would hand each layer a copy.

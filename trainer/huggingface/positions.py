@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from scheduler_service.architectures import Obstacle, Unsupported
 
-from .pack import Pack
+from .pack import PackContext
 
 
 def temper_by_position(layer: Any, q: Tensor, positions: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def early_temperature(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def longrope_by_document(model: Any, pack: Pack) -> Iterator[None]:
+def longrope_by_document(model: Any, pack: PackContext) -> Iterator[None]:
     """transformers picks longrope's factors by the largest position that it is shown."""
     config = model.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
@@ -64,7 +64,7 @@ def _rotary(model: Any) -> nn.Module:
 
 
 def _choose(
-    threshold: int, pack: Pack, rotary: nn.Module, inputs: Any, keywords: Any, _output: Any
+    threshold: int, pack: PackContext, rotary: nn.Module, inputs: Any, keywords: Any, _output: Any
 ) -> Any:
     hidden = inputs[0] if inputs else keywords["x"]
     is_long, positions = pack.lengths > threshold, pack.positions

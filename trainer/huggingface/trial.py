@@ -20,7 +20,7 @@ from ..groups import CpGroup
 from .head import hidden_states, output_layer, score_layer
 from .interface import SURVEY, MissingPack, Survey, call, call_plainly, implemented_by
 from .mixers import Mixers, unhooked
-from .pack import PLAIN, Pack
+from .pack import PLAIN, PackContext
 from .positions import early_temperature
 from .trial_packs import KernelCheck, Replayed, Shuffled, row_error
 
@@ -171,7 +171,7 @@ class Trial:
         held = torch.from_numpy(shard_indices(padded, group.size, group.index))
         documents, positions, sources, is_real = columns[:, held].to(self._device)
         layout = PackLayout(lengths, padded, group, self._device)
-        pack = Pack(
+        pack = PackContext(
             layout, positions, documents, self.survey.reaches, packed_kernels=packed_kernels
         )
         with self._mode(as_trained=True):
@@ -203,7 +203,7 @@ class Trial:
     def _plain(self) -> dict[str, bool]:
         return {PLAIN: True} if self._mixers.layers else {}
 
-    def _call(self, tokens: Tensor, pack: Pack, **keywords: Any) -> Tensor:
+    def _call(self, tokens: Tensor, pack: PackContext, **keywords: Any) -> Tensor:
         try:
             return call(self._model, tokens, pack, **self._plain, **keywords)
         except MissingPack:

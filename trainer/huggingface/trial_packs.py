@@ -14,7 +14,7 @@ from ..attention import PackLayout
 from ..groups import CpGroup
 from ..recurrent import Stretch
 from ..recurrent.scans import Scan
-from .pack import Pack, Reach
+from .pack import PackContext, Reach
 
 ALONE = CpGroup((0,), 0, None)
 _KERNEL_TOLERANCE = 0.03  # a few roundings of bfloat16
@@ -34,7 +34,7 @@ def row_error(ours: Tensor, theirs: Tensor, *, each: bool = False) -> float:
     return max(float(errors.median()), float(errors.max()) / _WORST_ROW if each else 0.0)
 
 
-class Shuffled(Pack):
+class Shuffled(PackContext):
     """Whole documents on one rank, with their rows in a random `order`.
 
     Only the pack knows the order, as only the ring knows the zigzag. So whatever else looks at a
@@ -87,7 +87,7 @@ class Shuffled(Pack):
         return self.meetings[-1][-1].flip(0)
 
 
-class Replayed(Pack):
+class Replayed(PackContext):
     """Some `rows` of a shuffled pack that has run, as one rank of a group would hold them.
 
     Wherever tokens meet, it answers from the record. So whatever else reads another token, even
