@@ -8,8 +8,9 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint c
 demo: $(VENV)/.trainer
 	@exec $(BIN)/python -m dyncp.demo
 
-# The planner is compiled first, so that no test's deadline has to allow for that.
+# The source and the planner are compiled first, so that the tests' processes start quickly.
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q dyncp scheduler_service trainer
 	$(BIN)/python -c 'from scheduler_service.planning import warm_up; warm_up()'
 	$(BIN)/python -m pytest -q -m "not slow"
 

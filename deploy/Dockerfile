@@ -1,5 +1,5 @@
 # The scheduler service, without torch. From the repository's root:
-#   docker build -f deploy/Dockerfile -t dyncp:0.1.0 .
+#   docker build -f deploy/Dockerfile -t dyncp:0.2.0 .
 FROM python:3.12-slim AS build
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./

@@ -20,6 +20,14 @@ def _private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _pause_idle_ranks(request):
+    pool = request.getfixturevalue("ranks") if "ranks" in request.fixturenames else None
+    yield
+    if isinstance(pool, RankPool):  # some tests have a number of that name
+        pool.pause()
+
+
 @pytest.fixture(scope="session")
 def ranks(tmp_path_factory, _private_cache):
     pool = RankPool(tmp_path_factory.mktemp("ranks"))

@@ -4,6 +4,7 @@ import functools
 import importlib
 import multiprocessing
 import os
+import signal
 import sys
 import time
 import traceback
@@ -73,6 +74,7 @@ class RankPool:
         """Call a module-level function on every rank, and return the results in rank order."""
         call = cloudpickle.dumps((function.__module__, function.__name__, args, kwargs))
         connections = [connection for _, connection in self._world(world_size)]
+        self._signal(world_size, signal.SIGCONT)
         try:
             for connection in connections:
                 connection.send_bytes(call)
@@ -80,6 +82,16 @@ class RankPool:
         except BaseException:  # the others may be stuck in a collective
             self._stop(world_size)
             raise
+
+    def pause(self):
+        """Until the next `run`. Every gloo group polls in a thread, even while it is idle."""
+        for size in self._worlds:
+            self._signal(size, signal.SIGSTOP)
+
+    def _signal(self, size, number):
+        for process, _ in self._worlds[size]:
+            if process.is_alive():
+                os.kill(process.pid, number)
 
     def _collect(self, connections):
         results = {}

@@ -34,7 +34,7 @@ spec:
               terminationGracePeriodSeconds: 600
               containers:
                 - name: trainer
-                  image: dyncp-trainer:0.1.0
+                  image: dyncp-trainer:0.2.0
                   command:
                     - torchrun
                     - --nnodes=4

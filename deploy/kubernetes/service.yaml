@@ -52,7 +52,7 @@ spec:
               app.kubernetes.io/name: dyncp
       containers:
         - name: service
-          image: dyncp:0.1.0
+          image: dyncp:0.2.0
           args:
             - train=/data/train
             - --listen=0.0.0.0:50051

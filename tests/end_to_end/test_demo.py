@@ -73,7 +73,8 @@ def install():
 
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
-def test_a_wheel_serves_without_torch_and_runs_the_demo_with_it(install):
+def test_a_wheel_serves_without_torch_and_it_and_a_git_url_run_the_demo(install):
+    """One test, so that torch is installed once."""
     install("pip", "wheel", "-q", "--no-deps", ROOT)
     (wheel,) = install.folder.glob("dyncp-*.whl")
     install.pip(wheel)
@@ -93,11 +94,9 @@ def test_a_wheel_serves_without_torch_and_runs_the_demo_with_it(install):
     install.pip(f"{wheel}[trainer]")
     assert_works_beside_a_trainer(install)
 
-
-@pytest.mark.slow
-@pytest.mark.timeout(1500)
-@pytest.mark.skipif(not (shutil.which("git") and (ROOT / ".git").exists()), reason="needs git")
-def test_a_git_url_runs_the_demo(install):
+    if not (shutil.which("git") and (ROOT / ".git").exists()):
+        pytest.skip("the wheel works, but a git URL needs git and a checkout")
+    install("pip", "uninstall", "-qy", "dyncp")
     url = ROOT.as_uri().replace("file://", "file://localhost", 1)  # older pips insist on a host
     install.pip(f"dyncp[trainer] @ git+{url}")
     assert_works_beside_a_trainer(install)
