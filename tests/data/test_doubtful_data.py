@@ -229,9 +229,47 @@ def test_a_list_of_other_numbers_is_not_taken_for_tokens(write):
     assert load(path, "length").lengths.tolist() == [700, 90]
     with pytest.raises(InputError, match="'page_numbers' may not hold token ids"):
         load(write({"text": ["a", "b"], **pages}))
-    for columns in ({"id": [1], "encoded": [[7]]}, {"text": ["a"], "gpt2_tokens": [[7]]}):
-        assert tokens_of(load(write(columns))) == [[7]]
+    for name in ("page_numbers", "years", "ner_tags", "n_tokens_by_page"):
+        with pytest.raises(InputError, match=f"{name!r} may not hold token ids"):
+            load(write({"id": [1], name: [[7]]}))
+    with pytest.raises(InputError, match="refs, length; choose one"):
+        load(write({"length": [700], "refs": [[7]]}))
     assert load(write({"length": [5], "note": [None]})).lengths.tolist() == [5]
+
+
+def test_the_one_list_of_integers_is_the_tokens_as_in_release_0_1(write):
+    for name in ("encoded", "gpt2_tokens", "llama", "x", "text_ids"):
+        assert tokens_of(load(write({"text": ["a"], "year": [1999], name: [[7]]}))) == [[7]]
+    assert tokens_of(load(write({"length": [1], "encoded": [[7]]}))) == [[7]]
+
+
+@pytest.mark.parametrize(
+    ("meta", "named"),
+    [
+        ([{"loss_mask": None}, {"loss_mask": MASK[1]}], "meta.loss_mask"),
+        ([{"sft": {"labels": [-100, 2, 3]}}, None], "meta.sft.labels"),
+    ],
+)
+def test_a_mask_inside_a_struct_is_refused(write, meta, named):
+    path = write({**PROMPTED, "meta": meta})
+    with pytest.raises(InputError, match=f"{named!r} looks like a mask.*--ignore-column meta"):
+        load(path)
+    assert targets_of(opened(path, ignore_columns=["meta"])) == PROMPTED["input_ids"]
+
+
+def test_a_struct_with_no_mask_of_these_tokens_is_passed_over(write):
+    meta = {"labels": ["news"], "weight": 1.0, "other": {"input_ids": [7], "loss_mask": [1]}}
+    assert list(load(write({**PROMPTED, "meta": [meta] * 2})).passed_over.columns) == ["meta"]
+
+
+@pytest.mark.parametrize("name", ["completion_ids", "prompt_input_ids", "output_tokens"])
+def test_a_prompt_or_answer_beside_the_tokens_needs_a_mask(write, name):
+    columns = {**PROMPTED, name: [[2, 3], [5]]}
+    with pytest.raises(InputError, match=f"a prompt or an answer.*--ignore-column {name}"):
+        load(path := write(columns))
+    assert targets_of(opened(path, ignore_columns=[name])) == PROMPTED["input_ids"]
+    assert tokens_of(load(path, name)) == [[2, 3], [5]]
+    assert targets_of(load(write({**columns, "completion_mask": MASK}))) == [[2, 3], [5]]
 
 
 def test_a_folder_with_a_number_for_a_name_is_no_weight(tmp_path, monkeypatch):

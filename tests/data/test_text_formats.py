@@ -123,6 +123,12 @@ def test_json_lines_may_hold_bare_values_and_untidy_other_fields(tmp_path):
         ('{"input_ids": "1 2"}', 'is "1 2"; write a list of integers'),
         ('{"input_ids": [1, true]}', "holds true"),
         ('{"input_ids": [1, 1e30]}', "holds 1e\\+30"),
+        ('{"input_ids": [2.0, false]}', "holds false"),
+        ('{"input_ids": [1, 2.5]}', "holds 2.5"),
+        ('{"input_ids": [1, null]}', "holds null"),
+        ('{"input_ids": [1, NaN]}', "holds NaN"),
+        ('{"input_ids": [1, "2"]}', 'holds "2"'),
+        ('{"input_ids": [1, 9223372036854775808]}', "holds 9223372036854775808"),
         ('{"input_ids": [1], "labels": [1]}', "'labels' is (new|missing)"),
         ('"text"', "is not a JSON object"),
     ],
@@ -140,7 +146,7 @@ def test_json_lines_are_read_alike_in_clean_and_untidy_blocks(tmp_path, monkeypa
     lines = [
         '{"input_ids": [1, 2], "labels": [-100, 2]}',
         '{"input_ids": [], "labels": []}',
-        '{"input_ids": null}',
+        '{"input_ids": null, "meta": {"\\ud83d": [true]}}',
         '{"labels": [3, -100], "input_ids": [3.0, 4]}',
     ]
     dataset = load(saved(tmp_path, "d.jsonl", "\n".join(lines)))

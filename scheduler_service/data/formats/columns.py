@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -37,6 +37,15 @@ _LIKE_A_MASK = re.compile(
 )
 _LIKE_A_PROMPTS_END = re.compile(
     r"(prompt|prefix)_?len(gth)?s?|(answer|response|completion)_start_(idx|index|pos)"
+)
+_LIKE_A_PART = re.compile(
+    r"(prompt|query|completion|response|answer|output|decoder)_((input|token)_ids|ids|tokens)"
+)
+_LIKE_TOKENS = re.compile(r"(tokens|token_ids|input_ids|tokenized)$|encoded|^inputs?$|(^|_)bpe")
+_LIKE_OTHER_NUMBERS = re.compile(
+    r"^(n|num)_|(^|_)(page|year|date|timestamp|score|rating|rank|vote|count|size|shape|offset|span"
+    r"|start|end|tag|categor(y|ie)|class(e)?|topic|author|hash(e)?|minhash|embedding|b?box(e)?"
+    r"|(line|section|chapter|paragraph)_(number|no|id))s?(_(number|num|no|id)s?)?$"
 )
 _LIKE_BOUNDARIES = re.compile(
     r"(doc|document|seq|sequence|segment|sample|example|pack|cu)s?_?"
@@ -105,12 +114,25 @@ def choose_columns(
     for other in unclaimed:
         if other not in masks:
             _refuse_if_meaningful(path, other, types[other], tokens)
+    for other, type in seen.items():
+        for member in _nested_masks(other, type):
+            raise InputError(
+                f"{path}: {member!r} looks like a mask of {tokens!r}, and nested fields are not "
+                f"read; give it a column of its own, or pass --ignore-column {other}"
+            )
     if not masks and not {*map(role_of, usual)} & {"labels", "shift_labels", *LOSS_MASKS}:
         for other in filter(_LIKE_A_PROMPTS_END.fullmatch, seen):
             raise InputError(
                 f"{path}: column {other!r} says where prompts end, but no mask keeps them from "
                 f"being trained on; add a loss_mask, or pass --ignore-column {other}"
             )
+        for other in filter(_LIKE_A_PART.fullmatch, seen if tokens in TOKEN_NAMES else ()):
+            if kinds[other] == "tokens":
+                raise InputError(
+                    f"{path}: column {other!r} holds a prompt or an answer, and no mask says what "
+                    f"to train on; put both in {tokens!r} beside a loss_mask, or pass "
+                    f"--ignore-column {other} to train on all of {tokens!r} and nothing else"
+                )
     return Columns(
         tokens=tokens,
         lengths=lengths,
@@ -154,7 +176,7 @@ def _guess(
     lengths = [n for n in lengths if kinds[n] == "number"] or [
         n for n in lengths if kinds[n] == "text"
     ]
-    if not candidates and len(unusual) == 1 and not _surely_tokens(unusual[0], types):
+    if not candidates and len(unusual) == 1 and _is_in_doubt(unusual[0], types, bool(lengths)):
         if not lengths:
             raise InputError(
                 f"{path}: column {unusual[0]!r} may not hold token ids; the file has "
@@ -177,14 +199,13 @@ def _guess(
     )
 
 
-def _surely_tokens(name: str, types: Mapping[str, pa.DataType]) -> bool:
-    """Whether its name or its masks say so, or nothing but an id stands beside it."""
-    counts = re.match(r"(n|num)_", name)
-    if not counts and name.lower().endswith(("tokens", "token_ids", "input_ids", "tokenized")):
+def _is_in_doubt(name: str, types: Mapping[str, pa.DataType], beside_lengths: bool) -> bool:
+    """A file's one list of integers is its tokens, unless its name or a rival says otherwise."""
+    if _companions(name, types):
+        return False
+    if _LIKE_OTHER_NUMBERS.search(name.lower()):
         return True
-    others = [other for other in types if other != name and other not in _HARMLESS]
-    ids = re.compile(r"(.*_)?(id|idx|index|uuid|key)|__index_level_0__|.*_masks?")
-    return bool(_companions(name, types)) or all(map(ids.fullmatch, others))
+    return beside_lengths and not _LIKE_TOKENS.search(name.lower())
 
 
 def _is_listed(name: str, type: pa.DataType) -> bool:
@@ -219,6 +240,20 @@ def _unclaimed(tokens: str, types: Mapping[str, pa.DataType]) -> list[str]:
 
     listed = (name for name, type in types.items() if name != tokens and _is_listed(name, type))
     return [name for name in listed if owner(name) in (None, _prefix(tokens))]
+
+
+def _nested_masks(name: str, type: pa.DataType) -> Iterator[str]:
+    """The lists of numbers inside a struct that could be masks or bounds, as `meta.loss_mask`."""
+    if not pa.types.is_struct(type) or any(field.name in TOKEN_NAMES for field in type):
+        return  # beside tokens of its own, they are those tokens'
+    for field in type:
+        member = f"{name}.{field.name}"
+        yield from _nested_masks(member, field.type)
+        is_meant = field.name in COMPANIONS or _LIKE_A_MASK.search(field.name.lower())
+        if is_meant and is_list(field.type) and not field.name.endswith(_HARMLESS):
+            item = field.type.value_type
+            if kind_of(item) == "number" or pa.types.is_boolean(item):
+                yield member
 
 
 def _refuse_if_meaningful(path: Path, name: str, type: pa.DataType, tokens: str) -> None:
