@@ -7,19 +7,22 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from scheduler_service.errors import InputError
 from scheduler_service.prepare.chats.messages import (
+    REASONING_KEYS,
     Message,
+    is_null,
     looks_like_weight,
     parsed,
     read_chat,
     read_tools,
     text_of,
 )
+from scheduler_service.prepare.chats.skeleton import is_in
 from scheduler_service.prepare.records import Record, holds_chat
 
 _CHATS = ("messages", "conversations", "conversation")
@@ -36,6 +39,12 @@ _QUESTIONS = ("instruction", "question", "query")
 _CONTEXTS = ("input", "context")  # which follow a question
 _SYSTEMS = ("system", "system_prompt")
 _BESIDE = (*_SYSTEMS, "tools", "functions", "documents", "chat_template_kwargs")
+_THOUGHTS = (*REASONING_KEYS, "cot", "chain_of_thought")  # as text, these are never settings
+_LOST_BESIDE = {
+    **dict.fromkeys(_THOUGHTS, ("reasoning", "it is put in the answer")),
+    **dict.fromkeys(_SYSTEMS, ("system", "--as-chat makes a chat of the row")),
+    **dict.fromkeys(("context", "passage", "choices", "options"), ("text", "it is in the prompt")),
+}
 
 KNOWN_COLUMNS = frozenset(
     (
@@ -49,6 +58,7 @@ KNOWN_COLUMNS = frozenset(
         "label",
     )
 )
+CHECKED_COLUMNS = KNOWN_COLUMNS.union(_LOST_BESIDE)
 
 
 class NoLayout(InputError):
@@ -92,7 +102,9 @@ class Layout:
             own.update(_CONTEXTS)
         if self.prompt and self._is_chat(record):
             own.add("history")
-        return {*own, *_BESIDE, *settings} if self._is_chat(record) else own
+        if not self._is_chat(record):
+            return own
+        return {*own, *_BESIDE, *(name for name in settings if not _is_thought(record, name))}
 
     def example(self, record: Record, settings: Collection[str], kept: Collection[str]) -> Example:
         """`settings` are the variables of the chat template, which a column may set.
@@ -105,7 +117,7 @@ class Layout:
         record = self._decoded(record)
         if not self.is_pair and (self.prompt or self._is_chat(record)):
             for name in sorted(record.keys() - {self.prompt, *self.answers, *settings, *kept}):
-                _refuse_verdict(name, record[name])
+                _refuse_verdict(name, record[name], self.answers == ("completion",))
         values = [_value(record, name, bool(self.prompt)) for name in self.answers]
         prompt = self._prompt(record)
         if not any(values) and not prompt:
@@ -113,12 +125,12 @@ class Layout:
         for name, value in zip(self.answers, values, strict=True):
             if value is None or value == []:
                 raise InputError(f"{name!r} is null or empty; give the answer")
+        lost = list(self._left_beside(record, kept)) if self.prompt else []
         if not self._is_chat(record):
             if self.is_pair and self.prompt is None:
                 return Example([Text(value, _shared_words(values)) for value in values])
-            return Example([Text(prompt + value, len(prompt)) for value in values])
+            return Example([Text(prompt + value, len(prompt)) for value in values], lost=lost)
 
-        lost: list[tuple[str, str]] = []
         history = _history(record, lost) + _turns(prompt or [], "user", lost) if self.prompt else []
         chats = [_turns(value, "assistant", lost) for value in values]
         if self.prompt or self.is_pair:
@@ -131,8 +143,23 @@ class Layout:
             lost,
         )
 
+    def _left_beside(self, record: Record, kept: Collection[str]) -> Iterator[tuple[str, str]]:
+        """Columns that belong with a prompt and its answer, and have no place in the tokens."""
+        own = (self.prompt or "", *self.answers)
+        read = {*own, *kept, *(_SYSTEMS if self._is_chat(record) else ())}
+        read.update(_CONTEXTS if self.prompt in _QUESTIONS else ())
+        for name, (kind, fix) in _LOST_BESIDE.items():
+            value = record.get(name)
+            if name in read or not isinstance(value, str | list | dict):
+                continue
+            texts = value if isinstance(value, list) else [value]
+            whole = " ".join(str(record[column]) for column in own)
+            if not all(is_in(str(text), whole) for text in texts):
+                yield kind, f"its {name!r} is not read, unless {fix}"
+
     def _decoded(self, record: Record) -> Record:
         """With chats that are stored as JSON text parsed. A lone answer may be JSON by intent."""
+        record = {name: None if is_null(value) else value for name, value in record.items()}
         prompt = _as_chat(record.get(self.prompt or ""))
         answers = {name: _as_chat(record.get(name)) for name in self.answers}
         is_whole = not self.prompt and self.answers[0] not in ("text", "content")
@@ -250,8 +277,9 @@ def _as_chat(value: Any) -> list[Any] | None:
     return None
 
 
-def _refuse_verdict(name: str, value: Any) -> None:
-    if name == "label" and value is False:
+def _refuse_verdict(name: str, value: Any, of_completion: bool) -> None:
+    """Elsewhere than beside a completion, a label of 0 is more likely a class."""
+    if name == "label" and (value is False or (of_completion and value == 0)):
         raise InputError(
             "its 'label' is false, which marks an answer to avoid; remove such rows, "
             "or pass --keep label to train on them"
@@ -341,13 +369,17 @@ def _with_system(record: Record, chat: list[Message]) -> list[Message]:
     return chat
 
 
+def _is_thought(record: Record, name: str) -> bool:
+    return name in _THOUGHTS and isinstance(record.get(name), str)
+
+
 def _arguments(record: Record, settings: Collection[str]) -> dict[str, Any]:
     arguments = {
         name: record[name]
         for name in settings
         if record.get(name) is not None
         and name not in KNOWN_COLUMNS
-        and not (name in ("thinking", "reasoning") and isinstance(record[name], str))
+        and not _is_thought(record, name)
     }
     extra = parsed("'chat_template_kwargs'", record.get("chat_template_kwargs") or {})
     if not isinstance(extra, dict):

@@ -20,7 +20,13 @@ from scheduler_service.data.storage.discovery import DataFile
 from scheduler_service.data.storage.progress import Advance
 from scheduler_service.errors import DyncpError, InputError
 from scheduler_service.prepare.encoding import Encoder, SetupError
-from scheduler_service.prepare.examples import KNOWN_COLUMNS, Layout, NoLayout, Text, choose_layout
+from scheduler_service.prepare.examples import (
+    CHECKED_COLUMNS,
+    Layout,
+    NoLayout,
+    Text,
+    choose_layout,
+)
 from scheduler_service.prepare.records import RawRow, read_rows
 from scheduler_service.text import plain
 
@@ -72,7 +78,7 @@ class Pipeline:
         """The rows after the first `skip`."""
         reading, first = self._reading, None
         named = (*(reading.column or "").split(","), reading.column, reading.prompt_column)
-        wanted = {*KNOWN_COLUMNS, *self.encoder.settings, *reading.keep, *filter(None, named)}
+        wanted = {*CHECKED_COLUMNS, *self.encoder.settings, *reading.keep, *filter(None, named)}
         for file in files:
             path, layout = file.name, None
             for rows in _batched(read_rows(file.path, wanted, reading.text_rows, advance)):

@@ -29,7 +29,7 @@ _NOTES = {
     "empty": "empty or null rows, which training skips",
     **{f"lost {kind}": f"rows that lost {what}" for kind, what in LOSSES.items()},
     "reasoning dropped": "chats in which the template drops the reasoning of earlier turns",
-    "closing added": "chats given the marker that ends their last turn",
+    "closing added": "chats given a closing token that the template omits",
     "not closed": "chats with a turn after which the template has no token to stop at",
     "markers corrected": "chats in which the template's generation markers had to be corrected",
     "unknown characters": "rows with characters that the tokenizer does not know",

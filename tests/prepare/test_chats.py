@@ -25,6 +25,7 @@ MARKED = turns(
     TAG_PROMPT,
 )
 RESULT = {"role": "tool", "content": "Rain"}
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 
 
 def part(text, type="text"):
@@ -54,6 +55,7 @@ def test_every_way_to_write_a_turn_gives_the_same_row(marked, template):
         assistant([part("Nine", "output_text")]),
         assistant([{**part("Nine"), "image": None}], tool_calls=[], name=None, id=7),
         assistant(None, refusal="Nine"),
+        assistant({"content_type": "text", "parts": ["Nine"]}, tool_calls=float("nan")),
         assistant("Nine", weight=1.0),
         {"role": "Assistant", "content": "Nine"},
         {"from": "gpt", "value": "Nine"},
@@ -140,6 +142,12 @@ def test_a_call_is_encoded_once_in_the_form_that_the_template_takes(marked, temp
         (chat(user("a"), call(), RESULT, assistant("b")), PLAIN, "tools", "tool call.* message 1"),
         (chat(user("a"), call()), calling(""), "tools", "call's arguments.*Oslo"),
         (chat(user("a"), call(), tools=[{"name": "sky"}]), TOJSON, "tools", "definition of.*sky"),
+        (
+            chat(user("a"), call({}), tools=[{"name": "sky", "input_schema": SCHEMA}]),
+            "{% for t in tools or () %}{{ t.name }}{{ t.parameters }}{% endfor %}" + TOJSON,
+            "tools",
+            "'city' of 'sky'",
+        ),
         (chat(user("a"), assistant("b", thinking="hm")), PLAIN, "reasoning", "reasoning.*'hm'"),
         (
             chat(user("a"), assistant("<think>hm</think>b")),
@@ -165,6 +173,7 @@ def test_a_call_is_encoded_once_in_the_form_that_the_template_takes(marked, temp
             "text",
             "'user' text of message 0",
         ),
+        (chat(user("a"), assistant("hm", channel="analysis")), PLAIN, "reasoning", "'channel'"),
         (chat(user("a"), assistant("b", think="hm")), PLAIN, "reasoning", "field 'think'"),
         (
             chat(user("a"), assistant("b", toolCalls=[{"name": "sky"}])),
@@ -196,16 +205,32 @@ def test_the_next_roles_marker_is_a_target_where_turns_have_no_closing(marked, g
     assert marked(rows, template=template) == [expected.replace("_", gap)]
 
 
+def test_a_single_call_gets_the_closing_that_the_template_gives_to_several(marked, capsys):
+    template = turns(
+        "<{{ m.role }}>{% for c in m.tool_calls %}{{ c.function.name }}()"
+        "{{ '</calls><end>' if loop.last and not loop.first }}"
+        "{% else %}{{ m.content }}<end>{% endfor %}",
+        TAG_PROMPT,
+    )
+    rows = chat(user("a"), call({}), RESULT, call({}, weight=0), RESULT, assistant("b"), call({}))
+    closed, result = "<assistant>«sky()</calls><end>»", "<tool>Rain<end>"
+    assert marked(rows, template=template) == [
+        f"<user>a<end>{closed}{result}<assistant>sky(){result}<assistant>«b<end>»{closed}"
+    ]
+    assert "given a closing token that the template omits: 1" in capsys.readouterr().out
+
+
 def test_reasoning_is_a_target_where_the_prompt_holds_an_empty_block(marked, capsys):
     rows = [
         *chat(user("a"), assistant("b", reasoning_content="hm")),
         *chat(user("a"), assistant([{"type": "thinking", "thinking": "hm"}, part("b")])),
+        *chat(user("a"), {"role": "model", "parts": [{"text": "hm", "thought": True}, part("b")]}),
         *chat(user("a"), assistant("<think>hm</think>b")),
         *chat(user("a"), call({}, reasoning="dropped"), RESULT, assistant("b", reasoning="hm")),
     ]
     last = "<assistant><think>«hm</think>b<end>»"
     assert marked(rows, template=THINKING) == [
-        *["<user>a<end>" + last] * 3,
+        *["<user>a<end>" + last] * 4,
         "<user>a<end><assistant><think></think>«sky()<end>»<tool>Rain<end>" + last,
     ]
     assert "drops the reasoning of earlier turns: 1" in capsys.readouterr().out

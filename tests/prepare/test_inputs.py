@@ -16,6 +16,7 @@ from tests.prepare.conftest import mark
 from tests.prepare.templates import PLAIN, assistant, chat, user
 
 NINE = "<user>Sum?<end><assistant>«Nine<end>»"
+NAN = float("nan")
 EARLIER = "<user>Hi<end><assistant>Yes<end>"
 HISTORY = [user("Hi"), assistant("Yes"), user("Sum?")]
 SHARE_GPT = [{"from": "human", "value": "Sum?"}, {"from": "gpt", "value": "Nine"}]
@@ -42,6 +43,7 @@ def table_of(path):
             "<system>Add<end>" + EARLIER + NINE,
         ),
         ({"question": "Sum?", "answer": "Nine"}, "", NINE),
+        ({"instruction": "Sum?", "input": NAN, "system": NAN, "output": "Nine"}, "", NINE),
         ({"prompt": "Sum?", "completion": " Nine"}, "", "Sum?« Nine<|eos|>»"),
         ({"prompt": "Sum?", "completion": " Nine"}, "--no-eos", "Sum?« Nine»"),
         ({"prompt": "Sum?", "completion": "Nine"}, "--as-chat", NINE),
@@ -95,6 +97,9 @@ def test_a_pair_is_one_row_with_both_answers(run, tokenizer, prompt, side, expec
     [
         ({"instruction": "a", "output": "b", "text": "ab"}, "--column text .* --column output"),
         ({"prompt": "a", "completion": "b", "label": False}, "an answer to avoid"),
+        ({"prompt": "a", "completion": "b", "label": 0}, "an answer to avoid"),
+        ({"instruction": "a", "output": NAN}, "'output' is null"),
+        ({"messages": [user("a"), assistant(NAN)]}, "is not a message"),
         ({"prompt": "a", "completion": None}, "'completion' is null"),
         ({"prompt": "a", "completion": "b", "response": "c"}, "both completion and response"),
         ({"messages": SHARE_GPT, "label": False}, "an answer to avoid"),
@@ -108,6 +113,26 @@ def test_a_pair_is_one_row_with_both_answers(run, tokenizer, prompt, side, expec
 def test_a_row_with_no_one_reading_is_refused(run, row, message):
     with pytest.raises(InputError, match=message):
         run([row])
+
+
+@pytest.mark.parametrize(
+    ("row", "kind"),
+    [
+        ({"question": "Sum?", "reasoning_content": "4+5", "answer": "Nine"}, "reasoning"),
+        ({"instruction": "Sum?", "cot": "4+5", "output": "Nine"}, "reasoning"),
+        ({"system": "4+5", "prompt": "Sum?", "completion": "Nine"}, "system"),
+        ({"question": "Sum?", "choices": ["4+5"], "answer": "Nine"}, "text"),
+        ({"prompt": "Sum?", "context": "4+5", "response": "Nine"}, "text"),
+    ],
+)
+def test_a_column_that_belongs_with_the_answer_is_not_lost_unasked(marked, tmp_path, row, kind):
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "rows.parquet")
+    for source in ([row], tmp_path / "rows.parquet"):
+        with pytest.raises(InputError, match=f"--allow-loss {kind}"):
+            marked(source)
+    assert "4+5" not in marked([row], "--allow-loss", kind)[0]
+    repeated = json.loads(json.dumps(row).replace("Nine", "4+5, so nine"))
+    assert "4+5, so nine" in marked([repeated])[0]
 
 
 def test_json_is_read_however_it_is_laid_out(marked, tmp_path, monkeypatch):

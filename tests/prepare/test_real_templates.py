@@ -2,6 +2,7 @@
 
 import functools
 import re
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -80,6 +81,7 @@ CHATS = {
 }
 THOUGHTFUL = ("one turn", "reasoning", "inline", "loop")
 THOUGHT = r"muse .|</?think>|<\|channel>thought|<channel\|>"
+CALLS_END = "<｜tool▁calls▁end｜><｜end▁of▁sentence｜>"
 SETTINGS = [{}, {"enable_thinking": False, "thinking": False}, {"enable_thinking": True}]
 
 
@@ -125,6 +127,15 @@ def renderings(source, labels=CHATS, settings_tried=3):
             )
 
 
+def without_added_closings(rendered):
+    """The text and targets as the template has them, if it leaves a single call unclosed."""
+    text, targets = rendered.text, rendered.targets
+    if "closing added" in rendered.notes and (at := text.find(CALLS_END)) >= 0:
+        text, size = text.replace(CALLS_END, "", 1), len(CALLS_END)
+        targets = [(a - size * (a > at), b - size * (b > at)) for a, b in targets]
+    return replace(rendered, text=text, targets=targets)
+
+
 def characters(spans):
     return {at for start, end in spans for at in range(start, end)}
 
@@ -140,8 +151,26 @@ def test_no_template_is_refused_and_only_the_assistant_is_trained(name):
         assert not re.search(r"\b(ask|got) [a-z]\b|ask nicely|got [OR]|Forecasts", trained), case
         for word in (r"\bsay [a-f\"OR]", r"\bmuse [bd]"):
             assert re.findall(word, trained) == re.findall(word, rendered.text), case
+        assert "not closed" not in rendered.notes, case
         if case[0] in ("one turn", "several", "user last"):
             assert not rendered.lost, case
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "deepseekv3_v3_training"])
+def test_a_single_call_is_closed_as_several_are(name):
+    labels = ["call last", "result last", "tool", "two calls", "loop"]
+    for case, _, _, rendered in renderings(source_of(name), labels, 1):
+        calls = [turn for turn in picked(rendered.text, rendered.targets) if "weather" in turn]
+        assert calls and all(turn.endswith(CALLS_END) for turn in calls), case
+        assert rendered.text.count(CALLS_END) == len(calls), case
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gptoss", "qwen3"])
+def test_an_empty_question_is_no_part_of_the_turn_before_it(name):
+    chat = [user("a"), assistant("b"), {"role": "user", "content": ""}, assistant("")]
+    rendered = ChatRenderer(Template(source_of(name), TOKENS, TOKENS.values())).render(chat, {})
+    turns = picked(rendered.text, rendered.targets)
+    assert len(turns) == 2 and "user" not in "".join(turns)
 
 
 @pytest.mark.parametrize("name", QUICK)
@@ -157,6 +186,7 @@ def test_targets_found_without_markers_are_what_the_markers_say(name):
         (text,), (marks,) = render_jinja_template(
             [messages], chat_template=source, return_assistant_tokens_mask=True, **arguments
         )
+        rendered = without_added_closings(rendered)
         assert rendered.text == text, case
         ours, theirs = ("".join(picked(text, spans)) for spans in (rendered.targets, marks))
         # TRL leaves reasoning untrained where the prompt holds an empty block, and we do not.
@@ -173,5 +203,6 @@ def test_sound_markers_are_followed_exactly(name):
         (text,), (marks,) = render_jinja_template(
             [messages], chat_template=source, return_assistant_tokens_mask=True, **arguments
         )
+        rendered = without_added_closings(rendered)
         assert rendered.text == text, case
         assert characters(rendered.targets) == characters(marks), case

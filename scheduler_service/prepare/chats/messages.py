@@ -9,6 +9,7 @@ from __future__ import annotations
 import difflib
 import functools
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -71,6 +72,11 @@ def parsed(name: str, value: Any) -> Any:
         raise InputError(f"{name} is text, but not valid JSON ({error})") from None
 
 
+def is_null(value: Any) -> bool:
+    """pandas writes a missing value as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def is_parts(content: Any) -> bool:
     """Whether this is a list of content parts, and not data such as a tool returns."""
     return isinstance(content, list) and bool(content) and all(map(_is_part, content))
@@ -107,7 +113,7 @@ def _messages(item: Any, lost: list[tuple[str, str]]) -> Iterator[Message]:
     given = parsed("a message", item) if isinstance(item, str) and item.startswith("{") else item
     if not isinstance(given, dict):
         raise _not_a_message(item)
-    message = {key: value for key, value in given.items() if value is not None}
+    message = {key: value for key, value in given.items() if not is_null(value)}
     role = next((message.pop(key) for key in _ROLE_KEYS if key in message), None)
     if not isinstance(role, str):
         raise _not_a_message(item)
@@ -197,6 +203,8 @@ def _read_content(message: Message, lost: list[tuple[str, str]]) -> list[Message
     content = message["content"]
     if isinstance(content, str):
         return []
+    if isinstance(content, dict) and "content_type" in content:  # as ChatGPT exports it
+        content = content.get("parts", content)
     parts = content if isinstance(content, list) else [content]
     parts = [
         {key: value for key, value in part.items() if value is not None}
@@ -217,7 +225,7 @@ def _read_content(message: Message, lost: list[tuple[str, str]]) -> list[Message
     for part in ({"text": part} if isinstance(part, str) else part for part in parts):
         if not isinstance(part, dict):
             raise InputError(f'{part!r:.40} is not a content part; write {{"type": "text", ...}}')
-        kind = part.get("type", "text")
+        kind = "thinking" if part.get("thought") is True else part.get("type", "text")  # Gemini's
         if message["role"] == "assistant" and not _is_trained(part):
             raise InputError(
                 f"the content part {part!r:.60} is marked as not trained, and only whole turns can "

@@ -55,6 +55,7 @@ class _Shape:
     numbers: list[int]  # of the pieces between the literals
     targets: list[tuple[_Place, _Place]]
     suffix: str
+    unclosed: list[_Place]  # where the closing that a call lacks is to go
     absent: list[int]
     lost: list[tuple[str, str]]
     notes: frozenset[str]
@@ -108,8 +109,13 @@ class ChatRenderer:
         for index, name in self._unread_fields(chat):
             what = f"the chat template does not read the field {name!r} of message {index}"
             kinds = [kind for kind, names in _FIELD_LOSSES.items() if names.search(name)]
+            kinds += ["reasoning"] * (name == "channel" and chat[index][name] == "analysis")
             lost += [(kind, what) for kind in kinds]
             notes |= {f"field {name}"}
+        lacking = self._finder.closings.lacking
+        for at in (starts[a] + i for a, i in reversed(shape.unclosed)):
+            text, size = text[:at] + lacking + text[at:], len(lacking)
+            targets = [(a + size * (a >= at), b + size * (b >= at)) for a, b in targets]
         return Rendered(text + shape.suffix, targets, lost, notes)
 
     def _unread_fields(self, chat: list[Message]) -> Iterator[tuple[int, str]]:
@@ -161,17 +167,28 @@ class ChatRenderer:
             if any(start < stop and begin < end for begin, stop in outline.others):
                 raise InputError("words that are not the assistant's would be targets")
         closed = any(end > len(text) for _, end in spans)
-        if closed:
+        closings, spans = self._finder.closings, _merged(spans)
+        unclosed = []
+        for stretch, following in itertools.pairwise([*outline.stretches, None]):
+            end = next((b for a, b in spans if a < stretch.end <= b), None)
+            if end is None or closings.closes(text, stretch.words, stretch.end):
+                continue
+            if following and following.words < end:
+                continue  # the model goes straight on, and stops where the next message does
+            if stretch.ends_in_call and closings.lacking:
+                unclosed.append(place_in(outline, stretch.end))
+            else:
+                notes.add("not closed")
+        if closed or unclosed:
             notes.add("closing added")
-        if any(not self._finder.closings.closes(text, s.words, s.end) for s in trained):
-            notes.add("not closed")
         numbers = [slot.number for slot in outline.slots]
         present = set(numbers)
         return _Shape(
             literals=_literals(text, [slot[:2] for slot in outline.slots]),
             numbers=numbers,
-            targets=[(place_in(outline, a), place_in(outline, b)) for a, b in _merged(spans)],
+            targets=[(place_in(outline, a), place_in(outline, b)) for a, b in spans],
             suffix=outline.suffix if closed else "",
+            unclosed=unclosed,
             absent=[
                 number
                 for number, piece in enumerate(skeleton.pieces)
@@ -254,9 +271,16 @@ def _merged(spans: list[Span]) -> list[Span]:
 
 def _lost_extras(extras: dict[str, Any], text: str) -> Iterator[tuple[str, str]]:
     for tool in extras.get("tools") or ():
-        name = tool.get("function", tool).get("name")
+        function = tool.get("function", tool)
+        name = function.get("name")
         if isinstance(name, str) and not is_in(name, text):
             yield "tools", f"the chat template leaves out the definition of the tool {name!r}"
+        for key in ("parameters", "input_schema", "inputSchema"):
+            schema = function.get(key)
+            properties = schema.get("properties") if isinstance(schema, dict) else None
+            for field in properties if isinstance(properties, dict) else ():
+                if not is_in(field, text):
+                    yield "tools", f"the chat template leaves out {field!r} of {name!r}'s {key}"
     for number, document in enumerate(extras.get("documents") or ()):
         texts = [value for value in document.values() if isinstance(value, str)]
         if not is_in(max(texts, key=len, default=""), text):

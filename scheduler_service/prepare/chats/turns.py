@@ -37,6 +37,7 @@ class Closings:
         stops: Where generation stops, after words and after a call.
         earlier: What replaces a stop once the chat goes on, if anything does.
         by_marker: Turns have no closing of their own, and the next role's marker ends them.
+        lacking: What closes a turn of several calls, if the template omits it after a single one.
     """
 
     def __init__(self, template: Template) -> None:
@@ -60,6 +61,7 @@ class Closings:
         )
         self.stops = [marker.strip() if self.by_marker else self._stop(closing)]
         self._whole = "" if template.special.search(closing) else closing
+        self.lacking = ""
         self.after_call = self._after_call(closing)
         self.stops = [stop for stop in dict.fromkeys([*self.stops, self.after_call]) if stop]
 
@@ -116,7 +118,12 @@ class Closings:
             answered = template.trial(QUESTION, CALLING, TOOL_RESULT)
             rest = answered[template.shared(called.rstrip(), answered) :]
             return self.marker(rest).strip() if template.tag.match(rest.lstrip()) else ""
-        if not closing.strip() or self.stops[0] in last:
+        if not closing.strip():
+            return ""
+        if (stop := self.stops[0]) in last:
+            single = self.tail(template.trial(QUESTION, CALLING), word)
+            if single and stop not in single:
+                self.lacking = last[template.shared(single, last) : last.index(stop) + len(stop)]
             return ""
         tags = template.tag.findall(last)
         return str(tags[-1]) if tags else ""
@@ -130,6 +137,7 @@ class Stretch:
     start: int
     words: int
     end: int
+    ends_in_call: bool = False
 
 
 @dataclass(frozen=True)
@@ -185,6 +193,7 @@ class _Search:
             seen.add(slot.number)
         users = [i for i, message in enumerate(self._messages) if message["role"] == "user"]
         self._last_user = max(users, default=-1)
+        self._spoken = {self._pieces[slot.number].message for slot in self._slots}
         self._suffix = ""
 
     def outline(self) -> Outline:
@@ -207,7 +216,8 @@ class _Search:
                 if stretches and stretches[-1].end <= words:
                     start = max(start, stretches[-1].end)
                 end = self._end(turn, self._slots[last].end, last + 1)
-                stretches.append(Stretch(turn, start, words, end))
+                in_call = self._pieces[self._slots[last].number].kind in ("name", "arguments")
+                stretches.append(Stretch(turn, start, words, end, in_call))
         others = [self._slots[place][:2] for place in places.get(None, [])]
         return Outline(self._text, self._all, stretches, others, self._suffix)
 
@@ -259,6 +269,8 @@ class _Search:
         """Where the stretch ends, between its last word and the slot at `place`."""
         template, closings = self._template, self._closings
         gap = self._text[words_end : self._next(place)]
+        if closings.earlier and turn + 1 < len(self._messages) and turn + 1 not in self._spoken:
+            gap = "".join(gap.partition(closings.earlier)[:2])  # the rest is an empty message's
         size = closings.find(gap)
         if size is not None:
             return words_end + size
