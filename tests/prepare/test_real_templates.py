@@ -1,6 +1,7 @@
 """Every chat template that TRL ships. Its marked training versions are the reference."""
 
 import functools
+import os
 import re
 from dataclasses import replace
 from importlib.util import find_spec
@@ -127,13 +128,15 @@ def renderings(source, labels=CHATS, settings_tried=3):
             )
 
 
-def without_added_closings(rendered):
-    """The text and targets as the template has them, if it leaves a single call unclosed."""
-    text, targets = rendered.text, rendered.targets
-    if "closing added" in rendered.notes and (at := text.find(CALLS_END)) >= 0:
-        text, size = text.replace(CALLS_END, "", 1), len(CALLS_END)
-        targets = [(a - size * (a > at), b - size * (b > at)) for a, b in targets]
-    return replace(rendered, text=text, targets=targets)
+def without_added_closing(rendered, text):
+    """Takes out the one closing by which the rendering differs from the template's `text`."""
+    if rendered.text == text:
+        return rendered
+    at, size = len(os.path.commonprefix([rendered.text, text])), len(rendered.text) - len(text)  # noqa: RUF071
+    at = rendered.text.rindex("<", 0, at + 1)
+    assert rendered.text[at : at + size] in (CALLS_END, "<turn|>\n")
+    targets = [(a - size * (a > at), b - size * (b > at)) for a, b in rendered.targets]
+    return replace(rendered, text=rendered.text[:at] + rendered.text[at + size :], targets=targets)
 
 
 def characters(spans):
@@ -186,7 +189,7 @@ def test_targets_found_without_markers_are_what_the_markers_say(name):
         (text,), (marks,) = render_jinja_template(
             [messages], chat_template=source, return_assistant_tokens_mask=True, **arguments
         )
-        rendered = without_added_closings(rendered)
+        rendered = without_added_closing(rendered, text)
         assert rendered.text == text, case
         ours, theirs = ("".join(picked(text, spans)) for spans in (rendered.targets, marks))
         # TRL leaves reasoning untrained where the prompt holds an empty block, and we do not.
@@ -203,6 +206,6 @@ def test_sound_markers_are_followed_exactly(name):
         (text,), (marks,) = render_jinja_template(
             [messages], chat_template=source, return_assistant_tokens_mask=True, **arguments
         )
-        rendered = without_added_closings(rendered)
+        rendered = without_added_closing(rendered, text)
         assert rendered.text == text, case
         assert characters(rendered.targets) == characters(marks), case

@@ -55,7 +55,7 @@ class _Shape:
     numbers: list[int]  # of the pieces between the literals
     targets: list[tuple[_Place, _Place]]
     suffix: str
-    unclosed: list[_Place]  # where the closing that a call lacks is to go
+    added: list[tuple[_Place, str]]  # closings that the template omits before the chat's end
     absent: list[int]
     lost: list[tuple[str, str]]
     notes: frozenset[str]
@@ -112,9 +112,9 @@ class ChatRenderer:
             kinds += ["reasoning"] * (name == "channel" and chat[index][name] == "analysis")
             lost += [(kind, what) for kind in kinds]
             notes |= {f"field {name}"}
-        lacking = self._finder.closings.lacking
-        for at in (starts[a] + i for a, i in reversed(shape.unclosed)):
-            text, size = text[:at] + lacking + text[at:], len(lacking)
+        for (literal, offset), closing in reversed(shape.added):
+            at, size = starts[literal] + offset, len(closing)
+            text = text[:at] + closing + text[at:]
             targets = [(a + size * (a >= at), b + size * (b >= at)) for a, b in targets]
         return Rendered(text + shape.suffix, targets, lost, notes)
 
@@ -167,19 +167,11 @@ class ChatRenderer:
             if any(start < stop and begin < end for begin, stop in outline.others):
                 raise InputError("words that are not the assistant's would be targets")
         closed = any(end > len(text) for _, end in spans)
-        closings, spans = self._finder.closings, _merged(spans)
-        unclosed = []
-        for stretch, following in itertools.pairwise([*outline.stretches, None]):
-            end = next((b for a, b in spans if a < stretch.end <= b), None)
-            if end is None or closings.closes(text, stretch.words, stretch.end):
-                continue
-            if following and following.words < end:
-                continue  # the model goes straight on, and stops where the next message does
-            if stretch.ends_in_call and closings.lacking:
-                unclosed.append(place_in(outline, stretch.end))
-            else:
-                notes.add("not closed")
-        if closed or unclosed:
+        spans = _merged(spans)
+        omitted = list(self._omitted_closings(outline, spans))
+        if not all(closing for _, closing in omitted):
+            notes.add("not closed")
+        if closed or any(closing for _, closing in omitted):
             notes.add("closing added")
         numbers = [slot.number for slot in outline.slots]
         present = set(numbers)
@@ -188,7 +180,7 @@ class ChatRenderer:
             numbers=numbers,
             targets=[(place_in(outline, a), place_in(outline, b)) for a, b in spans],
             suffix=outline.suffix if closed else "",
-            unclosed=unclosed,
+            added=[(place_in(outline, at), closing) for at, closing in omitted],
             absent=[
                 number
                 for number, piece in enumerate(skeleton.pieces)
@@ -197,6 +189,21 @@ class ChatRenderer:
             lost=list(_lost_extras(extras, text)),
             notes=frozenset(notes),
         )
+
+    def _omitted_closings(self, outline: Outline, spans: list[Span]) -> Iterator[tuple[int, str]]:
+        """Where targets end short of a stop, and the closing to put there, if one is known."""
+        closings, text = self._finder.closings, outline.text
+        for stretch, following in itertools.pairwise([*outline.stretches, None]):
+            if stretch is None or closings.closes(text, stretch.words, stretch.end):
+                continue
+            end = next((b for a, b in spans if a < stretch.end <= b), None)
+            if end is None or (following and following.words < end):
+                continue  # untrained, or the model goes straight on and stops after the next
+            if stretch.ends_in_call:
+                yield stretch.end, closings.lacking
+            else:
+                opens_turn = self._template.tag.match(text[stretch.end :].lstrip())
+                yield stretch.end, closings.after_words if opens_turn else ""
 
     def _marked_spans(
         self, skeleton: Skeleton, outline: Outline, marks: list[Span], untrained: list[int]

@@ -37,6 +37,7 @@ class Closings:
         stops: Where generation stops, after words and after a call.
         earlier: What replaces a stop once the chat goes on, if anything does.
         by_marker: Turns have no closing of their own, and the next role's marker ends them.
+        after_words: All that the template writes to close a turn of words.
         lacking: What closes a turn of several calls, if the template omits it after a single one.
     """
 
@@ -61,7 +62,7 @@ class Closings:
         )
         self.stops = [marker.strip() if self.by_marker else self._stop(closing)]
         self._whole = "" if template.special.search(closing) else closing
-        self.lacking = ""
+        self.after_words, self.lacking = closing, ""
         self.after_call = self._after_call(closing)
         self.stops = [stop for stop in dict.fromkeys([*self.stops, self.after_call]) if stop]
 
