@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import struct
 from collections.abc import Iterator, Sequence
@@ -116,8 +115,9 @@ def _choose(
             raise origin.error(row, f"{name!r} is new; give it on every line or on none")
     ignored = tuple(dict.fromkeys((*expected.ignored, *columns.ignored)))
     columns = replace(columns, rejected=expected.rejected, ignored=ignored)
+    read = columns.read
     for row, record in enumerate(records):
-        for name in columns.read if record.get(columns.read[0]) else columns.read[:1]:
+        for name in read if record.get(read[0]) else read[:1]:
             if name not in record:
                 raise origin.error(row, f"{name!r} is missing; give it on every line")
     return columns
@@ -180,12 +180,13 @@ def _packed(values: Any, name: str, origin: Origin, row: int) -> bytes:
         return b""
     if not isinstance(values, list):
         raise origin.error(row, f"{name!r} is {_shown(values)}; write a list of integers")
-    with contextlib.suppress(struct.error):
+    try:
         return struct.pack(f"{len(values)}q", *values)
-    for value in values:  # 3.0 will do, as pandas writes it
-        if not isinstance(value, int | float) or not abs(value) < 2**63 or value != int(value):
-            raise _not_integer(value, name, origin, row)
-    return struct.pack(f"{len(values)}q", *map(int, values))
+    except struct.error:  # 3.0 will do, as pandas writes it
+        for value in values:
+            if not isinstance(value, int | float) or not abs(value) < 2**63 or value != int(value):
+                raise _not_integer(value, name, origin, row) from None
+        return struct.pack(f"{len(values)}q", *map(int, values))
 
 
 def _refuse_booleans(records: list[Record], name: str, origin: Origin) -> None:
