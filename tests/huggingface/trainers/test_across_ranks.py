@@ -1,12 +1,16 @@
 """Several ranks of ours against the original trainers in one process."""
 
+import os
+from unittest import mock
+
+import accelerate
 import pytest
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from tests.huggingface.models import make_model
-from tests.huggingface.trainers.runs import FSDP, assert_alike, fault, make_data, train
+from tests.huggingface.trainers.runs import FSDP, assert_alike, build, fault, make_data, train
 
 pytestmark = pytest.mark.slow
 
@@ -99,9 +103,35 @@ def test_a_run_resumed_on_fewer_ranks_equals_an_unbroken_one(ranks, tmp_path, sh
     torch.testing.assert_close(loaded.state_dict(), whole.weights, rtol=0, atol=0)
 
 
+def evaluate_and_train_twice(folder, **settings):
+    with mock.patch.dict(os.environ):
+        trainer = build(folder, max_steps=1, **settings)
+        trainer.evaluate()
+        trainer.train()
+        trainer.train()
+    return trainer.model.state_dict()
+
+
+def test_an_evaluation_before_training_does_not_cost_ddp(ranks, tmp_path):
+    theirs = evaluate_and_train_twice(tmp_path, ours=False, **batch(6))
+    for ours in ranks.run(3, evaluate_and_train_twice, tmp_path, **batch(2)):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-6)
+
+
 def test_a_bad_row_stops_every_rank_and_is_named(ranks, tmp_path):
     data = make_data("tokens").map(
         lambda row, n: {"labels": [0] * len(row["labels"])} if n == 7 else row, with_indices=True
     )
     for message in ranks.run(3, fault, tmp_path, **batch(2), given={"train_dataset": data}):
         assert "row 7 of train_dataset has labels that differ" in message
+
+
+def fault_of_a_lone_trainer(folder):
+    with mock.patch.object(accelerate.Accelerator, "num_processes", 1):
+        return fault(folder)
+
+
+def test_ranks_that_the_trainer_does_not_see_are_refused(ranks, tmp_path):
+    """It would wrap nothing in DDP, so each rank would step on its share of the gradient."""
+    for message in ranks.run(2, fault_of_a_lone_trainer, tmp_path):
+        assert "the process group" in message

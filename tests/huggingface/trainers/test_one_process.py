@@ -236,6 +236,25 @@ def test_models_and_subclasses_that_need_padded_batches_are_refused(tmp_path):
         dyncp.huggingface.Trainer(peft.get_peft_model(model, prompts), args)
 
 
+def test_a_models_own_loss_is_not_silently_left_out(tmp_path):
+    trainer = build(tmp_path)
+    plain = trainer.model.loss_function
+
+    def with_z_loss(logits, **others):
+        return plain(logits, **others) + 1e-3 * logits.logsumexp(-1).square().mean()
+
+    trainer.model.loss_function = with_z_loss
+    with pytest.raises(ValueError, match="LlamaForCausalLM has a loss of its own"):
+        trainer.train()
+
+
+def test_a_data_loader_of_the_users_own_is_refused(tmp_path):
+    trainer = build(tmp_path)
+    trainer.get_train_dataloader = lambda: transformers.Trainer.get_train_dataloader(trainer)
+    with pytest.raises(ValueError, match="do not override get_train_dataloader"):
+        trainer.train()
+
+
 def noisy(rows):
     tokens = torch.randint(64, (1, len(rows[0]["input_ids"])))
     return {"input_ids": tokens, "labels": tokens}

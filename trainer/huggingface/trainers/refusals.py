@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+import torch.distributed as dist
+from torch.nn.functional import cross_entropy
+
 from scheduler_service.errors import InputError
 
 _NO_LOGITS = "needs whole logits, which a packed step never holds"
@@ -29,6 +33,29 @@ def check(trainer: Any) -> None:
         raise InputError(f"dyncp's {type(trainer).__name__} cannot honour:{lines}")
 
 
+def check_own_loss(model: Any, device: torch.device) -> None:
+    """The original trains on the loss that the model returns, and we on its cross-entropy.
+
+    Collective if the model is sharded.
+    """
+    config = model.config.get_text_config()
+    tokens = torch.randint(config.vocab_size, (1, 4), generator=torch.Generator().manual_seed(0))
+    tokens, was_training = tokens.to(device), model.training
+    has_balance = getattr(config, "output_router_logits", False)  # we have our own form of that
+    keywords = {"output_router_logits": False} if has_balance else {}
+    with torch.no_grad():
+        output = model.eval()(input_ids=tokens, labels=tokens, use_cache=False, **keywords)
+    model.train(was_training)
+    plain = cross_entropy(output["logits"][0, :-1].float(), tokens[0, 1:])
+    theirs = output["loss"]
+    if (theirs - plain).abs() > max(1e-4, 4 * torch.finfo(theirs.dtype).eps) * plain:
+        raise InputError(
+            f"{type(model).__name__} has a loss of its own ({theirs:.4f} where the cross-entropy "
+            f"is {plain:.4f}), which a packed step would leave out; remove it from the model's "
+            "loss_function, forward or config, or write it with PackedCausalLM in your own loop"
+        )
+
+
 def _arguments(args: Any) -> Iterator[tuple[str, str]]:
     for name, reason in _ARGUMENTS.items():
         if getattr(args, name):
@@ -49,6 +76,8 @@ def _arguments(args: Any) -> Iterator[tuple[str, str]]:
 
 def _parallelism(trainer: Any) -> Iterator[tuple[str, str]]:
     accelerator = trainer.accelerator
+    if dist.is_initialized() and dist.get_world_size() != accelerator.num_processes:
+        yield "the process group", "the trainer does not see its ranks; on CPUs, set use_cpu=True"
     if trainer.is_deepspeed_enabled:
         yield "deepspeed", "use fsdp=True to shard the model"
     if trainer.is_fsdp_xla_enabled or (trainer.is_fsdp_enabled and not accelerator.is_fsdp2):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from scheduler_service.costs import HARDWARE, Lora, ModelShape, Settings, derive_cost
@@ -31,6 +32,10 @@ class Runner:
         # A peft model goes in whole, since FSDP's root must be called first.
         self._model = model = trainer.model
         own = model.config._attn_implementation
+        if isinstance(model, FSDPModule):
+            # The trial runs where it finds the embedding, and a shard may be offloaded to the host.
+            embedding = model.get_input_embeddings()
+            (embedding if isinstance(embedding, FSDPModule) else model).unshard()
         with _replaced(model.config.get_text_config(), "router_aux_loss_coef", 1.0):
             self.packed = PackedCausalLM(
                 model,

@@ -20,6 +20,8 @@ _Original: Any = trl.SFTTrainer  # type: ignore[attr-defined]
 class SFTTrainer(Trainer, _Original):  # type: ignore[misc]
     """Takes the original's arguments, and `max_tokens_per_rank` and `scheduler_addr`."""
 
+    _takes_models_loss = False  # TRL computes its own from the hidden states
+
     @property
     def _balance_weight(self) -> float:
         return self.router_aux_loss_coef if self.aux_loss_enabled else 0.0

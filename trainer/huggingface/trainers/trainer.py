@@ -47,6 +47,7 @@ class Trainer(_Original):  # type: ignore[misc]
     """
 
     loss_is_scaled_for_ga = True
+    _takes_models_loss = True
 
     def __init__(
         self,
@@ -89,6 +90,9 @@ class Trainer(_Original):  # type: ignore[misc]
         self._checkpoint = (
             get_last_checkpoint(self.args.output_dir) if checkpoint is True else checkpoint
         )
+        if self.args.world_size > 1 and not self.is_fsdp_enabled:
+            # An earlier `evaluate` leaves this mark, and accelerate would then skip DDP.
+            vars(self.model).pop("_is_accelerate_prepared", None)
         with self._running():
             return super().train(checkpoint, *args, **kwargs)
 
@@ -136,6 +140,11 @@ class Trainer(_Original):  # type: ignore[misc]
         self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None
     ) -> Tensor:
         """The whole batch's loss, since the trainer's `train_loss` may read one rank's alone."""
+        if STEP not in inputs:
+            raise InputError(
+                f"{type(self).__name__} got a batch that was not planned; do not override "
+                "get_train_dataloader, and choose the order of the rows in _get_train_sampler"
+            )
         total, step = torch.zeros((), device=self.args.device), inputs[STEP]
         if step is None:
             return total
@@ -236,6 +245,8 @@ class Trainer(_Original):  # type: ignore[misc]
         if self._runner is None:
             balance = bool(self._balance_weight)
             self._runner = Runner(self, self._opened(), longest_sample, balance=balance)
+            if self._takes_models_loss:
+                refusals.check_own_loss(self.model, self.args.device)
         return self._runner
 
     def _measured(self, name: str, dataset: Any) -> tuple[Rows, Lengths]:
