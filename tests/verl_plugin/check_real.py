@@ -248,6 +248,7 @@ def misuse(folder):
             {"engine": {"strategy": "fsdp"}},
             {"engine": {"ulysses_sequence_parallel_size": 3}},
             {"model": {"use_fused_kernels": True}},
+            {"model": {"enable_activation_offload": True}},
         )
     ]
     worker, odd = make_worker(folder), dist.get_rank() == 1
@@ -281,6 +282,7 @@ def misuse(folder):
 def test_what_it_cannot_honour_is_refused_on_every_rank_and_groups_stay_whole(ranks, saved):
     expected = [
         *("strategy=fsdp ", "ulysses_sequence_parallel_size=3", "use_fused_kernels"),
+        "enable_activation_offload",
         *("use_dynamic_bsz=True", "calculate_sum_pi_squared", "distillation_use_topk"),
         *("rank 1 has temperature", "has 41 tokens", "position_ids", "a temperature for each"),
     ]
