@@ -25,6 +25,7 @@ from trainer.megatron import get_batch, install_scheduler, scheduler
 TENSOR = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
 PIPELINE = {"pipeline_model_parallel_size": 2}
 VIRTUAL = PIPELINE | {"virtual_pipeline_model_parallel_size": 2}
+OVERLAPPED = VIRTUAL | {"overlap_p2p_comm": True, "batch_p2p_comm": False}
 FIXED = {
     "dynamic_context_parallel": False,
     "sequence_packing_scheduler": "dp_balanced",
@@ -36,7 +37,6 @@ EXPERTS = {
     "expert_model_parallel_size": 2,
     "moe_token_dispatcher_type": "alltoall",
 }
-HANGS = pytest.mark.xfail(run=False, reason="hangs; see the end of docs/megatron.md")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -164,6 +164,7 @@ def train_both_ways(settings, path, documents, sharded):
         pytest.param(4, TENSOR, mixed_lengths(2, 16), {1, 2}, id="tensor"),
         pytest.param(4, PIPELINE, mixed_lengths(2, 16), {1, 2}, id="pipeline"),
         pytest.param(4, VIRTUAL, [29, 15, 14, 13], {1, 2}, id="virtual"),
+        pytest.param(4, OVERLAPPED, [3, 4], None, id="overlapped"),
         pytest.param(8, TENSOR | VIRTUAL, mixed_lengths(2, 16), {1, 2}, id="all"),
         pytest.param(4, EXPERTS, [61, 20, 9], None, id="experts"),
     ],
@@ -183,8 +184,8 @@ def test_megatrons_gpt_gets_the_gradients_of_unpacked_training(
         pytest.param(6, {}, [90, 89, 88, 87, 20, 21], {6}, id="repacked"),
         pytest.param(4, {"pad_packed_seq_alignment": "max"}, [50, 25, 3, 9], None, id="padded"),
         pytest.param(4, TENSOR, [29, 15, 14, 3], {1, 2}, id="tensor"),
-        pytest.param(4, VIRTUAL, [29, 15, 14, 13, 16, 15], {1, 2}, id="virtual"),
-        pytest.param(4, VIRTUAL, [3, 4], {2}, id="virtual-split", marks=HANGS),
+        pytest.param(4, OVERLAPPED, [29, 15, 14, 13, 16, 15], {1, 2}, id="virtual"),
+        pytest.param(4, OVERLAPPED, [3, 4], {2}, id="virtual-split"),
         pytest.param(4, EXPERTS, [61, 20, 9, 5], None, id="experts"),
     ],
 )
@@ -193,6 +194,17 @@ def test_so_it_does_with_our_scheduler_behind_its_own_loader(
 ):
     used = assert_trains_alike(ranks, tmp_path, world, settings, lengths, None)
     assert sizes in (None, used)
+
+
+def refusal(settings):
+    with megatron(**settings) as (config, groups), pytest.raises(ValueError) as caught:
+        hooked_step(config, groups, make_documents([3, 4]))
+    return str(caught.value)
+
+
+def test_our_scheduler_refuses_a_virtual_pipeline_without_overlap(ranks):
+    for message in ranks.run(4, refusal, VIRTUAL):
+        assert "remove --no-overlap-p2p-communication" in message
 
 
 def test_idle_ranks_add_nothing_to_the_balance_loss(ranks, tmp_path):

@@ -38,6 +38,7 @@ def install_scheduler(cost: CostModel = DEFAULT_COST) -> None:
     class Scheduler(theirs.DefaultDynamicCPScheduler):  # type: ignore[misc]
         def run(self, *arguments: Any) -> Any:
             *_, dp_cp_group, _device, config = arguments
+            _check_sends(config)
             sizes = [size for size in self.cp_group_sizes if size >= self.min_cp_size]
             self.topology = read_topology(config, dist.get_process_group_ranks(dp_cp_group), sizes)
             return super().run(*arguments)
@@ -63,6 +64,15 @@ def install_scheduler(cost: CostModel = DEFAULT_COST) -> None:
             )
 
     theirs.scheduler_map[theirs.PackingSchedulerEnum.DEFAULT_DYNAMIC_CP] = Scheduler
+
+
+def _check_sends(config: Any) -> None:
+    """A stage that is still warming up only sends, while the next exchanges shapes both ways."""
+    if config.virtual_pipeline_model_parallel_size is not None and not config.overlap_p2p_comm:
+        raise InputError(
+            "without overlap_p2p_comm, Megatron's virtual pipeline can hang on a step of few "
+            "microbatches, and plans vary their number; remove --no-overlap-p2p-communication"
+        )
 
 
 def full_rounds(
