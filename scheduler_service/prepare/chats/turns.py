@@ -131,7 +131,7 @@ class Closings:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class GeneratedSpan:
     """Characters that the model generates in one go. Its own pieces begin at `words`."""
 
     message: int
@@ -147,7 +147,7 @@ class Outline:
 
     text: str
     slots: list[Slot]
-    stretches: list[Stretch]
+    stretches: list[GeneratedSpan]
     others: list[Span]  # the pieces that are not the assistant's
     suffix: str
 
@@ -201,7 +201,7 @@ class _Search:
         places: dict[int | None, list[int]] = {}
         for place, owner in enumerate(self._owners):
             places.setdefault(owner, []).append(place)
-        stretches: list[Stretch] = []
+        stretches: list[GeneratedSpan] = []
         for turn, message in enumerate(self._messages):
             if message["role"] != "assistant":
                 continue
@@ -218,11 +218,11 @@ class _Search:
                     start = max(start, stretches[-1].end)
                 end = self._end(turn, self._slots[last].end, last + 1)
                 in_call = self._pieces[self._slots[last].number].kind in ("name", "arguments")
-                stretches.append(Stretch(turn, start, words, end, in_call))
+                stretches.append(GeneratedSpan(turn, start, words, end, in_call))
         others = [self._slots[place][:2] for place in places.get(None, [])]
         return Outline(self._text, self._all, stretches, others, self._suffix)
 
-    def _wordless(self, turn: int, earlier: list[Stretch]) -> Stretch | None:
+    def _wordless(self, turn: int, earlier: list[GeneratedSpan]) -> GeneratedSpan | None:
         """An empty turn still teaches the model to stop."""
         before = [i for i, s in enumerate(self._slots) if self._pieces[s.number].message < turn]
         place = max(before, default=-1) + 1
@@ -230,7 +230,7 @@ class _Search:
         if start < max((stretch.end for stretch in earlier), default=0):
             return None
         end = self._end(turn, start, place)
-        return Stretch(turn, start, start, end) if start < end else None
+        return GeneratedSpan(turn, start, start, end) if start < end else None
 
     def _next(self, place: int) -> int:
         return self._slots[place].start if place < len(self._slots) else len(self._text)

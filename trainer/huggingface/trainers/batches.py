@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Batches:
+class TrainerBatches:
     """Consecutive runs of the sampler's order, as the original trainer draws in one process.
 
     Attributes:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...loader.step import Step
-from .batches import Batches
+from .batches import TrainerBatches
 
 STEP = "dyncp_step"
 ROWS = "dyncp_rows"
@@ -23,7 +23,7 @@ class Steps:
     """
 
     dataset: Any
-    batches: Batches
+    batches: TrainerBatches
     pack: Callable[[list[list[int]]], Iterator[Step]]
     passes: int = 1
     skipped: int = 0  # items at the epoch's start

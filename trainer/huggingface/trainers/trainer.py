@@ -25,7 +25,7 @@ from ...loader.step import Step
 from ..limits import check_config
 from ..packed import PackedCausalLM
 from . import refusals
-from .batches import RECORD, Batches
+from .batches import RECORD, TrainerBatches
 from .feed import Feed
 from .rows import Lengths, Rows, is_arrow, without_padding
 from .runner import Runner, through
@@ -65,7 +65,7 @@ class Trainer(_Original):  # type: ignore[misc]
             )
         self._feed: Feed | None = None
         self._runner: Runner | None = None
-        self._batches: Batches | None = None
+        self._batches: TrainerBatches | None = None
         self._checkpoint: str | None = None
         self._is_running = False
         self._totals: dict[str, Tensor] = {}
@@ -108,7 +108,7 @@ class Trainer(_Original):  # type: ignore[misc]
             self._get_train_sampler(rows.dataset),
             self.args.gradient_accumulation_steps,
         )
-        batches = Batches.of(self.args, sampler, lengths, self._train_batch_size, passes)
+        batches = TrainerBatches.of(self.args, sampler, lengths, self._train_batch_size, passes)
         if self._checkpoint and not self.args.ignore_data_skip:
             batches = batches.resumed(Path(self._checkpoint))
         self._batches = batches
@@ -133,7 +133,9 @@ class Trainer(_Original):  # type: ignore[misc]
         if dataset is None:
             raise InputError("there is no eval_dataset; give one to the trainer or to evaluate")
         rows, lengths = self._measured("eval_dataset", dataset)
-        batches = Batches.of(self.args, range(len(dataset)), lengths, self.args.eval_batch_size, 1)
+        batches = TrainerBatches.of(
+            self.args, range(len(dataset)), lengths, self.args.eval_batch_size, 1
+        )
         return Steps(rows.dataset, batches, functools.partial(self._pack, rows, lengths, False))
 
     def training_step(
