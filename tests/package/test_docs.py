@@ -80,7 +80,9 @@ def test_pages_and_examples_import_what_the_front_door_has():
 
 def test_the_commands_on_the_pages_parse():
     text = "".join(text for page in PAGES for text in blocks(page, "sh", "console"))
-    commands = re.findall(r"(?m)(?:^|^\$ |-m )(dyncp[ .]\w+)(.*)", text.replace("\\\n", ""))
+    commands = re.findall(
+        r"(?m)(?:^|^\$ |-m )(dyncp \w+|dyncp\.train|dyncp\.check)(.*)", text.replace("\\\n", "")
+    )
     assert commands
     for command, rest in commands:
         words = [word for word in shlex.split(rest, comments=True) if word not in ("...", "&")]
