@@ -63,6 +63,18 @@ def test_a_checkpoint_moves_between_layouts(run, tmp_path):
     assert_same_run(records, unbroken)
 
 
+@pytest.mark.parametrize(
+    ("world", "layout"),
+    [(3, "--use-torch-fsdp2"), (2, "--expert-model-parallel-size 2")],
+)
+@pytest.mark.slow
+def test_a_sharded_state_is_saved_in_the_background(run, tmp_path, world, layout):
+    saved = "--save-interval 1 --async-save --save", tmp_path / "saved"
+    unbroken = run(world, EXPERTS, layout, "--train-iters 3", *saved)
+    resumed = run(2, EXPERTS, "--train-iters 3 --load", tmp_path / "saved" / "iter_0000001")
+    assert_same_run(resumed, unbroken)
+
+
 def test_a_resume_rewrites_the_metrics_that_it_repeats(run, tmp_path):
     unbroken = run(2, "--train-iters 5 --save-interval 2 --save", tmp_path / "saved")
     names = sorted(path.name for path in (tmp_path / "saved").iterdir())
