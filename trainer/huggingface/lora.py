@@ -46,9 +46,8 @@ class Adapters:
         if settings is not None and source.adapter is None:
             self._wanted = settings.target_modules
             alpha = settings.alpha or 2 * settings.rank
-            self._config = LoraConfig(
-                r=settings.rank, lora_alpha=int(alpha) if alpha == int(alpha) else alpha
-            )
+            whole_or_not: Any = int(alpha) if alpha == int(alpha) else alpha  # peft takes either
+            self._config: Any = LoraConfig(r=settings.rank, lora_alpha=whole_or_not)
             return
         self._config, self._stored = _read_adapter(source)
         self._wanted = tuple(dict.fromkeys(map(self._module_of, self._stored.layout)))

@@ -126,7 +126,7 @@ def _without_memory(config: Any, dtype: torch.dtype) -> Any:
     auto: Any = AutoModelForImageTextToText if sees_images else AutoModelForCausalLM
     # The grouped matrix product that experts use by default has no float64.
     experts = {"experts_implementation": "eager"} if dtype == torch.float64 else {}
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         return auto.from_config(
             copy.deepcopy(config),
             dtype=dtype,

@@ -35,7 +35,8 @@ class WeightFiles:
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         """Mapped, not copied. Files are opened anew, so that their pages go with the tensors."""
-        tensors, keys = {}, list(keys)
+        tensors: dict[str, Tensor] = {}
+        keys = list(keys)
         for path in {self._paths[key] for key in keys}:
             wanted = [key for key in keys if self._paths[key] == path]
             if path.endswith(".safetensors"):
@@ -108,7 +109,7 @@ class Translation:
         """The reverse of `read`."""
         if entry.converter is None:
             return {next(iter(entry.keys)): tensors[entry.first_name]}
-        return loading.revert_weight_conversion(self._model, dict(tensors))
+        return dict(loading.revert_weight_conversion(self._model, dict(tensors)))
 
     def _convert(self, entry: Entry, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if entry.converter is None:

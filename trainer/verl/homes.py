@@ -35,7 +35,7 @@ class Homeward:
         self._home = slice(starts[first], starts[last])
         self._spare = int(starts[-1])  # a last row, for padding
 
-        held = [] if microbatch.samples is None else microbatch.samples.rows
+        held = running[:0] if microbatch.samples is None else microbatch.samples.rows
         documents = np.append(starts[running.searchsorted(held)], 0)  # a filler may follow
         rows = upload(documents, microbatch.tokens.device)[microbatch.documents]
         self._rows = (rows + microbatch.positions).masked_fill(microbatch.padding_mask, self._spare)

@@ -34,7 +34,7 @@ class Runner:
         own = model.config._attn_implementation
         if isinstance(model, FSDPModule):
             # The trial runs where it finds the embedding, and a shard may be offloaded to the host.
-            embedding = model.get_input_embeddings()
+            embedding = trainer.model.get_input_embeddings()
             (embedding if isinstance(embedding, FSDPModule) else model).unshard()
         with _replaced(model.config.get_text_config(), "router_aux_loss_coef", 1.0):
             self.packed = PackedCausalLM(

@@ -92,7 +92,7 @@ class Trainer(_Original):  # type: ignore[misc]
         )
         if self.args.world_size > 1 and not self.is_fsdp_enabled:
             # An earlier `evaluate` leaves this mark, and accelerate would then skip DDP.
-            vars(self.model).pop("_is_accelerate_prepared", None)
+            self.model.__dict__.pop("_is_accelerate_prepared", None)
         with self._running():
             return super().train(checkpoint, *args, **kwargs)
 
