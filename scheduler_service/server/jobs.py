@@ -6,7 +6,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, replace
@@ -88,6 +88,7 @@ class ServedJob:
     ) -> None:
         self.run_id = founder.run_id
         self.run_name = founder.run_name
+        self.founding_host = founder.host
         self.spec = spec  # the highest revision seen
         self.world_size = founder.world_size
         self.ledger = Ledger()
@@ -230,7 +231,7 @@ class Jobs:
             self._forget(job, "its run id was used again")
             job = None
         if job is None:
-            self._make_room()
+            self._make_room(member.host)
             job = ServedJob(spec, member, self._settings.lookahead, self._forks, self._memory)
             self.by_run_id[job.run_id] = job
             name = f" for {job.run_name}" if job.run_name else ""
@@ -249,11 +250,18 @@ class Jobs:
             job.fitting.release()
             _log.info("job %s: evicted, as %s", job.run_id, why)
 
-    def _make_room(self) -> None:
-        """A job that is over gives way. Running jobs keep their room, so a new one is refused."""
+    def _make_room(self, host: str) -> None:
+        """A job that is over gives way, or else an idle one from a host with more than its share.
+
+        Jobs with a stream keep their room, so a new one may be refused.
+        """
         jobs, limit = self.by_run_id.values(), self._settings.max_jobs
         while len(jobs) >= limit or sum(len(job.ledger.ranks) for job in jobs) > MAX_STREAMS:
-            over = [job for job in jobs if not job.calls and (job.finished or job.abandoned)]
+            idle = [job for job in jobs if not job.calls]
+            held = Counter(job.founding_host for job in jobs)
+            over = [job for job in idle if job.finished or job.abandoned] or [
+                job for job in idle if held[job.founding_host] > held[host] + 1
+            ]
             if not over:
                 raise Refusal(
                     StatusCode.RESOURCE_EXHAUSTED,

@@ -1,6 +1,7 @@
 """`dyncp serve` from start to end: binding, health, draining and eviction."""
 
 import json
+from dataclasses import replace
 
 import grpc
 import pytest
@@ -156,6 +157,24 @@ def test_mock_data_is_served_without_torch_and_jobs_are_limited_and_evicted():
         first = list(evaluating.plans(0, 2))
         eventually(lambda: "pausing/validation" not in jobs_of(client))
         assert list(evaluating.plans(0, 2)) == first
+
+
+def test_a_host_that_fills_the_table_with_idle_jobs_gives_way_to_others(rows):
+    def open_from(host, name):
+        return client.open_job(make_spec(), replace(member(name), host=host))
+
+    with (
+        ServiceProcess(rows, "--max-jobs", 3) as service,
+        SchedulerClient(service.address) as client,
+    ):
+        streaming = open_from("greedy", "a").plans(0)
+        next(streaming)
+        open_from("greedy", "b")
+        open_from("greedy", "c")
+        open_from("modest", "d")
+        assert set(jobs_of(client)) == {"a", "c", "d"}
+        with pytest.raises(ServiceError, match="--max-jobs"):
+            open_from("greedy", "e")
 
 
 def test_a_finished_job_makes_room_for_a_new_one(rows):
