@@ -82,6 +82,13 @@ def test_the_trainer_accepts_the_recommended_command(plan):
     assert report["command"] in plan(LENGTHS, *QWEN, "--seed", 7, "--recommend")
 
 
+def test_the_recommended_command_repeats_a_flag_that_takes_one_value(plan):
+    given = ["--ignore-column", "a", "--ignore-column", "b"]
+    command = plan([100], "--ranks", 8, *given, "--recommend", "--json")["command"]
+    flags = parse_args(shlex.split(command.partition(" -m dyncp.train ")[2])).shared_flags
+    assert flags["--ignore-column"] == ["a", "b"]
+
+
 def test_no_command_is_given_that_the_trainer_would_refuse(plan):
     flags = [*QWEN, "--tensor-model-parallel-size", 2, "--recommend"]
     assert plan([100], *flags, "--json")["command"] is None

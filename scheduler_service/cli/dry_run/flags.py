@@ -42,6 +42,7 @@ _CHOSEN = {"max_seqlen_per_dp_cp_rank", "recompute_activations", "ring"}
 _CHOSEN |= {"use_distributed_optimizer", "use_torch_fsdp2", "hybrid_sharding"}
 _CHOSEN |= {"sequence_packing_scheduler", "context_parallel_size", "dynamic_context_parallel"}
 _CHOSEN |= {"min_dynamic_context_parallel_size", "max_dynamic_context_parallel_size"}
+_REPEATED = {"mask_column", "ignore_column"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -249,7 +250,11 @@ def _trainer_words(args: argparse.Namespace) -> Iterator[str]:
     shared = argparse.ArgumentParser()
     _add_trainer_arguments(shared)
     for name, default in vars(shared.parse_args([])).items():
-        if name not in _CHOSEN and (value := getattr(args, name)) != default:
+        if name in _CHOSEN or (value := getattr(args, name)) == default:
+            continue
+        if name in _REPEATED:
+            yield from (f"{flag_of(name)}={each}" for each in value)
+        else:
             yield flag_of(name)
             if value is not True:
                 yield from map(str, value if isinstance(value, list) else [value])
