@@ -85,7 +85,8 @@ def _sharding(args: argparse.Namespace) -> Sharding:
 
 def _lora(args: argparse.Namespace) -> Lora | None:
     if args.lora_rank:
-        return Lora(args.lora_rank, args.lora_alpha, tuple(args.lora_target_modules))
+        targets = () if "all-linear" in args.lora_target_modules else args.lora_target_modules
+        return Lora(args.lora_rank, args.lora_alpha, tuple(targets))
     if args.lora_alpha or args.lora_target_modules:
         raise InputError("--lora-alpha and --lora-target-modules need --lora-rank")
     return None

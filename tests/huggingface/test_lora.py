@@ -77,9 +77,9 @@ def test_three_updates_match_peft(ranks, saved, tmp_path, family, flags):
 
 @pytest.mark.parametrize("flags", ["", pytest.param(FSDP, marks=pytest.mark.slow)])
 def test_the_base_is_frozen_in_bfloat16(ranks, saved, tmp_path, flags):
-    argv = words(job_flags(tmp_path, DOCUMENTS, cap=16), "--model", saved("llama"), flags)
+    argv = words(job_flags(tmp_path, DOCUMENTS, cap=16), "--model", saved("qwen2"), flags)
     argv += words("--bf16 --lora-rank 2 --lora-target-modules q_proj v_proj --train-iters 1")
-    loss = mean_loss(Reference(saved("llama"))).item()  # new adapters add nothing
+    loss = mean_loss(Reference(saved("qwen2"))).item()  # new adapters add nothing
     for result in ranks.run(4, run_updates, argv):
         assert result.first.logged["loss"] == pytest.approx(loss, rel=0.01)
         assert result.dtypes == {(False, torch.bfloat16), (True, torch.float32)}
@@ -190,6 +190,11 @@ def test_an_adapter_that_cannot_be_used_is_refused(adapter, tmp_path, changes, s
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     with pytest.raises(InputError, match=message):
         adapt(path.parent, settings)
+
+
+def test_pefts_word_for_every_layer_is_understood():
+    argv = words("--mock-data --model any --lora-rank 2 --lora-target-modules all-linear")
+    assert parse_args(argv).settings.lora == Lora(2)
 
 
 def test_an_unknown_target_is_refused_with_the_known_ones(saved):
