@@ -41,7 +41,7 @@ from trainer.app.parallel.fsdp import shard_model
 from trainer.app.parallel.mesh import Mesh
 from trainer.groups import CpGroup
 from trainer.huggingface.adapter import Adapter
-from trainer.huggingface.parts import decoder_layers
+from trainer.huggingface.parts import decoder_layers, untied_ends
 from trainer.loader.packing import Packer
 from trainer.losses.terms import LOSS, RouterLossConfig
 
@@ -159,7 +159,7 @@ def fake_peak(config, setup: Setup) -> int:
     with FakeTensorMode(allow_non_fake_inputs=True):
         widen(model.model, wide)
         take_over_experts(model.model, mesh)
-        shard_model(model.model, decoder_layers(model.model), mesh)
+        shard_model(model.model, decoder_layers(model.model), mesh, ends=untied_ends(model.model))
         engine = Engine(model, mesh, overlap=False)
         optimizer = Optimizer(model, engine.gradients, OptimizerConfig(ScheduleConfig(1e-5)))
         step = Microbatches(microbatches=packs, tokens=1, targets=1, future_targets=())

@@ -1,6 +1,9 @@
 """Hugging Face models that no rank holds whole, in the trainer and in a loop of your own."""
 
+import json
+import shutil
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -8,13 +11,20 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from examples import sharded_loop
 from tests.huggingface.families import make_family
 from tests.huggingface.models import BALANCE, make_model
 from tests.huggingface.reference import Reference, assert_close
-from tests.training.harness import cp_sizes_used, job_flags, make_documents, whole, words
+from tests.training.harness import (
+    cp_sizes_used,
+    job_flags,
+    make_documents,
+    read_metrics,
+    whole,
+    words,
+)
 from tests.training.sharding import (
     EXPERT_PARALLEL,
     FSDP,
@@ -52,6 +62,7 @@ def unprefixed(tensors):
         ("qwen3_moe", f"{EXPERT_PARALLEL} {OPTIMIZER} {RECOMPUTE}"),
         pytest.param("llama", OPTIMIZER, marks=pytest.mark.slow),
         pytest.param("llama", f"{HYBRID} {RECOMPUTE}", marks=pytest.mark.slow),
+        pytest.param("phi", HYBRID, marks=pytest.mark.slow),  # its head is untied, and has a bias
         pytest.param("deepseek_v3", "--expert-model-parallel-size 4", marks=pytest.mark.slow),
     ],
 )
@@ -69,6 +80,22 @@ def test_three_updates_match_plain_transformers(ranks, saved, argv, family, flag
         assert result.first.logged == pytest.approx(logged, rel=1e-6)
         assert_close(unprefixed(result.first.gradients), gradients)
         assert_close(unprefixed(result.weights), weights, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "layout", [OPTIMIZER, pytest.param(f"{HYBRID} {EXPERT_PARALLEL}", marks=pytest.mark.slow)]
+)
+def test_format_1_loads_into_the_new_layouts(ranks, tmp_path, layout):
+    """Release 0.1 wrote the stored files, on one rank. They must never be written again."""
+    stored = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "stored")
+    data = shutil.copy(Path(__file__).parents[1] / "training/format_1/data.arrow", tmp_path)
+    other_weights = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(stored))
+    other_weights.save_pretrained(tmp_path / "model")
+    job = words((stored / "flags.txt").read_text(), "--data-path", data, "--load", stored, layout)
+    job += words("--model", tmp_path / "model", "--metrics-file", tmp_path / "metrics")
+    assert ranks.run(4, train_on_nodes, job) == [[None]] * 4
+    losses = [record["loss"] for record in read_metrics(tmp_path / "metrics")]
+    assert losses == pytest.approx(json.loads((stored / "later_losses.json").read_text()), rel=1e-6)
 
 
 class LiveBytes(TorchDispatchMode):
@@ -93,6 +120,7 @@ class LiveBytes(TorchDispatchMode):
 def peaks_of_a_start_and_a_resume(argv, folder):
     cpu, argv = torch.device("cpu"), [*argv, "--save", str(folder / "saved")]
     with LiveBytes() as fresh, assemble(parse_args(argv), cpu) as run:
+        loading = fresh.peak
         with mock.patch.object(export, "FILE_BYTES", (0, 2**32)):
             run.engine.model.export(folder / "export")
         starting = fresh.peak
@@ -101,19 +129,22 @@ def peaks_of_a_start_and_a_resume(argv, folder):
     resuming = parse_args([*argv, "--load", str(folder / "saved")])
     with LiveBytes() as resumed, assemble(resuming, cpu) as run:
         assert run.loader.iteration == 1
-    return starting, resumed.peak
+    return loading, starting, resumed.peak
 
 
 @pytest.mark.slow
 def test_no_rank_holds_the_whole_model_at_the_start_in_an_export_or_on_resume(
     ranks, argv, tmp_path
 ):
-    model = make_model("llama", num_hidden_layers=8, hidden_size=64, intermediate_size=1024)
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 768}
+    model = make_model("qwen2", num_hidden_layers=8, **sizes)  # each part is about a tenth
     model.save_pretrained(tmp_path / "model")
     size = 4 * model.num_parameters()
     line = argv(tmp_path / "model", FSDP, "--train-iters 2 --export", tmp_path / "export")
-    for starting, resuming in ranks.run(4, peaks_of_a_start_and_a_resume, line, tmp_path):
+    peaks = ranks.run(4, peaks_of_a_start_and_a_resume, line, tmp_path)
+    for loading, starting, resuming in peaks:
         # A rank's own quarter of the weights, and on resume that of both moments too.
+        assert 1 / 4 < loading / size < 1 / 2  # with one part, and the buffer that it came in
         assert 1 / 4 < starting / size < 1 / 4 + 0.4
         assert 3 / 4 < resuming / size < 1
 

@@ -18,8 +18,8 @@ from transformers import GenerationConfig
 
 from scheduler_service.errors import InputError
 
+from .. import heap
 from ..agreement import Agreement
-from . import heap
 from .skeleton import Skeleton
 from .source import ADAPTER_CONFIG, CONFIG, Source, quietly, summary
 from .weights import Entry

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 from torch import nn
@@ -12,6 +13,13 @@ from transformers.pytorch_utils import Conv1D
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
     """Inner ones first, as FSDP wants them."""
     return [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)][::-1]
+
+
+def untied_ends(model: Any) -> list[nn.Module]:
+    """The embedding and the output layer, unless they share a weight with anything."""
+    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    ends = filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
+    return [end for end in ends if all(uses[weight] == 1 for weight in end.parameters())]
 
 
 def experts_of(model: nn.Module) -> dict[str, nn.Module]:

@@ -18,7 +18,7 @@ from scheduler_service.costs import ModelShape
 from scheduler_service.costs.settings import Lora
 from scheduler_service.errors import InputError
 
-from ...huggingface import heap, limits, parts
+from ...huggingface import limits, parts
 from ...huggingface.adapter import Adapter
 from ...huggingface.export import Exporter, Finish
 from ...huggingface.skeleton import Skeleton
@@ -27,7 +27,7 @@ from ...loader.packing import PackedMicrobatch
 from ...losses.terms import LOSS
 from ..config import ModelConfig
 from ..parallel.filling import fill
-from ..parallel.fsdp import reshard, shard_model
+from ..parallel.fsdp import one_at_a_time, shard_model
 from ..parallel.mesh import Mesh
 from .arithmetic import check_fp8, compile_layers, use_fp8
 from .interface import LanguageModel, Site
@@ -123,11 +123,8 @@ class PretrainedBlueprint:
             skeleton = Skeleton(self._source, mesh.weight_dtype)
             self._load(skeleton, mesh)
         model = skeleton.model
-        gathers_on_host = mesh.shards is not None and mesh.device.type == "cpu"
-        trimming = heap.trimmed_after_each(parts.decoder_layers(model) if gathers_on_host else ())
-        with agreement.together(), quietly(), trimming:
+        with agreement.together(), quietly(), one_at_a_time(model):
             adapter = Adapter(model, site.longest_sample, self._router_losses, site.groups)
-            reshard(model)
             if adapter.is_random:
                 raise _refusal_of_randomness(self._text)
             _speed_up(model, mesh)  # after the trial, whose few tokens suit neither
@@ -153,7 +150,8 @@ class PretrainedBlueprint:
                 torch.utils.swap_tensors(parameter, narrow)
         if mesh.settings.recompute:
             _enable_recompute(model)
-        shard_model(model, parts.decoder_layers(model), mesh, precise)
+        layers, ends = parts.decoder_layers(model), parts.untied_ends(model)
+        shard_model(model, layers, mesh, ends=ends, unsharded=precise)
         added = adapters.initial_values() if adapters else ()
         fill(model, itertools.chain(skeleton.stored_values(), added), mesh.device)
 

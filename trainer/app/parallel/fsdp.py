@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
+from ... import heap
 from ...sharding import sharded_modules, whole_weights
 from .mesh import Mesh, local, sharded_over
 
@@ -18,12 +21,15 @@ def shard_model(
     root: nn.Module,
     layers: Iterable[nn.Module],
     mesh: Mesh,
+    *,
+    ends: Iterable[nn.Module] = (),
     unsharded: Collection[nn.Parameter] = (),
 ) -> None:
     """Do what the settings ask, to a model that may be on the meta device.
 
-    `layers` are gathered one at a time, and come inner ones first. Parameters in `unsharded` stay
-    whole and keep their type.
+    `layers` are gathered one at a time, and come inner ones first. `ends`, the embedding and the
+    output layer, are gathered apart from the rest, and like it only once for a microbatch.
+    Parameters in `unsharded` stay whole and keep their type.
     """
     if mesh.shards is None:
         return
@@ -33,10 +39,13 @@ def shard_model(
     _shard_experts(root, mesh, policy)
     # Expert parallelism has cut these along the domain already.
     experts = {p for p in root.parameters() if "expert" in sharded_over(p)}
+    common: dict[str, Any] = {"mesh": mesh.shards, "ignored_params": experts | {*unsharded}}
+    # Some models give their output layer the type of its weight, which they read while sharded.
+    casting = replace(policy, cast_forward_inputs=True)
+    for module in ends:
+        fully_shard(module, mp_policy=casting, reshard_after_forward=False, **common)
     for module in (*layers, root):
-        fully_shard(
-            module, mesh=mesh.shards, mp_policy=policy, ignored_params=experts | {*unsharded}
-        )
+        fully_shard(module, mp_policy=policy, **common)
     for sharded in sharded_modules(root):  # the loss is divided by the global count, so sum
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
@@ -67,6 +76,26 @@ def _shard_experts(root: nn.Module, mesh: Mesh, policy: MixedPrecisionPolicy) ->
 def gathered(model: nn.Module, mesh: Mesh) -> AbstractContextManager[None]:
     """Goes around all microbatches of a step."""
     return whole_weights(model) if mesh.settings.sharding == "optimizer" else nullcontext()
+
+
+@contextmanager
+def one_at_a_time(model: nn.Module) -> Iterator[None]:
+    """For passes with no backward: each module is whole only while it runs.
+
+    Left to itself, FSDP keeps each gather's buffer until the next has ended, to overlap the two.
+    """
+
+    def release(module: Any, *_: Any) -> None:
+        module.reshard()
+        heap.trim()
+
+    with ExitStack() as hooks:
+        modules: list[Any] = sharded_modules(model)
+        for module in modules:
+            early = module.register_forward_pre_hook(lambda own, _: own.unshard(), prepend=True)
+            hooks.enter_context(early)
+            hooks.enter_context(module.register_forward_hook(release))
+        yield
 
 
 def reduce_across_nodes(model: nn.Module, mesh: Mesh, *, now: bool) -> None:

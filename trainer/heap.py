@@ -5,10 +5,6 @@ none. Left alone, a process grows by the whole model although it holds one piece
 """
 
 import ctypes
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-
-from torch import nn
 
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
 
@@ -16,11 +12,3 @@ _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
 def trim() -> None:
     if _TRIM is not None:
         _TRIM(ctypes.c_size_t(0))
-
-
-@contextmanager
-def trimmed_after_each(layers: Iterable[nn.Module]) -> Iterator[None]:
-    with ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_hook(lambda *_: trim()))
-        yield
