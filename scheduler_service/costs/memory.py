@@ -190,11 +190,15 @@ def _head(setup: Setup) -> float:
 
 
 def _outer_gradients(setup: Setup) -> tuple[float, float]:
-    """Whole gradients of the head during backward, and with the embedding's at their reduction."""
+    """The head's whole gradient during backward, and the embedding's at its reduction.
+
+    An untied head is reduced and freed first, so the layers' backward finds none of it.
+    """
     if setup.settings.lora or not setup.settings.gathers_every_microbatch:
         return 0, 0
-    during = setup.shape.described().head_parameters * setup.compute_bytes
-    return during, setup.outer_weights().size * (setup.compute_bytes + setup.master_bytes)
+    decoder, compute = setup.shape.described(), setup.compute_bytes
+    matrix = decoder.head_parameters
+    return matrix * compute * decoder.tied, matrix * (compute + setup.master_bytes)
 
 
 def _communicators(setup: Setup) -> int:
