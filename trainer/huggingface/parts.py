@@ -12,7 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
     """Inner ones first, as FSDP wants them."""
-    return [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)][::-1]
+    modules = reversed(list(model.modules()))
+    return [m for m in modules if isinstance(m, GradientCheckpointingLayer)]
 
 
 def untied_ends(model: Any) -> list[nn.Module]:

@@ -60,7 +60,7 @@ class PretrainedModel(LanguageModel):
         self.loss_weights = {LOSS: 1.0, **adapter.routers.weights}
         self.attention_layers = adapter.layers
         self._adapter, self._export = adapter, export
-        self.register_state_dict_post_hook(_drop_frozen)
+        self.register_state_dict_post_hook(_drop_frozen)  # type: ignore[no-untyped-call]
 
     def forward(
         self, microbatch: PackedMicrobatch, hidden: Tensor | None = None
