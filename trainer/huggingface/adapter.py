@@ -53,6 +53,8 @@ class Adapter:
         layers: Each kind of attention layer, for `select_backend`.
     """
 
+    routers: Routers
+
     def __init__(
         self,
         model: Any,
