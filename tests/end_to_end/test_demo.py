@@ -24,6 +24,7 @@ def assert_demo_output(output):
     assert "queue" in output.partition("$ dyncp stats")[2]
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
     command = [sys.executable, "-m", "trainer.demo"]
     environment = os.environ | {"TMPDIR": str(tmp_path)}

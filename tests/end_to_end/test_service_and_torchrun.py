@@ -6,6 +6,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import pytest
+
 from scheduler_service.client import SchedulerClient
 from tests.service_process import ServiceProcess, free_address
 from tests.training.harness import (
@@ -77,6 +79,8 @@ def train_at_the_pace_of(gate, argv):
         return run_training(argv)
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(400)
 def test_twenty_kills_change_no_bit_of_any_loss(ranks, tmp_path):
     kills, per_kill = 20, 4
     iterations = (kills + 4) * per_kill
@@ -169,6 +173,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_save_restarts_from_the_previous_checkpoint(ranks, tmp_path):
     job = "--max-seqlen-per-dp-cp-rank 48"
     assert ranks.run(2, run_training, words(flags(tmp_path, "unbroken", 6), job)) == [None] * 2

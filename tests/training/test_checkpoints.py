@@ -46,6 +46,7 @@ def test_stopped_on_4_ranks_and_resumed_on_3(run, tmp_path):
     assert_same_run(run(3, "--train-iters 6 --load", tmp_path / "saved"), unbroken)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_layouts(run, tmp_path):
     unbroken = run(2, EXPERTS, "--train-iters 7", metrics="unbroken.jsonl")
     saved = ["--save", tmp_path / "saved", "--load", tmp_path / "saved"]
