@@ -17,6 +17,7 @@ from typing import Any, cast
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from scheduler_service.errors import InputError
 from scheduler_service.flags import flag_of
@@ -66,7 +67,7 @@ class Checkpointer:
         options: dict[str, Any] = {"storage_writer": writer, "process_group": self._group}
         with reporting(f"write {writer.final}"):
             if background:
-                started = dcp.async_save(self._tensors(), **options)
+                started = dcp.async_save(self._tensors(), async_stager=self._stager, **options)
                 self._in_background = cast(Future[Any], started), writer.final, iteration
             else:
                 dcp.save(self._tensors(), **options)
@@ -111,6 +112,18 @@ class Checkpointer:
     def _group(self) -> dist.ProcessGroup:
         """Its own, since a save in the background talks while training does."""
         return host_group(timedelta(seconds=self.agreement.timeout))
+
+    @cached_property
+    def _stager(self) -> DefaultStager:
+        """It keeps its host memory between saves: faulting in fresh pages is most of a copy."""
+        return DefaultStager(
+            StagingOptions(
+                use_pinned_memory=False,
+                use_shared_memory=False,
+                use_async_staging=False,
+                use_non_blocking_copy=False,
+            )
+        )
 
     def _tensors(self) -> dict[str, Any]:
         return {"model": self.model.state_dict(), "optimizer": self.optimizer.state()}
