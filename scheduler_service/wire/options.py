@@ -23,6 +23,8 @@ def server_options() -> Options:
         # All ranks of a job connect at once, and the default cancels those beyond 1,000.
         ("grpc.server.max_pending_requests", MAX_STREAMS),
         ("grpc.server.max_pending_requests_hard_limit", MAX_STREAMS),
+        # gRPC would cancel a call that has queued for 30 s. Callers have deadlines of their own.
+        ("grpc.server_max_unrequested_time_in_server", 600),
         # Let ranks ping through a long evaluation.
         ("grpc.http2.min_ping_interval_without_data_ms", _FASTEST_PING_MS // 2),
         # Notice a node that vanished without closing its connections.
