@@ -17,7 +17,7 @@ from typing import Any, cast
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
 from scheduler_service.errors import InputError
 from scheduler_service.flags import flag_of
@@ -114,16 +114,12 @@ class Checkpointer:
         return host_group(timedelta(seconds=self.agreement.timeout))
 
     @cached_property
-    def _stager(self) -> DefaultStager:
+    def _stager(self) -> BlockingAsyncStager:
         """It keeps its host memory between saves: faulting in fresh pages is most of a copy."""
-        return DefaultStager(
-            StagingOptions(
-                use_pinned_memory=False,
-                use_shared_memory=False,
-                use_async_staging=False,
-                use_non_blocking_copy=False,
-            )
-        )
+        stager = BlockingAsyncStager(cache_staged_state_dict=True)
+        # Left to itself it would pin that memory, which needs a GPU.
+        stager.state_dict_cache = BlockingAsyncStager().stage(self._tensors())
+        return stager
 
     def _tensors(self) -> dict[str, Any]:
         return {"model": self.model.state_dict(), "optimizer": self.optimizer.state()}
