@@ -314,19 +314,29 @@ def test_trls_own_memory_savers_work_or_are_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_example_learns_its_chats(tmp_path, monkeypatch):
+def test_the_example_learns_its_chats_and_reports_to_wandb(tmp_path, monkeypatch):
+    import wandb
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     make_model("llama").save_pretrained(tmp_path / "base")
     make_tokenizer().save_pretrained(tmp_path / "base")
     make_data("chats").to_json(tmp_path / "chats.jsonl")
     example = Path(__file__).parents[3] / "examples" / "sft_trainer.py"
     flags = "--model base --data chats.jsonl --output_dir tuned --use_cpu --bf16 false"
     flags += " --assistant_only_loss --learning_rate 0.01 --logging_steps 3 --lora_rank 4"
+    flags += " --report_to wandb"
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(sys, "argv", [str(example), *flags.split()])
-    runpy.run_path(str(example), run_name="__main__")
+    try:
+        runpy.run_path(str(example), run_name="__main__")
+    finally:
+        wandb.teardown()
     logs = json.loads(Path("tuned/checkpoint-9/trainer_state.json").read_text())["log_history"]
     assert logs[-1]["loss"] < logs[0]["loss"] - 0.1
+    (stored,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert all(repr(line["loss"]).encode() in stored.read_bytes() for line in logs)
     assert (
         peft.PeftModel.from_pretrained(make_model("llama"), "tuned").peft_config["default"].r == 4
     )
