@@ -67,6 +67,9 @@ class Checkpointer:
         options: dict[str, Any] = {"storage_writer": writer, "process_group": self._group}
         with reporting(f"write {writer.final}"):
             if background:
+                # The tensors are on the host by then. Copying ahead would have the writing
+                # thread of every rank open a context on GPU 0.
+                writer.per_thread_copy_ahead = 0
                 started = dcp.async_save(self._tensors(), async_stager=self._stager, **options)
                 self._in_background = cast(Future[Any], started), writer.final, iteration
             else:
