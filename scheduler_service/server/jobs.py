@@ -251,7 +251,7 @@ class Jobs:
             _log.info("job %s: evicted, as %s", job.run_id, why)
 
     def _make_room(self, host: str) -> None:
-        """A job that is over gives way, or else an idle one from a host with more than its share.
+        """A job that is over gives way, or else an idle one from a host that has most of the jobs.
 
         Jobs with a stream keep their room, so a new one may be refused.
         """
@@ -260,7 +260,7 @@ class Jobs:
             idle = [job for job in jobs if not job.calls]
             held = Counter(job.founding_host for job in jobs)
             over = [job for job in idle if job.finished or job.abandoned] or [
-                job for job in idle if held[job.founding_host] > held[host] + 1
+                job for job in idle if held[job.founding_host] > max(held[host] + 1, limit // 2)
             ]
             if not over:
                 raise Refusal(
