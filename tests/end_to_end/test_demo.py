@@ -29,7 +29,13 @@ def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
     command = [sys.executable, "-m", "trainer.demo"]
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, text=True, env=environment, start_new_session=True
+        command,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=environment,
+        start_new_session=True,
+        # A shell's background jobs ignore Ctrl-C, and hand that down.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as demo:
         try:
             assert any(line.startswith("iteration") for line in demo.stdout)
