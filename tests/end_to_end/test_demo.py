@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.service.support import eventually
 from tests.training.harness import make_documents, write_dataset
 
 ROOT = Path(__file__).parents[2]
@@ -22,6 +23,14 @@ def assert_demo_output(output):
     assert last < first - 0.3
     assert len(re.findall(r"% at cp \d", output)) > 1
     assert "queue" in output.partition("$ dyncp stats")[2]
+
+
+def has_ended(process):
+    """The service's killed workers stay zombies until init gets round to them."""
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 @pytest.mark.slow
@@ -45,7 +54,7 @@ def test_ctrl_c_leaves_no_process_and_no_file(tmp_path):
         finally:
             demo.terminate()
     assert len(children) >= 6  # the service, torchrun and four ranks
-    assert [child for child in children if child.is_running()] == []
+    eventually(lambda: all(map(has_ended, children)))
     assert list(tmp_path.glob("dyncp-demo-*")) == []
 
 
