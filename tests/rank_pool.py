@@ -1,5 +1,6 @@
 """Real gloo ranks that outlive a test, so that the suite pays for start-up once."""
 
+import contextlib
 import functools
 import importlib
 import multiprocessing
@@ -59,6 +60,18 @@ def _serve(rank, world_size, store, connection):
             connection.send_bytes(cloudpickle.dumps((False, traceback.format_exc())))
 
 
+def _is_reusable(process):
+    """A rank can die after its test has returned, from a thread that the test left behind.
+
+    And a device mesh's groups last as long as the process, each polling in a thread of its own.
+    Hundreds of those would starve the tests.
+    """
+    try:
+        return process.is_alive() and psutil.Process(process.pid).num_threads() <= _MOST_THREADS
+    except psutil.NoSuchProcess:
+        return False
+
+
 class RankPool:
     def __init__(self, folder):
         self._folder = folder
@@ -90,8 +103,9 @@ class RankPool:
 
     def _signal(self, size, number):
         for process, _ in self._worlds[size]:
-            if process.is_alive():
-                os.kill(process.pid, number)
+            with contextlib.suppress(ProcessLookupError):
+                if process.is_alive():
+                    os.kill(process.pid, number)
 
     def _collect(self, connections):
         results = {}
@@ -104,17 +118,15 @@ class RankPool:
                 rank = connections.index(connection)
                 try:
                     succeeded, results[rank] = cloudpickle.loads(connection.recv_bytes())
-                except EOFError:
+                except (EOFError, ConnectionError):
                     raise RankFailure(f"rank {rank} died") from None
                 if not succeeded:
                     raise RankFailure(f"rank {rank} failed:\n{results[rank]}")
         return [results[rank] for rank in range(len(connections))]
 
     def _world(self, size):
-        # A device mesh's groups last as long as the process, and each polls in a thread of its
-        # own. Hundreds of those would starve the tests.
         for each, members in list(self._worlds.items()):
-            if psutil.Process(members[0][0].pid).num_threads() > _MOST_THREADS:
+            if not all(_is_reusable(process) for process, _ in members):
                 self._stop(each)
         if size not in self._worlds:
             self._started += 1

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import threading
 import time
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from scheduler_service.data import BatchSpec, DataSource, Row
 from scheduler_service.errors import DyncpError
 from scheduler_service.job import JobSpec
 from scheduler_service.planning import Topology
+from tests.service.support import eventually
 from tests.service_process import ServiceProcess
 from tests.training.harness import (
     DEAR_RINGS,
@@ -239,22 +241,34 @@ def test_users_can_fetch_their_own_rows_for_a_file_of_lengths(ranks, tmp_path):
 
 
 def stall_on_rank_1(path):
+    """The error of each rank, while rank 1 is stuck reading the row of iteration 1."""
+    released = threading.Event()
+
     def read_row(dataset, row, start, length):
-        time.sleep(4 * dist.get_rank())
+        if row == 1 and dist.get_rank() == 1:
+            released.wait(120)
         return Row(np.zeros(length, int), None)
 
-    with make_loader(
-        path, batch={"global_batch_size": 1}, topology={"min_cp_size": 2}, read_row=read_row
-    ) as loader:
-        loader._agreement.timeout = 1  # only now, since start-up may be slow on a busy machine
-        next(iter(loader))
+    batch = {"global_batch_size": 1, "shuffle": False, "epochs": 1}
+    with make_loader(path, batch=batch, topology={"min_cp_size": 2}, read_row=read_row) as loader:
+        steps = iter(loader)
+        next(steps)
+        # The deadline is short only while nothing can move, so a busy machine cannot miss it.
+        stuck = ["ready for iteration 1", "the rows of iteration 1"][dist.get_rank()]
+        eventually(lambda: stuck in loader._prefetcher._activity)
+        usual, loader._agreement.timeout = loader._agreement.timeout, 0.1
+        fault = fault_of(next, steps)
+        loader._agreement.timeout = usual
+        dist.barrier()
+        released.set()
+    return fault
 
 
 def test_a_stalled_rank_ends_in_an_error_by_the_deadline(ranks, tmp_path):
     path = write_dataset(tmp_path / "ones.arrow", make_documents([1, 1]))
-    waiting, stalled = ranks.run(2, fault_of, stall_on_rank_1, path)
-    assert "ready for iteration 0, but another is not" in waiting
-    assert "reading the rows of iteration 0" in stalled
+    waiting, stalled = ranks.run(2, stall_on_rank_1, path)
+    assert "no step for 0.1 s: this rank is ready for iteration 1, but another is not" in waiting
+    assert "no step for 0.1 s: this rank is reading the rows of iteration 1" in stalled
 
 
 def pause_then_carry_on(path):
