@@ -1,6 +1,6 @@
 """Derived costs against the operations that torch counts in a real model."""
 
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import pytest
 
@@ -14,7 +14,8 @@ from scheduler_service.costs import (
     derive_cost,
     forward_only,
 )
-from scheduler_service.costs.derivation import model_flops
+from scheduler_service.costs.derivation import cost_of, model_flops
+from scheduler_service.costs.setup import Setup
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Topology, microbatch_seconds
 
@@ -91,9 +92,11 @@ def test_the_ring_moves_what_the_backend_sends():
 
 
 def test_the_kernel_changes_attention_alone():
-    fast = derive_cost(LLAMA, "h100", kernel="fa3")
-    assert DEFAULT_COST.per_token_squared / fast.per_token_squared == pytest.approx(550 / 350)
-    assert fast.per_token == DEFAULT_COST.per_token
+    hardware = replace(HARDWARE["h100"], kernel_flops={"fa2": 100e12, "fa3": 400e12})
+    setups = (Setup(LLAMA, hardware, Settings(), Topology(1), kernel) for kernel in ("fa2", "fa3"))
+    slow, fast = map(cost_of, setups)
+    assert slow.per_token_squared == pytest.approx(4 * fast.per_token_squared)
+    assert replace(fast, per_token_squared=slow.per_token_squared) == slow
 
 
 def test_fsdp_traffic_bounds_a_small_microbatch_and_hides_behind_a_large_one():

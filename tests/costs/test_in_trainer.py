@@ -1,6 +1,9 @@
 """The trainer's use of the cost and memory models, on real ranks."""
 
 import json
+import re
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -60,13 +63,22 @@ def test_an_automatic_budget_is_recorded_and_kept_while_it_fits(ranks, job, tmp_
     assert budget(load, memory=2**27) in (1024, 2048, 3072, 4096)
 
 
+def peak_bytes():
+    """The kernel's own account of this process's largest resident size."""
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_metrics_show_peak_memory_and_utilisation(ranks, job, tmp_path):
     flags = words(job, "--train-iters 1 --metrics-file", tmp_path / "metrics")
+    before = max(ranks.run(2, peak_bytes))
     assert ranks.run(2, run_training, flags) == [None, None]
+    after = max(ranks.run(2, peak_bytes))
     (record,) = read_metrics(tmp_path / "metrics")
     weights = 2 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 192) + 64 * 256
     flops = 6 * weights * sum(LENGTHS) + 2 * 6 * 64 * sum(n * n for n in LENGTHS)
     rate = record["model_flops_per_second_per_rank"]
     assert 2 * rate * record["step_seconds"] == pytest.approx(flops)
     assert record["mfu"] == pytest.approx(rate / 80e9)
-    assert 2**25 < record["peak_memory_bytes"] < 2**35
+    # The kernel sums its per-core page counts lazily, so two readings can differ a little.
+    assert 0.98 * before <= record["peak_memory_bytes"] <= 1.02 * after

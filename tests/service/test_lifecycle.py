@@ -159,22 +159,27 @@ def test_mock_data_is_served_without_torch_and_jobs_are_limited_and_evicted():
         assert list(evaluating.plans(0, 2)) == first
 
 
-def test_a_host_that_fills_the_table_with_idle_jobs_gives_way_to_others(rows):
+def test_only_a_host_with_most_of_the_jobs_gives_idle_ones_up_to_others(rows):
     def open_from(host, name):
         return client.open_job(make_spec(), replace(member(name), host=host))
 
     with (
-        ServiceProcess(rows, "--max-jobs", 3) as service,
+        ServiceProcess(rows, "--max-jobs", 4) as service,
         SchedulerClient(service.address) as client,
     ):
         streaming = open_from("greedy", "a").plans(0)
         next(streaming)
-        open_from("greedy", "b")
-        open_from("greedy", "c")
-        open_from("modest", "d")
-        assert set(jobs_of(client)) == {"a", "c", "d"}
-        with pytest.raises(ServiceError, match="--max-jobs"):
-            open_from("greedy", "e")
+        for name in "bcd":
+            open_from("greedy", name)
+        open_from("modest", "e")
+        assert set(jobs_of(client)) == set("acde")
+        open_from("other", "f")
+        assert set(jobs_of(client)) == set("adef")
+        # The first host still has two jobs more than a newcomer, but only half of the limit.
+        for host in ("greedy", "newcomer"):
+            with pytest.raises(ServiceError, match="--max-jobs"):
+                open_from(host, "g")
+        assert set(jobs_of(client)) == set("adef")
 
 
 def test_a_finished_job_makes_room_for_a_new_one(rows):
