@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -13,6 +14,12 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def listed(names: Sequence[str], most: int, count: int = 0) -> str:
+    """As in "a, b and 7 more". `count` is the total, if `names` are only the first ones."""
+    more = (count or len(names)) - len(names[:most])
+    return ", ".join(names[:most]) + (f" and {more:,} more" if more else "")
+
+
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """An `object_pairs_hook` that raises ValueError if a key has two different values."""
     result: dict[str, Any] = {}
@@ -21,6 +28,14 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f'"{key}" is given twice')
         result[key] = value
     return result
+
+
+def json_fault(error: Exception) -> str:
+    """Why a row could not be decoded. The caller names the row's place in its file."""
+    if not isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON ({error})"
+    line = f"line {error.lineno} of the row, " if error.lineno > 1 else ""
+    return f"not valid JSON ({error.msg.removesuffix(' at')} at {line}column {error.colno})"
 
 
 DECODER = json.JSONDecoder(object_pairs_hook=without_repeats)

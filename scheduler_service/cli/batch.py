@@ -20,12 +20,12 @@ from scheduler_service.data import (
     source_from_args,
 )
 from scheduler_service.data.changes import change_since
+from scheduler_service.data.sampling.batches import OVERLONG_COUNTS
 from scheduler_service.errors import InputError
 from scheduler_service.flags import add_batch_arguments, batch_spec, non_negative_int, split_blend
 from scheduler_service.text import plain
 
 _MANIFEST = "dyncp.json"
-_COUNTS = ("truncated_tokens", "dropped_tokens", "dropped_rows", "split_rows")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
         }
         for number, row, start, length in zip(*(each.tolist() for each in columns), strict=True)
     ]
-    counts = {name: getattr(batch, name) for name in _COUNTS}
+    counts = {name: getattr(batch, name) for name in OVERLONG_COUNTS}
     totals = {"iteration": args.iteration, "tokens": int(batch.samples.lengths.sum()), **counts}
     if args.json:
         print(json.dumps({**totals, "samples": samples}, indent=2))

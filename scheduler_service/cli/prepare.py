@@ -13,22 +13,44 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
 from scheduler_service.data.flags import add_cache_argument, split_suffix
-from scheduler_service.data.storage.discovery import NOT_DATA, DataFile, absolute, survey
+from scheduler_service.data.storage.cache import Cache
+from scheduler_service.data.storage.discovery import NOT_DATA, absolute, find_files
 from scheduler_service.data.storage.progress import ignore_progress, progress_bar
+from scheduler_service.data.storage.trees import DataFile
 from scheduler_service.errors import InputError
-from scheduler_service.prepare import report
-from scheduler_service.prepare.columns import OWN_NAMES
-from scheduler_service.prepare.output import Destination, Writer, writing
-from scheduler_service.text import DECODER, plain
+from scheduler_service.flags import positive_int
+from scheduler_service.prepare.output import OWN_NAMES, ArrowWriter, Destination, writing
+from scheduler_service.text import DECODER, listed, plain
 
 if TYPE_CHECKING:
     from scheduler_service.prepare.encoding import Encoder
-    from scheduler_service.prepare.pipeline import Pipeline, Prepared
+    from scheduler_service.prepare.pipeline import Prepared, Preparer
 
 _SHARD_TOKENS = 1 << 27
 _LISTED = 20
 _NO_ROWS = "the input has no usable rows; check it, and --column"
+_LOSSES = {
+    "system": "a system prompt",
+    "tools": "tool definitions, calls or results",
+    "reasoning": "the last turn's reasoning",
+    "text": "a message's text or a document",
+    "media": "images or other parts that are not text",
+}
+_NOTES = {
+    "skipped": "bad rows, which were skipped",
+    "empty": "empty or null rows, which training skips",
+    **{f"lost {kind}": f"rows that lost {what}" for kind, what in _LOSSES.items()},
+    "reasoning dropped": "chats in which the template drops the reasoning of earlier turns",
+    "closing added": "chats given a closing token that the template omits",
+    "not closed": "chats with a turn after which the template has no token to stop at",
+    "markers corrected": "chats in which the template's generation markers had to be corrected",
+    "unknown characters": "rows with characters that the tokenizer does not know",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer", required=True, metavar="NAME", help="a model on the hub, or a folder")
     add("-o", "--output", metavar="PATH", help="an Arrow file, or a folder/ of shards")
     add("--overwrite", action="store_true", help="replace the output if it exists")
-    add("--show", type=_positive, metavar="N", help="print N rows with their targets marked")
+    add("--show", type=positive_int, metavar="N", help="print N rows with their targets marked")
     add_cache_argument(parser)
 
     add = parser.add_argument_group("reading").add_argument
@@ -73,13 +95,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="KINDS",
-        help=f"accept chats that lose any of: {', '.join(report.LOSSES)}",
+        help=f"accept chats that lose any of: {', '.join(_LOSSES)}",
     )
     add("--no-eos", action="store_true", help="do not end each text with the end-of-text token")
-    add("--num-proc", type=_positive, metavar="N", help="worker processes; the result is the same")
+    add(
+        "--num-proc",
+        type=positive_int,
+        metavar="N",
+        help="worker processes; the result is the same",
+    )
     add(
         "--shard-tokens",
-        type=_positive,
+        type=positive_int,
         metavar="N",
         help=f"the tokens in each shard of a folder (default: {_SHARD_TOKENS:,})",
     )
@@ -94,7 +121,7 @@ def run(args: argparse.Namespace) -> int:
     destination = _destination(args, keep) if args.output else None
     try:
         files = _files(args)
-        stats = [(f.name, (stat := f.path.stat()).st_size, stat.st_mtime_ns) for f in files]
+        stats = [(f.location, (stat := f.path.stat()).st_size, stat.st_mtime_ns) for f in files]
         template = args.chat_template and Path(args.chat_template).read_text("utf-8-sig")
         if destination:
             destination.check([file.path for file in files], args.overwrite)
@@ -106,13 +133,13 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--chat-template {args.chat_template} is empty; write the template to it")
     encoder = _encoder(args, template)
 
-    from scheduler_service.prepare.pipeline import Pipeline, Reading
+    from scheduler_service.prepare.pipeline import Preparer, Reading
 
     reading = Reading(args.column, args.prompt_column, args.as_chat, args.text_rows, keep)
-    pipeline = Pipeline(encoder, reading)
-    with pipeline.workers(args.num_proc or 1) as prepare:
+    preparer = Preparer(encoder, reading)
+    with preparer.workers(args.num_proc or 1) as prepare:
         if args.show:
-            _show(args, pipeline, files)
+            _show(args, preparer, files)
         if destination:
             job = repr((version("dyncp"), stats, reading, destination, encoder.digest()))
             allowed = {*args.allow_loss, *["bad rows"] * args.skip_bad_rows}
@@ -122,24 +149,57 @@ def run(args: argparse.Namespace) -> int:
             ):
                 if done := writer.totals["read"]:
                     print(f"carrying on after row {done:,}", file=sys.stderr)
-                rows = prepare(pipeline.chunks(files, advance, skip=done))
+                rows = prepare(preparer.chunks(files, advance, skip=done))
                 _write(_checked(rows, args.skip_bad_rows, _LISTED), writer, encoder)
-            print(report.summary(destination.path, writer.totals, pipeline.unread, pipeline.empty))
+            print(_summary(destination.path, writer.totals, preparer.unread, preparer.empty))
     return 0
 
 
-def _show(args: argparse.Namespace, pipeline: Pipeline, files: list[DataFile]) -> None:
-    chunks = pipeline.chunks(files, ignore_progress)
-    rows = itertools.chain.from_iterable(map(pipeline.prepare, chunks))
-    sound = (row for row in _checked(rows, args.skip_bad_rows, listed=0) if not row.fault)
+def _show(args: argparse.Namespace, preparer: Preparer, files: list[DataFile]) -> None:
+    chunks = preparer.chunks(files, ignore_progress)
+    rows = itertools.chain.from_iterable(map(preparer.prepare, chunks))
+    sound = (row for row in _checked(rows, args.skip_bad_rows, most_shown=0) if not row.fault)
     shown = list(itertools.islice(sound, args.show))
     if not shown:
         raise InputError(_NO_ROWS)
     for row in shown:
-        report.show_row(row, pipeline.encoder.tokenizer)
+        _show_row(row, preparer.encoder.tokenizer)
 
 
-def _write(rows: Iterable[Prepared], writer: Writer, encoder: Encoder) -> None:
+def _show_row(row: Prepared, tokenizer: Any) -> None:
+    """Targets stand between ⟦ and ⟧, and are coloured on a terminal."""
+    console = Console(soft_wrap=True, highlight=False)
+    names = [", chosen", ", rejected"] if len(row.sides) == 2 else [""]
+    for name, side in zip(names, row.sides, strict=True):
+        mask = np.asarray(side.loss_mask)
+        heading = f"{plain(row.where)}{name}: {len(mask):,} tokens, {mask.sum():,} targets"
+        shown, at = Text(), 0
+        for is_target, run in itertools.groupby(mask.tolist()):
+            start, at = at, at + len(list(run))
+            text = tokenizer.decode(side.tokens[start:at], clean_up_tokenization_spaces=False)
+            text = "\n".join(map(plain, text.split("\n")))
+            shown.append(f"⟦{text}⟧" if is_target else text, "bold green" if is_target else None)
+        console.print(Text(heading, "underline"), shown, "", sep="\n")
+
+
+def _summary(
+    output: Path, totals: Counter[str], unread: Iterable[str], empty: Iterable[str]
+) -> str:
+    lines = [
+        f"wrote {output}: {totals['rows']:,} rows, {totals['tokens']:,} tokens, "
+        f"{totals['targets']:,} of them targets",
+        f"rows with no target: {totals['without targets']:,}",
+        *(f"{words}: {totals[note]:,}" for note, words in _NOTES.items() if totals[note]),
+    ]
+    if names := ", ".join(sorted(note[6:] for note in totals if note.startswith("field "))):
+        lines.append(f"fields of messages not read: {names}")
+    if names := ", ".join(unread):
+        lines.append(f"columns not read: {names}")
+    lines += [f"no rows in {file}" for file in empty]
+    return "\n".join(map(plain, lines))
+
+
+def _write(rows: Iterable[Prepared], writer: ArrowWriter, encoder: Encoder) -> None:
     for row in rows:
         if row.fault:
             writer.skip()
@@ -156,32 +216,29 @@ def _write(rows: Iterable[Prepared], writer: Writer, encoder: Encoder) -> None:
     writer.publish(encoder.chat_format() if writer.totals["chats"] else None)
 
 
-def _checked(rows: Iterable[Prepared], skip_bad: bool, listed: int) -> Iterator[Prepared]:
+def _checked(rows: Iterable[Prepared], skip_bad: bool, most_shown: int) -> Iterator[Prepared]:
     bad = itertools.count()
     for row in rows:
         if row.fault and not skip_bad:
             raise InputError(
                 plain(f"{row.where}: {row.fault}. --skip-bad-rows leaves such rows out")
             )
-        if row.fault and next(bad) < listed:
+        if row.fault and next(bad) < most_shown:
             print(plain(f"skipped {row.where}: {row.fault}"), file=sys.stderr)
         yield row
 
 
 def _files(args: argparse.Namespace) -> list[DataFile]:
-    """Each is named by its path or URL."""
-    files = []
+    files: list[DataFile] = []
+    cache = Cache(args.cache_dir)
     for path, split in map(split_suffix, args.input):
-        label = Path(path).name
-        found = survey(absolute(path), split or args.split, args.cache_dir, label, or_text=True)
+        found = find_files(absolute(path), split or args.split, or_text=True)
         left = [f"{name} ({why})" for name, why in found.passed_over.items() if why != NOT_DATA]
         if left:
-            more = f" and {len(left) - _LISTED:,} more" * (len(left) > _LISTED)
-            print(plain(f"{path}: passed over {', '.join(left[:_LISTED])}{more}"), file=sys.stderr)
-        for file in found.files:
-            name = file.copied_from[0].url if file.copied_from else str(file.path)
-            files.append(DataFile(file.path, name))
-    for name, count in Counter(file.name for file in files).items():
+            print(plain(f"{path}: passed over {listed(left, _LISTED)}"), file=sys.stderr)
+        on_disk = found.tree.on_disk(found.root, found.paths, cache, Path(path).name)
+        files += (parts[0] for parts in on_disk)
+    for name, count in Counter(file.location for file in files).items():
         if count > 1:
             raise InputError(f"{name} is among the inputs {count} times; name it once")
     return files
@@ -201,7 +258,9 @@ def _destination(args: argparse.Namespace, keep: tuple[str, ...]) -> Destination
 
 def _encoder(args: argparse.Namespace, template: str | None) -> Encoder:
     arguments = _template_arguments(args.chat_template_kwargs)
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is absent
+    os.environ.setdefault(
+        "TRANSFORMERS_NO_ADVISORY_WARNINGS", "1"
+    )  # or it warns that torch is absent
     try:
         from scheduler_service.prepare.encoding import Encoder, load_tokenizer
     except ModuleNotFoundError as error:
@@ -225,18 +284,12 @@ def _template_arguments(text: str) -> dict[str, Any]:
     return arguments
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
-
-
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
 
 def _losses(text: str) -> list[str]:
     for kind in _names(text):
-        if kind not in report.LOSSES:
-            raise argparse.ArgumentTypeError(f"{kind!r} is none of {', '.join(report.LOSSES)}")
+        if kind not in _LOSSES:
+            raise argparse.ArgumentTypeError(f"{kind!r} is none of {', '.join(_LOSSES)}")
     return _names(text)

@@ -1,4 +1,7 @@
-"""`dyncp stats`: the queues and ranks of every job."""
+"""`dyncp stats`: the queues and ranks of every job.
+
+All text from the service goes through `Text`, so that a name is never read as markup.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +9,35 @@ import argparse
 import json
 import os
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
+from typing import Any
 
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
 
-from scheduler_service.cli.stats_table import render
 from scheduler_service.client import SchedulerClient, add_client_arguments
 from scheduler_service.client.flags import seconds
 from scheduler_service.wire.address import DEFAULT_ADDRESS
 
+_Json = dict[str, Any]
+
 _FASTEST_REFRESH_SECONDS = 0.1
 _PIPE_WIDTH = 200  # wide enough that a reason stays on one line for grep
+_LISTED_RANKS = 8
+_STYLES = {  # in the order in which jobs are shown
+    "failed": "bold red",
+    "stalled": "bold red",
+    "paused": "yellow",
+    "abandoned": "yellow",
+    "running": "green",
+    "idle": "dim",
+    "finished": "dim",
+}
+_MAX_DETAILED_JOBS = 3  # beyond this, only jobs in trouble get more than their row
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,30 +59,184 @@ def run(args: argparse.Namespace) -> int:
     console = Console()
     if not console.is_terminal and "COLUMNS" not in os.environ:
         console.width = _PIPE_WIDTH
-    with SchedulerClient.from_args(args) as client:
+    in_place = console.is_terminal and args.watch is not None and not args.json
+    with (
+        SchedulerClient.from_args(args) as client,
+        Live(console=console, auto_refresh=False) if in_place else nullcontext() as live,
+    ):
         stats = client.stats()  # a wrong address ends even a watch
-        if args.watch is None:
-            if args.json:
-                print(json.dumps(stats, indent=2))
-            else:
-                console.print(render(stats, all_ranks=args.ranks))
-            return 0
-
-        in_place = console.is_terminal and not args.json
-        live = Live(console=console, auto_refresh=False)
-        try:
-            if in_place:
-                live.start()
+        with suppress(KeyboardInterrupt):
             while True:
                 if args.json:
-                    print(json.dumps(stats), flush=True)
-                elif in_place:
+                    print(json.dumps(stats, indent=2 if args.watch is None else None), flush=True)
+                elif live:
                     live.update(render(stats, all_ranks=args.ranks), refresh=True)
                 else:
-                    console.print(render(stats, all_ranks=args.ranks), "")
+                    console.print(render(stats, all_ranks=args.ranks))
+                if args.watch is None:
+                    break
+                if not (live or args.json):
+                    console.print()
                 time.sleep(max(args.watch, _FASTEST_REFRESH_SECONDS))
                 stats = client.stats(check=False)
-        except KeyboardInterrupt:
-            return 0
-        finally:
-            live.stop()
+    return 0
+
+
+def render(stats: _Json, *, all_ranks: bool = False) -> RenderableType:
+    """`stats` is what `SchedulerClient.stats` returns."""
+    return Group(*(part for replica in stats["replicas"] for part in _replica(replica, all_ranks)))
+
+
+def _replica(replica: _Json, all_ranks: bool) -> Iterator[RenderableType]:
+    address = (replica["address"], "bold")
+    if replica["error"]:
+        yield Text.assemble(address, (f"  no answer: {replica['error']}", "red"))
+        return
+    datasets = ", ".join(f"{each['name']} ({each['rows']:,} rows)" for each in replica["datasets"])
+    yield Text.assemble(
+        address,
+        f"  {replica['state']} {datasets}".rstrip(),
+        f"; dyncp {replica['version']}, up {_duration(replica['uptime_seconds'])}",
+    )
+    urgency = {state: place for place, state in enumerate(_STYLES)}
+    jobs = sorted(replica["jobs"], key=lambda job: urgency.get(job["state"], 0))
+    if not jobs:
+        yield Text("no jobs")
+        return
+    yield _overview(jobs)
+    for job in jobs:
+        in_trouble = urgency.get(job["state"], 0) < urgency["running"]
+        if in_trouble or all_ranks or len(jobs) <= _MAX_DETAILED_JOBS:
+            yield Text()
+            reason = f": {job['reason']}" if job["reason"] else ""
+            state = (job["state"] + reason, _STYLES.get(job["state"], ""))
+            yield Text.assemble((_title(job), "bold"), " ", state)
+            yield Padding(_details(job), (0, 0, 0, 2), expand=False)
+            if job["ranks"] and (in_trouble or all_ranks):
+                yield Padding(_ranks(job, all_ranks), (0, 0, 0, 2), expand=False)
+
+
+def _title(job: _Json) -> str:
+    return f"{job['run_name']} ({job['run_id']})" if job["run_name"] else str(job["run_id"])
+
+
+def _missing_count(job: _Json) -> int:
+    """A service of the first release sends the list of missing ranks, and no count."""
+    return int(job["missing_rank_count"]) or len(job["missing_ranks"])
+
+
+def _table(left: Sequence[str], right: Sequence[str]) -> Table:
+    table = Table(box=None, pad_edge=False, collapse_padding=True, padding=(0, 2))
+    for name in left:
+        table.add_column(name, overflow="fold")
+    for name in right:
+        table.add_column(name, justify="right", no_wrap=True)
+    return table
+
+
+def _overview(jobs: Sequence[_Json]) -> Table:
+    table = _table(["job", "state"], ["ranks", "queue", "planned", "completed", "tokens/s"])
+    for job in jobs:
+        speed = job["tokens_per_second"]
+        present = job["world_size"] - _missing_count(job)
+        table.add_row(
+            Text(_title(job)),
+            Text(job["state"], _STYLES.get(job["state"], "")),
+            f"{present}/{job['world_size']}",
+            f"{job['queue_depth']}/{job['queue_capacity']}",
+            f"{job['planned_iterations']:,}",
+            f"{job['completed_iterations']:,}",
+            "-" if speed is None else f"{speed:,.0f}",
+        )
+    return table
+
+
+def _details(job: _Json) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="dim", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, parts in _facts(job).items():
+        if parts:
+            grid.add_row(label, Text(", ".join(parts)))
+    return grid
+
+
+def _facts(job: _Json) -> dict[str, list[str]]:
+    totals = job["totals"]
+    step = [
+        f"{_duration(job[f'{kind}_step_seconds'])} {kind}"
+        for kind in ("measured", "predicted")
+        if job[f"{kind}_step_seconds"] is not None
+    ]
+    if job["bound_ratio"] is not None:
+        step.append(f"{job['bound_ratio']:.2f} × the bound")
+    planning = [f"{name} {_duration(n)}" for name, n in (job["planning_seconds"] or {}).items()]
+    tokens, mix = [], []
+    if total := totals["tokens"]:
+        padding = totals["padding_tokens"] / (total + totals["padding_tokens"])
+        tokens = [
+            f"{total:,} taken up",
+            f"{padding:.1%} padding",
+            f"{totals['truncated_tokens']:,} cut",
+            f"{totals['dropped_tokens']:,} dropped",
+        ]
+        mix = [f"cp{n['cp_size']} {n['tokens'] / total:.0%}" for n in totals["tokens_by_cp_size"]]
+    return {
+        "step": step,
+        "planning": planning,
+        "waited": [f"{_duration(job['wait_seconds'])} for plans and rows, on the worst rank"],
+        "tokens": tokens,
+        "CP mix": mix,
+        "cost fit": _fit(job),
+        "slow": [
+            f"{name} is {slow['slowdown']:.2f} × slower than its work predicts"
+            for slow in job["slow_ranks"][:_LISTED_RANKS]
+            for name in _names(job, [slow["world_rank"]])
+        ],
+        "slowest": _names(job, job["slowest_ranks"]),
+        "missing": _names(job, job["missing_ranks"], _missing_count(job)),
+    }
+
+
+def _fit(job: _Json) -> list[str]:
+    if job["fit"] is None:
+        return []
+    constants = [f"{name} {value:.2g}" for name, value in job["fit"]["cost"].items() if value]
+    return [f"{job['fit']['error']:.0%} median error", *constants, f"revision {job['revision']}"]
+
+
+def _names(job: _Json, ranks: Sequence[int], count: int = 0) -> list[str]:
+    hosts = {each["world_rank"]: f" ({each['host']})" for each in job["ranks"] if each["host"]}
+    names = [f"rank {rank}{hosts.get(rank, '')}" for rank in ranks[:_LISTED_RANKS]]
+    more = (count or len(ranks)) - len(names)
+    return names + [f"{more:,} more"] * (more > 0)
+
+
+def _ranks(job: _Json, all_ranks: bool) -> Table:
+    ranks = job["ranks"]
+    table = _table(["rank", "host", "state"], ["cursor", "completed", "step", "waited", "silent"])
+    if not all_ranks and len(ranks) > _LISTED_RANKS:
+        table.caption = f"the {_LISTED_RANKS} worst of {len(ranks):,}; --ranks lists all"
+        ranks = sorted(
+            ranks, key=lambda r: (r["state"] != "lost", r["completed_iterations"], r["cursor"])
+        )[:_LISTED_RANKS]
+    for rank in ranks:
+        table.add_row(
+            str(rank["world_rank"]),
+            Text(rank["host"]),
+            Text(rank["state"], "red" if rank["state"] == "lost" else ""),
+            f"{rank['cursor']:,}",
+            f"{rank['completed_iterations']:,}",
+            *(
+                _duration(rank[key])
+                for key in ("step_seconds", "wait_seconds", "seconds_since_seen")
+            ),
+        )
+    return table
+
+
+def _duration(seconds: float) -> str:
+    for unit, size, least in (("d", 86400, 2), ("h", 3600, 2), ("min", 60, 2), ("s", 1, 1)):
+        if seconds >= least * size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds * 1000:.1f} ms" if seconds < 0.01 else f"{seconds * 1000:.0f} ms"

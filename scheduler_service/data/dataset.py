@@ -17,11 +17,7 @@ from scheduler_service.data.shard import Row, Shard
 from scheduler_service.data.source import DatasetRef
 from scheduler_service.data.storage.discovery import NOT_DATA
 from scheduler_service.errors import InputError
-from scheduler_service.text import plain
-
-__all__ = ["Dataset", "FileDataset", "PairDataset", "PassedOver", "Row"]
-
-_NAMES_SHOWN = 5
+from scheduler_service.text import listed, plain
 
 
 @dataclass(frozen=True)
@@ -41,9 +37,8 @@ class PassedOver:
         topics["columns passed over"] = list(self.columns)
         topics["used, as these names are not a split's"] = list(self.named_like_held_out)
         for topic, names in topics.items():
-            more = len(names) - _NAMES_SHOWN
-            if shown := ", ".join(names[:_NAMES_SHOWN]) + f" and {more:,} more" * (more > 0):
-                yield plain(f"{self.path}: {topic}: {shown}")
+            if names:
+                yield plain(f"{self.path}: {topic}: {listed(names, 5)}")
 
 
 class Dataset(abc.ABC):
@@ -54,7 +49,7 @@ class Dataset(abc.ABC):
     has_tokens: bool
     format: str  # for people to read
     columns: tuple[str, ...]  # those in use: tokens or lengths, then any masks and boundaries
-    padding_tokens = 0  # taken out of the rows
+    padding_tokens = 0  # that the files held, and that were removed from the rows
     passed_over = PassedOver()
     paired = False  # if so, row 2i is the chosen side of a preference pair and 2i + 1 the rejected
 
@@ -138,8 +133,7 @@ class FileDataset(Dataset):
 
     def check_unchanged(self) -> None:
         for shard in self._shards:
-            for part in shard.parts:
-                part.check_unchanged()
+            shard.check_unchanged()
 
     def outline(self) -> list[tuple[str, int, str]]:
         return [

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler_service.data.dataset import Dataset, Row
+from scheduler_service.data.dataset import Dataset
 from scheduler_service.data.sampling.order import mix
+from scheduler_service.data.shard import Row
 from scheduler_service.data.source import DatasetRef
 from scheduler_service.data.storage.discovery import absolute
 from scheduler_service.data.storage.index import MAX_LENGTH

@@ -5,16 +5,16 @@ from __future__ import annotations
 import hashlib
 import itertools
 import json
-import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 from scheduler_service.data.dataset import Dataset, FileDataset, PairDataset, PassedOver
 from scheduler_service.data.mock import MockDataset, canonical_config, draw_lengths, parse_config
-from scheduler_service.data.shard import DigestedFile, Shard
+from scheduler_service.data.shard import Shard
 from scheduler_service.data.source import (
     DatasetRef,
     DataSource,
@@ -23,13 +23,15 @@ from scheduler_service.data.source import (
     other_data,
 )
 from scheduler_service.data.storage.cache import Cache, CacheDir
-from scheduler_service.data.storage.discovery import DataFile, absolute, survey
+from scheduler_service.data.storage.discovery import absolute, find_files
 from scheduler_service.data.storage.index import Columns, Summary
 from scheduler_service.data.storage.progress import Advance, map_in_threads
 from scheduler_service.data.storage.stores import is_url
+from scheduler_service.data.storage.trees import DataFile
 from scheduler_service.errors import InputError
 from scheduler_service.text import plain
 
+_T = TypeVar("_T")
 _TARGETS = re.compile(r"(labels|(loss|completion|assistant|label)_masks?)$")
 
 
@@ -65,7 +67,7 @@ def reopen_dataset(
 
 
 def remapped(path: str, path_map: Sequence[tuple[str, str]]) -> str:
-    """Where their path lies on this machine."""
+    """Where another machine's path lies on this one."""
     matches = [(Path(old), new) for old, new in path_map if Path(path).is_relative_to(old)]
     if not matches:
         return path
@@ -109,42 +111,34 @@ def _open_files(
 ) -> Dataset:
     cache, label = Cache(cache_dir), Path(source.path).name if progress else None
     try:
-        found = survey(source.path, source.split, cache_dir, label)
+        found = find_files(source.path, source.split)
     except InputError as error:
         if expected is None or is_url(source.path) or Path(source.path).exists():
             raise
         raise InputError(
             f"{error}. If this machine mounts the data elsewhere, pass --data-path-map THEIRS=OURS"
         ) from None
-    files = found.files
-    total = sum(part.path.stat().st_size for file in files for part in file.parts)
-    # Ranks that open the data together each begin at another file, and so share the work.
-    first = 0 if expected is None else os.getpid() % len(files)
+    files = found.tree.on_disk(found.root, found.paths, cache, label)
+    parts = [part for file in files for part in file]
 
-    def digest(file: DataFile, advance: Advance) -> tuple[DigestedFile, ...]:
-        return tuple(DigestedFile(part, cache, advance) for part in file.parts)
+    def in_threads(verb: str, work: Callable[[Any, Advance], _T], items: Sequence[Any]) -> list[_T]:
+        total, is_rank = sum(part.size for part in parts), expected is not None
+        return map_in_threads(work, items, label and f"{verb} {label}", total, staggered=is_rank)
 
-    def index(parts: tuple[DigestedFile, ...], advance: Advance) -> Shard:
+    def index(file: tuple[DataFile, ...], advance: Advance) -> Shard:
         try:
-            return Shard(parts, source, cache, advance)
-        except InputError as error:  # of a copy, tell where the original lies
-            copy = parts[0]
-            raise InputError(
-                str(error).replace(str(copy.path), copy.url or str(copy.path))
-            ) from None
+            return Shard(file, source, cache, advance)
+        except InputError as error:  # name the object's URL, and not its copy in the cache
+            raise InputError(str(error).replace(str(file[0].path), file[0].location)) from None
 
-    digested = map_in_threads(digest, files, label and f"Checking {label}", total, first)
-    listing = tuple((part.name, part.digest) for parts in digested for part in parts)
+    in_threads("Checking", DataFile.take_digest, parts)
+    listing = tuple((part.name, part.digest) for part in parts)
     if expected is not None and (cause := file_difference(expected.files, listing)):
         raise other_data(source, cause)
-    shards = map_in_threads(index, digested, label and f"Indexing {label}", total, first)
+    shards = in_threads("Indexing", index, files)
     sides = [shards]
     if rejected := _common_columns(source, shards).rejected:
-
-        def index_rejected(shard: Shard, advance: Advance) -> Shard:
-            return shard.with_column(rejected, advance)
-
-        sides.append(map_in_threads(index_rejected, shards, label and f"Indexing {label}", total))
+        sides.append(in_threads("Indexing", lambda s, on: s.with_column(rejected, on), shards))
     names = "+".join(_common_columns(source, side).read[0] for side in sides)
     summaries = [shard.summary for side in sides for shard in side]
     _check_masks_found(source, summaries)
@@ -189,7 +183,7 @@ def _common_columns(source: DataSource, shards: Sequence[Shard]) -> Columns:
 
 
 def _lacking(ours: Columns, theirs: Columns) -> str | None:
-    """A mask or boundary that they lack. Their `labels` may stand in for our `loss_mask`."""
+    """A mask or boundary column that `theirs` lacks. Any kind of loss mask replaces another."""
 
     def only(one: Columns, other: Columns) -> dict[str, str]:
         names = (name for name in one.companions if name not in other.companions)
@@ -209,7 +203,10 @@ def _check_masks_found(source: DataSource, summaries: Sequence[Summary]) -> None
 
 
 def _departures(summaries: Sequence[Summary]) -> list[str]:
-    """How the reading differs from what the files and the column's name alone once gave."""
+    """What else decides the rows, beyond the files and the token column.
+
+    This is empty for data that is read as release 0.1 read it, whose fingerprint so stays the same.
+    """
     marks = {f"mask {name}" for each in summaries for name in each.columns.named_masks}
     marks |= {f"ignore {name}" for each in summaries for name in each.columns.ignored}
     if any(summary.corrected for summary in summaries):

@@ -14,13 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scheduler_service.data.source import DataSource
-from scheduler_service.data.storage.cache import Cache
-from scheduler_service.data.storage.digests import (
-    Stamp,
-    check_not_written,
-    file_digest,
-)
-from scheduler_service.data.storage.discovery import DataFile
+from scheduler_service.data.storage.cache import Cache, Stamp, check_not_written
 from scheduler_service.data.storage.index import (
     INDEX_VERSION,
     Chunk,
@@ -31,6 +25,7 @@ from scheduler_service.data.storage.index import (
     write_index,
 )
 from scheduler_service.data.storage.progress import Advance, ignore_progress
+from scheduler_service.data.storage.trees import DataFile
 from scheduler_service.errors import InputError
 from scheduler_service.text import plain
 
@@ -44,43 +39,12 @@ class Row(NamedTuple):
     loss_mask: NDArray[np.bool_] | None
 
 
-class DigestedFile:
-    """A data file, and the content that it must keep."""
-
-    def __init__(self, file: DataFile, cache: Cache, advance: Advance) -> None:
-        self.path, self.name, self._cache = file.path, file.name, cache
-        self._original = file.copied_from[0] if file.copied_from else None
-        self.url = self._original.url if self._original else None
-        self.digest, self.stamp = file_digest(file.path, cache, advance)
-
-    def check_unchanged(self) -> None:
-        """Costs one stat, unless the file was touched: then its content decides."""
-        try:
-            if self._original and not self.path.exists():  # the cache was pruned
-                self._original.fetch(self.path, self._cache, ignore_progress)
-            stamp = Stamp.of(self.path)
-            if stamp == self.stamp:
-                return
-            if stamp.size == self.stamp.size:
-                digest, stamp = file_digest(self.path, self._cache)
-                if digest == self.digest:
-                    self.stamp = stamp
-                    return
-            cause = "has changed"
-        except OSError as error:
-            cause = f"has become unreadable ({error.strerror})"
-        raise InputError(
-            f"{plain(str(self.path))} {cause} since it was opened; "
-            "restore it, or start again on the new data"
-        )
-
-
 class Shard:
     """One data file and its index. Rows are the file's usable rows, from 0. Thread-safe."""
 
     def __init__(
         self,
-        parts: tuple[DigestedFile, ...],
+        parts: tuple[DataFile, ...],
         source: DataSource,
         cache: Cache,
         advance: Advance = ignore_progress,
@@ -95,6 +59,10 @@ class Shard:
         )
         self.summary = self._index(advance)
         self._generation = object()  # keeps this opening's maps apart from those of an earlier one
+
+    def check_unchanged(self) -> None:
+        for part in self.parts:
+            part.check_unchanged()
 
     def copy_lengths(self, out: NDArray[np.int32]) -> None:
         self._mapped().copy_lengths(out)
@@ -133,7 +101,7 @@ class Shard:
 
     def _index(self, advance: Advance) -> Summary:
         load = functools.partial(read_summary, self._entry, self._cache)
-        return self._cache.once(self._entry, load, lambda: self._build(advance), lambda: advance(0))
+        return self._cache.once(self._entry, load, lambda: self._build(advance), advance)
 
     def _build(self, advance: Advance) -> Summary:
         from scheduler_service.data import formats  # with a warm cache, pyarrow is never loaded
@@ -152,8 +120,7 @@ class Shard:
         try:
             return _map_index(self._entry, self._generation)
         except FileNotFoundError:  # the cache was cleared under a running job
-            for part in self.parts:
-                part.check_unchanged()
+            self.check_unchanged()
             self._index(ignore_progress)
             return _map_index(self._entry, self._generation)
 

@@ -16,18 +16,21 @@ from scheduler_service.data import DatasetRef
 from scheduler_service.data.opening import remapped
 from scheduler_service.data.storage.cache import CacheDir
 from scheduler_service.data.storage.discovery import absolute, find_files, format_by_name
-from scheduler_service.data.storage.stores import Store, is_url
+from scheduler_service.data.storage.trees import Tree
 from scheduler_service.errors import InputError
 
 FOLDER_NAME = "_chat.json"
 SHARD = re.compile(r"part-\d{5,}-of-\d{5,}\.arrow")
-_SUFFIX = ".chat"
+SUFFIX = ".chat"
 _VERSION = 1
 
 
 @dataclass(frozen=True)
 class ChatFormat:
-    """`template` may be several, by name. `stops` close a turn; the first closes one of words."""
+    """`template` is one Jinja template, or several by name.
+
+    `stops` are the tokens that end an assistant's turn. The first ends a turn with no tool call.
+    """
 
     template: str | dict[str, str]
     stops: tuple[str, ...]
@@ -37,25 +40,25 @@ class ChatFormat:
         return json.dumps(record, indent=2).encode() + b"\n"
 
 
-def beside(file: Path) -> Path:
-    return file.with_name(file.name + _SUFFIX)
-
-
 def chat_format_of(
     datasets: Iterable[DatasetRef],
     path_map: Sequence[tuple[str, str]] = (),
     cache_dir: CacheDir = None,
 ) -> ChatFormat | None:
     """The format of a job's data, wherever its plans come from; None if it has no chats."""
-    places: dict[str, None] = {}
+    places: dict[Path, Tree] = {}
     for source in (ref.source for ref in datasets if ref.source.path):
-        for file in find_files(absolute(remapped(source.path, path_map)), source.split, cache_dir):
-            place = file.copied_from[0].url if file.copied_from else str(file.path)
-            if SHARD.fullmatch(file.path.name):
-                places[place.removesuffix(file.path.name) + FOLDER_NAME] = None
-            elif format_by_name(file.path) in ("arrow", None):
-                places[place + _SUFFIX] = None
-    found = [(place, format) for place in places if (format := _read(place))]
+        data = find_files(absolute(remapped(source.path, path_map)), source.split)
+        for path in data.paths:
+            if SHARD.fullmatch(path.name):
+                places[path.with_name(FOLDER_NAME)] = data.tree
+            elif format_by_name(path) in ("arrow", None):
+                places[Path(f"{path}{SUFFIX}")] = data.tree
+    found = [
+        (tree.spelt(str(path)), _read(tree, path))
+        for path, tree in places.items()
+        if tree.exists(path)
+    ]
     for place, format in found:
         if format.template != found[0][1].template:
             raise InputError(
@@ -65,17 +68,10 @@ def chat_format_of(
     return found[0][1] if found else None
 
 
-def _read(place: str) -> ChatFormat | None:
+def _read(tree: Tree, path: Path) -> ChatFormat:
+    place = tree.spelt(str(path))
     try:
-        if is_url(place):
-            store, key = Store(place), place.split("://", 1)[1]
-            size = store.sizes(key).get(key)
-            content = None if size is None else b"".join(store.blocks(key, size))
-        else:
-            content = Path(place).read_bytes() if Path(place).exists() else None
-        if content is None:
-            return None
-        record = json.loads(content)
+        record = json.loads(tree.read(path))
         if record["version"] <= _VERSION:
             return ChatFormat(record["chat_template"], tuple(record["stops"]))
     except (OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:

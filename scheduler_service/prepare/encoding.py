@@ -27,6 +27,7 @@ _RESERVED_ARGUMENTS = (
     *("return_tensors", "return_dict", "return_assistant_tokens_mask", "messages", "conversations"),
 )
 _REMEMBERED_TEMPLATES = 64
+_NEEDS_FAST = "masking needs a fast tokenizer; use one with a tokenizer.json"
 
 
 class SetupError(InputError):
@@ -113,9 +114,7 @@ class Encoder:
             if isinstance(side, Text):
                 targets = [(side.prompt, len(side.text))] if side.prompt else None
                 if targets and not self._backend:
-                    raise SetupError(
-                        "masking needs a fast tokenizer; use one with a tokenizer.json"
-                    )
+                    raise SetupError(_NEEDS_FAST)
                 passages.append(Passage(side.text, targets))
             elif side:
                 passages.append(self._chat(side, example.template_arguments, lost, found))
@@ -129,8 +128,8 @@ class Encoder:
         return passages, frozenset(found)
 
     def encode(self, passages: Sequence[Passage]) -> list[Row]:
-        """A batch at a time, the tokenizer uses every core."""
-        rows = [Row(np.zeros(0, np.int64), None)] * len(passages)
+        """Every row gets a loss mask. Given a whole batch, the tokenizer uses every core."""
+        rows = [Row(np.zeros(0, np.int64), np.zeros(0, np.bool_))] * len(passages)
         groups: dict[tuple[bool, bool], list[int]] = {}
         for i, passage in enumerate(passages):
             if passage.text:
@@ -149,30 +148,30 @@ class Encoder:
     def has_unknown(self, passage: Passage, row: Row) -> bool:
         """Whether the tokenizer gave its unknown token for some of the text."""
         name, unknown = self._unknown
-        if unknown in (None, self._bos[1], self._eos[1]):  # byte-level ones reuse a token for it
+        if unknown in (None, self._bos[1], self._eos[1]):  # byte-level tokenizers have no real one
             return False
         return bool(np.count_nonzero(row.tokens == unknown) > passage.text.count(name))
 
     def _row(self, passage: Passage, encoding: Any) -> Row:
         tokens = encoding.ids if self._backend else encoding
-        mask = None
-        if passage.targets is not None:
+        if passage.targets is None:
+            mask = np.ones(len(tokens), np.bool_)
+        else:
             mask = _overlapping(encoding, passage.targets, passage.is_chat)
         if passage.is_chat:
             return Row(np.array(tokens, np.int64), mask)
         (bos, bos_id), (eos, eos_id) = self._bos, self._eos
         if self._append_eos and eos_id is None:
             raise SetupError("the tokenizer has no end-of-text token to append; pass --no-eos")
-        # A text may hold what the tokenizer adds as well.
+        # If the text itself begins with BOS or ends with EOS, the tokenizer's copy is dropped.
         start = int(bool(bos) and tokens[:2] == [bos_id] * 2 and passage.text.startswith(bos))
         ends = bool(eos) and passage.text.rstrip().endswith(eos)
         if ends and tokens[-1:] == [eos_id] and self._adds_eos:
             tokens.pop()
         elif self._append_eos and not ends and tokens[-1:] != [eos_id]:
             tokens.append(eos_id)
-        if mask is not None:
-            mask = np.append(mask, True)[start : len(tokens)]
-            mask[-1:] |= tokens[-1:] == [eos_id]
+        mask = np.append(mask, True)[start : len(tokens)]
+        mask[-1:] |= tokens[-1:] == [eos_id]
         return Row(np.array(tokens, np.int64)[start:], mask)
 
     def _chat(
@@ -202,7 +201,7 @@ class Encoder:
         if source is None:
             raise SetupError("the tokenizer has no chat template; pass one with --chat-template")
         if not self._backend:
-            raise SetupError("masking needs a fast tokenizer; use one with a tokenizer.json")
+            raise SetupError(_NEEDS_FAST)
         added = self.tokenizer.added_tokens_decoder.values()
         specials = {token.content for token in added if token.special and token.content in source}
         specials.update(self.tokenizer.all_special_tokens)
@@ -218,7 +217,7 @@ class Encoder:
 
 
 def _overlapping(encoding: Any, spans: list[Span], is_chat: bool) -> NDArray[np.bool_]:
-    """The tokens with a character in some span: a word's token takes in the space before it."""
+    """Marks each token that overlaps a span, such as a word's with the prompt's last space."""
     mask = np.zeros(len(encoding), np.bool_)
     tokens: Sequence[int] = range(len(mask))
     if not is_chat:  # what the tokenizer adds at either end has no characters

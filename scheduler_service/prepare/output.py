@@ -2,6 +2,9 @@
 
 They grow in a hidden folder beside the output, which also records how far the work has come. So the
 output appears whole or not at all, and an interrupted run carries on to the very same bytes.
+
+Version 1 has `input_ids` (large_list<int32>) and `loss_mask` (large_list<bool>, true on targets).
+A pair has them twice, prefixed `chosen_` and `rejected_`. Columns kept from the input follow.
 """
 
 from __future__ import annotations
@@ -13,22 +16,25 @@ import os
 import shutil
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
+from scheduler_service.data.formats.arrow import PREPARED_KEY, PREPARED_VERSION
 from scheduler_service.errors import InputError
 from scheduler_service.files import atomic_write
-from scheduler_service.prepare import chat_format
-from scheduler_service.prepare.chat_format import ChatFormat
-from scheduler_service.prepare.columns import record_batch, schema_of
+from scheduler_service.prepare.chat_format import FOLDER_NAME, SHARD, SUFFIX, ChatFormat
 
 if TYPE_CHECKING:
     from scheduler_service.prepare.pipeline import Prepared
+
+_SIDES = {1: ("",), 2: ("chosen_", "rejected_")}
+_TYPES = {"input_ids": pa.large_list(pa.int32()), "loss_mask": pa.large_list(pa.bool_())}
+OWN_NAMES = [side + name for sides in _SIDES.values() for side in sides for name in _TYPES]
 
 # Where batches end is part of the file's bytes, and so of its fingerprint.
 _BATCH_ROWS = 1024
@@ -56,10 +62,7 @@ class Destination:
         if path.is_dir():
             held = list(path.iterdir())
             for file in held:
-                if (
-                    not chat_format.SHARD.fullmatch(file.name)
-                    and file.name != chat_format.FOLDER_NAME
-                ):
+                if not SHARD.fullmatch(file.name) and file.name != FOLDER_NAME:
                     raise InputError(
                         f"--output {path} is a folder that holds {file.name}; name a new folder, "
                         f"or a file such as {path}/train.arrow"
@@ -74,10 +77,8 @@ class Destination:
             raise InputError(f"--output {path} exists; pass --overwrite to replace it")
 
 
-class Writer:
-    """Attributes:
-    totals: Counts of rows, tokens and what was done to them. `read` is the input rows taken.
-    """
+class ArrowWriter:
+    """`totals` counts rows, tokens and what was done to them. Its "read" counts input rows."""
 
     def __init__(self, destination: Destination, work: Path, job: str, allowed: Collection[str]):
         self._destination, self._work, self._job = destination, work, job
@@ -96,19 +97,15 @@ class Writer:
         self.totals.update(read=1, skipped=1)
 
     def add(self, row: Prepared) -> None:
-        totals, tokens, is_idle = self.totals, 0, False
-        for ids, mask in row.sides:
-            targets = len(ids) if mask is None else int(np.count_nonzero(mask))
-            tokens += len(ids)
-            totals["targets"] += targets
-            is_idle |= not targets
+        totals, tokens = self.totals, sum(len(side.tokens) for side in row.sides)
+        targets = [int(np.count_nonzero(np.asarray(side.loss_mask))) for side in row.sides]
+        totals["targets"] += sum(targets)
         totals["read"] += 1
         totals["rows"] += 1
         totals["tokens"] += tokens
-        if is_idle:
+        if not all(targets):
             totals["without targets" if tokens else "empty"] += 1
-        for note in row.notes:
-            totals[note] += 1
+        totals.update(row.notes)
         self._batch.append(row)
         self._characters += row.size
         self._shard_tokens += tokens
@@ -132,21 +129,19 @@ class Writer:
             for number, part in enumerate(parts):
                 part.rename(staged / f"part-{number:05}-of-{len(parts):05}.arrow")
             if chat:
-                with atomic_write(staged / chat_format.FOLDER_NAME) as file:
-                    file.write(chat.to_json())
+                _write(staged / FOLDER_NAME, chat.to_json())
             if path.exists():
                 path.resolve().rename(self._work / "replaced")
             staged.rename(path.resolve())
         else:
-            chat_format.beside(path).unlink(missing_ok=True)
+            Path(f"{path}{SUFFIX}").unlink(missing_ok=True)
             if chat:
-                with atomic_write(chat_format.beside(path)) as file:
-                    file.write(chat.to_json())
+                _write(Path(f"{path}{SUFFIX}"), chat.to_json())
             parts[0].replace(path)
         self.discard()
 
     def discard(self) -> None:
-        """Leaves nothing to carry on from."""
+        """Forgets the saved progress, so that `close` removes the work folder."""
         (self._work / _STATE).unlink(missing_ok=True)
 
     def close(self) -> None:
@@ -162,11 +157,11 @@ class Writer:
     def _write_batch(self) -> None:
         destination = self._destination
         if self._schema is None:
-            self._schema = schema_of(self._batch, destination.keep, destination.tokenizer_name)
+            self._schema = _schema_of(self._batch, destination.keep, destination.tokenizer_name)
         if self._file is None:
             self._file = self._part(self._shards).open("wb")
             self._file.write(self._schema.serialize())
-        self._file.write(record_batch(self._batch, self._schema).serialize())
+        self._file.write(_record_batch(self._batch, self._schema).serialize())
         self._batch, self._characters = [], 0
 
     def _close_shard(self) -> None:
@@ -193,12 +188,14 @@ class Writer:
             "tokens": self._shard_tokens,
             "totals": self.totals,
         }
-        with atomic_write(self._work / _STATE) as file:
-            file.write(json.dumps(state).encode())
+        _write(self._work / _STATE, json.dumps(state).encode())
         self._saved_at = time.monotonic()
 
     def _resume(self) -> bool:
-        """Rows that passed before pass again under flags that allow more, so those may be added."""
+        """Picks up an earlier run's saved progress, if that run would have written the same rows.
+
+        Flags that allow more may be added between runs: the rows that passed before still pass.
+        """
         try:
             state = json.loads((self._work / _STATE).read_bytes())
             shards, size = state["shards"], state["bytes"]
@@ -225,7 +222,7 @@ class Writer:
 
 
 @contextlib.contextmanager
-def writing(destination: Destination, job: str, allowed: Collection[str]) -> Iterator[Writer]:
+def writing(destination: Destination, job: str, allowed: Collection[str]) -> Iterator[ArrowWriter]:
     """Carries on from an earlier run of the same `job`, if that `allowed` no more than this one."""
     path = destination.path.resolve() if destination.shard_tokens else destination.path
     work = path.with_name(f".{path.name}.partial")
@@ -240,8 +237,67 @@ def writing(destination: Destination, job: str, allowed: Collection[str]) -> Ite
                 raise InputError(f"another run is writing {path}; wait for it") from None
             except OSError:
                 pass  # some network file systems have no locks
-            yield stack.enter_context(contextlib.closing(Writer(destination, work, job, allowed)))
+            yield stack.enter_context(
+                contextlib.closing(ArrowWriter(destination, work, job, allowed))
+            )
     except OSError as error:
         raise InputError(
             f"cannot write {path}: {error.strerror or error}; choose another --output"
         ) from None
+
+
+def _write(path: Path, content: bytes) -> None:
+    with atomic_write(path) as file:
+        file.write(content)
+
+
+def _schema_of(rows: Sequence[Prepared], keep: Sequence[str], tokenizer_name: str) -> pa.Schema:
+    """A kept column has the type of its first values; if they share none, it is text."""
+    types = {s + name: type for s in _SIDES[len(rows[0].sides)] for name, type in _TYPES.items()}
+    for i, name in enumerate(keep):
+        values = [row.kept[i] for row in rows]
+        array = _array(values, None)
+        # A struct or an empty list has a type that later rows would outgrow.
+        is_open = array is None or "struct" in str(array.type) or "null" in str(array.type)
+        types[name] = pa.string() if array is None or is_open else array.type
+    metadata = {PREPARED_KEY: str(PREPARED_VERSION), b"dyncp.prepared.tokenizer": tokenizer_name}
+    return pa.schema(types, metadata)
+
+
+def _record_batch(rows: Sequence[Prepared], schema: pa.Schema) -> pa.RecordBatch:
+    columns = []
+    for side in zip(*(row.sides for row in rows), strict=True):
+        offsets = np.cumsum([0, *(len(row.tokens) for row in side)])
+        tokens = np.concatenate([row.tokens for row in side], dtype=np.int32)
+        masks = np.concatenate([row.loss_mask for row in side])
+        columns += [pa.LargeListArray.from_arrays(offsets, flat) for flat in (tokens, masks)]
+    for i, field in enumerate(list(schema)[len(columns) :]):
+        values = [row.kept[i] for row in rows]
+        if field.type == pa.string():
+            values = list(map(_as_text, values))
+        if (array := _array(values, field.type)) is None:
+            at = next(j for j, value in enumerate(values) if _array([value], field.type) is None)
+            raise InputError(
+                f"{rows[at].where}: {field.name!r} is {values[at]!r:.40}, which does not go into a "
+                f"column of {field.type}; give it one type, or do not keep it"
+            )
+        columns.append(array)
+    return pa.record_batch(columns, schema)
+
+
+def _as_text(value: Any) -> str | None:
+    if isinstance(value, str | None):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _array(values: list[Any], type: pa.DataType | None) -> Any:
+    """None unless the values fit the type as they are."""
+    try:
+        array = pa.array(values)
+        if type is None or array.type == type:
+            return array
+        is_number = pa.types.is_integer(array.type) and pa.types.is_floating(type)
+        return array.cast(type) if is_number or "null" in str(array.type) else None
+    except (pa.ArrowException, ValueError, OverflowError):
+        return None

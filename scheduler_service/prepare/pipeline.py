@@ -16,17 +16,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from scheduler_service.data import Row
-from scheduler_service.data.storage.discovery import DataFile
 from scheduler_service.data.storage.progress import Advance
+from scheduler_service.data.storage.trees import DataFile
 from scheduler_service.errors import DyncpError, InputError
 from scheduler_service.prepare.encoding import Encoder, SetupError
-from scheduler_service.prepare.examples import (
-    CHECKED_COLUMNS,
-    Layout,
-    NoLayout,
-    Text,
-    choose_layout,
-)
+from scheduler_service.prepare.examples import Text, read_example
+from scheduler_service.prepare.layouts import CHECKED_COLUMNS, Layout, NoLayout, choose_layout
 from scheduler_service.prepare.records import RawRow, read_rows
 from scheduler_service.text import plain
 
@@ -45,7 +40,7 @@ class Reading:
     keep: tuple[str, ...] = ()
 
 
-class Chunk(NamedTuple):
+class RowChunk(NamedTuple):
     file: str
     layout: Layout
     rows: list[RawRow]
@@ -62,10 +57,12 @@ class Prepared(NamedTuple):
     fault: str | None = None
 
 
-class Pipeline:
-    """Attributes:
-    unread: The columns that were passed over, as far as each file's first row shows.
-    empty: The files that had no rows.
+class Preparer:
+    """Reads input files in chunks of rows, and tokenizes them.
+
+    Attributes:
+        unread: The columns that were passed over, as far as each file's first row shows.
+        empty: The files that had no rows.
     """
 
     def __init__(self, encoder: Encoder, reading: Reading) -> None:
@@ -74,33 +71,35 @@ class Pipeline:
         self.empty: dict[str, None] = {}
         self._rendering = threading.Lock()  # older transformers track markers in shared state
 
-    def chunks(self, files: Iterable[DataFile], advance: Advance, skip: int = 0) -> Iterator[Chunk]:
+    def chunks(
+        self, files: Iterable[DataFile], advance: Advance, skip: int = 0
+    ) -> Iterator[RowChunk]:
         """The rows after the first `skip`."""
         reading, first = self._reading, None
         named = (*(reading.column or "").split(","), reading.column, reading.prompt_column)
         wanted = {*CHECKED_COLUMNS, *self.encoder.settings, *reading.keep, *filter(None, named)}
         for file in files:
-            path, layout = file.name, None
+            path, layout = file.location, None
             for rows in _batched(read_rows(file.path, wanted, reading.text_rows, advance)):
                 layout = layout or self._layout(path, rows)
-                first = first or Chunk(path, layout, [])
+                first = first or RowChunk(path, layout, [])
                 if layout.is_pair != first.layout.is_pair:
                     raise InputError(
                         f"only one of {first.file} and {path} holds pairs; prepare them apart"
                     )
                 if skip < len(rows):
-                    yield Chunk(path, layout, rows[skip:])
+                    yield RowChunk(path, layout, rows[skip:])
                 skip = max(skip - len(rows), 0)
             if layout is None:
                 self.empty[path] = None
 
-    def prepare(self, chunk: Chunk) -> list[Prepared]:
+    def prepare(self, chunk: RowChunk) -> list[Prepared]:
         encoder, results, passages = self.encoder, [], []
         for raw in chunk.rows:
             where = f"{chunk.file}, {raw.place}"
             try:
                 record = raw.record()
-                example = chunk.layout.example(record, encoder.settings, self._reading.keep)
+                example = read_example(chunk.layout, record, encoder.settings, self._reading.keep)
                 with self._rendering:
                     own, notes = encoder.passages(example)
             except SetupError:
@@ -122,10 +121,12 @@ class Pipeline:
         return results
 
     @contextlib.contextmanager
-    def workers(self, processes: int) -> Iterator[Callable[[Iterable[Chunk]], Iterator[Prepared]]]:
+    def workers(
+        self, processes: int
+    ) -> Iterator[Callable[[Iterable[RowChunk]], Iterator[Prepared]]]:
         """A function that prepares chunks in order. Enter this before starting any thread."""
         pool: Executor
-        work: Callable[[Chunk], list[Prepared]]
+        work: Callable[[RowChunk], list[Prepared]]
         if processes > 1:
             # Forked workers inherit the tokenizer, where others would import for seconds each.
             context = multiprocessing.get_context("fork")
@@ -136,7 +137,7 @@ class Pipeline:
             # One thread renders chats while the other waits for the tokenizer.
             pool, work = ThreadPoolExecutor(2, "dyncp-prepare"), self.prepare
 
-        def run(chunks: Iterable[Chunk]) -> Iterator[Prepared]:
+        def run(chunks: Iterable[RowChunk]) -> Iterator[Prepared]:
             pending: deque[Future[list[Prepared]]] = deque()
             for chunk in chunks:
                 pending.append(pool.submit(work, chunk))
@@ -156,7 +157,7 @@ class Pipeline:
             pool.shutdown(cancel_futures=True)
 
     def _layout(self, path: str, rows: list[RawRow]) -> Layout:
-        """By the first row that has one: those before it are then reported as bad."""
+        """The layout of the first row that has one. Earlier rows are later reported as bad."""
         reading, faults = self._reading, []
         for raw in rows:
             record = None
@@ -201,10 +202,10 @@ def _batched(rows: Iterable[RawRow]) -> Iterator[list[RawRow]]:
         yield batch
 
 
-_inherited: Pipeline
+_inherited: Preparer
 
 
-def _start_worker(pipeline: Pipeline) -> None:
+def _start_worker(pipeline: Preparer) -> None:
     global _inherited
     _inherited = pipeline
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -218,5 +219,5 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _prepare_in_worker(chunk: Chunk) -> list[Prepared]:
+def _prepare_in_worker(chunk: RowChunk) -> list[Prepared]:
     return _inherited.prepare(chunk)

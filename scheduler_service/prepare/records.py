@@ -13,14 +13,13 @@ from typing import Any, NamedTuple, TextIO
 import pyarrow as pa
 
 from scheduler_service.data import formats
-from scheduler_service.data.formats.arrow import IpcFile
-from scheduler_service.data.formats.parquet import ParquetFile
+from scheduler_service.data.formats.arrow import IpcFile, ParquetFile
 from scheduler_service.data.formats.text import line_blocks, open_text, trimmed
 from scheduler_service.data.storage.discovery import TEXT_SUFFIXES, format_by_name
 from scheduler_service.data.storage.progress import Advance
 from scheduler_service.errors import InputError
 from scheduler_service.prepare.chats.messages import TEXT_KEYS, is_parts, looks_like_weight
-from scheduler_service.text import DECODER
+from scheduler_service.text import DECODER, json_fault
 
 Record = dict[str, Any]
 
@@ -46,11 +45,7 @@ class RawRow(NamedTuple):
         except InputError:
             raise
         except (ValueError, RecursionError) as error:
-            cause = str(error)
-            if isinstance(error, json.JSONDecodeError):
-                line = f"line {error.lineno} of the row, " if error.lineno > 1 else ""
-                cause = f"{error.msg.removesuffix(' at')} at {line}column {error.colno}"
-            raise InputError(f"not valid JSON ({cause})") from None
+            raise InputError(json_fault(error)) from None
 
 
 def read_rows(
@@ -210,7 +205,7 @@ def _plain_rows(path: Path, text_rows: str, advance: Advance) -> Iterator[RawRow
         text = "".join(line for _, line in lines)
         yield RawRow("line 1", {"text": text}, len(text))
         return
-    # A run is a paragraph, or blank lines; with its number in the key, it is one line.
+    # Consecutive non-blank lines share a key in paragraph mode. In line mode each has its own.
     runs = itertools.groupby(
         lines, lambda item: bool(trimmed(item[1])) and (text_rows == "paragraph" or item[0])
     )

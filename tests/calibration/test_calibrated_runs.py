@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 from rich.console import Console
 
-from scheduler_service.cli.stats_table import render
+from scheduler_service.cli.stats import render
 from scheduler_service.client import SchedulerClient
 from scheduler_service.costs import load_cost_file
 from scheduler_service.data import BatchSpec, DataSource

@@ -229,7 +229,7 @@ def test_damaged_megatron_data_is_refused(tmp_path):
 
 
 def test_conversion_holds_a_bounded_part_of_the_tokens(tmp_path, monkeypatch):
-    for module in ("rows", "parquet"):
+    for module in ("rows", "arrow"):
         monkeypatch.setattr(f"scheduler_service.data.formats.{module}.CHUNK_TOKENS", 10_000)
     rows = pa.ListArray.from_arrays(np.arange(0, 2_000_001, 2000), np.ones(2_000_000, np.int32))
     path = write_parquet(tmp_path / "d.parquet", {"input_ids": rows, "labels": rows})

@@ -83,7 +83,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class CpComparison:
     batches: Sequence[Lengths]
     dynamic: Candidate
     fixed: Candidate
@@ -110,7 +110,7 @@ class Comparison:
         return gaps.index(min(gaps))
 
 
-def compare(work: Workload, dynamic: Candidate, fixed_size: int | None = None) -> Comparison:
+def compare(work: Workload, dynamic: Candidate, fixed_size: int | None = None) -> CpComparison:
     """The fixed size is `fixed_size`, or else the fastest that holds the longest sample."""
     setup = dynamic.setup
     fixed = [
@@ -121,7 +121,7 @@ def compare(work: Workload, dynamic: Candidate, fixed_size: int | None = None) -
     return _fastest_of_each(work, [dynamic], fixed)
 
 
-def compare_at_best(work: Workload, setup: Setup, fixed_size: int | None) -> Comparison:
+def compare_at_best(work: Workload, setup: Setup, fixed_size: int | None) -> CpComparison:
     """As `compare`, with each side at the fastest sharding, recompute and budget that fit."""
     given, longest = setup.topology, sum(work.longest)
 
@@ -151,10 +151,10 @@ def _fixed_topologies(dynamic: Topology, size: int | None) -> Iterator[Topology]
 
 def _fastest_of_each(
     work: Workload, dynamic: list[Candidate], fixed: list[Candidate]
-) -> Comparison:
+) -> CpComparison:
     if not fixed:
         raise InputError(f"no fixed CP size holds {sum(work.longest):,} tokens; use a larger group")
-    return Comparison(work.batches, _fastest(work, dynamic), _fastest(work, fixed))
+    return CpComparison(work.batches, _fastest(work, dynamic), _fastest(work, fixed))
 
 
 def _fastest(work: Workload, candidates: Sequence[Candidate]) -> Candidate:

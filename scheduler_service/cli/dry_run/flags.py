@@ -11,10 +11,18 @@ from pathlib import Path
 from typing import Any, Self
 
 from scheduler_service import architectures
+from scheduler_service.cli.dry_run.comparison import (
+    Candidate,
+    CpComparison,
+    Workload,
+    compare,
+    compare_at_best,
+)
 from scheduler_service.costs import HARDWARE, MODELS, Settings, load_cost_file
 from scheduler_service.costs.configs import apply_overrides
+from scheduler_service.costs.derivation import cost_of
 from scheduler_service.costs.files import load_model_config, shape_of
-from scheduler_service.costs.fitting import flags_of
+from scheduler_service.costs.fitting import flags_of, largest_budget
 from scheduler_service.costs.hardware import GIB, KERNELS
 from scheduler_service.costs.presets import PRESETS
 from scheduler_service.costs.setup import Setup
@@ -95,11 +103,9 @@ class DryRunConfig:
     Attributes:
         spec: Of the job as given. Where the budget is still to be chosen, any sample fits it.
         setup, model_config: None with a cost file and no model.
-        trainer_words: A command line for the trainer, less what a recommendation chooses.
     """
 
     sources: tuple[DataSource, ...]
-    cache_dir: Path | None
     spec: JobSpec
     fixed_cp: bool
     setup: Setup | None
@@ -107,12 +113,6 @@ class DryRunConfig:
     measured_cost: CostModel | None
     auto_budget: bool
     recommend: bool
-    iterations: int
-    as_json: bool
-    svg: Path | None
-    trace: Path | None
-    launcher: str
-    trainer_words: tuple[str, ...]
 
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> Self:
@@ -134,7 +134,6 @@ class DryRunConfig:
             setup = _setup(args, config, settings, spec.topology)
         return cls(
             sources=tuple(source_from_args(path, args) for path in paths or [None]),
-            cache_dir=args.cache_dir,
             spec=spec,
             fixed_cp=job.fixed_cp,
             setup=setup,
@@ -142,30 +141,42 @@ class DryRunConfig:
             measured_cost=load_cost_file(args.cost_file) if args.cost_file else None,
             auto_budget=auto_budget,
             recommend=args.recommend,
-            iterations=min(args.iterations, args.train_iters or args.iterations),
-            as_json=args.json,
-            svg=args.svg,
-            trace=args.trace,
-            launcher=_launcher(args, settings),
-            trainer_words=tuple(_trainer_words(args)),
         )
 
-    def command(self, setup: Setup) -> str | None:
-        """Trains this job under `setup`. The trainer cannot split a pretrained model's layers."""
-        if setup.settings.tensor * setup.settings.pipeline > 1:
-            return None
-        topology, words = setup.topology, [*self.trainer_words, *flags_of(setup)]
-        if topology.ring == "flat":
-            words += ["--ring", "flat"]
-        if topology.min_cp_size == topology.max_cp_size:
-            words += ["--sequence-packing-scheduler", "dp_balanced"]
-            words += ["--context-parallel-size", str(topology.min_cp_size)]
-        else:
-            if topology.min_cp_size > 1:
-                words += ["--min-dynamic-context-parallel-size", str(topology.min_cp_size)]
-            if topology.max_cp_size:
-                words += ["--max-dynamic-context-parallel-size", str(topology.max_cp_size)]
-        return f"{self.launcher} -m dyncp.train {shlex.join(words)}"
+    def compare(self, work: Workload) -> CpComparison:
+        topology, fixed_size = self.spec.topology, None
+        if self.fixed_cp:
+            fixed_size = topology.min_cp_size
+            topology = replace(topology, min_cp_size=1, max_cp_size=None)
+        if self.setup is None:
+            cost = self.measured_cost or self.spec.cost
+            return compare(work, Candidate(topology, cost), fixed_size)
+        setup = replace(self.setup, topology=topology)
+        if self.recommend:
+            return compare_at_best(work, setup, fixed_size)
+        if self.auto_budget:
+            setup = largest_budget(setup, sum(work.longest))
+        dynamic = Candidate(setup.topology, self.measured_cost or cost_of(setup), setup)
+        return compare(work, dynamic, fixed_size)
+
+
+def training_command(args: argparse.Namespace, setup: Setup) -> str | None:
+    """Trains this job under `setup`. The trainer cannot split a pretrained model's layers."""
+    launcher = _launcher(args, setup.settings)
+    if setup.settings.tensor * setup.settings.pipeline > 1:
+        return None
+    topology, words = setup.topology, [*_trainer_words(args), *flags_of(setup)]
+    if topology.ring == "flat":
+        words += ["--ring", "flat"]
+    if topology.min_cp_size == topology.max_cp_size:
+        words += ["--sequence-packing-scheduler", "dp_balanced"]
+        words += ["--context-parallel-size", str(topology.min_cp_size)]
+    else:
+        if topology.min_cp_size > 1:
+            words += ["--min-dynamic-context-parallel-size", str(topology.min_cp_size)]
+        if topology.max_cp_size:
+            words += ["--max-dynamic-context-parallel-size", str(topology.max_cp_size)]
+    return f"{launcher} -m dyncp.train {shlex.join(words)}"
 
 
 def _check_cost_file(args: argparse.Namespace, auto_budget: bool) -> None:
@@ -197,7 +208,7 @@ def _spec(args: argparse.Namespace, job: JobConfig, settings: Settings) -> JobSp
         sample_multiple=settings.sample_multiple,
         pack_multiple=settings.pack_multiple,
     )
-    # A spec's ring is flat where its own groups need no more, but others are compared too.
+    # `spec` chooses a flat ring if none of its groups spans nodes. Other CP sizes are compared too.
     return replace(spec, topology=replace(spec.topology, ring=job.ring))
 
 
@@ -226,7 +237,7 @@ def _launcher(args: argparse.Namespace, settings: Settings) -> str:
     gpus, per_node = args.ranks * settings.tensor * settings.pipeline, args.ranks_per_node
     if gpus <= per_node:
         return f"torchrun --nproc-per-node {gpus}"
-    if gpus % per_node and args.recommend:
+    if gpus % per_node:
         raise InputError(
             f"{gpus} GPUs do not fill nodes of {per_node}, and the trainer needs equal nodes; "
             "change --ranks or --ranks-per-node"
@@ -238,6 +249,7 @@ def _launcher(args: argparse.Namespace, settings: Settings) -> str:
 
 
 def _trainer_words(args: argparse.Namespace) -> Iterator[str]:
+    """The flags that the user gave, less those in `_CHOSEN`, which the recommendation sets."""
     model = args.model or _DEFAULT_MODEL
     folder = model.removesuffix("/config.json") if model != "config.json" else "."
     yield from ("--model", PRESETS[model].hub_name if model in PRESETS else folder)

@@ -1,13 +1,18 @@
-"""One simulated step as an SVG picture of ranks by time: fixed CP beside dynamic."""
+"""One simulated step as ranks by time, fixed CP beside dynamic: in SVG, or for Perfetto."""
 
 from __future__ import annotations
 
+import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from scheduler_service.cli.dry_run.comparison import Candidate, Comparison, Lengths
-from scheduler_service.cli.dry_run.timeline import spans
-from scheduler_service.planning import Plan
+from scheduler_service.cli.dry_run.comparison import Candidate, CpComparison, Lengths
+from scheduler_service.planning import Microbatch, Plan
+from scheduler_service.planning.simulation import Direction, passes
+
+_Event = dict[str, Any]
 
 _WIDTH, _HEIGHT = 960, 440
 _LEFT, _TOP, _GAP, _PLOT_HEIGHT = 52, 44, 36, 312
@@ -19,7 +24,28 @@ _COLOURS = (
 )
 
 
-def svg_picture(comparison: Comparison, iteration: int) -> str:
+class _TimeSpan(NamedTuple):
+    """One microbatch's time on one pipeline stage, in seconds from the step's start."""
+
+    microbatch: Microbatch
+    stage: int
+    direction: Direction
+    start: float
+    end: float
+
+
+def _spans(plan: Plan, job: Candidate) -> Iterator[_TimeSpan]:
+    by_round = defaultdict(list)
+    for mb in plan.microbatches:
+        by_round[mb.round].append(mb)
+    seconds = [mb.predicted_seconds for mb in plan.microbatches]
+    for run in passes(plan.microbatches, seconds, plan.rounds, job.topology, job.cost):
+        for mb in by_round[run.round]:
+            start, end = float(run.starts[mb.first_rank]), float(run.ends[mb.first_rank])
+            yield _TimeSpan(mb, run.stage, run.direction, start, end)
+
+
+def svg_picture(comparison: CpComparison, iteration: int) -> str:
     """Both panels share one time scale. Of a pipeline, the first stage is shown."""
     runs, batch = comparison.by_name(), comparison.batches[iteration]
     plans = [run.plans[iteration] for run in runs.values()]
@@ -48,18 +74,13 @@ def svg_picture(comparison: Comparison, iteration: int) -> str:
 
 
 def _panel(
-    run: Candidate,
-    plan: Plan,
-    batch: Lengths,
-    left: float,
-    scale: float,
-    colours: dict[int, str],
+    run: Candidate, plan: Plan, batch: Lengths, left: float, scale: float, colours: dict[int, str]
 ) -> Iterator[str]:
     row = _PLOT_HEIGHT / run.topology.ranks
     yield _rect(left, _TOP, plan.predicted_seconds * scale, _PLOT_HEIGHT, _IDLE)
     yield f'<g stroke="white" stroke-width="{min(row / 6, 0.8):.2g}">'
     hatching = []
-    for span in spans(plan, run.topology, run.cost):
+    for span in _spans(plan, run):
         mb = span.microbatch
         if span.stage == 0:
             x, width = left + span.start * scale, (span.end - span.start) * scale
@@ -106,3 +127,39 @@ def _rect(x: float, y: float, width: float, height: float, fill: str) -> str:
 
 def _text(x: float, y: float, text: str, anchor: str, more: str = "") -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"{more}>{text}</text>'
+
+
+def perfetto_trace(comparison: CpComparison, iteration: int) -> str:
+    """Trace-event JSON with a process for each plan and stage, and a thread for each rank."""
+    events: list[_Event] = []
+    for number, (name, run) in enumerate(comparison.by_name().items()):
+        stages, ranks = run.topology.pipeline_stages, run.topology.ranks
+        tracks = [_tracks(number * stages + stage, ranks) for stage in range(stages)]
+        for stage, own in enumerate(tracks):
+            title = f"{name}, stage {stage}" if stages > 1 else name
+            events.append(_label("process_name", f"{title} (simulated)", own[0]))
+            events += [_label("thread_name", f"rank {rank}", own[rank]) for rank in range(ranks)]
+        for span in _spans(run.plans[iteration], run):
+            event, mb = _slice(span, comparison.batches[iteration]), span.microbatch
+            group = tracks[span.stage][mb.first_rank : mb.first_rank + mb.cp_size]
+            events += [event | track for track in group]
+    return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})
+
+
+def _tracks(process: int, ranks: int) -> list[_Event]:
+    """Ids as an operating system would give them: above 0, and no thread's used twice."""
+    return [{"pid": 1 + process, "tid": 10_000 + process * ranks + rank} for rank in range(ranks)]
+
+
+def _slice(span: _TimeSpan, lengths: Lengths) -> _Event:
+    mb = span.microbatch
+    own = lengths[list(mb.samples)]
+    start, end = round(span.start * 1e6), round(span.end * 1e6)
+    name = f"CP {mb.cp_size}" + ("" if span.direction == "both" else f" {span.direction}")
+    facts = {"samples": len(own), "tokens": int(own.sum()), "longest": int(own.max())}
+    args = {"round": mb.round, **facts}
+    return {"name": name, "ph": "X", "ts": start, "dur": end - start, "args": args}
+
+
+def _label(kind: str, name: str, track: _Event) -> _Event:
+    return {"name": kind, "ph": "M", "args": {"name": name}, **track}

@@ -1,29 +1,32 @@
-"""The figures of a dry run, as JSON values."""
+"""The figures of a dry run, as JSON values and as tables for a terminal."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+from rich.console import Console, RenderableType
+from rich.table import Column, Table
 
-from scheduler_service.cli.dry_run.comparison import Candidate, Comparison
-from scheduler_service.costs.fitting import flags_of, what_would_fit
+from scheduler_service.cli.dry_run.comparison import Candidate, CpComparison
+from scheduler_service.costs.fitting import NO_REMEDY, flags_of, what_would_fit
+from scheduler_service.costs.hardware import GIB
 from scheduler_service.costs.memory import fits, memory_of, usable_bytes
 from scheduler_service.costs.setup import Setup
 from scheduler_service.data import Batch
 from scheduler_service.data.length_counts import LengthCounts
+from scheduler_service.data.sampling.batches import OVERLONG_COUNTS
 
 Report = dict[str, Any]
 
 _WORTHWHILE = 1.02  # a smaller gain is within the error of any cost model
-LOSSES = ("truncated_tokens", "dropped_tokens", "dropped_rows", "split_rows")
 
 
 def make_report(
-    comparison: Comparison, batches: Sequence[Batch], longest: int, to_hold: int
+    comparison: CpComparison, batches: Sequence[Batch], longest: int, to_hold: int
 ) -> Report:
     """What `--json` prints. Times and rounds are means; other counts are totals.
 
@@ -41,7 +44,7 @@ def make_report(
         "pipeline_stages": topology.pipeline_stages,
         "ring": topology.ring,
         "cost": asdict(comparison.dynamic.cost),
-        "memory": _memory(setup) | _remedies(setup, to_hold) if setup else None,
+        "memory": _memory(setup, to_hold) if setup else None,
         "lengths": {
             "samples": int(counts.counts.sum()),
             "tokens": counts.tokens,
@@ -52,7 +55,7 @@ def make_report(
                 {"up_to": bucket.up_to, "samples": bucket.rows, "tokens": bucket.tokens}
                 for bucket in counts.histogram()
             ],
-            **{name: sum(getattr(batch, name) for batch in batches) for name in LOSSES},
+            **{name: sum(getattr(batch, name) for batch in batches) for name in OVERLONG_COUNTS},
         },
         "dynamic": _figures(comparison, comparison.dynamic),
         "fixed": _figures(comparison, comparison.fixed),
@@ -61,7 +64,7 @@ def make_report(
     }
 
 
-def _figures(comparison: Comparison, run: Candidate) -> Report:
+def _figures(comparison: CpComparison, run: Candidate) -> Report:
     topology, count = run.topology, len(run.plans)
     tokens: Counter[int] = Counter()
     mean_busy = most_busy = exposed = 0.0
@@ -95,13 +98,17 @@ def _figures(comparison: Comparison, run: Candidate) -> Report:
     }
 
 
-def _memory(setup: Setup) -> Report:
-    memory = memory_of(setup)
+def _memory(setup: Setup, longest: int) -> Report:
+    memory, others = memory_of(setup), () if fits(setup) else what_would_fit(setup, longest)
     return {
         **{f"{part}_bytes": size for part, size in asdict(memory).items()},
         "total_bytes": memory.total_bytes,
         "usable_bytes": usable_bytes(setup),
         "fits": fits(setup),
+        "would_fit": [
+            {"ranks": other.topology.ranks, **_choices(other), "flags": " ".join(flags_of(other))}
+            for other in others
+        ],
     }
 
 
@@ -113,12 +120,121 @@ def _choices(setup: Setup) -> Report:
     }
 
 
-def _remedies(setup: Setup, longest: int) -> Report:
-    if fits(setup):
-        return {"would_fit": []}
-    return {
-        "would_fit": [
-            {"ranks": other.topology.ranks, **_choices(other), "flags": " ".join(flags_of(other))}
-            for other in what_would_fit(setup, longest)
-        ]
-    }
+def print_report(report: Report) -> None:
+    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    parts = [_heading(report), _lengths(report["lengths"]), _mix(report), _times(report)]
+    for part in (*parts, *_memory_tables(report)):
+        console.print(part)
+        console.print()
+    console.print(_verdict(report))
+    if command := report.get("command"):
+        console.print(f"\nThe fastest setting that fits:\n{command}")
+    elif "command" in report:
+        console.print(
+            "\nThere is no command line for this: dyncp's trainer has tensor and pipeline "
+            "parallelism only for its built-in model. Megatron Core has them for others."
+        )
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    """Labels come first, then figures; a column with no title holds bars."""
+    columns = [
+        Column(title, justify="right" if title and number else "left", overflow="fold")
+        for number, title in enumerate(header)
+    ]
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def _share(share: float) -> tuple[str, str]:
+    return f"{share:.1%}", "#" * round(40 * share)
+
+
+def _heading(report: Report) -> RenderableType:
+    stages = f" with {report['pipeline_stages']} stages" if report["sync"] == "pipeline" else ""
+    lengths = report["lengths"]
+    lines = [
+        f"cluster  {report['ranks']:,} ranks, {report['ranks_per_node']} to a node, "
+        f"{report['max_tokens_per_rank']:,} tokens each, sync {report['sync']}{stages}, "
+        f"ring {report['ring']}",
+        f"planned  {report['iterations']:,} iterations, {lengths['samples']:,} samples, "
+        f"{lengths['tokens']:,} tokens",
+        f"lengths  p50 {lengths['p50']:,}, p90 {lengths['p90']:,}, p99 {lengths['p99']:,}, "
+        f"max {lengths['max']:,} (in the whole job: {lengths['max_in_job']:,})",
+    ]
+    if losses := [f"{lengths[n]:,} {n.replace('_', ' ')}" for n in OVERLONG_COUNTS if lengths[n]]:
+        lines.append(f"too long {', '.join(losses)}")
+    return "\n".join(lines)
+
+
+def _lengths(lengths: Report) -> Table:
+    rows = (
+        (f"{row['up_to']:,}", f"{row['samples']:,}", *_share(row["tokens"] / lengths["tokens"]))
+        for row in lengths["histogram"]
+    )
+    return _table(("length up to", "samples", "tokens", ""), rows)
+
+
+def _mix(report: Report) -> Table:
+    total, by_size = report["lengths"]["tokens"], report["dynamic"]["tokens_by_cp_size"]
+    rows = ((size, *_share(tokens / total)) for size, tokens in by_size.items())
+    return _table(("dynamic CP size", "tokens", ""), rows)
+
+
+def _times(report: Report) -> Table:
+    # One bound for both columns, so that they compare.
+    bound = min(report[name]["lower_bound_seconds"] for name in ("dynamic", "fixed"))
+
+    def column(side: Report) -> dict[str, str]:
+        cells = {
+            "step": f"{side['step_seconds']:,.3f} s",
+            "above the bound": f"{side['step_seconds'] / bound - 1 if bound else 0:.1%}",
+            "idle": f"{side['idle_share']:.1%}",
+            "  in the bubble": f"{side['bubble_share']:.1%}",
+            "in transfers": f"{side['transfer_share']:.1%}",
+            "padding": f"{side['padding_share']:.2%}",
+            "rounds": f"{side['rounds']:,.1f}",
+        }
+        if report["sync"] != "pipeline":
+            del cells["  in the bubble"]
+        if "command" in report:
+            settings = side["settings"]
+            cells["sharding"] = settings["sharding"]
+            cells["recompute"] = "yes" if settings["recompute"] else "no"
+            cells["tokens per rank"] = f"{settings['max_tokens_per_rank']:,}"
+            cells["reduction, besides"] = f"{side['reduction_seconds']:,.3f} s"
+        return cells
+
+    fixed, dynamic = column(report["fixed"]), column(report["dynamic"])
+    rows = ((name, fixed[name], dynamic[name]) for name in fixed)
+    return _table(("simulated", _fixed_name(report), "dynamic CP"), rows)
+
+
+def _memory_tables(report: Report) -> Iterator[RenderableType]:
+    if not (memory := report["memory"]):
+        return
+    sizes = {name: f"{size / GIB:,.1f}" for name, size in memory.items() if name.endswith("_bytes")}
+    rows = ((name.removesuffix("_bytes"), size) for name, size in sizes.items())
+    yield _table(("memory per GPU, estimated", "GiB"), rows)
+    if memory["fits"]:
+        return
+    fault = f"This job does not fit: it needs {sizes['total_bytes']} GiB of {sizes['usable_bytes']}"
+    if not (others := memory["would_fit"]):
+        yield f"{fault}, and {NO_REMEDY}."
+        return
+    where = "" if others[0]["ranks"] == report["ranks"] else f" on {others[0]['ranks']:,} ranks"
+    lines = [f"{fault}. These would fit{where}; --recommend finds the fastest:"]
+    yield "\n".join(lines + [f"  {other['flags']}" for other in others])
+
+
+def _fixed_name(report: Report) -> str:
+    return f"fixed CP {report['fixed']['cp_sizes'][0]}"
+
+
+def _verdict(report: Report) -> str:
+    gain = f"CP is {report['speedup']:.2f}× as fast as {_fixed_name(report)} (simulated)."
+    if report["worthwhile"]:
+        return f"Dynamic {gain}"
+    return f"There is nothing to gain here: dynamic {gain}"

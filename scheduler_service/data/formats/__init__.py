@@ -9,12 +9,13 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from scheduler_service.data.formats import arrow, delimited, jsonl, megatron, npy, parquet
+from scheduler_service.data.formats import arrow, jsonl, lengths, megatron
 from scheduler_service.data.formats.text import line_blocks
 from scheduler_service.data.source import DataSource
-from scheduler_service.data.storage.discovery import DataFile, format_by_name
+from scheduler_service.data.storage.discovery import format_by_name
 from scheduler_service.data.storage.index import Chunk
 from scheduler_service.data.storage.progress import Advance, ignore_progress
+from scheduler_service.data.storage.trees import parts_of
 from scheduler_service.errors import InputError
 
 
@@ -29,12 +30,12 @@ class Format:
             yield from self.read(path, source, advance)
 
 
-ARROW = Format("Arrow IPC", "row", arrow.read)
-PARQUET = Format("Parquet", "row", parquet.read)
+ARROW = Format("Arrow IPC", "row", arrow.read_ipc)
+PARQUET = Format("Parquet", "row", arrow.read_parquet)
 MEGATRON = Format("Megatron", "row", megatron.read)
-NPY = Format("NumPy", "row", npy.read)
+NPY = Format("NumPy", "row", lengths.read_npy)
 JSONL = Format("JSON Lines", "line", jsonl.read)
-CSV = Format("CSV", "line", delimited.read)
+CSV = Format("CSV", "line", lengths.read_csv)
 
 _BY_MAGIC = {
     arrow.FILE_MAGIC: ARROW,
@@ -48,11 +49,11 @@ _BINARY_BY_NAME = {"arrow": ARROW, "parquet": PARQUET, "megatron": MEGATRON, "np
 
 def detect(path: Path) -> Format:
     """A file's format, by its content where that tells, and else by its name."""
-    for part in reversed(DataFile(path, path.name).parts):
-        with part.path.open("rb") as file:
+    for part in reversed(parts_of(path)):
+        with part.open("rb") as file:
             head = file.read(64)
         if head.startswith(b"version https://git-lfs"):
-            raise InputError(f"{part.path} is a Git LFS pointer, not the data; run `git lfs pull`")
+            raise InputError(f"{part} is a Git LFS pointer, not the data; run `git lfs pull`")
     for magic, format in _BY_MAGIC.items():
         if head.startswith(magic):
             return format

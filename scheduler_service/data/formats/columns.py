@@ -81,7 +81,7 @@ def types_of(path: Path, schema: pa.Schema) -> dict[str, pa.DataType]:
 def choose_columns(
     path: Path, types: Mapping[str, pa.DataType], source: DataSource, *, prepared: bool = False
 ) -> Columns:
-    """The columns to read. In a `prepared` file, the user's own columns mean nothing unasked."""
+    """The columns to read. In a file from `dyncp prepare`, kept columns count only if named."""
     named = (source.column, *source.mask_columns)
     meant = {n: t for n, t in types.items() if not prepared or _PREPARED.fullmatch(n) or n in named}
     seen = {name: type for name, type in meant.items() if name not in source.ignore_columns}
@@ -169,7 +169,7 @@ def _guess(
     lists = [name for name, kind in kinds.items() if kind == "tokens"]
     candidates = [name for name in lists if name in TOKEN_NAMES]
     if not candidates and kinds.get("input_ids", "number") != "number":
-        return "input_ids"  # surely meant, and refused for its type
+        return "input_ids"  # the caller then refuses it, with advice on its type
     extras = (*COMPANIONS, *LENGTH_NAMES, *_HARMLESS, *masks, "_mask", "_masks")
     unusual = [name for name in lists if not name.endswith(extras)]
     lengths = [name for name in kinds if name.lower() in LENGTH_NAMES]
@@ -209,7 +209,10 @@ def _is_in_doubt(name: str, types: Mapping[str, pa.DataType], beside_lengths: bo
 
 
 def _is_listed(name: str, type: pa.DataType) -> bool:
-    """A single value named `labels` is a class, say; but a mask in any form counts."""
+    """Whether a column may hold a value for each token. A scalar `labels` is a class, say.
+
+    A column named like a mask counts whatever its type, so that it is refused and not ignored.
+    """
     if isinstance(type, pa.BaseExtensionType):
         type = type.storage_type
     is_sequence = pa.types.is_nested(type) and not pa.types.is_struct(type)
@@ -245,7 +248,7 @@ def _unclaimed(tokens: str, types: Mapping[str, pa.DataType]) -> list[str]:
 def _nested_masks(name: str, type: pa.DataType) -> Iterator[str]:
     """The lists of numbers inside a struct that could be masks or bounds, as `meta.loss_mask`."""
     if not pa.types.is_struct(type) or any(field.name in TOKEN_NAMES for field in type):
-        return  # beside tokens of its own, they are those tokens'
+        return  # in a struct with its own tokens, any masks belong to those tokens
     for field in type:
         member = f"{name}.{field.name}"
         yield from _nested_masks(member, field.type)

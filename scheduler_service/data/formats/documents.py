@@ -74,7 +74,7 @@ class Documents(NamedTuple):
     starts: Indices | None  # within the row; None if padding interrupts some document
     kept: Flags | None  # per token; None: no padding
     targets: Flags | None  # per kept token
-    unmarked_padding: bool  # some padding stood as documents, with no attention mask to say so
+    unmarked_padding: bool  # some padding looked like documents, as no attention mask marked it
 
 
 def find_documents(
@@ -145,8 +145,8 @@ def _unmarked_padding(
 ) -> Flags | None:
     """The padding of packed rows that no attention mask marks, if there is any.
 
-    It shows as idle documents: one token id over and over, with nothing to learn. Two or more
-    such tokens at either end of a packed row give away the pad id.
+    Such padding looks like "idle" documents, which repeat one token id and have no target. Two or
+    more such tokens at either end of a packed row reveal which id is the pad id.
     """
     firsts = np.flatnonzero(begins)
     if len(firsts) == np.count_nonzero(tokens.lengths):

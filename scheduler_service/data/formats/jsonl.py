@@ -20,7 +20,7 @@ from scheduler_service.data.source import DataSource
 from scheduler_service.data.storage.index import Chunk, Columns
 from scheduler_service.data.storage.progress import Advance
 from scheduler_service.errors import InputError
-from scheduler_service.text import DECODER, plain
+from scheduler_service.text import DECODER, json_fault, plain
 
 Record = dict[str, Any]
 
@@ -30,8 +30,8 @@ _OBJECT = pa.struct([])
 
 def read(path: Path, source: DataSource, advance: Advance) -> Iterator[Chunk]:
     columns = None
-    for lines, origin in nonblank_lines(path, advance):
-        records = parse_records(lines, origin)
+    for lines, origin in _nonblank_lines(path, advance):
+        records = _parse_records(lines, origin)
         columns = _choose(records, origin, source, columns)
         if columns.lengths is not None:
             arrays = {columns.lengths: _lengths(records, columns.lengths, origin)}
@@ -42,7 +42,7 @@ def read(path: Path, source: DataSource, advance: Advance) -> Iterator[Chunk]:
         yield from chunks_of(arrays, columns, origin, source)
 
 
-def nonblank_lines(path: Path, advance: Advance) -> Iterator[tuple[list[str], Origin]]:
+def _nonblank_lines(path: Path, advance: Advance) -> Iterator[tuple[list[str], Origin]]:
     for first, block in line_blocks(path, advance):
         lines = list(map(trimmed, block))
         numbers = first + np.flatnonzero(list(map(len, lines)))
@@ -50,7 +50,7 @@ def nonblank_lines(path: Path, advance: Advance) -> Iterator[tuple[list[str], Or
             yield list(filter(None, lines)), Origin(path, "line", numbers)
 
 
-def parse_records(lines: Sequence[str], origin: Origin) -> list[Record]:
+def _parse_records(lines: Sequence[str], origin: Origin) -> list[Record]:
     """One object for each line, or an error that names the line."""
     records = []
     for row, line in enumerate(lines):
@@ -59,12 +59,8 @@ def parse_records(lines: Sequence[str], origin: Origin) -> list[Record]:
         except (ValueError, RecursionError) as error:
             if line == "{" or line.replace(" ", "")[:2] in ("[", "[{"):
                 raise _not_lines(origin, row) from None
-            cause = str(error)
-            if isinstance(error, json.JSONDecodeError):
-                cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-            raise origin.error(
-                row, f"not valid JSON ({cause}); each line must hold one whole JSON object"
-            ) from None
+            fix = "each line must hold one whole JSON object"
+            raise origin.error(row, f"{json_fault(error)}; {fix}") from None
         if isinstance(value, list):
             # In a .json file, a list of numbers could as well be all the lengths.
             if ".json" in origin.path.suffixes or (value and isinstance(value[0], dict | list)):
@@ -124,7 +120,7 @@ def _choose(
 
 
 def _types(records: list[Record]) -> dict[str, pa.DataType]:
-    """One spoilt value must not hide a column: it is reported, with its line, when it is read."""
+    """Each column's type. A bad value does not decide it; reading reports that value's line."""
     types: dict[str, pa.DataType] = {}
     settled = set()
     objects: dict[str, Record] = {}  # the members that a column's objects have between them

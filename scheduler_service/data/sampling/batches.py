@@ -20,6 +20,7 @@ from scheduler_service.data.storage.index import INDEX_VERSION
 from scheduler_service.errors import InputError
 from scheduler_service.text import plain
 
+OVERLONG_COUNTS = ("truncated_tokens", "dropped_tokens", "dropped_rows", "split_rows")  # of a Batch
 _MAX_POSITION = 2**62
 
 

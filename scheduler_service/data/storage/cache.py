@@ -9,22 +9,27 @@ import hashlib
 import json
 import logging
 import os
+import re
 import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import filelock
+import xxhash
 
+from scheduler_service.data.storage.progress import Advance, ignore_progress
 from scheduler_service.errors import InputError
 from scheduler_service.files import atomic_write, drafts_of
 
-# Of the folder's layout. Each version has a folder of its own, so releases can share a cache.
+# The version of the folder's layout. Each has a folder of its own, so releases can share a cache.
 CACHE_VERSION = 1
 
 _LOCK_PATIENCE_SECONDS = 120.0
+_BLOCK_BYTES = 1 << 18
+_WORTH_REMEMBERING_BYTES = 1 << 20  # smaller files are hashed each time
 _log = logging.getLogger(__name__)
 
 _Value = TypeVar("_Value")
@@ -36,6 +41,19 @@ def cache_base(folder: CacheDir = None) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dyncp")
     chosen = folder or os.environ.get("DYNCP_CACHE_DIR") or default
     return Path(os.path.expanduser(chosen)).absolute()  # noqa: PTH111
+
+
+class Stamp(NamedTuple):
+    """Changes when a file is written. A program can set mtime back, but not ctime."""
+
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+    @classmethod
+    def of(cls, path: Path) -> Stamp:
+        status = os.stat(path)  # noqa: PTH116  (Path.stat is slower, and each row pays)
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 class Cache:
@@ -70,7 +88,7 @@ class Cache:
         entry: Path,
         load: Callable[[], _Value | None],
         build: Callable[[], _Value],
-        on_wait: Callable[[], None],
+        advance: Advance,
     ) -> _Value:
         """What `load` finds, or else what `build` makes while other processes wait for it.
 
@@ -82,10 +100,41 @@ class Cache:
         lock = filelock.FileLock(entry.with_suffix(".lock"), mode=0o666)
         try:
             with contextlib.suppress(OSError, NotImplementedError):
-                _acquire(lock, entry, on_wait)
+                _acquire(lock, entry, advance)
             return build() if (found := load()) is None else found
         finally:
             lock.release()
+
+    def digest(
+        self, path: Path, advance: Advance = ignore_progress, *, skip_last: int = 0
+    ) -> tuple[str, Stamp]:
+        """The digest of all but the `skip_last` bytes of a file, and the stamp it holds for.
+
+        A large file is read only once, for as long as its stamp stays the same.
+        """
+        stamp = Stamp.of(path)
+
+        def build() -> str:
+            digest = _hash(path, stamp, stamp.size - skip_last, advance)
+            self.remember_digest(path, stamp, digest)
+            return digest
+
+        if stamp.size < _WORTH_REMEMBERING_BYTES:
+            return build(), stamp
+        entry = self._digest_entry(path, stamp)
+        return self.once(entry, lambda: _recall(entry), build, advance), stamp
+
+    def remember_digest(self, path: Path, stamp: Stamp, digest: str) -> None:
+        """Does nothing if the cache is read-only."""
+        if stamp.size >= _WORTH_REMEMBERING_BYTES:
+            with (
+                contextlib.suppress(InputError),
+                self.writing(self._digest_entry(path, stamp)) as file,
+            ):
+                file.write(digest.encode())
+
+    def _digest_entry(self, path: Path, stamp: Stamp) -> Path:
+        return self.entry("digests", os.path.realpath(path), *stamp)
 
     def _unwritable(self, error: OSError) -> InputError:
         return InputError(
@@ -94,7 +143,38 @@ class Cache:
         )
 
 
-def _acquire(lock: filelock.BaseFileLock, entry: Path, on_wait: Callable[[], None]) -> None:
+def check_not_written(path: Path, stamp: Stamp) -> None:
+    if Stamp.of(path) != stamp:
+        raise InputError(f"{path} is still being written; try again once it is complete")
+
+
+def _recall(memo: Path) -> str | None:
+    try:
+        text = memo.read_text("latin-1")
+    except OSError:
+        return None
+    return text if re.fullmatch(r"[0-9a-f]{32}", text) else None
+
+
+def _hash(path: Path, stamp: Stamp, size: int, advance: Advance) -> str:
+    # A second write within one tick of the file system's clock would leave the stamp as it is.
+    tick = 1.0 if stamp.ctime_ns % 10**9 == 0 else 0.01
+    age = time.time() - stamp.ctime_ns / 1e9
+    if 0 <= age < tick:
+        time.sleep(tick - age)
+    state = xxhash.xxh3_128()
+    block = memoryview(bytearray(min(_BLOCK_BYTES, max(size, 0))))
+    with path.open("rb", buffering=0) as file:
+        while size > 0 and (count := file.readinto(block[:size])):
+            state.update(block[:count])
+            size -= count
+            advance(count)
+    check_not_written(path, stamp)
+    return state.hexdigest()
+
+
+def _acquire(lock: filelock.BaseFileLock, entry: Path, advance: Advance) -> None:
+    """Waits for the lock for as long as its holder keeps writing the entry."""
     written, before = 0, -1
     while written != before:
         deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
@@ -102,7 +182,7 @@ def _acquire(lock: filelock.BaseFileLock, entry: Path, on_wait: Callable[[], Non
             with contextlib.suppress(filelock.Timeout):
                 lock.acquire(timeout=0.2, poll_interval=0.02)
                 return
-            on_wait()
+            advance(0)  # raises if the caller has given up
         before, written = written, sum(draft.stat().st_size for draft in drafts_of(entry))
 
 

@@ -10,8 +10,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from scheduler_service.data.storage.cache import Cache, CacheDir
-from scheduler_service.data.storage.progress import map_in_threads
 from scheduler_service.data.storage.splits import (
     ALL_SPLITS,
     check_one_dataset,
@@ -20,10 +18,8 @@ from scheduler_service.data.storage.splits import (
     pick_split,
 )
 from scheduler_service.data.storage.stores import is_url
-from scheduler_service.data.storage.trees import DataFile, StoreTree, Tree
+from scheduler_service.data.storage.trees import StoreTree, Tree, parts_of
 from scheduler_service.errors import InputError
-
-__all__ = ["NOT_DATA", "DataFile", "Survey", "absolute", "find_files", "format_by_name", "survey"]
 
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
 _COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".lz4")
@@ -48,10 +44,12 @@ NOT_DATA = "notes or metadata"  # the one reason for passing over a file that is
 
 
 @dataclass(frozen=True)
-class Survey:
-    files: list[DataFile]
+class FoundFiles:
+    tree: Tree
+    root: Path  # the folder that names are relative to
+    paths: list[Path]
     passed_over: dict[str, str]  # the reason, by relative name
-    named_like_held_out: list[str]  # taken for training all the same
+    named_like_held_out: list[str]  # names such as "dev-docs", which are used all the same
 
 
 def absolute(path: str) -> str:
@@ -70,44 +68,27 @@ def _suffix(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
 
 
-def find_files(path: str, split: str | None, cache_dir: CacheDir = None) -> list[DataFile]:
-    """The files of `split` under an absolute path or a URL, on disk."""
-    return survey(path, split, cache_dir, Path(path).name).files
+def find_files(path: str, split: str | None, *, or_text: bool = False) -> FoundFiles:
+    """The files of `split` (by default train) under an absolute path or a URL.
 
-
-def survey(
-    path: str,
-    split: str | None,
-    cache_dir: CacheDir = None,
-    label: str | None = None,
-    *,
-    or_text: bool = False,
-) -> Survey:
-    """Finds the files of `split` (by default train), and fetches those that lie in a store.
-
-    With a `label`, the fetching is shown. `or_text` takes plain text where there is nothing else.
+    With `or_text`, plain text files count as data where there is nothing else.
     """
-    tree = StoreTree(path, Cache(cache_dir)) if is_url(path) else Tree()
-    search = _Search(tree, split, or_text)
+    tree = StoreTree(path) if is_url(path) else Tree()
+    search = _FileSearch(tree, split, or_text)
     try:
         root, paths = search.run(Path(path))
     except InputError as error:
         raise InputError(tree.spelt(str(error))) from None
-    files = [DataFile(found, os.path.relpath(found, root)) for found in paths]
-    used = {part.path for file in files for part in file.parts}
-    reasons = {left: why for left, why in search.passed_over.items() if left not in used}
+    unused = search.passed_over.keys() - {part for found in paths for part in parts_of(found)}
     passed_over = {
-        os.path.relpath(left, root): reasons[left] for left in _in_natural_order(reasons)
+        os.path.relpath(left, root): search.passed_over[left] for left in _in_natural_order(unused)
     }
     doubtful = named_like_held_out(root, paths) if split is None and tree.is_dir(Path(path)) else []
-    label = f"Fetching {label}" if label and is_url(path) else None
-    # Processes that open the data together each begin at another file, and so share the work.
-    first, total = os.getpid() % len(files), sum(map(tree.size, used))
-    return Survey(map_in_threads(tree.on_disk, files, label, total, first), passed_over, doubtful)
+    return FoundFiles(tree, root, paths, passed_over, doubtful)
 
 
-class _Search:
-    """Notes why it passes over each file that it meets and leaves."""
+class _FileSearch:
+    """Finds the data files, and records in `passed_over` why each other file was left out."""
 
     def __init__(self, tree: Tree, split: str | None, or_text: bool) -> None:
         self._tree, self._split, self._or_text = tree, split, or_text
@@ -159,7 +140,7 @@ class _Search:
         paths = self._data_files(root, files) or _in_natural_order(files)
         if not paths:
             raise InputError(f"no file matches {pattern}; check the pattern")
-        return self._in_split(root, paths, lone_split_will_do=True)
+        return self._in_split(root, paths, accept_only_split=True)
 
     def _in_split(self, root: Path, paths: list[Path], **options: bool) -> list[Path]:
         paths, others = choose_split(root, paths, self._split, **options)
@@ -234,10 +215,9 @@ class _Search:
 
     def _with_index_for_bin(self, paths: list[Path]) -> list[Path]:
         named = {path.with_suffix(".idx") if path.suffix == ".bin" else path for path in paths}
-        for index in (path for path in named if path.suffix == ".idx"):
-            for part in (index, index.with_suffix(".bin")):
-                if not self._tree.exists(part):
-                    raise InputError(f"{part} is missing; Megatron data needs both .bin and .idx")
+        for part in (part for path in named if path.suffix == ".idx" for part in parts_of(path)):
+            if not self._tree.exists(part):
+                raise InputError(f"{part} is missing; Megatron data needs both .bin and .idx")
         return list(named)
 
     def _pass_over(self, path: Path, reason: str) -> None:
@@ -262,7 +242,7 @@ def _in_natural_order(paths: Iterable[Path]) -> list[Path]:
 
 
 def _check_none_missing(root: Path, paths: list[Path]) -> None:
-    """Names such as train-00003-of-00008 tell an interrupted download or a stale shard."""
+    """Counts files named like train-00003-of-00008, to catch a missing or a stale shard."""
     counts: dict[tuple[Path, str], list[int]] = {}
     for path in paths:
         if shard := _NUMBERED_SHARD.match(path.name):

@@ -27,13 +27,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from scheduler_service.data.storage.cache import Cache
-from scheduler_service.data.storage.digests import Stamp, file_digest, remember
+from scheduler_service.data.storage.cache import Cache, Stamp
 
 RUN = np.dtype(
     [
-        ("row", "<i8"),  # the first, counting usable rows
-        ("source_row", "<i8"),  # the same row, as the file counts
+        ("row", "<i8"),  # the run's first row, counting only usable rows
+        ("source_row", "<i8"),  # the same row, counting empty and null rows too
         ("token_byte", "<i8"),
         ("mask_bit", "<i8"),  # in the payload; -1 when every token is a target
         ("dtype", "S3"),
@@ -108,7 +107,7 @@ class Summary:
 def read_summary(entry: Path, cache: Cache) -> Summary | None:
     """The summary of a sound index; None for one that is absent, cut short or corrupt."""
     try:
-        digest, _ = file_digest(entry, cache, skip_last=_DIGEST_BYTES)
+        digest, _ = cache.digest(entry, skip_last=_DIGEST_BYTES)
         with map_file(entry) as memory:
             return _summary_in(memory) if memory[-_DIGEST_BYTES:] == digest.encode() else None
     except (OSError, ValueError):
@@ -198,7 +197,7 @@ def write_index(
         text = json.dumps(asdict(summary)).encode()
         output.write(np.frombuffer(text + len(text).to_bytes(8, "little"), np.uint8), align=1)
         digest = output.finish()
-    remember(entry, Stamp.of(entry), digest, cache)
+    cache.remember_digest(entry, Stamp.of(entry), digest)
     return summary
 
 

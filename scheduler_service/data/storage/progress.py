@@ -17,7 +17,7 @@ from rich.progress import Progress
 
 from scheduler_service.text import plain
 
-Advance = Callable[[int], None]  # told of each further count of bytes dealt with
+Advance = Callable[[int], None]  # called with the number of bytes processed since the last call
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -35,10 +35,14 @@ def map_in_threads(
     items: Sequence[_Item],
     label: str | None,
     total_bytes: int,
-    first: int = 0,
+    *,
+    staggered: bool = False,
 ) -> list[_Result]:
-    """The results in order, starting the work at item `first`. A fault stops the other threads."""
-    stopped = threading.Event()
+    """The results in order. An error in one thread stops the others.
+
+    If `staggered`, each process begins at another item, so those that share a cache share the work.
+    """
+    stopped, first = threading.Event(), os.getpid() % len(items) if staggered else 0
     with progress_bar(label, total_bytes) as show:
 
         def advance(count: int) -> None:

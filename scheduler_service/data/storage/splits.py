@@ -30,8 +30,8 @@ _CHOOSE = f"pass --split {ALL_SPLITS} to take every file, or choose the files wi
 
 
 class _Name(NamedTuple):
-    split: str | None  # the one that it mentions
-    declared: bool
+    split: str | None  # the split that the name mentions
+    declared: bool  # the name says nothing else, so it surely means that split
     rest: frozenset[str]  # its other words
 
 
@@ -92,11 +92,11 @@ def _in_doubt(path: Path, split: str, cause: str) -> InputError:
 
 
 def choose_split(
-    root: Path, paths: list[Path], split: str | None, *, lone_split_will_do: bool = False
+    root: Path, paths: list[Path], split: str | None, *, accept_only_split: bool = False
 ) -> tuple[list[Path], dict[Path, str]]:
     """The paths in `split`, or else in train, and the split of each of the others.
 
-    A glob that matches one split has chosen it.
+    With `accept_only_split`, paths that all belong to one split are taken whatever its name.
     """
     labels = dict(_labelled(root, paths, split))
     if split == ALL_SPLITS and split not in labels.values():
@@ -117,7 +117,7 @@ def choose_split(
             f"{root}: {unlabelled[0].relative_to(root)} belongs to no split, while other files "
             f"belong to {', '.join(splits)}; {_CHOOSE}"
         )
-    if split is None and len(splits) == 1 and lone_split_will_do:
+    if split is None and len(splits) == 1 and accept_only_split:
         return paths, {}
     chosen = pick_split(root, splits, split)
     others = {path: label or "none" for path, label in labels.items() if label != chosen}

@@ -5,13 +5,15 @@ The clients page through listings and retry failed requests themselves.
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
-from typing import IO, Any, Protocol, cast
+from typing import IO, Any, cast
 
 from scheduler_service.data.storage.cache import Cache
 from scheduler_service.data.storage.progress import Advance
@@ -31,22 +33,23 @@ def is_url(path: str) -> bool:
     return re.match(r"[A-Za-z][A-Za-z0-9+]*://", path) is not None
 
 
-class _Client(Protocol):
-    """A key is a URL without its scheme."""
+class Store(abc.ABC):
+    """A bucket or the hub. A key is a URL without its scheme. Call it under `explaining`."""
 
+    @abc.abstractmethod
     def sizes(self, key: str) -> dict[str, int]:
         """The object at a key, or else all objects below it; empty if there are none."""
 
+    @abc.abstractmethod
     def version(self, key: str) -> str:
         """Changes whenever the object's content does."""
 
+    @abc.abstractmethod
     def open(self, key: str) -> IO[bytes]: ...
 
 
-class _Bucket:
+class _BucketStore(Store):
     def __init__(self, scheme: str, bucket: str) -> None:
-        from datetime import timedelta
-
         from pyarrow import fs
 
         self._api = fs
@@ -74,7 +77,7 @@ class _Bucket:
         return {info.path: info.size for info in found if info.is_file}
 
     def version(self, key: str) -> str:
-        if self._files.type_name == "s3":  # its times are whole seconds
+        if self._files.type_name == "s3":  # S3's modification times are only whole seconds
             with self._files.open_input_file(key) as file:
                 return repr((file.size(), file.metadata().get("ETag")))
         info = self._files.get_file_info(key)
@@ -84,7 +87,7 @@ class _Bucket:
         return cast("IO[bytes]", self._files.open_input_stream(key, compression=None))
 
 
-class _Hub:
+class _HubStore(Store):
     def __init__(self) -> None:
         try:
             from huggingface_hub import HfFileSystem
@@ -108,49 +111,34 @@ class _Hub:
         return cast("IO[bytes]", self._files.open(key, cache_type="none"))
 
 
-class Store:
-    """The bucket or hub that a URL points into. Its faults are InputErrors that name the URL."""
+def connect(url: str) -> Store:
+    """A client for the store that a URL points into."""
+    scheme, key = url.split("://", 1)
+    bucket = key.split("/")[0]
+    if scheme not in _FIXES:
+        raise InputError(
+            f"{scheme}:// is not read; use s3://, gs:// or hf://, or download the data"
+        )
+    if not re.fullmatch(r"[\w.-]+", bucket):  # the URL goes to ranks and logs, so no secrets
+        raise InputError(
+            f"a path in {scheme}:// must begin with a plain name, such as a bucket's; "
+            "give credentials in the environment"
+        )
+    with explaining(url):
+        return _HubStore() if scheme == "hf" else _BucketStore(scheme, bucket)
 
-    def __init__(self, url: str) -> None:
-        self.scheme, key = url.split("://", 1)
-        bucket = key.split("/")[0]
-        if self.scheme not in _FIXES:
-            raise InputError(
-                f"{self.scheme}:// is not read; use s3://, gs:// or hf://, or download the data"
-            )
-        if not re.fullmatch(r"[\w.-]+", bucket):  # the URL goes to ranks and logs, so no secrets
-            raise InputError(
-                f"a path in {self.scheme}:// must begin with a plain name, such as a bucket's; "
-                "give credentials in the environment"
-            )
-        with self._explaining(key):
-            self._client: _Client = _Hub() if self.scheme == "hf" else _Bucket(self.scheme, bucket)
 
-    def sizes(self, key: str) -> dict[str, int]:
-        with self._explaining(key):
-            return self._client.sizes(key)
-
-    def version(self, key: str) -> str:
-        with self._explaining(key):
-            return self._client.version(key)
-
-    def blocks(self, key: str, size: int) -> Iterator[bytes]:
-        """The first `size` bytes of an object."""
-        with self._explaining(key), self._client.open(key) as file:
-            for start in range(0, size, _BLOCK_BYTES):
-                yield file.read(min(_BLOCK_BYTES, size - start))
-
-    @contextlib.contextmanager
-    def _explaining(self, key: str) -> Iterator[None]:
-        try:
-            yield
-        except InputError:
-            raise
-        except Exception as error:  # each client has exceptions of its own
-            cause = " ".join(str(error).split()).rstrip(".")[:400] or type(error).__name__
-            raise InputError(
-                f"cannot read {self.scheme}://{key}: {cause}; {_FIXES[self.scheme]}"
-            ) from None
+@contextlib.contextmanager
+def explaining(url: str) -> Iterator[str]:
+    """Yields the URL's key, and turns a client's errors into InputErrors that name the URL."""
+    scheme, key = url.split("://", 1)
+    try:
+        yield key
+    except InputError:
+        raise
+    except Exception as error:  # each client has exceptions of its own
+        cause = " ".join(str(error).split()).rstrip(".")[:400] or type(error).__name__
+        raise InputError(f"cannot read {url}: {cause}; {_FIXES[scheme]}") from None
 
 
 @dataclass(frozen=True)
@@ -168,15 +156,21 @@ class StoredObject:
             return (path.exists() and path.stat().st_size == self.size) or None
 
         def copy() -> bool:
-            source, key = store or Store(self.url), self.url.split("://", 1)[1]
             with cache.writing(path, durable=True) as file:
-                for block in source.blocks(key, self.size):
+                for block in self._blocks(store or connect(self.url)):
                     advance(file.write(block))
-                if file.tell() != self.size or source.version(key) != self.version:
-                    raise InputError(
-                        f"{self.url} has changed since it was listed; start again once nothing "
-                        "writes to it"
-                    )
             return True
 
-        cache.once(path, fetched, copy, lambda: advance(0))
+        cache.once(path, fetched, copy, advance)
+
+    def _blocks(self, store: Store) -> Iterator[bytes]:
+        with explaining(self.url) as key, store.open(key) as file:
+            left = self.size
+            while left and (block := file.read(min(_BLOCK_BYTES, left))):
+                yield block
+                left -= len(block)
+            if left or store.version(key) != self.version:
+                raise InputError(
+                    f"{self.url} has changed since it was listed; start again once nothing "
+                    "writes to it"
+                )

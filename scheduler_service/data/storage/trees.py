@@ -1,38 +1,71 @@
-"""The files under a path, on disk or in a store, behind the few questions that discovery asks."""
+"""Files on disk and in stores, behind one interface.
+
+The walk and the glob are not fsspec's, which silently leave out whatever lies in a linked folder.
+"""
 
 from __future__ import annotations
 
 import fnmatch
 import glob
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from scheduler_service.data.storage.cache import Cache
-from scheduler_service.data.storage.progress import Advance
-from scheduler_service.data.storage.stores import Store, StoredObject
+from scheduler_service.data.storage.cache import Cache, Stamp
+from scheduler_service.data.storage.progress import Advance, ignore_progress, map_in_threads
+from scheduler_service.data.storage.stores import StoredObject, connect, explaining
 from scheduler_service.errors import InputError
+from scheduler_service.text import plain
 
 Level = tuple[Path, list[str], list[str]]  # a folder, its folders and its files, as in os.walk
 
 
-@dataclass(frozen=True)
+def parts_of(path: Path) -> tuple[Path, ...]:
+    """The files that hold a path's rows: itself, and for a Megatron index also the tokens."""
+    return (path, path.with_suffix(".bin")) if path.suffix == ".idx" else (path,)
+
+
 class DataFile:
-    """One file of rows, on disk. `name` is relative to the dataset, and is what messages show."""
+    """A file on disk, or the cache's copy of a stored object, and the content that it must keep.
 
-    path: Path
-    name: str
-    copied_from: tuple[StoredObject, ...] = ()  # one for each of `parts`, if they are copies
+    Attributes:
+        name: Relative to the dataset. Messages about rows show it.
+        location: The full path or URL of the original.
+        digest, stamp: Set by `take_digest`.
+    """
 
-    @property
-    def parts(self) -> tuple[DataFile, ...]:
-        """Every file that these rows depend on, the one that holds the tokens last."""
-        if self.path.suffix != ".idx":
-            return (self,)
-        tokens = self.path.with_suffix(".bin"), f"{self.name[:-4]}.bin", self.copied_from[1:]
-        return DataFile(self.path, self.name, self.copied_from[:1]), DataFile(*tokens)
+    def __init__(
+        self, path: Path, name: str, cache: Cache, original: StoredObject | None = None
+    ) -> None:
+        self.path, self.name, self._cache, self._original = path, name, cache, original
+        self.location = original.url if original else str(path)
+        self.size = original.size if original else path.stat().st_size
+
+    def take_digest(self, advance: Advance) -> None:
+        self.digest, self.stamp = self._cache.digest(self.path, advance)
+
+    def check_unchanged(self) -> None:
+        """Costs one stat, unless the file was touched: then its content decides."""
+        try:
+            if self._original and not self.path.exists():  # the cache was pruned
+                self._original.fetch(self.path, self._cache, ignore_progress)
+            stamp = Stamp.of(self.path)
+            if stamp == self.stamp:
+                return
+            if stamp.size == self.stamp.size:
+                digest, stamp = self._cache.digest(self.path)
+                if digest == self.digest:
+                    self.stamp = stamp
+                    return
+            cause = "has changed"
+        except OSError as error:
+            cause = f"has become unreadable ({error.strerror})"
+        raise InputError(
+            f"{plain(str(self.path))} {cause} since it was opened; "
+            "restore it, or start again on the new data"
+        )
 
 
 class Tree:
@@ -43,9 +76,6 @@ class Tree:
 
     def is_dir(self, path: Path) -> bool:
         return path.is_dir()
-
-    def size(self, path: Path) -> int:
-        return path.stat().st_size
 
     def read(self, path: Path, size: int = -1) -> bytes:
         with path.open("rb") as file:
@@ -68,10 +98,17 @@ class Tree:
             seen.add(real)
             yield Path(folder), folders, names
 
-    def on_disk(self, file: DataFile, advance: Advance) -> DataFile:
-        if file.path.exists() and not file.path.is_file():
-            raise InputError(f"{file.path} is not a regular file; save the data to one first")
-        return file
+    def on_disk(
+        self, root: Path, paths: list[Path], cache: Cache, label: str | None
+    ) -> list[tuple[DataFile, ...]]:
+        """The parts of each path, named relative to `root`. A `label` shows any fetching."""
+        for path in paths:
+            if path.exists() and not path.is_file():
+                raise InputError(f"{path} is not a regular file; save the data to one first")
+        return [
+            tuple(DataFile(part, os.path.relpath(part, root), cache) for part in parts_of(path))
+            for path in paths
+        ]
 
     def spelt(self, message: str) -> str:
         """A message about these paths, with them written as the user does."""
@@ -79,41 +116,39 @@ class Tree:
 
 
 class StoreTree(Tree):
-    """One listing of a store. As a Path, s3://bucket/key is s3:/bucket/key."""
+    """A store, as far as it has been listed. As a Path, s3://bucket/key is s3:/bucket/key."""
 
-    def __init__(self, url: str, cache: Cache) -> None:
-        self._store, self._cache = Store(url), cache
-        key = url.split("://", 1)[1].rstrip("/")
-        fixed = re.split(r"/[^/]*[*?[]", key)[0]
-        self._sizes = self._store.sizes(fixed)
-        if not self._sizes or fixed.endswith(
-            (".bin", ".idx")
-        ):  # one of Megatron's pair, or neither
-            for suffix in (".bin", ".idx"):
-                self._sizes |= self._store.sizes(re.sub(r"\.(bin|idx)$", "", fixed) + suffix)
-        self._keys = {Path(f"{self._store.scheme}:", key): key for key in self._sizes}
+    def __init__(self, url: str) -> None:
+        self._store, self._scheme = connect(url), url.split("://")[0]
+        self._listed: list[Path] = []
+        self._objects: dict[Path, tuple[str, int]] = {}  # the URL and size of each
         self._folders: dict[Path, set[Path]] = {}
-        for path in self._keys:
-            for child, folder in zip((path, *path.parents), path.parents, strict=False):
-                self._folders.setdefault(folder, set()).add(child)
+        self.exists(Path(re.split(r"/[^/]*[*?[]", url)[0]))  # lists all that a glob can match
 
     def exists(self, path: Path) -> bool:
-        return path in self._keys or path in self._folders
+        if not any(map(path.is_relative_to, self._listed)):
+            self._listed.append(path)
+            with explaining(self.spelt(str(path))) as prefix:
+                sizes = self._store.sizes(prefix)
+            for key, size in sizes.items():
+                found = Path(f"{self._scheme}:", key)
+                self._objects[found] = f"{self._scheme}://{key}", size
+                for child, folder in itertools.pairwise((found, *found.parents)):
+                    self._folders.setdefault(folder, set()).add(child)
+        return path in self._objects or path in self._folders
 
     def is_dir(self, path: Path) -> bool:
         return path in self._folders
 
-    def size(self, path: Path) -> int:
-        return self._sizes[self._keys[path]]
-
     def read(self, path: Path, size: int = -1) -> bytes:
-        if path not in self._keys:
+        if path not in self._objects:
             raise FileNotFoundError(path)
-        stop = self.size(path) if size < 0 else min(size, self.size(path))
-        return b"".join(self._store.blocks(self._keys[path], stop))
+        url, listed = self._objects[path]
+        with explaining(url) as key, self._store.open(key) as file:
+            return file.read(listed if size < 0 else min(size, listed))
 
     def glob(self, pattern: Path) -> list[Path]:
-        paths = {*self._keys, *self._folders}
+        paths = {*self._objects, *self._folders}
         return [path for path in paths if _matches(path.parts, pattern.parts)]
 
     def walk(self, root: Path) -> Iterator[Level]:
@@ -123,20 +158,29 @@ class StoreTree(Tree):
         for name in folders:
             yield from self.walk(root / name)
 
-    def on_disk(self, file: DataFile, advance: Advance) -> DataFile:
-        keys, store = [self._keys[part.path] for part in file.parts], self._store
-        objects = tuple(
-            StoredObject(f"{store.scheme}://{key}", self._sizes[key], store.version(key))
-            for key in keys
-        )
-        folder = self._cache.entry("objects", [(each.url, each.version) for each in objects])
-        copy = DataFile(folder / file.path.name, file.name, objects)
-        for stored, part in zip(objects, copy.parts, strict=True):
-            stored.fetch(part.path, self._cache, advance, store)
-        return copy
+    def on_disk(
+        self, root: Path, paths: list[Path], cache: Cache, label: str | None
+    ) -> list[tuple[DataFile, ...]]:
+        def fetch(path: Path, advance: Advance) -> tuple[DataFile, ...]:
+            objects = {part: self._versioned(part) for part in parts_of(path)}
+            folder = cache.entry("objects", [(each.url, each.version) for each in objects.values()])
+            for part, stored in objects.items():
+                stored.fetch(folder / part.name, cache, advance, self._store)
+            return tuple(
+                DataFile(folder / part.name, os.path.relpath(part, root), cache, stored)
+                for part, stored in objects.items()
+            )
+
+        total = sum(self._objects[part][1] for path in paths for part in parts_of(path))
+        return map_in_threads(fetch, paths, label and f"Fetching {label}", total, staggered=True)
+
+    def _versioned(self, path: Path) -> StoredObject:
+        url, size = self._objects[path]
+        with explaining(url) as key:
+            return StoredObject(url, size, self._store.version(key))
 
     def spelt(self, message: str) -> str:
-        return re.sub(rf"\b{self._store.scheme}:/(?!/)", r"\g<0>/", message)
+        return re.sub(rf"\b{self._scheme}:/(?!/)", r"\g<0>/", message)
 
 
 def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:

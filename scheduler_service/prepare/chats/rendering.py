@@ -12,7 +12,7 @@ from typing import Any
 
 from scheduler_service.errors import InputError
 from scheduler_service.prepare.chats.messages import Message, looks_like_weight
-from scheduler_service.prepare.chats.skeleton import Skeleton, is_in, match, slots_in
+from scheduler_service.prepare.chats.skeleton import ChatSkeleton, is_in, match, slots_in
 from scheduler_service.prepare.chats.template import (
     CALLING,
     NAME,
@@ -77,7 +77,7 @@ class ChatRenderer:
         untrained = [i for i, message in enumerate(chat) if message.get("trained") is False]
         text = template.render(messages, **extras)
 
-        skeleton = Skeleton(template, messages)
+        skeleton = ChatSkeleton(template, messages)
         key = repr((skeleton.messages, extras, untrained))
         shape = self._shapes.get(key)
         if shape is None:
@@ -127,18 +127,18 @@ class ChatRenderer:
 
     def _closest_skeleton(
         self, messages: list[Message], extras: dict[str, Any], text: str
-    ) -> tuple[Skeleton, set[int], list[int]]:
+    ) -> tuple[ChatSkeleton, set[int], list[int]]:
         """For a template that goes by what a piece says: slots for as many others as can be."""
 
-        def attempt(kept: set[int]) -> tuple[Skeleton, set[int], list[int]] | None:
-            skeleton = Skeleton(self._template, messages, kept)
+        def attempt(kept: set[int]) -> tuple[ChatSkeleton, set[int], list[int]] | None:
+            skeleton = ChatSkeleton(self._template, messages, kept)
             outline = self._template.attempt(skeleton.messages, **extras)
             slots = slots_in(outline, skeleton)
             values = [skeleton.values[slot.number] for slot in slots]
             starts = match(_literals(outline, [slot[:2] for slot in slots]), values, text)
             return None if starts is None else (skeleton, kept, starts)
 
-        everything = range(len(Skeleton(self._template, messages).pieces))
+        everything = range(len(ChatSkeleton(self._template, messages).pieces))
         best = attempt(set(everything))
         if best is None:
             raise TemplateFault("the chat template gives another text each time; mend it")
@@ -151,7 +151,9 @@ class ChatRenderer:
                 groups += [group[:half], group[half:]]
         return best
 
-    def _shape(self, skeleton: Skeleton, extras: dict[str, Any], untrained: list[int]) -> _Shape:
+    def _shape(
+        self, skeleton: ChatSkeleton, extras: dict[str, Any], untrained: list[int]
+    ) -> _Shape:
         template = self._template
         text, marks = template.render_marked(skeleton.messages, template.has_markers, **extras)
         outline = self._finder.outline(skeleton, text, extras)
@@ -206,7 +208,7 @@ class ChatRenderer:
                 yield stretch.end, closings.after_words if opens_turn else ""
 
     def _marked_spans(
-        self, skeleton: Skeleton, outline: Outline, marks: list[Span], untrained: list[int]
+        self, skeleton: ChatSkeleton, outline: Outline, marks: list[Span], untrained: list[int]
     ) -> list[Span]:
         """The markers choose the turns and where each starts. A chosen turn is trained whole."""
         spans = []
@@ -237,7 +239,7 @@ class ChatRenderer:
             return False
         return any(NAME in text[start:end] for start, end in marks)
 
-    def _loss(self, skeleton: Skeleton, number: int) -> tuple[str, str] | None:
+    def _loss(self, skeleton: ChatSkeleton, number: int) -> tuple[str, str] | None:
         """None for reasoning that a template drops once the chat has gone on, as most do."""
         index, kind = skeleton.pieces[number]
         message = skeleton.messages[index]

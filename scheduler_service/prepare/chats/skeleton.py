@@ -23,14 +23,14 @@ _NUMBER_SLOTS = 907_000_000
 _THOUGHT_ENDS = ("</think>", "[/THINK]", "<channel|>")
 
 
-class Piece(NamedTuple):
+class ChatPiece(NamedTuple):
     """`kind` is text, reasoning, name or arguments (of a call), result, or label (a name or id)."""
 
     message: int
     kind: str
 
 
-class Skeleton:
+class ChatSkeleton:
     """Attributes:
         messages: The chat with slots.
         pieces, values: What each slot stands for, and its text.
@@ -42,7 +42,7 @@ class Skeleton:
         self, template: Template, messages: list[Message], kept: Collection[int] | None = None
     ) -> None:
         self._template, self._kept = template, kept
-        self.pieces: list[Piece] = []
+        self.pieces: list[ChatPiece] = []
         self.values: list[str] = []
         self._labels: dict[str, str] = {}
         self.messages = [self._message(i, message) for i, message in enumerate(messages)]
@@ -56,12 +56,12 @@ class Skeleton:
             elif key == "content":
                 message[key] = self._content(index, value, given["role"] == "assistant")
             elif key in REASONING_KEYS:
-                thought = thought or self._slots(value, Piece(index, "reasoning"))
+                thought = thought or self._slots(value, ChatPiece(index, "reasoning"))
                 message[key] = thought
             elif key == "tool_calls":
                 message[key] = [self._call(index, call) for call in value]
             elif key == "tool_responses":
-                message[key] = self._slots(value, Piece(index, "result"))
+                message[key] = self._slots(value, ChatPiece(index, "result"))
             elif key in ("name", "tool_call_id"):
                 message[key] = self._label(index, value)
             elif key in self._template.words or self._kept is not None:
@@ -75,9 +75,9 @@ class Skeleton:
             for end in _THOUGHT_ENDS:
                 thought, found, rest = content.rpartition(end)
                 if found:
-                    thought = self._slots(thought, Piece(index, "reasoning"))
-                    return thought + end + self._slots(rest, Piece(index, "text"))
-        return self._slots(content, Piece(index, "text"))
+                    thought = self._slots(thought, ChatPiece(index, "reasoning"))
+                    return thought + end + self._slots(rest, ChatPiece(index, "text"))
+        return self._slots(content, ChatPiece(index, "text"))
 
     def _call(self, index: int, given: dict[str, Any]) -> dict[str, Any]:
         call = dict(given)
@@ -85,10 +85,10 @@ class Skeleton:
             call["function"] = self._call(index, call["function"])
         else:
             name = call["name"]
-            call["name"] = self._slot(name, Piece(index, "name"))
+            call["name"] = self._slot(name, ChatPiece(index, "name"))
             if self._template.renders_calls:  # else the name in a result would pass for the call
                 self._labels[name] = call["name"]
-            call["arguments"] = self._slots(call["arguments"], Piece(index, "arguments"))
+            call["arguments"] = self._slots(call["arguments"], ChatPiece(index, "arguments"))
         if "id" in call:
             call["id"] = self._label(index, call["id"])
         return call
@@ -98,10 +98,10 @@ class Skeleton:
         if not isinstance(value, str) or not value:
             return value
         if value not in self._labels:
-            self._labels[value] = self._slot(value, Piece(index, "label"))
+            self._labels[value] = self._slot(value, ChatPiece(index, "label"))
         return self._labels[value]
 
-    def _slots(self, value: Any, piece: Piece) -> Any:
+    def _slots(self, value: Any, piece: ChatPiece) -> Any:
         if isinstance(value, str):
             runs = self._template.sought.split(value)
             runs[::2] = [self._slot(run, piece) if run.strip() else run for run in runs[::2]]
@@ -116,7 +116,7 @@ class Skeleton:
             return value if number in (self._kept or ()) else _NUMBER_SLOTS + number
         return value
 
-    def _slot(self, text: str, piece: Piece) -> str:
+    def _slot(self, text: str, piece: ChatPiece) -> str:
         number = len(self.pieces)
         self.pieces.append(piece)
         self.values.append(text)
@@ -129,7 +129,7 @@ class Slot(NamedTuple):
     number: int
 
 
-def slots_in(text: str, skeleton: Skeleton) -> list[Slot]:
+def slots_in(text: str, skeleton: ChatSkeleton) -> list[Slot]:
     """The slots of a rendered skeleton, in order."""
     spelt = set(SLOT.findall(repr(skeleton.messages)))
     return [

@@ -1,4 +1,4 @@
-"""A chat template, and the forms of messages that it takes, which small trial chats reveal."""
+"""A chat template, and the forms of messages that it takes, which small probe chats reveal."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _SOUGHT = re.compile(
 )
 _STAND_INS = {"developer": "system", "function": "tool", "observation": "tool", "ipython": "tool"}
 
-# Trial chats are made of these words, which no template treats specially.
+# Probe chats are made of these words, which no template treats specially.
 ASKED, SAID, NAME, VALUE, RESULT = "Qzasked", "Qzsaid", "Qzname", "Qzvalue", "Qzresult"
 QUESTION: Message = {"role": "user", "content": ASKED}
 ANSWER: Message = {"role": "assistant", "content": SAID}
@@ -90,13 +90,13 @@ class Template:
         return texts[0], list(spans[0]) if marked else []
 
     def attempt(self, messages: list[Message], prompt: bool = False, **more: Any) -> str:
-        """The text of a trial chat, which is empty if the template rejects it."""
+        """The text of a probe chat, which is empty if the template rejects it."""
         try:
             return self.render(messages, prompt, **more)
         except TemplateFault:
             return ""
 
-    def trial(self, *messages: Message, prompt: bool = False) -> str:
+    def probe(self, *messages: Message, prompt: bool = False) -> str:
         return self.attempt(self.fit(messages), prompt)
 
     def shared(self, one: str, other: str) -> int:
@@ -126,14 +126,14 @@ class Template:
 
     @functools.cached_property
     def renders_calls(self) -> bool:
-        return NAME in self.trial(QUESTION, CALLING)
+        return NAME in self.probe(QUESTION, CALLING)
 
     @functools.cached_property
     def drops_words_before_answered_call(self) -> bool:
         """Some templates take the text of a turn with a call for its reasoning."""
         calling = {**CALLING, "content": "Qzaside"}
-        answered = self.trial(QUESTION, calling, TOOL_RESULT, ANSWER)
-        return "Qzaside" in self.trial(QUESTION, calling) and "Qzaside" not in answered
+        answered = self.probe(QUESTION, calling, TOOL_RESULT, ANSWER)
+        return "Qzaside" in self.probe(QUESTION, calling) and "Qzaside" not in answered
 
     def _fit_message(self, given: Message) -> Message:
         message = {key: value for key, value in given.items() if key != "trained"}

@@ -1,7 +1,7 @@
 """Finds what the model would have to generate in a rendered skeleton.
 
 A turn runs from the end of the generation prompt through the token at which generation stops. If
-the template puts a tool's result inside a turn, the turn is several stretches.
+the template puts a tool's result inside a turn, the turn is several spans, called stretches here.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 
 from scheduler_service.errors import InputError
 from scheduler_service.prepare.chats.messages import Message
-from scheduler_service.prepare.chats.skeleton import SLOT, Skeleton, Slot, slots_in
+from scheduler_service.prepare.chats.skeleton import SLOT, ChatSkeleton, Slot, slots_in
 from scheduler_service.prepare.chats.template import (
     ANSWER,
     ASKED,
@@ -34,20 +34,21 @@ class Closings:
     """How a template ends the assistant's turns.
 
     Attributes:
-        stops: Where generation stops, after words and after a call.
-        earlier: What replaces a stop once the chat goes on, if anything does.
-        by_marker: Turns have no closing of their own, and the next role's marker ends them.
-        after_words: All that the template writes to close a turn of words.
-        lacking: What closes a turn of several calls, if the template omits it after a single one.
+        stops: The tokens at which generation stops: after a text answer, and after a tool call.
+        earlier: The token that replaces a stop in all turns but the last, if there is one.
+        by_marker: Turns have no closing token, and end where the next role's marker begins.
+        after_words: All that the template writes after a text answer.
+        lacking: The closing that the template writes after several calls, but omits after one.
     """
 
     def __init__(self, template: Template) -> None:
         self._template = template
-        asked, answered = template.trial(QUESTION), template.trial(QUESTION, ANSWER)
+        asked, answered = template.probe(QUESTION), template.probe(QUESTION, ANSWER)
         after_question = _after(asked, ASKED)
-        # What ends every chat, whoever spoke last, closes no turn.
+        # Some templates end every chat with the same text, even after a user's message. That text
+        # is not the closing of an assistant's turn, so `tail` strips it.
         self._ending = after_question[template.shared(after_question, _after(answered, ASKED)) :]
-        going_on = template.trial(QUESTION, ANSWER, QUESTION)
+        going_on = template.probe(QUESTION, ANSWER, QUESTION)
         last, followed = self.tail(answered, SAID), _after(going_on, SAID).partition(ASKED)[0]
         closing = self._closing(last, followed) if going_on else last
         self.earlier = None
@@ -77,7 +78,7 @@ class Closings:
         return gap[: tag.end()] if tag else gap.rstrip()
 
     def find(self, gap: str) -> int | None:
-        """How much of what follows a turn's words runs through a closing, if one is there."""
+        """Where the closing ends in `gap`, the text after a turn's words; None if it has none."""
         if self.by_marker:
             return None
         for stops in (self.stops, [self.earlier] if self.earlier else []):
@@ -93,7 +94,8 @@ class Closings:
     def _closing(self, last: str, followed: str) -> str:
         size = self._template.shared(last, followed)
         if last[size : size + 1].isalpha() and followed[size : size + 1].isalpha():
-            # They part at a role's name: this template opens a turn even at the end of a chat.
+            # The two differ first in a role's name, so the template opens a new turn even at the
+            # end of a chat. That opening is not part of the closing.
             tags = list(self._template.tag.finditer(last, 0, size))
             size = tags[-1].start() if len(tags) > 1 else size
         return last[:size]
@@ -109,20 +111,20 @@ class Closings:
         template = self._template
         # Some templates take one call only, and some close a turn only if it has several.
         twice = {**CALLING, "tool_calls": CALLING["tool_calls"] * 2}
-        called = "" if self.by_marker else template.trial(QUESTION, twice)
-        called = called or template.trial(QUESTION, CALLING)
+        called = "" if self.by_marker else template.probe(QUESTION, twice)
+        called = called or template.probe(QUESTION, CALLING)
         if NAME not in called:
             return ""
         word = max(NAME, VALUE, key=called.rfind)
         last = self.tail(called, word)
         if self.by_marker:
-            answered = template.trial(QUESTION, CALLING, TOOL_RESULT)
+            answered = template.probe(QUESTION, CALLING, TOOL_RESULT)
             rest = answered[template.shared(called.rstrip(), answered) :]
             return self.marker(rest).strip() if template.tag.match(rest.lstrip()) else ""
         if not closing.strip():
             return ""
         if (stop := self.stops[0]) in last:
-            single = self.tail(template.trial(QUESTION, CALLING), word)
+            single = self.tail(template.probe(QUESTION, CALLING), word)
             if single and stop not in single:
                 self.lacking = last[template.shared(single, last) : last.index(stop) + len(stop)]
             return ""
@@ -156,22 +158,23 @@ class TurnFinder:
     def __init__(self, template: Template) -> None:
         self.template = template
         self.closings = Closings(template)
-        # A long chat repeats a few ways into a turn, and finding each anew is quadratic.
+        # Finding a turn's start renders all the turns before it, which is quadratic in a long chat.
+        # Most turns open alike, so the results are remembered.
         self.known_starts: dict[tuple[Any, ...], int] = {}
 
     @functools.cached_property
     def has_prompt(self) -> bool:
-        return self.template.trial(QUESTION, prompt=True) != self.template.trial(QUESTION)
+        return self.template.probe(QUESTION, prompt=True) != self.template.probe(QUESTION)
 
-    def outline(self, skeleton: Skeleton, text: str, extras: dict[str, Any]) -> Outline:
+    def outline(self, skeleton: ChatSkeleton, text: str, extras: dict[str, Any]) -> Outline:
         if len(self.known_starts) > _REMEMBERED_STARTS:
             self.known_starts.clear()
-        return _Search(self, skeleton, text, extras).outline()
+        return _TurnSearch(self, skeleton, text, extras).outline()
 
 
-class _Search:
+class _TurnSearch:
     def __init__(
-        self, finder: TurnFinder, skeleton: Skeleton, text: str, extras: dict[str, Any]
+        self, finder: TurnFinder, skeleton: ChatSkeleton, text: str, extras: dict[str, Any]
     ) -> None:
         self._finder, self._template, self._closings = finder, finder.template, finder.closings
         self._messages, self._pieces = skeleton.messages, skeleton.pieces
@@ -285,7 +288,7 @@ class _Search:
             own = closings.tail(so_far, self._text[last.start : words_end])
         size = template.shared(gap, own)
         if not closings.by_marker:
-            # What opens a result inside the turn stands where the closing would.
+            # If the tool's result follows inside the turn, the tag that opens it ends the stretch.
             tag = in_call and template.tag.match(own, size) and template.tag.match(gap, size)
             return words_end + (tag.end() if tag else size)
         if not is_last:

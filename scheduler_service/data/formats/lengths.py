@@ -1,4 +1,4 @@
-"""Lengths in CSV and its relatives: any usual separator, with a header or without."""
+"""Files of lengths alone: NumPy arrays, and CSV with any usual separator and header."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
@@ -39,7 +40,27 @@ class _Table:
     others: tuple[str, ...] = ()
 
 
-def read(path: Path, source: DataSource, advance: Advance) -> Iterator[Chunk]:
+def read_npy(path: Path, source: DataSource, advance: Advance) -> Iterator[Chunk]:
+    column = source.column
+    fix = "save one length per row with numpy.save; tokens belong in Arrow or Parquet"
+    if column not in (None, "length"):
+        raise InputError(f"{path} is one array of lengths, with no {column!r}; leave --column out")
+    try:
+        array = np.lib.format.open_memmap(path, "r")  # never unpickles
+    except (ValueError, EOFError, SyntaxError, TokenError) as error:
+        raise InputError(f"{path} is not a whole array of numbers ({error}); {fix}") from None
+    if array.dtype.kind not in "iuf" or array.ndim == 0 or array.size != len(array):
+        raise InputError(f"{path} holds {array.dtype} in shape {array.shape}; {fix}")
+    origin = Origin(path, "row", range(len(array)))
+    for start in range(0, len(array), CHUNK_ROWS):
+        part = np.asarray(array[start : start + CHUNK_ROWS]).reshape(-1)
+        yield chunk_of_lengths(
+            part, None, Columns(lengths="length"), origin.slice(start, len(part))
+        )
+        advance(part.nbytes)
+
+
+def read_csv(path: Path, source: DataSource, advance: Advance) -> Iterator[Chunk]:
     blocks = line_blocks(path, advance)
     lines = itertools.chain.from_iterable(block for _, block in blocks)
     head = []
@@ -87,7 +108,7 @@ def _find_table(path: Path, head: list[str], column: str | None) -> _Table:
         for separator in ",;\t| ":
             cells = _cells(line, separator)
             named = [i for i, cell in enumerate(cells) if _plain(cell) in wanted]
-            if named and separator == " ":  # or it is a title that has the word in it
+            if named and separator == " ":  # it may only be a title, such as "token length"
                 below = next((_cells(text, " ") for later, text in content if later > number), [])
                 if len(below) != len(cells) or not below[named[0]].isdigit():
                     continue
@@ -130,7 +151,7 @@ def _unnamed_table(path: Path, content: list[tuple[int, str]], column: str | Non
         separator = " "
     cells = _cells(line, separator)
     filled = [i for i, cell in enumerate(cells) if cell]
-    bare_series = cells == ["", "0"]  # as pandas heads one
+    bare_series = cells == ["", "0"]  # the header that pandas writes for a Series
     is_header = bare_series or all(_could_be_name(cells[i]) for i in filled)
     # Without a header, a row that begins like a comment may come before the first plain one.
     first_line = number + 1 if is_header else 1
