@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from tests.attention.reference import zigzag
 from tests.attention.signatures import signature
-from trainer.attention import te_backend
+from trainer.attention import te_backend, trial
 
 
 class _Gather(torch.autograd.Function):
@@ -146,6 +146,7 @@ def installed(version="2.9.0", module_type=DotProductAttention):
         replaced_modules(modules),
         mock.patch.object(DotProductAttention, "version", version),
         mock.patch.object(te_backend, "DEVICE_TYPE", "cpu"),
+        mock.patch.object(trial, "PACKS", trial.PACKS[:1]),  # the long pack takes the double 20 s
         mock.patch.dict(os.environ),
     ):
         os.environ.pop("NVTE_BATCH_MHA_P2P_COMM", None)

@@ -190,7 +190,7 @@ FAULTS = [
     ("2.9.0", "2.21.0", "and rank 1 has 2.21.0"),
     ("2.9.0", NoKernel, "at CP size 1 on rank 1: ValueError: no kernel"),
     ("2.9.0", MixesDocuments, "at CP size 1 on rank 1: its output differs"),
-    ("2.9.0", Nan, "at CP size 1 on rank 1: its output differs from the reference by nan"),
+    ("2.9.0", Nan, "at CP size 1 on rank 1: its output is not finite"),
     (NoKernelInGroups, None, "at CP size 2 on rank 0 and 3 more: ValueError: no kernel"),
     ("2.9.0", WrongGradientAtFour, "at CP size 4 on rank 0 and 3 more: its key gradient differs"),
 ]
@@ -224,7 +224,7 @@ def choose_while_a_peer_never_sends():
     ):
         select_backend("auto", groups, **HEADS)
     groups.close()
-    return str(error.value), [t.daemon for t in threading.enumerate() if "trial" in t.name]
+    return str(error.value), [t.daemon for t in threading.enumerate() if "check" in t.name]
 
 
 def test_a_rank_that_fails_inside_its_ring_ends_the_job_instead_of_hanging_it(ranks):
