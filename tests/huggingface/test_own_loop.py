@@ -15,7 +15,7 @@ from tests.huggingface.reference import Reference, assert_close
 from tests.training.harness import job_flags, make_documents, mixed_lengths, whole, words
 from trainer.huggingface import PackedCausalLM
 from trainer.loader import Loader
-from trainer.losses import cross_entropy
+from trainer.losses import head
 
 DOCUMENTS = make_documents([13, 1, 7])
 HEADS = ["llama", "phi", "granite", "gemma3_text"]  # tied, biased, scaled and soft-capped
@@ -72,7 +72,7 @@ def test_your_own_fsdp(ranks, saved, tmp_path):
 @pytest.mark.parametrize("returns", ["loss", "log_probs", "logits"])
 @pytest.mark.parametrize("family", HEADS)
 def test_each_result_matches_for_each_kind_of_head(saved, monkeypatch, family, returns):
-    monkeypatch.setattr(cross_entropy, "CHUNK_LOGITS", 5 * 64)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 5 * 64)
     reference, mb = Reference(saved(family)), pack_alone(DOCUMENTS)
     packed, counted = packed_copy(reference), mb.labels >= 0
     output = packed(mb, returns=returns)
@@ -111,7 +111,7 @@ class LogitRows(TorchDispatchMode):
 
 @pytest.mark.parametrize("family", HEADS)
 def test_whole_logits_never_exist(monkeypatch, family):
-    monkeypatch.setattr(cross_entropy, "CHUNK_LOGITS", 8 * LogitRows.VOCABULARY)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 8 * LogitRows.VOCABULARY)
     packed = PackedCausalLM(make_model(family, vocab_size=LogitRows.VOCABULARY), longest_sample=64)
     mb = pack_alone(make_documents([50, 46]))
     with LogitRows() as rows:

@@ -18,7 +18,7 @@ from tests.rank_pool import shared_groups
 from tests.training.harness import make_documents
 from trainer.huggingface import PackedCausalLM
 from trainer.loader.packing import Packer
-from trainer.losses import cross_entropy
+from trainer.losses import head
 
 DOCUMENTS = make_documents([13, 1, 7])
 REAL = 21
@@ -39,7 +39,7 @@ def gradients(model, value):
 
 @pytest.mark.parametrize(("family", "beta"), [("llama", 0), ("granite", 1), ("gemma3_text", 0.3)])
 def test_one_pass_gives_every_reading_at_a_temperature(monkeypatch, family, beta):
-    monkeypatch.setattr(cross_entropy, "CHUNK_LOGITS", 20 * 64)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 20 * 64)
     model, other = make_model(family).double(), make_model("phi", hidden_size=64).double()
     mb, packed = pack_alone(DOCUMENTS), PackedCausalLM(copy.deepcopy(model))
     mb.labels[0] = plainly(model)[0].argmax()
@@ -69,7 +69,7 @@ def test_one_pass_gives_every_reading_at_a_temperature(monkeypatch, family, beta
 
 
 def test_no_reading_holds_whole_logits(monkeypatch):
-    monkeypatch.setattr(cross_entropy, "CHUNK_LOGITS", 8 * LogitRows.VOCABULARY)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 8 * LogitRows.VOCABULARY)
     packed = PackedCausalLM(make_model("llama", vocab_size=LogitRows.VOCABULARY))
     mb = pack_alone(make_documents([50, 46]))
     with LogitRows() as rows:

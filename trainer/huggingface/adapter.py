@@ -16,7 +16,7 @@ from scheduler_service.errors import InputError
 from ..attention import all_gather
 from ..groups import CpGroups
 from ..loader.packing import PackedMicrobatch
-from ..losses.readings import READINGS, Reader
+from ..losses.head import Reader
 from ..losses.terms import RouterLossConfig
 from . import limits
 from .head import Head, apply_gathered, hidden_states, output_layer, score_layer
@@ -163,7 +163,7 @@ class Adapter:
                 results["rewards"] = values.masked_fill(~rewarded[:, None], 0)
         else:
             results["logits"] = logits if reader.temperature == 1 else logits / reader.temperature
-            results |= _read_head(self._head, hidden, microbatch, set(names), reader)
+            results |= self._head.read(hidden, microbatch, names, reader)
         return {name: results[name] for name in names}, self.routers.sums(recorded, microbatch)
 
     @property
@@ -195,23 +195,6 @@ class Adapter:
         if self._context is not None and longest_sample > self._context:
             _log.warning("%s", architectures.context_warning(self._config, longest_sample))
             self._context = None  # once is enough
-
-
-def _read_head(
-    head: Head, hidden: Tensor, microbatch: PackedMicrobatch, names: set[Result], reader: Reader
-) -> dict[str, Any]:
-    results: dict[str, Any] = {
-        "distribution": head.distribution(hidden.detach(), microbatch.layout)
-    }
-    if names.intersection(READINGS):
-        wanted = {*names, "log_probs"}
-        results |= reader.read(head.distribution(hidden), microbatch.labels, wanted)
-        results["loss"] = -results["log_probs"].sum()
-        if "entropy" in results:
-            results["entropy"] = results["entropy"].masked_fill(microbatch.padding_mask, 0)
-    elif "loss" in names:
-        results["loss"] = head.summed_loss(hidden, microbatch.labels, reader)
-    return results
 
 
 def _last_rows(microbatch: PackedMicrobatch, pad_token: int | None) -> Tensor:

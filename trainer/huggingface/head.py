@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +15,8 @@ from torch.distributed.tensor import DTensor
 from scheduler_service.architectures import Unsupported
 from scheduler_service.errors import InputError
 
-from ..attention import PackLayout
-from ..losses import cross_entropy as chunked
-from ..losses.readings import Distribution, Reader
+from ..loader.packing import PackedMicrobatch
+from ..losses.head import READINGS, Distribution, Reader
 
 _SCALE_FIELDS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
 
@@ -119,17 +118,22 @@ class Head:
                     return head
         raise Unsupported("a step after its output layer that is neither a scale nor a soft cap")
 
-    def summed_loss(self, hidden: Tensor, labels: Tensor, reader: Reader) -> Tensor:
-        layer = output_layer(self.model)
-        gather(self.model, layer)
-        if type(layer).forward is nn.Linear.forward and layer.bias is None and self.cap is None:
-            scale = self.scale / reader.temperature
-            scaled = hidden if scale == 1 else hidden * scale
-            return chunked.summed_cross_entropy(scaled, layer.weight, labels)
-        return -reader.read(self.distribution(hidden), labels, ["log_probs"])["log_probs"].sum()
-
-    def distribution(self, hidden: Tensor, layout: PackLayout | None = None) -> Distribution:
-        return Distribution(hidden, self._logits, self.vocabulary, layout)
+    def read(
+        self, hidden: Tensor, microbatch: PackedMicrobatch, names: Collection[str], reader: Reader
+    ) -> dict[str, Any]:
+        """At least those of `names` that come from the logits."""
+        own = Distribution(hidden, self._logits, self.vocabulary)
+        taught = Distribution(hidden.detach(), self._logits, self.vocabulary, microbatch.layout)
+        results: dict[str, Any] = {"distribution": taught}
+        if any(name in READINGS for name in names):
+            results |= reader.read(own, microbatch.labels, {*names, "log_probs"})
+            results["loss"] = -results["log_probs"].sum()
+            if "entropy" in results:
+                results["entropy"] = results["entropy"].masked_fill(microbatch.padding_mask, 0)
+        elif "loss" in names:
+            gather(self.model, layer := output_layer(self.model))
+            results["loss"] = reader.summed_loss(own, microbatch.labels, [*layer.parameters()])
+        return results
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return self._finish(apply_gathered(self.model, output_layer(self.model), hidden))

@@ -17,7 +17,7 @@ from scheduler_service.errors import InputError
 from ..attention import AttentionLayer
 from ..groups import CpGroups
 from ..loader.packing import PackedMicrobatch
-from ..losses.readings import Distribution, Reader
+from ..losses.head import Distribution, Reader
 from ..losses.terms import RouterLossConfig
 from .adapter import Adapter, Result
 from .interface import implemented_by

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ...loader.packing import PackedMicrobatch
-from ...losses.cross_entropy import summed_cross_entropy
+from ...losses.head import Distribution, Reader
 from ...losses.routers import RouterLosses, Tally
 from ...losses.terms import LOSS, mtp_loss
 from ..parallel.filling import fill
@@ -122,16 +122,19 @@ class BuiltinModel(LanguageModel):
         if not self._is_last_stage:
             return hidden, sums
 
-        head = self.head.weight
-        sums[LOSS] = summed_cross_entropy(self.norm(hidden), head, own(microbatch.labels))
+        sums[LOSS] = self._loss(self.norm(hidden), own(microbatch.labels))
         futures = zip(microbatch.future_tokens, microbatch.future_labels, strict=True)
         for number, (tokens, labels) in enumerate(futures):
             depth = self.depths[number]
             joined = depth(hidden, self.embedding(own(tokens)))
             hidden, _ = self._through(depth.get_submodule("block"), joined, pack)
             normed = depth.get_submodule("norm")(hidden)
-            sums[mtp_loss(number + 1)] = summed_cross_entropy(normed, head, own(labels))
+            sums[mtp_loss(number + 1)] = self._loss(normed, own(labels))
         return None, sums
+
+    def _loss(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        weight = self.head.weight
+        return Reader().summed_loss(Distribution(hidden, self.head, len(weight)), labels, [weight])
 
     def _through(
         self, block: nn.Module, hidden: Tensor, pack: LayerInputs

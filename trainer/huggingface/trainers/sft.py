@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...loader.packing import IGNORED, PackedMicrobatch
 from ...loader.step import Step
-from ...losses.readings import Distribution, Reader
+from ...losses.head import Distribution, Reader
 from ..packed import PackedCausalLM
 from .trainer import Trainer
 
