@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scheduler_service.data.source import DataSource
-from scheduler_service.data.storage.cache import Cache, Stamp, check_not_written
+from scheduler_service.data.storage.cache import Cache, Stamp, despite_deletion
 from scheduler_service.data.storage.index import (
     INDEX_VERSION,
     Chunk,
@@ -57,8 +57,7 @@ class Shard:
         self._entry = cache.entry(
             "indexes", INDEX_VERSION, content, columns, source.renumber_positions
         )
-        self.summary = self._index(advance)
-        self._generation = object()  # keeps this opening's maps apart from those of an earlier one
+        self.summary, self._index_stamp = self._index(advance)
 
     def check_unchanged(self) -> None:
         for part in self.parts:
@@ -84,13 +83,11 @@ class Shard:
         """A copy of tokens `start` to `start + length`, which must lie inside the row."""
         if self.summary.columns.lengths is not None:
             return self._tokens.read(self._row_with_tokens(row), start, length)
-        data_file = self.parts[-1]
-        data_file.check_unchanged()  # reading the map of a file cut short would kill the process
         index = self._mapped()
         first, _, token_byte, mask_bit, code, converted = index.run_of(row)
         start += int(np.add.reduce(index.lengths[first:row], dtype=np.int64))
         dtype = np.dtype(code.decode())
-        memory = index.memory if converted else _map_data(data_file.path, data_file.stamp)
+        memory = despite_deletion(functools.partial(self._memory_of_tokens, index, converted))
         stored = np.frombuffer(memory, dtype, length, token_byte + start * dtype.itemsize)
         tokens = stored.astype(np.int64)
         if mask_bit < 0:
@@ -99,30 +96,38 @@ class Shard:
         bits = np.unpackbits(np.frombuffer(index.memory, np.uint8, (bit + length + 7) // 8, byte))
         return Row(tokens, bits[bit : bit + length].view(np.bool_))
 
-    def _index(self, advance: Advance) -> Summary:
+    def _memory_of_tokens(self, index: MappedIndex, converted: bool) -> mmap.mmap:
+        data_file = self.parts[-1]
+        data_file.check_unchanged()  # reading the map of a file cut short would kill the process
+        return index.memory if converted else _map_data(data_file.path, data_file.stamp)
+
+    def _index(self, advance: Advance) -> tuple[Summary, Stamp]:
         load = functools.partial(read_summary, self._entry, self._cache)
         return self._cache.once(self._entry, load, lambda: self._build(advance), advance)
 
-    def _build(self, advance: Advance) -> Summary:
+    def _build(self, advance: Advance) -> tuple[Summary, Stamp]:
         from scheduler_service.data import formats  # with a warm cache, pyarrow is never loaded
 
+        self.check_unchanged()
         path = self.parts[0].path
         format = formats.detect(path)
 
         def chunks() -> Iterator[Chunk]:
             yield from format.chunks(path, self._source, advance)
             for part in self.parts:
-                check_not_written(part.path, part.stamp)
+                part.check_not_written()
 
         return write_index(self._entry, self._cache, chunks(), format.name, format.row_word)
 
     def _mapped(self) -> MappedIndex:
-        try:
-            return _map_index(self._entry, self._generation)
-        except FileNotFoundError:  # the cache was cleared under a running job
-            self.check_unchanged()
-            self._index(ignore_progress)
-            return _map_index(self._entry, self._generation)
+        """Costs one stat. An index that was deleted or damaged under a running job is rebuilt."""
+
+        def attempt() -> MappedIndex:
+            if not self._index_stamp.holds_for(self._entry):
+                _, self._index_stamp = self._index(ignore_progress)
+            return _map_index(self._entry, self._index_stamp)
+
+        return despite_deletion(attempt)
 
     def _source_row(self, row: int) -> int:
         first, source_row, *_ = self._mapped().run_of(row)
@@ -155,5 +160,5 @@ def _map_data(path: Path, stamp: Stamp) -> mmap.mmap:
 
 
 @functools.lru_cache(_OPEN_FILES // 2)
-def _map_index(entry: Path, generation: object) -> MappedIndex:
+def _map_index(entry: Path, stamp: Stamp) -> MappedIndex:
     return MappedIndex(entry)

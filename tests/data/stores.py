@@ -1,6 +1,7 @@
 """Servers on loopback that stand for S3, Google Cloud Storage and the Hugging Face hub."""
 
 import contextlib
+import gzip
 import hashlib
 import http.client
 import json
@@ -104,6 +105,8 @@ def _ranged(request, content):
     first, last = re.fullmatch(
         r"bytes=(\d+)-(\d*)", request.headers.get("Range", "bytes=0-")
     ).groups()
+    if content and int(first) >= len(content):
+        return 416, {}, b""
     part = content[int(first) : int(last) + 1 if last else None]
     return (
         206,
@@ -113,7 +116,13 @@ def _ranged(request, content):
 
 
 def google(objects):
-    """The calls of the JSON API that reading makes, for a bucket named corpus."""
+    """The calls of the JSON API that reading makes, for a bucket named corpus.
+
+    A gzipped object whose name does not say so has `Content-Encoding: gzip`.
+    """
+
+    def is_encoded(name):
+        return objects[name].startswith(b"\x1f\x8b") and not name.endswith(".gz")
 
     def described(name):
         millisecond = int(hashlib.sha1(objects[name]).hexdigest(), 16) % 1000
@@ -123,6 +132,7 @@ def google(objects):
             "name": name,
             "size": str(len(objects[name])),
             "timeCreated": created,
+            **({"contentEncoding": "gzip"} if is_encoded(name) else {}),
         }
 
     def answer(request):
@@ -136,6 +146,9 @@ def google(objects):
             return 200, {}, page | ({"nextPageToken": str(end)} if end < len(names) else {})
         if name not in objects:
             return 404, {}, {"error": {"code": 404, "message": "No such object"}}
+        if "alt" in query and is_encoded(name):
+            unzipped = {"x-guploader-response-body-transformations": "gunzipped"}
+            return 200, unzipped, gzip.decompress(objects[name])
         return _ranged(request, objects[name]) if "alt" in query else (200, {}, described(name))
 
     return answer
@@ -153,21 +166,15 @@ def hub(objects):
     def answer(request):
         url = urlsplit(request.path)
         query = {name: values[0] for name, values in parse_qs(url.query).items()}
-        route = r"(?:/api)?/datasets/team/corpus(?:/([\w-]+)/(?:main|v2)/?(.*))?"
+        route = r"(?:/api)?/datasets/team/corpus/(tree|resolve)/(?:main|v2)/?(.*)"
         if not (match := re.fullmatch(route, unquote(url.path))):
             return 404, {"X-Error-Code": "RepoNotFound"}, {"error": "Repository not found"}
         call, name = match.groups()
         names = {*objects, *(name.rpartition("/")[0] for name in objects)} - {""}
         if call == "resolve":
-            return _ranged(request, objects[name])
-        if call == "paths-info":
-            wanted = (
-                parse_qs(request.body.decode()).get("paths") or json.loads(request.body)["paths"]
-            )
-            return 200, {}, [described(name) for name in wanted if name in names]
-        if call != "tree":
-            return 200, {}, {"id": "team/corpus", "sha": "0" * 40}
-        if name and name not in names:
+            status, headers, body = _ranged(request, objects[name])
+            return status, headers | {"ETag": f'"{described(name)["oid"]}"'}, body
+        if name and (name not in names or name in objects):
             return 404, {"X-Error-Code": "EntryNotFound"}, {"error": "Entry not found"}
         below = sorted(each for each in names if each.startswith(f"{name}/".lstrip("/")))
         if query.get("recursive", "").lower() != "true":

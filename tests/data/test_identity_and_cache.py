@@ -1,4 +1,5 @@
 import fcntl
+import itertools
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ import pytest
 
 from scheduler_service.data import check_same_data, reopen_dataset
 from scheduler_service.data import shard as shard_module
+from scheduler_service.data.storage import index as index_module
 from scheduler_service.data.storage.cache import Cache
 from scheduler_service.errors import InputError
 from tests.data.files import (
@@ -188,6 +190,36 @@ def test_a_damaged_index_is_rebuilt(tmp_path, builds, tokens):
         damage()
         assert tokens_of(load(path)) == rows
         assert len(builds) == 2 + count
+
+
+def test_an_index_that_is_damaged_under_a_running_job_is_rebuilt(tmp_path, builds):
+    dataset = load(write_parquet(tmp_path / "d.parquet", ROWS))
+    for damage in (lambda: flip_byte(builds[0], 0), lambda: os.truncate(builds[0], 0)):
+        assert tokens_of(dataset) == ROWS
+        damage()
+    assert tokens_of(dataset) == ROWS and len(builds) == 3
+
+
+def test_a_changed_digit_in_a_remembered_digest_is_noticed(tmp_path, cache):
+    prefix = write_megatron(tmp_path / "d", [[np.zeros(1_000_000)]])
+    ref = load(prefix).ref
+    (entry,) = (path for path in cache.glob("v1/digests/*") if not path.suffix)
+    sound = entry.read_bytes()
+    assert sound.endswith(dict(ref.files)["d.bin"].encode())
+    entry.write_bytes(sound[:-1] + (b"1" if sound.endswith(b"0") else b"0"))
+    assert load(prefix).ref == ref and entry.read_bytes() == sound
+
+
+@pytest.mark.parametrize("deleted", [".", "v1/indexes"])
+def test_the_cache_may_be_deleted_during_indexing(tmp_path, monkeypatch, cache, deleted):
+    def deleting_twice(*arguments, real=index_module._store):
+        if next(calls) < 2:
+            shutil.rmtree(cache / deleted)
+        return real(*arguments)
+
+    calls = itertools.count()
+    monkeypatch.setattr(index_module, "_store", deleting_twice)
+    assert tokens_of(load(write_parquet(tmp_path / "d.parquet", ROWS))) == ROWS
 
 
 def test_the_cache_may_be_cleared_under_a_running_job(tmp_path, cache):

@@ -1,11 +1,15 @@
 """S3 is a real server here. Google's store and the hub are imitations, with the real clients."""
 
+import gzip
+import itertools
 import json
 import os
+import pkgutil
 import shutil
 import socket
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -16,6 +20,7 @@ import pytest
 from scheduler_service.cli import main
 from scheduler_service.data import reopen_dataset
 from scheduler_service.data.flags import split_suffix
+from scheduler_service.data.storage.stores import StoredObject
 from scheduler_service.errors import InputError
 from scheduler_service.prepare.chat_format import ChatFormat, chat_format_of
 from tests.data import stores
@@ -85,16 +90,16 @@ def store(request, monkeypatch):
         yield request.getfixturevalue("s3")
         return
     objects = {}
-    with stores.serving({"gs": stores.google, "hf": stores.hub}[request.param](objects)) as url:
+    imitation = {"gs": stores.google, "hf": stores.hub}[request.param](objects)
+    store = SimpleNamespace(
+        url={"gs": "gs://corpus/d", "hf": "hf://datasets/team/corpus@v2/d"}[request.param],
+        put=lambda name, data: objects.update({f"d/{name}": data}),
+        meddle=lambda request, reply: reply,
+    )
+    with stores.serving(lambda request: store.meddle(request, imitation(request))) as url:
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", url)
         monkeypatch.setenv("HF_ENDPOINT", url)
-        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)
-        monkeypatch.setattr(  # made from the endpoint at import
-            "huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE",
-            url + "/{repo_id}/resolve/{revision}/{filename}",
-        )
-        root = {"gs": "gs://corpus/d", "hf": "hf://datasets/team/corpus@v2/d"}[request.param]
-        yield SimpleNamespace(url=root, put=lambda name, data: objects.update({f"d/{name}": data}))
+        yield store
 
 
 def upload(store, folder):
@@ -141,6 +146,125 @@ def test_a_changed_object_is_other_data_but_a_running_job_keeps_its_copy(store, 
     shutil.rmtree(cache)
     with pytest.raises(InputError, match=r"d\.jsonl has changed"):
         running.read(0)
+
+
+@pytest.mark.parametrize(
+    "now", [line(1) * 5, line(1), line(2) * 2], ids=["grew", "shrank", "other"]
+)
+@pytest.mark.parametrize("step", ["versioned", "fetch"])
+def test_an_object_that_changes_after_its_listing_is_refused(store, cache, monkeypatch, step, now):
+    real = getattr(StoredObject, step)
+
+    def after_a_write(*arguments):
+        store.put("d.jsonl", now)
+        return real(*arguments)
+
+    store.put("d.jsonl", line(1) * 2)
+    rows = [json.loads(row)["input_ids"] for row in now.splitlines()]
+    with monkeypatch.context() as patch:
+        patch.setattr(StoredObject, step, after_a_write)
+        if store.url.startswith("s3") and (step, len(rows)) == ("versioned", 2):
+            assert tokens_of(load(store.url)) == rows  # S3's listing gave only the size
+            return
+        with pytest.raises(InputError, match=r"d\.jsonl has changed since it was listed"):
+            load(store.url)
+    assert not list(cache.glob("v1/objects/*/*.jsonl*"))
+    assert tokens_of(load(store.url)) == rows
+
+
+@pytest.mark.parametrize("store", ["gs"], indirect=True)
+def test_an_object_that_google_decompresses_is_read_whole(store, cache):
+    stored = gzip.compress(line(1) * 1000)
+    store.put("d.jsonl", stored)
+    assert tokens_of(load(store.url)) == [[1]] * 1000
+    # Earlier releases left a copy that was cut to the listed size, and had no checksum.
+    shutil.rmtree(cache / "v1/digests")
+    os.truncate(next(cache.glob("v1/objects/*/d.jsonl")), len(stored))
+    assert tokens_of(load(store.url)) == [[1]] * 1000
+    store.put(
+        "state.json", gzip.compress(b'{"_data_files": [{"filename": "d.jsonl"}]}' + b" " * 99)
+    )
+    assert len(load(store.url)) == 1000
+
+
+def test_a_damaged_copy_is_fetched_again_and_a_sound_one_never(store, cache, tmp_path):
+    write_arrow(tmp_path / "d.arrow", [[77_777]])
+    upload(store, tmp_path)
+    running = load(store.url)
+    (copy,) = cache.glob("v1/objects/*/d.arrow")
+    for reader in (lambda: running, lambda: load(store.url)):
+        copy.write_bytes(copy.read_bytes().replace(np.int64(77_777).tobytes(), bytes(8)))
+        assert tokens_of(reader()) == [[77_777]]
+    for entry in (copy, *cache.glob("v1/digests/*")):
+        entry.write_bytes(entry.read_bytes()[::-1])
+    assert load(store.url).ref == running.ref
+    before = copy.stat().st_ino
+    shutil.rmtree(cache / "v1/digests")  # as in a cache from an earlier release
+    assert load(store.url).ref == running.ref and copy.stat().st_ino == before
+
+
+@pytest.mark.parametrize("store", ["gs"], indirect=True)
+def test_the_cache_may_be_deleted_at_any_step_of_opening(store, cache, tmp_path, monkeypatch):
+    def opens_despite_a_deletion_at(step):
+        """Deletes the cache just before the `step`th time that any code touches a file in it."""
+        steps = itertools.count()
+
+        def touching(real):
+            def call(path, *rest, **options):
+                if str(path).startswith(f"{cache}/") and next(steps) == step:
+                    shutil.rmtree(cache, ignore_errors=True)
+                return real(path, *rest, **options)
+
+            return call
+
+        shutil.rmtree(cache, ignore_errors=True)
+        with monkeypatch.context() as patch:
+            for name in (
+                "os.stat",
+                "os.mkdir",
+                "os.replace",
+                "io.open",
+                "pyarrow.parquet.ParquetFile",
+            ):
+                patch.setattr(name, touching(pkgutil.resolve_name(name)))
+            assert tokens_of(load(store.url)) == ROWS[:1]
+        return next(steps) > step
+
+    write_parquet(tmp_path / "d.parquet", ROWS[:1])
+    upload(store, tmp_path)
+    assert len(list(itertools.takewhile(opens_despite_a_deletion_at, itertools.count()))) > 20
+
+
+@pytest.mark.parametrize("store", ["hf"], indirect=True)
+def test_the_hub_gets_one_api_call_for_all_files_and_it_is_retried(store, monkeypatch):
+    def meddle(request, reply):
+        paths.append(request.path)
+        return (429, {}, {}) if len(paths) == 1 else reply
+
+    monkeypatch.setattr(stores, "PAGE", 1000)
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
+    for number in range(8):
+        store.put(f"{number}.jsonl", line(number))
+    store.meddle = meddle
+    for downloads in (8, 0):
+        paths = []
+        assert len(load(store.url)) == 8
+        assert Counter(path.split("/")[1] for path in paths) == Counter(api=2, datasets=downloads)
+
+
+@pytest.mark.parametrize("store", ["hf"], indirect=True)
+def test_a_silent_hub_is_an_error_and_one_without_etags_is_asked_again(store, monkeypatch):
+    monkeypatch.setattr("scheduler_service.data.storage.stores.BLOCK_BYTES", len(line(1)))
+    store.put("d.jsonl", line(1) * 2)
+    store.meddle = lambda request, reply: (reply[0], {**reply[1], "ETag": ""}, reply[2])
+    assert tokens_of(load(store.url)) == [[1], [1]]
+
+    monkeypatch.setattr("scheduler_service.data.storage.stores._REQUEST_SECONDS", 0.01)
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        with pytest.raises(InputError, match=f"cannot read {store.url}: timed out"):
+            load(store.url)
 
 
 def test_urls_that_cannot_be_read_are_refused_before_any_request():
@@ -195,7 +319,7 @@ def test_the_processes_of_a_node_fetch_each_shard_once(s3):
 
 @pytest.mark.slow
 def test_failed_and_broken_replies_are_retried(s3, tmp_path, monkeypatch):
-    monkeypatch.setattr("scheduler_service.data.storage.stores._BLOCK_BYTES", 5000)
+    monkeypatch.setattr("scheduler_service.data.storage.stores.BLOCK_BYTES", 5000)
     np.save(tmp_path / "d.npy", np.arange(1, 1001))
     upload(s3, tmp_path)
 
@@ -216,7 +340,7 @@ def test_failed_and_broken_replies_are_retried(s3, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_an_object_that_changes_as_it_is_fetched_leaves_no_copy(s3, cache, monkeypatch):
-    monkeypatch.setattr("scheduler_service.data.storage.stores._BLOCK_BYTES", len(line(1)))
+    monkeypatch.setattr("scheduler_service.data.storage.stores.BLOCK_BYTES", len(line(1)))
     s3.put("d.jsonl", line(1) * 2)
     s3.meddle = lambda request, reply: (s3.downloads and s3.put("d.jsonl", line(2) * 2)) or reply
     with pytest.raises(InputError, match=f"{s3.url}/d.jsonl has changed since it was listed"):

@@ -12,6 +12,7 @@ import pyarrow as pa
 from scheduler_service.data.formats import arrow, jsonl, lengths, megatron
 from scheduler_service.data.formats.text import line_blocks
 from scheduler_service.data.source import DataSource
+from scheduler_service.data.storage.cache import is_deletion
 from scheduler_service.data.storage.discovery import format_by_name
 from scheduler_service.data.storage.index import Chunk
 from scheduler_service.data.storage.progress import Advance, ignore_progress
@@ -83,6 +84,8 @@ def explaining_damage(path: Path, format: Format) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeError) as error:
+        if is_deletion(error):
+            raise
         cause = " ".join(str(error).split())
         raise InputError(
             f"{path} cannot be read as {format.name}: it is corrupt, cut short or in another "

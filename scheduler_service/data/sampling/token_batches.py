@@ -8,13 +8,10 @@ from __future__ import annotations
 
 import array
 import bisect
-import contextlib
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from scheduler_service.data.storage.cache import Cache
@@ -75,12 +72,11 @@ class TokenBoundaries:
                 return
             size = min(max(start, _FIRST_BLOCK), _LARGEST_BLOCK)
             entry = self._cache.entry("batches", self._key, self._batch_tokens, start, size)
-            block = _load(entry)
-            if block is None:
+            block = array.array("q", self._cache.load(entry) or b"")
+            if not block:
                 block = self._scan(start, size)
                 if size >= _CACHED_BLOCK:
-                    with contextlib.suppress(InputError), self._cache.writing(entry) as file:
-                        file.write(xxhash.xxh3_128_digest(block.tobytes()) + block.tobytes())
+                    self._cache.save(entry, block.tobytes())
             self._room = block.pop()
             self._starts.extend(block)
             self._scanned = start + size
@@ -98,12 +94,3 @@ class TokenBoundaries:
                 return block
             block.append(start + sample)
             limit = int(tokens_before[sample]) + self._batch_tokens
-
-
-def _load(entry: Path) -> array.array[int] | None:
-    try:
-        content = entry.read_bytes()
-    except OSError:
-        return None
-    digest, body = content[:16], content[16:]
-    return array.array("q", body) if xxhash.xxh3_128_digest(body) == digest else None

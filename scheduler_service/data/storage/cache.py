@@ -1,15 +1,18 @@
-"""The cache folder. Anything in it can be rebuilt, and many processes may fill it at once."""
+"""The cache folder. Many processes may fill it at once, and anyone may delete it at any time.
+
+Every entry is checked against a checksum before it is used, and rebuilt if it is damaged.
+"""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import errno
 import functools
 import hashlib
 import json
 import logging
 import os
-import re
 import shutil
 import tempfile
 import time
@@ -28,6 +31,7 @@ from scheduler_service.files import atomic_write, drafts_of
 CACHE_VERSION = 1
 
 _LOCK_PATIENCE_SECONDS = 120.0
+_RETRY_PAUSES_SECONDS = (0, 0.05, 0.1, 0.2, 0.5, 1, 2)  # deleting a large cache takes a while
 _BLOCK_BYTES = 1 << 18
 _WORTH_REMEMBERING_BYTES = 1 << 20  # smaller files are hashed each time
 _log = logging.getLogger(__name__)
@@ -55,13 +59,36 @@ class Stamp(NamedTuple):
         status = os.stat(path)  # noqa: PTH116  (Path.stat is slower, and each row pays)
         return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
+    def holds_for(self, path: Path) -> bool:
+        try:
+            return Stamp.of(path) == self
+        except OSError:
+            return False
+
+
+def is_deletion(error: Exception) -> bool:
+    """Whether deleting the cache can cause this error: on NFS too, and inside `mkdir`."""
+    return getattr(error, "errno", None) in (errno.ENOENT, errno.ESTALE, errno.EEXIST)
+
+
+def despite_deletion(work: Callable[[], _Value]) -> _Value:
+    """Repeats `work` if a file vanishes under it. `work` must restore whatever it finds missing."""
+    for pause in _RETRY_PAUSES_SECONDS:
+        try:
+            return work()
+        except OSError as error:
+            if not is_deletion(error):
+                raise
+        time.sleep(pause)
+    return work()
+
 
 class Cache:
     def __init__(self, folder: CacheDir = None) -> None:
         chosen, base = folder or os.environ.get("DYNCP_CACHE_DIR"), cache_base(folder)
         self.folder = base / f"v{CACHE_VERSION}"
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            despite_deletion(lambda: self.folder.mkdir(parents=True, exist_ok=True))
             if not chosen and not os.access(self.folder, os.W_OK):
                 raise PermissionError
         except OSError as error:
@@ -81,7 +108,20 @@ class Cache:
             with atomic_write(entry, durable=durable) as file:
                 yield file
         except OSError as error:
-            raise self._unwritable(error) from None
+            raise error if is_deletion(error) else self._unwritable(error) from None
+
+    def save(self, entry: Path, content: bytes) -> None:
+        """Keeps a small entry behind its checksum. Does nothing if the cache cannot be written."""
+        with contextlib.suppress(InputError, OSError), self.writing(entry) as file:
+            file.write(xxhash.xxh3_128_digest(content) + content)
+
+    def load(self, entry: Path) -> bytes | None:
+        """What `save` kept; None if it is absent or damaged."""
+        try:
+            stored = entry.read_bytes()
+        except OSError:
+            return None
+        return stored[16:] if xxhash.xxh3_128_digest(stored[16:]) == stored[:16] else None
 
     def once(
         self,
@@ -95,15 +135,17 @@ class Cache:
         The lock only saves work: writes are atomic without it. So this goes on without the lock
         where the file system has none, or when its holder has stopped making progress.
         """
-        if (found := load()) is not None:
-            return found
-        lock = filelock.FileLock(entry.with_suffix(".lock"), mode=0o666)
-        try:
-            with contextlib.suppress(OSError, NotImplementedError):
-                _acquire(lock, entry, advance)
-            return build() if (found := load()) is None else found
-        finally:
-            lock.release()
+
+        def build_locked() -> _Value:
+            lock = filelock.FileLock(entry.with_suffix(".lock"), mode=0o666)
+            try:
+                with contextlib.suppress(OSError, NotImplementedError):
+                    _acquire(lock, entry, advance)
+                return load() or build()
+            finally:
+                lock.release()
+
+        return load() or despite_deletion(build_locked)
 
     def digest(
         self, path: Path, advance: Advance = ignore_progress, *, skip_last: int = 0
@@ -122,19 +164,15 @@ class Cache:
         if stamp.size < _WORTH_REMEMBERING_BYTES:
             return build(), stamp
         entry = self._digest_entry(path, stamp)
-        return self.once(entry, lambda: _recall(entry), build, advance), stamp
+        return self.once(entry, lambda: (self.load(entry) or b"").decode(), build, advance), stamp
 
     def remember_digest(self, path: Path, stamp: Stamp, digest: str) -> None:
-        """Does nothing if the cache is read-only."""
         if stamp.size >= _WORTH_REMEMBERING_BYTES:
-            with (
-                contextlib.suppress(InputError),
-                self.writing(self._digest_entry(path, stamp)) as file,
-            ):
-                file.write(digest.encode())
+            self.save(self._digest_entry(path, stamp), digest.encode())
 
     def _digest_entry(self, path: Path, stamp: Stamp) -> Path:
-        return self.entry("digests", os.path.realpath(path), *stamp)
+        # Earlier releases kept digests with no checksum, under a key without the first word.
+        return self.entry("digests", "checksummed", os.path.realpath(path), *stamp)
 
     def _unwritable(self, error: OSError) -> InputError:
         return InputError(
@@ -146,14 +184,6 @@ class Cache:
 def check_not_written(path: Path, stamp: Stamp) -> None:
     if Stamp.of(path) != stamp:
         raise InputError(f"{path} is still being written; try again once it is complete")
-
-
-def _recall(memo: Path) -> str | None:
-    try:
-        text = memo.read_text("latin-1")
-    except OSError:
-        return None
-    return text if re.fullmatch(r"[0-9a-f]{32}", text) else None
 
 
 def _hash(path: Path, stamp: Stamp, size: int, advance: Advance) -> str:

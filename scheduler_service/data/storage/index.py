@@ -104,12 +104,13 @@ class Summary:
     lengths_digest: str
 
 
-def read_summary(entry: Path, cache: Cache) -> Summary | None:
-    """The summary of a sound index; None for one that is absent, cut short or corrupt."""
+def read_summary(entry: Path, cache: Cache) -> tuple[Summary, Stamp] | None:
+    """The summary and stamp of a sound index; None for one that is absent, cut short or corrupt."""
     try:
-        digest, _ = cache.digest(entry, skip_last=_DIGEST_BYTES)
+        digest, stamp = cache.digest(entry, skip_last=_DIGEST_BYTES)
         with map_file(entry) as memory:
-            return _summary_in(memory) if memory[-_DIGEST_BYTES:] == digest.encode() else None
+            is_sound = memory[-_DIGEST_BYTES:] == digest.encode()
+            return (_summary_in(memory), stamp) if is_sound else None
     except (OSError, ValueError):
         return None
 
@@ -160,7 +161,7 @@ def map_file(path: Path) -> mmap.mmap:
 
 def write_index(
     entry: Path, cache: Cache, chunks: Iterable[Chunk], format: str, row_word: str
-) -> Summary:
+) -> tuple[Summary, Stamp]:
     """Writes the index of a file's chunks, holding only lengths and runs in memory."""
     with cache.writing(entry) as file:
         output = _DigestedOutput(file)
@@ -197,8 +198,9 @@ def write_index(
         text = json.dumps(asdict(summary)).encode()
         output.write(np.frombuffer(text + len(text).to_bytes(8, "little"), np.uint8), align=1)
         digest = output.finish()
-    cache.remember_digest(entry, Stamp.of(entry), digest)
-    return summary
+    stamp = Stamp.of(entry)
+    cache.remember_digest(entry, stamp, digest)
+    return summary, stamp
 
 
 def _store(chunk: Chunk, first_row: int, output: _DigestedOutput) -> NDArray[np.void]:

@@ -13,9 +13,9 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from scheduler_service.data.storage.cache import Cache, Stamp
+from scheduler_service.data.storage.cache import Cache, Stamp, check_not_written
 from scheduler_service.data.storage.progress import Advance, ignore_progress, map_in_threads
-from scheduler_service.data.storage.stores import StoredObject, connect, explaining
+from scheduler_service.data.storage.stores import BLOCK_BYTES, StoredObject, connect, explaining
 from scheduler_service.errors import InputError
 from scheduler_service.text import plain
 
@@ -44,18 +44,27 @@ class DataFile:
         self.size = original.size if original else path.stat().st_size
 
     def take_digest(self, advance: Advance) -> None:
-        self.digest, self.stamp = self._cache.digest(self.path, advance)
+        self.digest, self.stamp = self._current_digest(advance)
+
+    def _current_digest(self, advance: Advance) -> tuple[str, Stamp]:
+        if self._original:  # fetches it again if the copy is gone or damaged
+            return self._original.fetch(self.path, self._cache, advance)
+        return self._cache.digest(self.path, advance)
+
+    def check_not_written(self) -> None:
+        """For the end of a pass over the file, which even a write that was undone would spoil."""
+        if self._original:  # a copy is only ever replaced whole
+            self.check_unchanged()
+        else:
+            check_not_written(self.path, self.stamp)
 
     def check_unchanged(self) -> None:
         """Costs one stat, unless the file was touched: then its content decides."""
+        if self.stamp.holds_for(self.path):
+            return
         try:
-            if self._original and not self.path.exists():  # the cache was pruned
-                self._original.fetch(self.path, self._cache, ignore_progress)
-            stamp = Stamp.of(self.path)
-            if stamp == self.stamp:
-                return
-            if stamp.size == self.stamp.size:
-                digest, stamp = self._cache.digest(self.path)
+            if self._original or self.path.stat().st_size == self.stamp.size:
+                digest, stamp = self._current_digest(ignore_progress)
                 if digest == self.digest:
                     self.stamp = stamp
                     return
@@ -63,7 +72,7 @@ class DataFile:
         except OSError as error:
             cause = f"has become unreadable ({error.strerror})"
         raise InputError(
-            f"{plain(str(self.path))} {cause} since it was opened; "
+            f"{plain(self.location)} {cause} since it was opened; "
             "restore it, or start again on the new data"
         )
 
@@ -121,7 +130,7 @@ class StoreTree(Tree):
     def __init__(self, url: str) -> None:
         self._store, self._scheme = connect(url), url.split("://")[0]
         self._listed: list[Path] = []
-        self._objects: dict[Path, tuple[str, int]] = {}  # the URL and size of each
+        self._objects: dict[Path, StoredObject] = {}
         self._folders: dict[Path, set[Path]] = {}
         self.exists(Path(re.split(r"/[^/]*[*?[]", url)[0]))  # lists all that a glob can match
 
@@ -129,10 +138,10 @@ class StoreTree(Tree):
         if not any(map(path.is_relative_to, self._listed)):
             self._listed.append(path)
             with explaining(self.spelt(str(path))) as prefix:
-                sizes = self._store.sizes(prefix)
-            for key, size in sizes.items():
+                listing = self._store.objects(prefix)
+            for key, (size, version) in listing.items():
                 found = Path(f"{self._scheme}:", key)
-                self._objects[found] = f"{self._scheme}://{key}", size
+                self._objects[found] = StoredObject(f"{self._scheme}://{key}", size, version)
                 for child, folder in itertools.pairwise((found, *found.parents)):
                     self._folders.setdefault(folder, set()).add(child)
         return path in self._objects or path in self._folders
@@ -143,9 +152,10 @@ class StoreTree(Tree):
     def read(self, path: Path, size: int = -1) -> bytes:
         if path not in self._objects:
             raise FileNotFoundError(path)
-        url, listed = self._objects[path]
-        with explaining(url) as key, self._store.open(key) as file:
-            return file.read(listed if size < 0 else min(size, listed))
+        with explaining(self._objects[path].url) as key:
+            if size > 0:
+                return next(self._store.blocks(key, size), b"")
+            return b"".join(self._store.blocks(key, BLOCK_BYTES))
 
     def glob(self, pattern: Path) -> list[Path]:
         paths = {*self._objects, *self._folders}
@@ -161,8 +171,10 @@ class StoreTree(Tree):
     def on_disk(
         self, root: Path, paths: list[Path], cache: Cache, label: str | None
     ) -> list[tuple[DataFile, ...]]:
-        def fetch(path: Path, advance: Advance) -> tuple[DataFile, ...]:
-            objects = {part: self._versioned(part) for part in parts_of(path)}
+        def versioned(path: Path, advance: Advance) -> dict[Path, StoredObject]:
+            return {part: self._objects[part].versioned(self._store) for part in parts_of(path)}
+
+        def fetch(objects: dict[Path, StoredObject], advance: Advance) -> tuple[DataFile, ...]:
             folder = cache.entry("objects", [(each.url, each.version) for each in objects.values()])
             for part, stored in objects.items():
                 stored.fetch(folder / part.name, cache, advance, self._store)
@@ -171,13 +183,10 @@ class StoreTree(Tree):
                 for part, stored in objects.items()
             )
 
-        total = sum(self._objects[part][1] for path in paths for part in parts_of(path))
-        return map_in_threads(fetch, paths, label and f"Fetching {label}", total, staggered=True)
-
-    def _versioned(self, path: Path) -> StoredObject:
-        url, size = self._objects[path]
-        with explaining(url) as key:
-            return StoredObject(url, size, self._store.version(key))
+        # Fetching can take hours, so all versions are noted first, to notice any change meanwhile.
+        files = map_in_threads(versioned, paths, None, 0)
+        total = sum(each.size for objects in files for each in objects.values())
+        return map_in_threads(fetch, files, label and f"Fetching {label}", total, staggered=True)
 
     def spelt(self, message: str) -> str:
         return re.sub(rf"\b{self._scheme}:/(?!/)", r"\g<0>/", message)
