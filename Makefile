@@ -9,12 +9,12 @@ demo: $(VENV)/.trainer
 	@exec $(BIN)/python -m dyncp.demo
 
 # The source and the planner are compiled first, so that the tests' processes start quickly.
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/.gpu-packages
 	$(BIN)/python -m compileall -q dyncp scheduler_service trainer
 	$(BIN)/python -c 'from scheduler_service.planning import warm_up; warm_up()'
 	$(BIN)/python -m pytest -q -m "not slow"
 
-test-slow: $(VENV)/.dev
+test-slow: $(VENV)/.dev $(VENV)/.gpu-packages
 	$(BIN)/python -m pytest -q -m slow
 
 CHECK_RANKS ?= gpu
@@ -63,4 +63,12 @@ $(BIN)/pip:
 # Each stamp stands for one extra of pyproject.toml.
 $(VENV)/.trainer $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable '.[$(subst .,,$(@F))]'
+	@touch $@
+
+# Only the processes of tests/triton_process.py import from this folder. Beside torch, these
+# packages would be imported by every rank of every test.
+GPU_PACKAGES := 'triton; sys_platform == "linux"'
+$(VENV)/.gpu-packages: Makefile constraints.txt | $(BIN)/pip
+	rm -rf $(VENV)/gpu-packages
+	$(INSTALL) --no-deps --target $(VENV)/gpu-packages $(GPU_PACKAGES)
 	@touch $@

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests.rank_pool import RankPool
+from tests.triton_process import triton_process
 
 # Set before any test imports torch, and inherited by every process that a test starts.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -33,6 +34,19 @@ def ranks(tmp_path_factory, _private_cache):
     pool = RankPool(tmp_path_factory.mktemp("ranks"))
     yield pool
     pool.close()
+
+
+@pytest.fixture(scope="session")
+def triton_interpreter():
+    with triton_process(TRITON_INTERPRET="1") as run:
+        yield run
+
+
+@pytest.fixture(scope="session")
+def triton_compiler(tmp_path_factory):
+    cache = str(tmp_path_factory.mktemp("triton"))
+    with triton_process(TRITON_INTERPRET="0", TRITON_CACHE_DIR=cache) as run:
+        yield run
 
 
 def pytest_runtest_setup(item):
