@@ -128,8 +128,9 @@ class FileDataset(Dataset):
                 "train; use tokenized data, or mock tokens with --sft-mock-dataset-config-json"
             )
         shard, row_in_shard = self._find(row)
-        length = self._checked_length(row, shard.length(row_in_shard), start, length)
-        return shard.read(row_in_shard, int(start), length)
+        return shard.read(
+            row_in_shard, int(start), lambda whole: self._checked_length(row, whole, start, length)
+        )
 
     def check_unchanged(self) -> None:
         for shard in self._shards:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -79,11 +79,12 @@ class Shard:
         """Another column of the same file."""
         return Shard(self.parts, replace(self._source, column=column), self._cache, advance)
 
-    def read(self, row: int, start: int, length: int) -> Row:
-        """A copy of tokens `start` to `start + length`, which must lie inside the row."""
-        if self.summary.columns.lengths is not None:
-            return self._tokens.read(self._row_with_tokens(row), start, length)
+    def read(self, row: int, start: int, length_of: Callable[[int], int]) -> Row:
+        """A copy of tokens from `start`. Given the row's length, `length_of` says how many."""
         index = self._mapped()
+        length = length_of(int(index.lengths[row]))
+        if self.summary.columns.lengths is not None:
+            return self._tokens.read(self._row_with_tokens(row), start, length_of)
         first, _, token_byte, mask_bit, code, converted = index.run_of(row)
         start += int(np.add.reduce(index.lengths[first:row], dtype=np.int64))
         dtype = np.dtype(code.decode())
