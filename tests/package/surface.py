@@ -23,6 +23,7 @@ MODULES = {
     "trainer.groups": ["CpGroup", "CpGroups"],
     **{f"dyncp{n}": None for n in ("", ".huggingface", ".megatron", ".rollouts")},
 }
+TRAINERS = ["Trainer", "SFTTrainer"]
 COMMANDS = ["trainer", "trainer.check", "dyncp.train", "dyncp.check"]
 COMMANDS += [
     f"scheduler_service.cli {n}"
@@ -57,6 +58,9 @@ def names_in(path):
         for member, value in inspect.getmembers(thing, is_ours) if inspect.isclass(thing) else ():
             if not member.startswith("_"):
                 yield f"{path}.{name}.{member}", arguments(value)
+    if path == "dyncp.huggingface":  # they load late, and their methods are the originals'
+        for name in TRAINERS:
+            yield f"{path}.{name}", arguments(getattr(module, name))
 
 
 def flags_of(command):
