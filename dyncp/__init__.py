@@ -7,6 +7,8 @@ import ast
 from pathlib import Path
 from typing import Any
 
+import scheduler_service.nccl  # noqa: F401 (sets NCCL's environment before any group can exist)
+
 from ._loading import load
 
 _HOMES = {

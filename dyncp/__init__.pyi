@@ -49,4 +49,6 @@ from trainer.loader import PackedMicrobatch as PackedMicrobatch
 from trainer.loader import Step as Step
 from trainer.loader import add_loader_arguments as add_loader_arguments
 from trainer.recurrent import Stretch as Stretch
+from trainer.runtime import Runtime as Runtime
+from trainer.runtime import set_up as set_up
 from trainer.sharding import whole_weights as whole_weights

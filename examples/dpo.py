@@ -17,7 +17,7 @@ from torch.nn.functional import logsigmoid
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM
 
-from dyncp import Loader, ModelShape, PackedMicrobatch, add_loader_arguments, derive_cost
+from dyncp import Loader, PackedMicrobatch, add_loader_arguments
 from dyncp.huggingface import PackedCausalLM
 
 
@@ -51,14 +51,13 @@ def backward(
 
 def train(args: argparse.Namespace, device: str) -> None:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
-    shape = ModelShape.from_config(model.config.to_dict())
-    cost = derive_cost(shape, "h100" if device == "cuda" else "cpu")
     vocabulary = model.config.get_text_config().vocab_size
-    with Loader.from_args(args, pairs=True, cost=cost, vocab_size=vocabulary) as loader:
+    with Loader.from_args(args, pairs=True, model=model, vocab_size=vocabulary) as loader:
         longest = loader.info.longest_sample
         reference = PackedCausalLM(copy.deepcopy(model), longest_sample=longest)
         # It stays in eval mode, since dropout would add noise to the ratio.
-        policy = DistributedDataParallel(PackedCausalLM(model, longest_sample=longest))
+        packed = PackedCausalLM(model, longest_sample=longest, runtime=loader.runtime)
+        policy = DistributedDataParallel(packed)
         optimizer = torch.optim.AdamW(policy.parameters(), lr=args.lr)
         for step in loader:
             loss, accuracy = backward(policy, reference, step, step.summary.samples // 2, args.beta)

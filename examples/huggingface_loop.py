@@ -12,21 +12,16 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM
 
-from dyncp import Loader, ModelShape, add_loader_arguments, derive_cost, select_backend
+from dyncp import Loader, add_loader_arguments
 from dyncp.huggingface import PackedCausalLM
 
 
 def train(args: argparse.Namespace, device: str) -> None:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
-    shape = ModelShape.from_config(model.config.to_dict())
-    cost = derive_cost(shape, "h100" if device == "cuda" else "cpu")
     vocab_size = model.config.get_text_config().vocab_size
-    with Loader.from_args(args, cost=cost, vocab_size=vocab_size) as loader:
-        longest, groups = loader.info.longest_sample, loader.groups
-        packed = PackedCausalLM(model, longest_sample=longest, groups=groups)
-        dtype = torch.bfloat16 if device == "cuda" else torch.float32
-        layers = packed.attention_layers
-        loader.attention_backend = select_backend("auto", groups, dtype=dtype, layers=layers)
+    with Loader.from_args(args, model=model, vocab_size=vocab_size) as loader:
+        longest = loader.info.longest_sample
+        packed = PackedCausalLM(model, longest_sample=longest, runtime=loader.runtime)
         ddp = DistributedDataParallel(packed).train()
         optimizer = torch.optim.SGD(ddp.parameters(), lr=args.lr)
         for step in loader:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM
 
-from dyncp import Loader, ModelShape, add_loader_arguments, derive_cost, whole_weights
+from dyncp import Loader, Lora, Settings, add_loader_arguments, whole_weights
 from dyncp.huggingface import PackedCausalLM
 
 
@@ -29,10 +29,11 @@ def train(args: argparse.Namespace, device: str) -> torch.nn.Module:
     for module in (*model.get_decoder().layers, model):
         fully_shard(module, mp_policy=policy)
 
-    shape = ModelShape.from_config(model.config.to_dict())
-    cost = derive_cost(shape, "h100" if device == "cuda" else "cpu")
-    with Loader.from_args(args, cost=cost, vocab_size=model.config.vocab_size) as loader:
-        packed = PackedCausalLM(model, longest_sample=loader.info.longest_sample).train()
+    settings = Settings(sharding="optimizer", lora=Lora(args.lora_rank) if args.lora_rank else None)
+    vocab_size = model.config.vocab_size
+    with Loader.from_args(args, model=model, settings=settings, vocab_size=vocab_size) as loader:
+        longest = loader.info.longest_sample
+        packed = PackedCausalLM(model, longest_sample=longest, runtime=loader.runtime).train()
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         optimizer = torch.optim.SGD(trained, lr=args.lr)
         for step in loader:

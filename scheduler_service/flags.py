@@ -172,26 +172,29 @@ class JobConfig:
         tokens = None if budget == "auto" else budget
         return cls(batch, tokens, *_cp_range(args), fixed, ring, given is not None)
 
-    def spec(self, *, ranks: int, cost: CostModel = DEFAULT_COST, **topology: Any) -> JobSpec:
+    def limits(self, ranks: int) -> dict[str, Any]:
+        """The fields of `Topology` that the flags set. The ring is left out if it is open."""
         if self.fixed_cp and ranks % self.min_cp_size:
             raise InputError(
                 f"--context-parallel-size {self.min_cp_size} does not divide the {ranks} ranks"
             )
-        if self.max_tokens_per_rank is None and "max_tokens_per_rank" not in topology:
-            raise InputError(
-                "--max-seqlen-per-dp-cp-rank auto needs to know the model, as dyncp's own trainer "
-                "does; give a number, which `dyncp plan --recommend` finds"
-            )
-        fields: dict[str, Any] = {
-            "max_tokens_per_rank": self.max_tokens_per_rank,
+        return {
+            "max_tokens_per_rank": self.max_tokens_per_rank or "auto",
             "min_cp_size": self.min_cp_size,
             "max_cp_size": self.max_cp_size,
-            "ring": self.ring,
-        }
-        return JobSpec(self.batch, _simplest(Topology(ranks=ranks, **(fields | topology))), cost)
+        } | ({"ring": self.ring} if self.ring_given or self.ring == "flat" else {})
+
+    def spec(self, *, ranks: int, cost: CostModel = DEFAULT_COST, **topology: Any) -> JobSpec:
+        fields: dict[str, Any] = {"ring": self.ring} | self.limits(ranks) | topology
+        if fields["max_tokens_per_rank"] == "auto":
+            raise InputError(
+                "--max-seqlen-per-dp-cp-rank auto needs to know the model; pass it to "
+                "Loader.from_args as `model`, or ask `dyncp plan --recommend` for a number"
+            )
+        return JobSpec(self.batch, with_simplest_ring(Topology(ranks=ranks, **fields)), cost)
 
 
-def _simplest(topology: Topology) -> Topology:
+def with_simplest_ring(topology: Topology) -> Topology:
     """Flat if no group would have two levels. Any backend and any service can run that."""
     two_level = any(
         1 < topology.inner_ring_size(group.start, size) < size

@@ -84,6 +84,7 @@ class Progress:
     step_seconds: float
     wait_seconds: float  # blocked on plans and rows
     microbatches: tuple[MicrobatchTiming, ...] = ()
+    summary: PlanSummary | None = None  # sent only to a service that has not made the job's slices
 
 
 class Job(Protocol):

@@ -69,12 +69,15 @@ class IterationPlan:
         return PlanSlice(self.iteration, self.digest, self.plan.rounds, microbatches, self.summary)
 
 
-def slice_in_memory(plan: Plan, lengths: ArrayLike, ranks: int, rank: int) -> PlanSlice:
-    """A rank's slice of a plan for samples that no dataset holds. Sample n is row n."""
-    sizes = np.asarray(lengths, np.int64)
-    zeros = np.zeros_like(sizes)
-    batch = Batch(Samples(zeros, np.arange(len(sizes)), zeros, sizes), 0, 0, 0, 0)
-    return IterationPlan(0, batch, plan, ranks).slice(rank)
+def slice_in_memory(
+    plan: Plan, samples: Samples | ArrayLike, ranks: int, rank: int, iteration: int = 0
+) -> PlanSlice:
+    """A rank's slice of a plan for a batch that the caller holds. Of lengths, the nth is row n."""
+    if not isinstance(samples, Samples):
+        lengths = np.asarray(samples, np.int64)
+        zeros = np.zeros_like(lengths)
+        samples = Samples(zeros, np.arange(len(lengths)), zeros, lengths)
+    return IterationPlan(iteration, Batch(samples, 0, 0, 0, 0), plan, ranks).slice(rank)
 
 
 class Schedule:

@@ -51,6 +51,16 @@ class Agreement:
         self.timeout = timeout
         self.group = host_group(_GROUP_TIMEOUT)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._has_deadline = True
+
+    @contextmanager
+    def without_deadline(self) -> Iterator[None]:
+        """In this block a wait ends only when the others come, or when one of them exits."""
+        before, self._has_deadline = self._has_deadline, False
+        try:
+            yield
+        finally:
+            self._has_deadline = before
 
     def gather(self, note: Any, *, wait_forever: bool = False) -> list[Any]:
         """Every rank's note, which must be JSON. `wait_forever` lifts the deadline."""
@@ -65,16 +75,16 @@ class Agreement:
         return [json.loads(note.numpy().tobytes()) for note in notes]
 
     def all_reduce_counts(self, counts: Sequence[int], key: str) -> tuple[list[int], bool]:
-        """The sums of `counts`, and whether all ranks gave one `key`. It has no deadline."""
+        """The sums of `counts`, and whether all ranks gave one `key`."""
         digest = hashlib.blake2b(key.encode(), digest_size=15).digest()
         limbs = [int.from_bytes(digest[at : at + 5]) for at in (0, 5, 10)]
         sums = torch.tensor([*limbs, *counts])
-        self._finish(dist.all_reduce(sums, group=self.group, async_op=True), wait_forever=True)
+        self._finish(dist.all_reduce(sums, group=self.group, async_op=True))
         return sums[3:].tolist(), sums[:3].tolist() == [limb * self.size for limb in limbs]
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         """Sum a CPU tensor over all ranks, in place."""
-        self._finish(dist.all_reduce(tensor, group=self.group, async_op=True), wait_forever=False)
+        self._finish(dist.all_reduce(tensor, group=self.group, async_op=True))
 
     def require_same(
         self, settings: Mapping[str, Any], fix: str = "launch every rank with the same flags"
@@ -103,11 +113,12 @@ class Agreement:
         if dist.is_initialized():
             dist.destroy_process_group(self.group)
 
-    def _finish(self, work: dist.Work | None, wait_forever: bool) -> None:
+    def _finish(self, work: dist.Work | None, wait_forever: bool = False) -> None:
         if work is None:
             return
         try:
-            work.wait(_GROUP_TIMEOUT if wait_forever else timedelta(seconds=self.timeout))
+            has_deadline = self._has_deadline and not wait_forever
+            work.wait(timedelta(seconds=self.timeout) if has_deadline else _GROUP_TIMEOUT)
         except RuntimeError as error:
             if work.is_completed():
                 raise RankError("another rank has exited; its log has the cause") from error

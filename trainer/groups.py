@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 from collections import defaultdict
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from scheduler_service import nccl
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Topology
 from scheduler_service.planning.geometry import groups_of
@@ -21,6 +23,8 @@ COLLECTIVE_TIMEOUT = timedelta(minutes=10)
 # NCCL chooses an algorithm by a message's size, and connects each at its first use.
 _WARM_BYTES = {"cuda": (4, 2**16, 2**20, 2**24, 2**28)}
 _LARGEST_CP_COLLECTIVE = 2**24  # a group's large messages go from rank to rank
+
+_log = logging.getLogger(__name__)
 
 
 def wait_seconds(collective_timeout: timedelta = COLLECTIVE_TIMEOUT) -> float:
@@ -34,7 +38,7 @@ WAIT_SECONDS = wait_seconds()
 def require_process_group() -> None:
     if not dist.is_initialized():
         raise InputError(
-            "the loader needs a process group; launch with torchrun and call "
+            "dyncp needs a process group; launch with torchrun and call "
             "torch.distributed.init_process_group() first"
         )
 
@@ -158,6 +162,13 @@ class CpGroups:
         ring and the nodes; without it every ring is flat.
         """
         self.device, self.timeout = current_device(device), timeout
+        if nccl.came_too_late and dist.get_rank() == 0:
+            _log.warning(
+                "dyncp was imported after the process group was made, so NCCL may have missed "
+                "%s=1. On GPUs, rings can then deadlock with FSDP or DDP; import dyncp first, or "
+                "export that variable",
+                nccl.LAUNCH_ORDER,
+            )
         domains = domains or [range(dist.get_world_size())]
         self.rank = next(d.index(dist.get_rank()) for d in domains if dist.get_rank() in d)
         places = len(domains[0])

@@ -210,7 +210,7 @@ class Connection:
                 cut_short = failure.code == StatusCode.DEADLINE_EXCEEDED and left < timeout / 4
                 if not (cut_short and channel.address in failures):
                     failures[channel.address] = failure
-            self._move_on(channel)
+            self.move_on(channel)
             if sum(f.code in _FINAL_FOR_ONE_REPLICA for f in failures.values()) == len(addresses):
                 break
             if not warned and _WARN_AFTER_SECONDS < time.monotonic() - started < timeout:
@@ -231,7 +231,7 @@ class Connection:
         if channel:
             channel.close()
 
-    def _move_on(self, failed: Channel) -> None:
+    def move_on(self, failed: Channel) -> None:
         with self._lock:
             if self._channel is failed:
                 self._channel = None

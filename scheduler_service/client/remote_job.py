@@ -13,7 +13,7 @@ import grpc
 from grpc import StatusCode
 
 from scheduler_service.client.connection import CallFailed, Channel, Connection, Target, is_forked
-from scheduler_service.client.reporter import Reporter
+from scheduler_service.client.reporter import GOODBYE_SECONDS, Reporter
 from scheduler_service.data import check_same_data
 from scheduler_service.errors import InputError, ServiceError
 from scheduler_service.job import JobInfo, JobSpec, Member, PlanSlice, Progress
@@ -21,8 +21,6 @@ from scheduler_service.planning import CostModel
 from scheduler_service.wire import convert
 from scheduler_service.wire.limits import MAX_ITERATION
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
-
-_GOODBYE_SECONDS = 3.0  # only a frozen or swamped service takes this long
 
 
 class RemoteJob:
@@ -112,8 +110,8 @@ class RemoteJob:
             self.closed = True
             if stream := self._stream:
                 stream.end()  # first, so that the last acknowledgements precede the last reports
-                stream.wait_until_ended(_GOODBYE_SECONDS)
-            self._reporter.close(_GOODBYE_SECONDS)
+                stream.wait_until_ended(GOODBYE_SECONDS)
+            self._reporter.close()
             self._connection.close()
 
     def _name_changed_file(

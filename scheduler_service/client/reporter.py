@@ -19,6 +19,7 @@ from scheduler_service.wire.limits import MAX_REPORTS, MAX_TIMINGS
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 
 _log = logging.getLogger(__name__)
+GOODBYE_SECONDS = 3.0  # only a frozen or swamped service takes this long
 _CALL_SECONDS = 10.0
 _RETRY_SECONDS = 0.5
 _JOB_CALLS_PER_SECOND = 1000  # over all ranks; a larger or faster job sends reports in batches
@@ -26,11 +27,16 @@ _NOT_RECEIVED = (StatusCode.UNAVAILABLE, StatusCode.NOT_FOUND, StatusCode.CANCEL
 
 
 class Reporter:
-    """Follows the plan stream's replica. Through an outage, it keeps the newest reports."""
+    """Follows the plan stream's replica. Through an outage, it keeps the newest reports.
 
-    def __init__(self, connection: Connection, member: pb.Member) -> None:
-        self._connection = connection
-        self._member = member
+    A job that holds its own batches has no stream. It gives its `spec`, which makes it known to
+    whichever replica answers.
+    """
+
+    def __init__(
+        self, connection: Connection, member: pb.Member, spec: pb.JobSpec | None = None
+    ) -> None:
+        self._connection, self._member, self._spec = connection, member, spec
         self.proposed_cost: CostModel | None = None
         self._waiting: deque[Progress] = deque(maxlen=MAX_REPORTS)
         self._unsent: deque[pb.Progress] = deque(maxlen=MAX_REPORTS)
@@ -44,11 +50,11 @@ class Reporter:
         self._waiting.append(progress)
         self._wake.set()
 
-    def close(self, patience_seconds: float) -> None:
+    def close(self) -> None:
         """Sends what is left, and says that the rank has gone."""
         self._closing.set()
         self._wake.set()
-        self._thread.join(patience_seconds)
+        self._thread.join(GOODBYE_SECONDS)
 
     def _run(self) -> None:
         with contextlib.suppress(CallFailed, ServiceError):
@@ -66,7 +72,8 @@ class Reporter:
     def _encode(self) -> None:
         while self._waiting:
             try:
-                message = convert.write(pb.Progress, self._waiting.popleft())
+                progress = self._waiting.popleft()
+                message = convert.write_progress(progress, with_summary=self._spec is not None)
                 if len(message.microbatches) > MAX_TIMINGS:
                     message.ClearField("microbatches")
                     self._warn(f"a step has more than {MAX_TIMINGS:,} timings")
@@ -80,14 +87,22 @@ class Reporter:
             totals = itertools.accumulate(len(each.microbatches) for each in self._unsent)
             count = sum(total <= MAX_TIMINGS for total in totals)
             reports = itertools.islice(self._unsent, count)
-            request = pb.ReportProgressRequest(member=self._member, progress=reports)
+            request = pb.ReportProgressRequest(
+                member=self._member, progress=reports, spec=self._spec
+            )
+            channel = self._connection.channel()
             try:
-                answer = self._connection.channel().call("ReportProgress", request, _CALL_SECONDS)
+                answer = channel.call("ReportProgress", request, _CALL_SECONDS)
                 self.proposed_cost = convert.read_proposal(answer)
             except CallFailed as failure:
-                if failure.code in _NOT_RECEIVED:
+                if self._spec is not None and failure.code == StatusCode.NOT_FOUND:
+                    self._warn("the service is too old to show this job; upgrade it")
+                elif failure.code in _NOT_RECEIVED:
+                    if self._spec is not None:
+                        self._connection.move_on(channel)
                     return
-                self._warn(failure.details)
+                else:
+                    self._warn(failure.details)
             for _ in range(count):
                 self._unsent.popleft()
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
@@ -24,8 +25,9 @@ from scheduler_service.client.connection import (
 )
 from scheduler_service.client.flags import DEFAULT_TIMEOUT_SECONDS, ClientConfig
 from scheduler_service.client.remote_job import RemoteJob
+from scheduler_service.client.reporter import Reporter
 from scheduler_service.errors import InputError
-from scheduler_service.job import Job, JobSpec, Member
+from scheduler_service.job import Job, JobSpec, Member, Progress
 from scheduler_service.planning import PLANNER_VERSION, CostModel, Plan, Topology
 from scheduler_service.wire import convert
 from scheduler_service.wire.address import Address
@@ -92,6 +94,7 @@ class SchedulerClient:
         )
         self._connection = Connection(self._target)
         self._jobs: set[RemoteJob] = set()
+        self._closing = ExitStack()
 
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> Self:
@@ -109,6 +112,16 @@ class SchedulerClient:
         self._jobs -= {each for each in list(self._jobs) if each.closed}
         self._jobs.add(job)
         return job
+
+    def report_as(self, spec: JobSpec, member: Member) -> Callable[[Progress], None]:
+        """Shows in the stats a job that holds its own batches, and plans them with `plan_lengths`.
+
+        The function that it returns takes each step's progress, and never blocks or raises.
+        """
+        connection = Connection(self._target)
+        self._closing.callback(connection.close)
+        messages = convert.write(pb.Member, member), convert.write(pb.JobSpec, spec)
+        return self._closing.enter_context(closing(Reporter(connection, *messages))).report
 
     def plan_lengths(
         self,
@@ -171,6 +184,7 @@ class SchedulerClient:
             return
         for job in list(self._jobs):
             job.close()
+        self._closing.close()
         self._connection.close()
 
     def __enter__(self) -> Self:

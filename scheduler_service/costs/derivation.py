@@ -92,9 +92,24 @@ def model_flops(shape: ModelShape, settings: Settings, tokens: int, squared_toke
     return total
 
 
-def forward_only(cost: CostModel) -> CostModel:
-    """The cost of a pass with no backward, such as scoring rollouts."""
-    shares = {name: 2 / 7 if name.endswith("squared") else 1 / 3 for name in RATES}
+def forward_only(
+    cost: CostModel, settings: Settings | None = None, shape: ModelShape | None = None
+) -> CostModel:
+    """The cost of a pass with no backward, such as scoring rollouts.
+
+    `settings` are those that `cost` describes. Recompute makes the forward pass a smaller share
+    of it, and frozen weights a larger one. `shape` makes those shares exact for one model.
+    """
+    settings, shape = settings or Settings(), shape or MODELS["llama3-8b"]
+    lora, forwards = settings.lora, 1 + settings.recompute
+    adapters = sum(layer.adapter_parameters(lora) for layer in shape.each_layer) if lora else 0
+    shares = dict.fromkeys(RATES, 1 / (2 + forwards)) | {
+        "per_token": 2 * (shape.active_parameters + adapters) / _matmul_flops(shape, settings),
+        "per_token_squared": 2 / (5 + 2 * forwards),
+        "window_per_token_squared": 2 / (5 + 2 * forwards),
+        "per_microbatch": 1 / 3,
+        "weight_traffic": 1 / 2 if lora else 1 / 3,
+    }
     scaled: dict[str, Any] = {name: getattr(cost, name) * shares[name] for name in RATES}
     return replace(cost, **scaled)
 

@@ -101,6 +101,8 @@ class ServedJob:
         self._revisions = {spec.revision: (spec, founder.world_rank)}
 
     async def _open(self, worker: Worker) -> Opened | Refusal:
+        if not self.spec.datasets:  # the job holds its own batches
+            return Opened(b"", None, False)
         what = f"indexing the batches of {self.run_id}"
         try:
             info = await worker.call(what, Tasks.open_job, self.spec)
@@ -199,6 +201,12 @@ class Jobs:
                 self._forget(job, "it was only a look")
             elif not (job.calls or job.opening.done()):
                 asyncio.get_running_loop().call_later(PATIENCE_SECONDS, self._stop_opening, job)
+
+    def with_own_batches(self, spec: JobSpec, member: Member) -> ServedJob:
+        """The run of a member that only reports its progress. It starts here if it is new."""
+        if spec.datasets or not member.run_id:
+            raise InputError("a report's spec names no dataset, and its member has a run id")
+        return self._find(spec, member)
 
     def sweep(self) -> None:
         """Evicts the jobs that have had no stream and no message for the set time."""

@@ -130,8 +130,19 @@ class SchedulerService:
         else:
             async with self._heavy_report:
                 reports = await asyncio.to_thread(read)
+        if request.HasField("spec"):
+            self._check_serving()
+            spec = convert.read_spec(request.spec)
+            member = convert.read_member(request.member, spec.topology.ranks)
+            self.jobs.with_own_batches(spec, member).ledger.join(member)
         job, record = self._known(request.member)
         for progress in reports:
+            if progress.summary and not job.spec.datasets:
+                if {size for size, _ in progress.summary.tokens_by_cp_size} - {
+                    *job.spec.topology.cp_sizes
+                }:
+                    raise InputError("a step's summary has a CP size that the job's spec has not")
+                job.ledger.take(record, progress.iteration, progress.summary)
             job.ledger.report(record, progress)
         job.fitting.report(job.spec, record.member, serialized, timed=timings > 0)
         proposal = job.fitting.calibration.proposal

@@ -152,7 +152,7 @@ def _verdict(
         return "stalled" if is_quiet else "running", _absent(job, missing) + refusal
     if not is_quiet:
         return "running", ""
-    if not job.calls:
+    if not job.calls and job.spec.datasets:  # a job with its own batches never has a stream
         return "idle", "no rank is asking for plans, as between evaluations"
     if left := [record.name for record in records if record.closed]:
         return "stalled", f"{_list_ranks(left)} left, and the others are still streaming"

@@ -6,7 +6,7 @@ The `read_` functions validate, and raise InputError.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -34,6 +34,7 @@ M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 
 _MAX_REPORTED = 1e30  # refuses infinity, and keeps every sum in the stats finite
+_MAX_COUNT = 2**36  # of tokens in one step; keeps a job's totals within 64 bits
 _FIRST_RELEASE = {"batch": 7, "topology": 11, "cost": 6}  # its highest field numbers
 _SAMPLE_COLUMNS = ("datasets", "rows", "starts", "lengths")
 
@@ -145,7 +146,7 @@ def read_member(message: pb.Member, ranks: int) -> Member:
 
 def read_progress(message: pb.Progress) -> Progress:
     check_limit("the iteration", message.iteration, limits.MAX_ITERATION)
-    for part in (message, *message.microbatches):
+    for part in (message, message.summary, *message.microbatches):
         for field, value in part.ListFields():
             if isinstance(value, float) and not 0 <= value <= _MAX_REPORTED:
                 raise InputError(
@@ -153,7 +154,21 @@ def read_progress(message: pb.Progress) -> Progress:
                     f"give a number from 0 to {_MAX_REPORTED:g}"
                 )
     timings = tuple(_read(MicrobatchTiming, timing) for timing in message.microbatches)
-    return _read(Progress, message, microbatches=timings)
+    summary = None
+    if message.HasField("summary"):
+        summary, mix = _read_summary(message.summary), message.summary.tokens_by_cp_size
+        check_limit("the number of CP sizes", len(mix), limits.MAX_CP_SIZES)
+        counts = [each for each in vars(summary).values() if isinstance(each, int)]
+        most = max(*counts, *(each.tokens for each in mix))
+        check_limit("a count in a step's summary", most, _MAX_COUNT)
+    return _read(Progress, message, microbatches=timings, summary=summary)
+
+
+def write_progress(progress: Progress, *, with_summary: bool) -> pb.Progress:
+    message = write(pb.Progress, replace(progress, summary=None))
+    if with_summary and progress.summary:
+        message.summary.CopyFrom(write_summary(progress.summary))
+    return message
 
 
 def write_info(info: JobInfo) -> pb.JobInfo:
@@ -194,9 +209,13 @@ def read_slice(message: pb.PlanSlice) -> PlanSlice:
         _read(Assignment, each, samples=_read_samples(each.samples))
         for each in message.microbatches
     )
-    mix = tuple((each.cp_size, each.tokens) for each in message.summary.tokens_by_cp_size)
-    summary = _read(PlanSummary, message.summary, tokens_by_cp_size=mix)
+    summary = _read_summary(message.summary)
     return _read(PlanSlice, message, microbatches=microbatches, summary=summary)
+
+
+def _read_summary(message: pb.PlanSummary) -> PlanSummary:
+    mix = tuple((each.cp_size, each.tokens) for each in message.tokens_by_cp_size)
+    return _read(PlanSummary, message, tokens_by_cp_size=mix)
 
 
 def _read_samples(message: pb.Samples) -> Samples:

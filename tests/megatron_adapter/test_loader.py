@@ -6,6 +6,7 @@ classes that the adapter imports.
 
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from torch.nn.functional import cross_entropy
 
 from examples.own_loop import Model
+from scheduler_service.costs import ModelShape
 from scheduler_service.errors import InputError
 from tests.megatron_adapter.cases import iterators_of, layout_of, open_loader, zigzag
 from tests.rollouts.cases import assert_close, fault_of
@@ -23,6 +25,7 @@ from trainer.attention import PackLayout
 from trainer.groups import CpGroup
 from trainer.megatron import get_batch
 from trainer.megatron import loader as loader_module
+from trainer.megatron.grid import read_model
 
 DEFAULTS = {
     "tensor_model_parallel_size": 1,
@@ -43,6 +46,15 @@ DEFAULTS = {
     "fp8": None,
     "fp8_recipe": "delayed",
     "pad_packed_seq_alignment": None,
+    "num_layers": 3,
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "num_query_groups": 2,
+    "kv_channels": 16,
+    "ffn_hidden_size": 96,
+    "gated_linear_unit": True,
+    "num_moe_experts": None,
+    "recompute_granularity": "full",
 }
 TENSOR = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
 FIXED = {
@@ -254,3 +266,11 @@ def test_a_missing_package_is_named(monkeypatch):
 def test_get_batch_refuses_whole_packs(iterator):
     with pytest.raises(InputError, match="sharded=True"):
         get_batch(iterator)
+
+
+def test_the_default_cost_is_that_of_the_configs_model():
+    same = {"num_hidden_layers": 3, "hidden_size": 64, "num_attention_heads": 4}
+    same |= {"num_key_value_heads": 2, "intermediate_size": 96, "vocab_size": 100}
+    shape, settings = read_model(SimpleNamespace(**DEFAULTS), vocab_size=100)
+    assert shape == replace(ModelShape.from_config(same), decoder=None)
+    assert settings.recompute

@@ -5,6 +5,8 @@ import json
 import threading
 import time
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -24,7 +26,7 @@ from tests.training.harness import (
     words,
     write_dataset,
 )
-from trainer.loader import Loader, add_loader_arguments
+from trainer.loader import Loader, add_loader_arguments, prefetch
 
 LENGTHS = [60, 3, 17, 40, 9, 31, 1, 22, 14, 5, 28]
 
@@ -255,7 +257,7 @@ def stall_on_rank_1(path):
         next(steps)
         # The deadline is short only while nothing can move, so a busy machine cannot miss it.
         stuck = ["ready for iteration 1", "the rows of iteration 1"][dist.get_rank()]
-        eventually(lambda: stuck in loader._prefetcher._activity)
+        eventually(lambda: stuck in loader._core._prefetcher.activity)
         usual, loader._agreement.timeout = loader._agreement.timeout, 0.1
         fault = fault_of(next, steps)
         loader._agreement.timeout = usual
@@ -269,6 +271,24 @@ def test_a_stalled_rank_ends_in_an_error_by_the_deadline(ranks, tmp_path):
     waiting, stalled = ranks.run(2, stall_on_rank_1, path)
     assert "no step for 0.1 s: this rank is ready for iteration 1, but another is not" in waiting
     assert "no step for 0.1 s: this rank is reading the rows of iteration 1" in stalled
+
+
+def wait_seconds_around_a_pause(path):
+    """By a clock that only the pause moves."""
+    now = [0.0]
+    with (
+        mock.patch.object(prefetch, "time", SimpleNamespace(perf_counter=lambda: now[0])),
+        make_loader(path, train_iters=2) as loader,
+    ):
+        steps = iter(loader)
+        next(steps)
+        loader.wait(0)
+        now[0] += 5  # as when the ranks meet, and rank 0 is still logging
+        return next(steps).wait_seconds
+
+
+def test_what_a_loop_does_between_its_waits_is_no_wait_for_data(ranks, data):
+    assert ranks.run(2, wait_seconds_around_a_pause, data) == [0, 0]
 
 
 def pause_then_carry_on(path):

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from scheduler_service.costs import HARDWARE, MODELS, derive_cost
-from trainer.app import assembly
+from scheduler_service.costs import HARDWARE, MODELS
+from scheduler_service.costs.setup import Setup
+from trainer import runtime
 from trainer.app.flags import parse_args
 from trainer.attention import selection
 
@@ -33,17 +34,12 @@ def test_the_default_is_the_faster_ring(monkeypatch, installed, model, budget, f
     for module in selection, selection.cuda:
         monkeypatch.setattr(module, "importlib", found)
     monkeypatch.setattr(selection.cuda, "_capability", lambda device: (9, 0))
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     job = f"--data-path unread --global-batch-size 8 --max-seqlen-per-dp-cp-rank {budget} {flags}"
     config = parse_args(job.split())
-    mesh = SimpleNamespace(
-        settings=config.settings,
-        device=torch.device("cuda", 0),
-        domain=SimpleNamespace(size=lambda: 16),
-        places_per_node=lambda ranks: ranks,
-    )
-    blueprint = SimpleNamespace(shape=MODELS[model], lora=None)
-    spec, setup = assembly._job_spec(config, blueprint, mesh, HARDWARE["h100"], None)
-    assert (spec.topology.ring, setup.kernel) == (ring, kernel)
-    priced = derive_cost(MODELS[model], "h100", kernel=kernel)
-    assert spec.cost.per_token_squared == priced.per_token_squared
+    limits, device = config.job.limits(16), torch.device("cuda", 0)
+    topology = config.job.spec(ranks=16).topology
+    setup = Setup(MODELS[model], HARDWARE["h100"], config.settings, topology)
+    if "ring" not in limits:
+        setup = runtime._on_faster_ring(setup, config.attention_backend, device)
+    assert setup.topology.ring == ring
+    assert selection.expected_kernel(config.attention_backend, device, ring != "flat") == kernel

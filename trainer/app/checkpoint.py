@@ -120,8 +120,8 @@ class Checkpointer:
     def _stager(self) -> BlockingAsyncStager:
         """It keeps its host memory between saves: faulting in fresh pages is most of a copy."""
         stager = BlockingAsyncStager(cache_staged_state_dict=True)
-        # Left to itself it would pin that memory, which needs a GPU.
-        stager.state_dict_cache = BlockingAsyncStager().stage(self._tensors())
+        if self.loader.device.type != "cuda":  # left to itself it pins that memory, through CUDA
+            stager.state_dict_cache = BlockingAsyncStager().stage(self._tensors())
         return stager
 
     def _tensors(self) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from .metrics import step_record
 from .optimizer import DivergenceError
 from .performance import garbage_collection
 from .stopping import StopRequests
+from .usage import peak_memory_bytes, utilisation
 
 _POLL_SECONDS = 0.5  # between looks for a signal, while a step is late
 
@@ -188,8 +189,9 @@ class _Loop:
 def _train_step(run: Run, step: Step) -> dict[str, Any]:
     losses = run.engine.forward_backward(step)
     update = run.optimizer.step(step.iteration)
-    record = step_record(step, step.finish(), losses | update)
-    record |= run.usage.gather(step, step.finish())
+    peak = peak_memory_bytes(run.loader.device)  # a collective, so the step's time includes it
+    record = step_record(step, step.finish(), losses | update) | {"peak_memory_bytes": peak}
+    record |= utilisation(run.setup, step, step.finish())
     if (skipped := run.loader.skipped).iterations:
         record |= {"skipped_iterations": len(skipped.iterations), "skipped_tokens": skipped.tokens}
     return record

@@ -13,6 +13,7 @@ from dataclasses import astuple, dataclass, replace
 
 import torch
 
+from scheduler_service import nccl
 from scheduler_service.errors import InputError
 
 from ..agreement import Agreement
@@ -54,8 +55,7 @@ def prepare_environment(name: str) -> None:
     """Set what NCCL and a backend read from the environment, before any process group exists."""
     if name not in BACKEND_NAMES:
         raise InputError(f"no attention backend {name!r}; choose from {', '.join(BACKEND_NAMES)}")
-    # Only with this does NCCL promise that communicators in use at once cannot deadlock.
-    os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+    nccl.set_environment()
     if name != "torch":
         # Otherwise NCCL opens one more communicator for each pair of neighbours.
         os.environ.setdefault(te_backend.BATCHED_SENDS, "1")

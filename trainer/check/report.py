@@ -20,9 +20,9 @@ from scheduler_service.files import atomic_write
 from scheduler_service.planning import Topology
 
 from ..agreement import Agreement
-from ..app.estimates import find_hardware
 from ..attention import AttentionLayer, Backend, select_backend
 from ..groups import CpGroups, ranks_per_node, wait_seconds
+from ..sizing import find_hardware
 from . import exactness, rates
 from .flags import CheckConfig
 from .steps import run_steps

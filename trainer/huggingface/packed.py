@@ -19,6 +19,7 @@ from ..groups import CpGroups
 from ..loader.packing import PackedMicrobatch
 from ..losses.head import Distribution, Reader
 from ..losses.terms import RouterLossConfig
+from ..runtime import Runtime
 from .adapter import Adapter, Result
 from .interface import implemented_by
 
@@ -73,6 +74,7 @@ class PackedCausalLM(nn.Module):
         balance_weight: float | None = None,
         z_weight: float = 0.0,
         groups: CpGroups | None = None,
+        runtime: Runtime | None = None,
     ) -> None:
         """Tries the model on a few tokens, and refuses it if packing would change its gradients.
 
@@ -84,6 +86,8 @@ class PackedCausalLM(nn.Module):
             balance_weight: For each sparse layer; by default what the model's config implies.
             z_weight: For each sparse layer.
             groups: The loader's, to try the model across ranks too. Every rank must then call.
+            runtime: The loader's, in place of `groups`. Its kernels are then checked on each kind
+                of layer that the model turns out to have.
         """
         super().__init__()
         _check_choice("balance", balance, Balance)
@@ -91,7 +95,11 @@ class PackedCausalLM(nn.Module):
             if not 0 <= weight < math.inf:
                 raise InputError(f"{name} is {weight}; give a finite number of at least 0")
         losses = RouterLossConfig(balance, balance_weight, z_weight)
-        self._adapter = Adapter(model, longest_sample, losses, groups)
+        self._adapter = Adapter(
+            model, longest_sample, losses, runtime.groups if runtime else groups
+        )
+        if runtime is not None:
+            runtime.require_attention(self._adapter.layers)
         self.model = model
         self.training = model.training
 

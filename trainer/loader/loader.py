@@ -7,9 +7,8 @@ import logging
 import socket
 import sys
 import uuid
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
@@ -19,32 +18,27 @@ import torch.distributed as dist
 
 from scheduler_service.calibration import CostFit
 from scheduler_service.client import SchedulerClient
-from scheduler_service.costs import DEFAULT_COST, load_cost_file
+from scheduler_service.costs import DEFAULT_COST, Settings, load_cost_file
 from scheduler_service.data import Dataset, DataSource, open_dataset, reopen_dataset
 from scheduler_service.errors import InputError, OutdatedServiceError
-from scheduler_service.flags import job_spec
-from scheduler_service.job import Job, JobSpec, Member
+from scheduler_service.flags import JobConfig, job_spec
+from scheduler_service.job import Job, JobSpec, Member, PlanSlice
 from scheduler_service.planning import CostModel, Sync
 from scheduler_service.schedule import LocalJob, Schedule
 
-from ..agreement import Agreement, RankError, collective_timeout
+from ..agreement import Agreement, RankError
 from ..attention import Backend
-from ..groups import (
-    WAIT_SECONDS,
-    CpGroups,
-    current_device,
-    ranks_per_node,
-    require_process_group,
-)
+from ..groups import WAIT_SECONDS, CpGroups, ranks_per_node, require_process_group
+from ..runtime import Runtime, set_up
+from .core import LoaderCore, ReadSamples
 from .cursor import load_cursor, save_cursor
 from .flags import LoaderConfig
 from .packing import Packer
-from .prefetch import Prefetcher
 from .profile import profile_cost
 from .revisions import Adoption, Revision, Revisions
 from .rows import ReadRow, RowReader
 from .skipping import IterationSet, Skipped
-from .step import Step, StepBuilder
+from .step import Step
 
 PlanSource = SchedulerClient | Sequence[DataSource]
 
@@ -59,8 +53,7 @@ class Loader:
     Attributes:
         iteration: The next iteration to train. A step counts as trained once it is yielded.
         skipped: The iterations passed over so far, with their samples and tokens.
-        groups: This rank's CP groups, all built and warmed.
-        attention_backend: What `attention` runs on; set it before iterating. None is our ring.
+        runtime: The groups, the kernel and the estimates that the job runs with.
     """
 
     def __init__(
@@ -85,6 +78,7 @@ class Loader:
         skip_iterations: Iterable[int | range] = (),
         pairs: bool = False,
         packer: Packer | None = None,
+        runtime: Runtime | None = None,
     ) -> None:
         """Opens the job and builds its groups. A fault on any rank is raised on all of them.
 
@@ -107,22 +101,19 @@ class Loader:
             pairs: The loop takes preference pairs, and the data must hold them. In a microbatch,
                 document 2k is then a chosen sample and document 2k + 1 its rejected one.
             packer: For an adapter that gives microbatches another form.
+            runtime: From `set_up`, in place of `groups` and `device`. It stays the caller's.
         """
         require_process_group()
         if prefetch < 1:
             raise InputError(f"prefetch must be at least 1, got {prefetch}")
-        if groups:
+        if groups := runtime.groups if runtime else groups:
             spec = replace(spec, topology=groups.priced(spec.topology))
-        self.device = groups.device if groups else current_device(device)
         self.iteration, self._last_batch_full = 0, False
-        self.attention_backend: Backend | None = None
         self._prefetch, self._vocab_size = prefetch, vocab_size
-        self._pad_for_ddp = pad_for_ddp
-        self._own_packer = packer or Packer(spec.topology, self.device, None, mtp_depths)
         self._skip, self.skipped = IterationSet.of(skip_iterations), Skipped()
-        self._prefetcher: Prefetcher | None = None
-        self._unreported: deque[Step] = deque()
         self._agreement = agreement = Agreement(timeout)
+        self._owned = ExitStack()  # groups, which only an orderly end may destroy
+        self._owned.callback(agreement.close)
 
         agreement.require_same(
             asdict(spec)
@@ -163,18 +154,33 @@ class Loader:
                 },
                 fix="use one version of dyncp, on the same data, on every replica and rank",
             )
-            self.spec, self._owns_groups = spec, groups is None
-            self._revisions = Revisions(Revision(spec.revision, 0, spec.cost))
             if groups and groups.two_level and spec.topology.ring == "flat":
                 groups.flatten()
-            self.groups = groups or CpGroups(
-                self.info.cp_sizes,
-                self.device,
-                timeout=collective_timeout(timeout),
-                topology=spec.topology,
+            self.spec = spec
+            self.runtime = runtime or self._owned.enter_context(
+                set_up(
+                    cost=spec.cost,
+                    device=device,
+                    timeout=timeout,
+                    groups=groups,
+                    _agreement=agreement,
+                    **asdict(replace(spec.topology, allowed_cp_sizes=self.info.cp_sizes)),
+                )
             )
             self._resources: ExitStack | None = resources.pop_all()
-        self._adoption = Adoption(self._job, spec, member) if calibrate else None
+        self.groups, self.device = self.runtime.groups, self.runtime.device
+        fitter = self._job if isinstance(source, SchedulerClient) else None
+        self._core = LoaderCore(
+            self.runtime,
+            agreement,
+            packer or Packer(spec.topology, self.device, None, mtp_depths),
+            Revisions(Revision(spec.revision, 0, spec.cost)),
+            pad_for_ddp,
+            Adoption(spec.topology, member, fitter) if calibrate else None,
+            self._job.report,
+        )
+        self._stream: Generator[PlanSlice, None, None] | None = None
+        self._streamed_revision: Revision | None = None
         ends = [end for end in (train_iters, self.info.iterations) if end is not None]
         self.iterations: int | None = min(ends, default=None)
 
@@ -183,25 +189,41 @@ class Loader:
         cls,
         args: argparse.Namespace,
         *,
-        cost: CostModel = DEFAULT_COST,
-        sync: Sync = "free",
+        cost: CostModel | None = None,
+        sync: Sync | None = None,
         spec: JobSpec | None = None,
+        model: Any = None,
+        settings: Settings | None = None,
         **options: Any,
     ) -> Self:
         """The loader that the flags of `add_loader_arguments` describe.
 
-        `--cost-file` overrides `cost`. Under FSDP, pass `sync="lockstep"`. A `spec` replaces the
-        one made from the job flags, and other keywords go to the constructor.
+        Given a `model` and its `settings`, it runs `set_up` for them, which chooses the kernel and
+        derives the cost. `cost` overrides that, and `--cost-file` overrides both. Under FSDP, say
+        so in `settings`, or pass `sync="lockstep"`. A `spec` replaces the one made from the job
+        flags, and other keywords go to the constructor.
         """
         require_process_group()
-        spec = spec or job_spec(
-            args,
-            ranks=dist.get_world_size(),
-            ranks_per_node=ranks_per_node(),
-            sync=sync,
-            cost=load_cost_file(args.cost_file) if args.cost_file else cost,
-        )
-        return cls.from_config(LoaderConfig.from_args(args), spec, **options)
+        config, ranks = LoaderConfig.from_args(args), dist.get_world_size()
+        sync = sync or (settings or Settings()).sync
+        cost = load_cost_file(args.cost_file) if args.cost_file and not spec else cost
+        if model is None and settings is None:
+            cost, per_node = cost or DEFAULT_COST, ranks_per_node()
+            spec = spec or job_spec(
+                args, ranks=ranks, ranks_per_node=per_node, sync=sync, cost=cost
+            )
+            return cls.from_config(config, spec, **options)
+        if spec is not None:
+            raise InputError("`spec` already has a topology and a cost; leave it or `model` out")
+        job = JobConfig.from_args(args)
+        shared = {
+            name: options[name] for name in ("device", "timeout", "groups") if name in options
+        }
+        runtime = set_up(model, settings, cost=cost, sync=sync, **shared, **job.limits(ranks))
+        spec = JobSpec(job.batch, runtime.topology, runtime.cost)
+        loader = cls.from_config(config, spec, runtime=runtime, **options)
+        loader._owned.enter_context(runtime)
+        return loader
 
     @classmethod
     def from_config(cls, config: LoaderConfig, spec: JobSpec, **options: Any) -> Self:
@@ -233,26 +255,12 @@ class Loader:
 
     def __iter__(self) -> Iterator[Step]:
         """The steps from `iteration` on. After a `break`, iterating again carries on."""
-        if not self._stop_prefetching(self._agreement.timeout):
-            raise RankError("another rank is still in the previous loop over this loader")
         if self._resources is None:
             raise InputError("the loader is closed; make a new one")
-        iterations = range(
-            self.iteration, sys.maxsize if self.iterations is None else self.iterations
-        )
-        self._prefetcher = prefetcher = Prefetcher(
-            iterations,
-            self._job,
-            self._revisions,
-            self._agreement,
-            StepBuilder(self._reader, self._packer(), self.groups, self._pad_for_ddp),
-            depth=self._prefetch,
-            adoption=self._adoption,
-            skip=self._skip,
-        )
-        try:
-            for _ in iterations:
-                step = prefetcher.get()
+        stop = sys.maxsize if self.iterations is None else self.iterations
+        iterations, core = range(self.iteration, stop), self._core
+        with closing(core.steps(iterations, self._plan, self._prefetch, self._end_stream)) as steps:
+            for step in steps:
                 self.iteration = step.iteration + 1
                 size = step.summary.samples // (1 + self.info.paired)
                 self._last_batch_full = size == self.spec.batch.global_batch_size
@@ -264,20 +272,23 @@ class Loader:
                     )
                 else:
                     yield step
-                step.finish()
-                self._unreported.append(step)
-                self._report()
-        finally:
-            prefetcher.stop()
+                core.finish(step)
+
+    @property
+    def attention_backend(self) -> Backend | None:
+        """What `attention` runs on; set it before iterating. None is our ring."""
+        return self.runtime.backend
+
+    @attention_backend.setter
+    def attention_backend(self, backend: Backend | None) -> None:
+        self.runtime.backend = backend
 
     def wait(self, seconds: float) -> bool:
         """Inside a loop: whether its next turn can begin, after waiting up to `seconds` for that.
 
         So a loop that must answer a signal need not block on a service that is down.
         """
-        if not self._prefetcher or self._prefetcher.stopped or self.iteration == self.iterations:
-            return True
-        return self._prefetcher.wait(seconds)
+        return self.iteration == self.iterations or self._core.wait(seconds)
 
     def state_dict(self) -> dict[str, Any]:
         """The cursor, as JSON. Take it after the optimizer's step; any rank's will do."""
@@ -286,7 +297,7 @@ class Loader:
             self.spec,
             self.info,
             self._datasets,
-            self._revisions,
+            self._core.revisions,
             self.skipped,
             last_batch_full=self._last_batch_full,
         )
@@ -303,30 +314,29 @@ class Loader:
                 f"the saved job has trained {iteration} iterations, and this one ends at "
                 f"{self.iterations}; --train-iters and --epochs are totals, so raise them"
             )
-        self.iteration, self._revisions = iteration, revisions or self._revisions
+        self.iteration, self._core.revisions = iteration, revisions or self._core.revisions
         self.skipped = Skipped.from_json(state.get("skipped"))
 
     @property
     def revision(self) -> Revision:
         """The cost constants that the next iteration is planned with."""
-        return self._revisions.since(self.iteration)[0]
+        return self._core.revisions.since(self.iteration)[0]
 
     def adopt(self, cost: CostModel) -> None:
         """Plan with rank 0's `cost` from now on. Every rank calls it, before iterating."""
-        if not self._stop_prefetching(self._agreement.timeout):
-            raise RankError("another rank is still iterating over this loader")
-        self._revisions.add(self.iteration, CostModel(**self._agreement.gather(asdict(cost))[0]))
+        self._core.require_idle()
+        cost = CostModel(**self._agreement.gather(asdict(cost))[0])
+        self._core.revisions.add(self.iteration, cost)
 
     def profile(self, forward_backward: Callable[[Step], object]) -> CostFit:
         """Time a step of made-up packs, and adopt the constants that fit it.
 
         Every rank calls it, before iterating. Discard the gradients that it leaves.
         """
+        self._core.require_idle()
         fit = profile_cost(
             forward_backward,
-            self._packer(),
-            self.groups,
-            self._agreement,
+            self._core,
             prior=self.revision.cost,
             longest_sample=self.info.longest_sample,
             vocab_size=self._vocab_size or _VOCABULARY_OF_ANY_MODEL,
@@ -344,36 +354,33 @@ class Loader:
         # After a fault the other ranks may be stuck in a collective until this one exits.
         self._close(self._agreement.timeout if kind is None else _CLOSE_AFTER_FAULT_SECONDS)
 
-    def _packer(self) -> Packer:
-        return replace(self._own_packer, backend=self.attention_backend)
+    def _plan(self, iteration: int, revision: Revision) -> tuple[PlanSlice, ReadSamples | None]:
+        """Runs in the prefetch thread, which alone touches the stream of plans."""
+        self._core.require_wanted(iteration)
+        if self._stream is None or revision != self._streamed_revision:
+            self._end_stream()
+            self._job.revise(revision.cost, revision.number)
+            self._streamed_revision = revision
+            self._stream = self._job.plans(iteration, self.iterations)
+        plan = next(self._stream, None)
+        if plan is None or plan.iteration != iteration:
+            raise RankError(f"the stream of plans ended before iteration {iteration}")
+        return plan, None if iteration in self._skip else self._reader.read
+
+    def _end_stream(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+            self._stream = None
 
     def _close(self, patience: float) -> None:
         if self._resources is None:
             return
-        if self._prefetcher is not None:
-            self._prefetcher.stop()
-        self._report()
+        self._core.stop_prefetching(0)
+        self._core.finish()
         self._resources.close()  # also ends a wait for a plan
         self._resources = None
-        if self._stop_prefetching(patience) and patience > _CLOSE_AFTER_FAULT_SECONDS:
-            self._agreement.close()
-            if self._owns_groups:
-                self.groups.close()
-
-    def _stop_prefetching(self, patience: float) -> bool:
-        if self._prefetcher is None:
-            return True
-        self._prefetcher.stop()
-        return self._prefetcher.join(patience)
-
-    def _report(self) -> None:
-        topology = self.spec.topology
-        reduces = self._pad_for_ddp and topology.sync == "free" and topology.ranks > 1
-        while self._unreported and (progress := self._unreported[0].progress(reduces)):
-            self._job.report(progress)
-            if self._adoption is not None:
-                self._adoption.record(progress)
-            self._unreported.popleft()
+        if self._core.stop_prefetching(patience) and patience > _CLOSE_AFTER_FAULT_SECONDS:
+            self._owned.close()
 
 
 def _check_pairs(held: bool, wanted: bool) -> None:

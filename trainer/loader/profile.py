@@ -14,11 +14,9 @@ from scheduler_service.job import MicrobatchTiming, PlanSlice
 from scheduler_service.planning import CostModel, Microbatch, Plan, Topology
 from scheduler_service.schedule import slice_in_memory
 
-from ..agreement import Agreement
-from ..groups import CpGroups
-from .packing import Packer
+from .core import LoaderCore
 from .rows import RowReader
-from .step import Step, StepBuilder
+from .step import Step
 
 _REPEATS = 2
 _SHORT_SAMPLES = 16  # in a pack that should cost next to no attention
@@ -26,15 +24,14 @@ _SHORT_SAMPLES = 16  # in a pack that should cost next to no attention
 
 def profile_cost(
     forward_backward: Callable[[Step], object],
-    packer: Packer,
-    groups: CpGroups,
-    agreement: Agreement,
+    core: LoaderCore,
     *,
     prior: CostModel,
     longest_sample: int,
     vocab_size: int,
 ) -> CostFit:
     """Collective over the world. All groups run the same shape at once, as they would in a step."""
+    packer, agreement, groups = core.packer, core.agreement, core.runtime.groups
     topology = packer.topology
     probes = list(_probes(topology, longest_sample))
     warm_ups = list({size: (size, lengths) for size, lengths in reversed(probes)}.values())
@@ -43,9 +40,8 @@ def profile_cost(
     def random_row(dataset: int, row: int, start: int, length: int) -> Row:
         return Row(np.random.default_rng(row).integers(vocab_size, size=length), None)
 
-    share = StepBuilder(RowReader((), vocab_size, random_row), packer, groups).build(plan)
-    # Counts only scale the gradients, which nobody keeps.
-    step = Step(plan, share.microbatches, share.counts[1:], topology.ranks)
+    read = RowReader((), vocab_size, random_row).read
+    step = replace(core, adoption=None, pad_for_ddp=True).step(0, lambda *_: (plan, read))
     step.cost_window = prior.window
     forward_backward(step)
     if packer.device.type == "cuda":

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from scheduler_service.calibration import Calibrator
-from scheduler_service.job import Job, JobSpec, Member, MicrobatchTiming, Progress
-from scheduler_service.planning import CostModel
-from scheduler_service.schedule import LocalJob
+from scheduler_service.job import Job, Member, MicrobatchTiming, Progress
+from scheduler_service.planning import CostModel, Topology
 
 
 @dataclass(frozen=True)
@@ -54,20 +53,19 @@ class Revisions:
 class Adoption:
     """Only rank 0 proposes, so ranks agree whichever replica each of them talks to.
 
-    With no service, ranks pool their timings at these meetings, and rank 0 does the fitting.
+    With no `job` on a service to do the fitting, ranks pool their timings when they meet for a
+    step, and rank 0 does it.
     """
 
-    def __init__(self, job: Job, spec: JobSpec, member: Member) -> None:
-        self._job, self._member = job, member
-        self._in_process = isinstance(job, LocalJob)
+    def __init__(self, topology: Topology, member: Member, job: Job | None = None) -> None:
+        self._topology, self._member, self._job = topology, member, job
         self._unshared: deque[Progress] = deque()
-        self._topology = spec.topology
         self._calibrator: Calibrator | None = None
 
     def record(self, progress: Progress) -> None:
         """From the training thread."""
-        if self._in_process:
-            self._unshared.append(progress)
+        if self._job is None:
+            self._unshared.append(replace(progress, summary=None))
 
     def outgoing(self, latest: CostModel) -> dict[str, Any]:
         """What this rank has to send to the others, as JSON; empty if it has none."""
@@ -77,7 +75,7 @@ class Adoption:
         if self._member.world_rank == 0:
             if self._calibrator is None:  # only now, so that it starts from a profile's constants
                 self._calibrator = Calibrator(self._topology, latest, self._member.world_size)
-            fitted = self._calibrator.proposal if self._in_process else self._job.fitted_cost()
+            fitted = self._job.fitted_cost() if self._job else self._calibrator.proposal
             if fitted is not None and fitted != latest:
                 note["cost"] = asdict(fitted)
         return note

@@ -5,19 +5,15 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
-from scheduler_service.data import Row
-from scheduler_service.job import Assignment, MicrobatchTiming, PlanSlice, Progress
+from scheduler_service.job import MicrobatchTiming, PlanSlice, Progress
 from scheduler_service.planning.cost import sample_loads
 
 from ..device import Stopwatch
-from ..groups import CpGroups
-from .packing import PackedMicrobatch, Packer
-from .rows import RowReader
+from .microbatch import PackedMicrobatch
 
 
 class Step:
@@ -45,7 +41,8 @@ class Step:
         self.supervised_tokens = targets[0]
         self.targets, *self.future_targets = (max(count, 1) for count in targets)
         self.microbatches = tuple(
-            replace(microbatch, loss_scale=ranks / self.targets) for microbatch in microbatches
+            replace(mb, loss_scale=ranks / self.targets, sample_scale=ranks / plan.summary.samples)
+            for mb in microbatches
         )
         self.wait_seconds = 0.0
         self.cost_revision = 0
@@ -107,71 +104,5 @@ class Step:
                     halo_tokens=float(load.halo_tokens.sum()),
                 )
             )
-        return Progress(self.iteration, self.finish(), self.wait_seconds, tuple(timings))
-
-
-class Share(NamedTuple):
-    """One rank's part of an iteration.
-
-    Attributes:
-        microbatches: Zero-weight ones included.
-        counts: Squared sample lengths, then targets at each depth. A pack is counted by the
-            first rank of its group, so the counts add up over the domain.
-    """
-
-    microbatches: list[PackedMicrobatch]
-    counts: list[int]
-
-
-@dataclass(frozen=True)
-class StepBuilder:
-    """The one way from a rank's slice and its rows to tensors, for every kind of loader."""
-
-    reader: RowReader
-    packer: Packer
-    groups: CpGroups
-    pad_for_ddp: bool = True
-
-    def empty(self) -> Share:
-        return Share([], [0] * (self.packer.mtp_depths + 2))
-
-    def build(self, plan: PlanSlice) -> Share:
-        microbatches, counts = self.empty()
-        rounds = _rounds(plan, self.packer.topology.sync, self.pad_for_ddp)
-        last = max(rounds)
-        for number, planned in rounds.items():
-            rows = self.reader.read(planned.samples) if planned else []
-            group = self.groups[planned.cp_size if planned else 1]
-            microbatches.append(
-                replace(
-                    self.packer.pack(rows, group),
-                    samples=planned.samples if planned else None,
-                    round=number,
-                    is_last=number == last,
-                    may_overlap=number == last and (planned is None or planned.last_for_group),
-                )
-            )
-            for row in rows if group.index == 0 else ():
-                counts[0] += len(row.tokens) ** 2
-                for ahead in range(1, len(counts)):
-                    counts[ahead] += _count_targets(row, ahead)
-        return Share(microbatches, counts)
-
-
-def _count_targets(row: Row, ahead: int) -> int:
-    if row.loss_mask is None:
-        return len(row.tokens[ahead:])
-    return int(np.count_nonzero(row.loss_mask[ahead:]))
-
-
-def _rounds(plan: PlanSlice, sync: str, pad_for_ddp: bool) -> dict[int, Assignment | None]:
-    """What this rank runs in each round that it takes part in; None is zero weight."""
-    planned: dict[int, Assignment | None] = {mb.round: mb for mb in plan.microbatches}
-    if sync != "free":
-        return {number: planned.get(number) for number in range(plan.rounds)}
-    # DDP reduces during a rank's last backward. If a ring peer has work left, the two would issue
-    # ring and reduction in different orders, which can deadlock NCCL. A zero-weight microbatch
-    # moves the reduction out of the ring, in time that this rank would spend waiting anyway.
-    if not planned or (pad_for_ddp and not plan.microbatches[-1].last_for_group):
-        planned[plan.rounds] = None
-    return planned
+        seconds = self.finish()
+        return Progress(self.iteration, seconds, self.wait_seconds, tuple(timings), self.summary)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from scheduler_service.costs import MODELS, derive_cost
+from scheduler_service.costs import MODELS, ModelShape, Settings, derive_cost
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Topology
 
@@ -109,6 +109,22 @@ def read_topology(config: Any, places: Sequence[int], cp_sizes: Iterable[int]) -
         round_multiple=config.microbatch_group_size_per_vp_stage if interleaved else 1,
         allowed_cp_sizes=tuple(cp_sizes),
     )
+
+
+def read_model(config: Any, vocab_size: int) -> tuple[ModelShape, Settings]:
+    """Enough to price plans. Every layer counts as full attention with one kind of MLP."""
+    hidden, heads, width = config.hidden_size, config.num_attention_heads, config.kv_channels
+    kv_heads, mlp_width = config.num_query_groups, config.ffn_hidden_size
+    if config.num_moe_experts:
+        mlp_width = config.moe_router_topk * config.moe_ffn_hidden_size
+    per_layer = hidden * (
+        2 * (heads + kv_heads) * width + (2 + config.gated_linear_unit) * mlp_width
+    )
+    parameters = config.num_layers * per_layer + hidden * vocab_size
+    settings = Settings(
+        tensor=config.tensor_model_parallel_size, recompute=config.recompute_granularity == "full"
+    )
+    return ModelShape(config.num_layers, heads, kv_heads, width, width, parameters), settings
 
 
 def _cp_handles(config: Any, pg_collection: Any) -> dict[int, dist.ProcessGroup]:

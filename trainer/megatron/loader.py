@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from types import TracebackType
 from typing import Any, NamedTuple, Self, cast
 
@@ -14,12 +15,13 @@ from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec
 from scheduler_service.planning import CostModel
 
-from ..groups import require_process_group
+from ..groups import WAIT_SECONDS, require_process_group
 from ..loader import Loader
 from ..loader.loader import PlanSource
 from ..loader.step import Step
+from ..runtime import set_up
 from .batches import MegatronMicrobatch, MegatronPacker
-from .grid import DEFAULT_COST, MegatronGroups, check_config, needs_tp_cp_groups, read_topology
+from .grid import MegatronGroups, check_config, needs_tp_cp_groups, read_model, read_topology
 
 _LOADER_OPTIONS = (
     *("train_iters", "vocab_size", "read_row", "path_map", "cache_dir"),
@@ -59,7 +61,7 @@ class MegatronLoader:
         batch: BatchSpec,
         source: PlanSource,
         *,
-        cost: CostModel = DEFAULT_COST,
+        cost: CostModel | None = None,
         datasets: Sequence[str] = (),
         weights: Sequence[float] = (),
         sharded: bool = True,
@@ -73,7 +75,7 @@ class MegatronLoader:
             pg_collection: The model's `ProcessGroupCollection`.
             batch: The batch size, seed and length policy.
             source: A service's client, or datasets to plan in this process.
-            cost: For the whole model, on one place in the DP × CP domain.
+            cost: For the whole model, on one DP×CP rank. By default it is derived from `config`.
             datasets: The service's names for the data, if it has several.
             weights: One for each dataset of a blend.
             sharded: Yield each rank's shard, for our `get_batch`. False yields whole packs on
@@ -94,7 +96,15 @@ class MegatronLoader:
         self.topology = read_topology(config, groups.places, groups.handles)
         self._stages: int = config.virtual_pipeline_model_parallel_size or 1
         self._reads = sharded or pg_collection.tp.rank() == 0
-        spec = JobSpec(batch, self.topology, cost, tuple(datasets), tuple(weights))
+        self._runtime = runtime = set_up(
+            *(() if cost else read_model(config, options.get("vocab_size") or 0)),
+            cost=cost,
+            attention_backend=None,
+            timeout=options.get("timeout", WAIT_SECONDS),
+            groups=groups,
+            **asdict(self.topology),
+        )
+        spec = JobSpec(batch, self.topology, runtime.cost, tuple(datasets), tuple(weights))
         packer = MegatronPacker(
             self.topology,
             groups.device,
@@ -103,7 +113,7 @@ class MegatronLoader:
             tp_cp_groups=pg_collection.dynamic_tp_cp if needs_tp_cp_groups(config) else {},
             params_type=params_type,
         )
-        self._loader = Loader(spec, source, groups=groups, packer=packer, **options)
+        self._loader = Loader(spec, source, runtime=runtime, packer=packer, **options)
 
     @property
     def iteration(self) -> int:
@@ -130,6 +140,7 @@ class MegatronLoader:
 
     def close(self) -> None:
         self._loader.close()
+        self._runtime.close()
 
     def __enter__(self) -> Self:
         return self
@@ -138,6 +149,7 @@ class MegatronLoader:
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
     ) -> None:
         self._loader.__exit__(kind, error, trace)
+        self._runtime.__exit__(kind)
 
     def _iterator(self, step: Step) -> Any:
         if not self._reads:

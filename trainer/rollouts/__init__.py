@@ -1,8 +1,8 @@
 """Plans and packs samples that arrive at run time, as in reinforcement learning."""
 
+from ..loader.microbatch import PackedMicrobatch as RolloutMicrobatch
 from .batch import Rollouts
 from .loader import RolloutLoader
-from .microbatch import RolloutMicrobatch
 from .step import RolloutStep
 
 __all__ = ["RolloutLoader", "RolloutMicrobatch", "RolloutStep", "Rollouts"]

@@ -15,6 +15,8 @@ from torch import Tensor
 from scheduler_service.data import Row
 from scheduler_service.errors import InputError
 
+from ..loader.fields import RowWithFields, as_host_tensor
+
 Column = Sequence[Any] | Tensor | NDArray[Any]  # one entry per sample: a tensor, array or list
 
 
@@ -150,13 +152,12 @@ class FlatBatch:
         starts: NDArray[np.int64] = (self.lengths.cumsum(0) - self.lengths).numpy()
         return starts
 
-    def targets(self) -> int:
-        """How many tokens are supervised. Nothing predicts a sample's first."""
-        return int(self.loss_mask.sum() - self.loss_mask[self.starts].sum())
-
     def read_row(self, dataset: int, row: int, start: int, length: int) -> Row:
         span = slice(self.starts[row] + start, self.starts[row] + start + length)
-        return Row(self.tokens.numpy()[span], self.loss_mask.numpy()[span])
+        read = RowWithFields(self.tokens.numpy()[span], self.loss_mask.numpy()[span])
+        read.per_token = {name: values[span] for name, values in self.per_token.items()}
+        read.per_sample = {name: values[row] for name, values in self.per_sample.items()}
+        return read
 
     def split(self, values: Tensor) -> list[Tensor]:
         """Values laid out like `tokens`, as one tensor per sample."""
@@ -178,9 +179,7 @@ def _is_integer(values: Tensor) -> bool:
 
 def _tensors(name: str, column: Column, samples: int) -> list[Tensor]:
     try:
-        # torch warns of read-only arrays and refuses reversed ones, so take a copy.
-        entries = (each.copy() if isinstance(each, np.ndarray) else each for each in column)
-        tensors = [torch.as_tensor(entry).detach().cpu() for entry in entries]
+        tensors = [as_host_tensor(entry) for entry in column]
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} must hold numbers, one entry per sample: {error}") from None
     if len(tensors) != samples:

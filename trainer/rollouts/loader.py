@@ -8,20 +8,20 @@ from typing import Self
 import torch
 
 from scheduler_service.client import SchedulerClient
-from scheduler_service.costs import DEFAULT_COST, forward_only
 from scheduler_service.errors import InputError
 from scheduler_service.planning import CostModel, Topology, plan_batch
 from scheduler_service.schedule import slice_in_memory
 
-from ..agreement import Agreement, collective_timeout
+from .. import host_exchange as exchange
+from ..agreement import Agreement
 from ..attention import Backend
-from ..groups import WAIT_SECONDS, CpGroups, current_device, require_process_group
+from ..groups import WAIT_SECONDS, CpGroups
+from ..loader.core import LoaderCore
 from ..loader.packing import Packer
+from ..loader.revisions import Revision, Revisions
 from ..loader.rows import RowReader
-from ..loader.step import StepBuilder
-from . import exchange
+from ..runtime import Runtime, set_up
 from .batch import FlatBatch, Rollouts
-from .microbatch import RolloutMicrobatch
 from .step import RolloutStep
 
 
@@ -32,14 +32,13 @@ class RolloutLoader:
     rank is raised on all of them, and after an `InputError` or a `ServiceError` they may go on.
 
     Attributes:
-        groups: This rank's CP groups, all built and warmed.
-        attention_backend: What `attention` runs on; set it before planning. None is our ring.
+        runtime: The groups, the kernel and the estimates that the steps run with.
     """
 
     def __init__(
         self,
-        topology: Topology,
-        cost: CostModel = DEFAULT_COST,
+        topology: Topology | None = None,
+        cost: CostModel | None = None,
         *,
         client: SchedulerClient | None = None,
         forward_tokens_per_rank: int | None = None,
@@ -47,12 +46,14 @@ class RolloutLoader:
         vocab_size: int | None = None,
         timeout: float = WAIT_SECONDS,
         groups: CpGroups | None = None,
+        runtime: Runtime | None = None,
     ) -> None:
-        """Builds the groups.
+        """Takes a `runtime` from `set_up`, or else makes one for `topology`.
 
         Args:
             topology: For a pass with backward. Under FSDP, its `sync` must be "lockstep".
-            cost: Also for a pass with backward.
+                By default the runtime's.
+            cost: Also for a pass with backward, and by default the runtime's.
             client: Ask this service for plans, in place of making the same ones in this process.
                 Only rank 0's is used, and it stays the caller's to close.
             forward_tokens_per_rank: The budget of a forward-only pass; by default twice the
@@ -62,16 +63,20 @@ class RolloutLoader:
             timeout: Seconds to wait for another rank, which may still be generating.
             groups: Groups to use in place of new ones over the whole world. Plans are priced for
                 their ring, whatever the topology's.
+            runtime: In place of `groups`, `device` and `timeout`. It stays the caller's to close.
         """
-        require_process_group()
-        topology = groups.priced(topology) if groups else topology
-        self.device = groups.device if groups else current_device(device)
-        self.attention_backend: Backend | None = None
+        self._owns_runtime = runtime is None
+        if runtime is None:
+            if topology is None:
+                raise InputError("RolloutLoader needs a topology, or a runtime from `set_up`")
+            limits = asdict(topology)
+            runtime = set_up(cost=cost, device=device, timeout=timeout, groups=groups, **limits)
+        self.runtime, self.groups, self.device = runtime, runtime.groups, runtime.device
+        topology, cost = self.groups.priced(topology or runtime.topology), cost or runtime.cost
         self._client, self._vocab_size = client, vocab_size
         self._plans = 0
-        self._agreement: Agreement | None = Agreement(timeout)
-        agreement = self._agreement
-        agreement.require_same(
+        self._agreement: Agreement | None = runtime.agreement
+        runtime.agreement.require_same(
             {
                 "topology": asdict(topology),
                 "cost": asdict(cost),
@@ -79,20 +84,28 @@ class RolloutLoader:
             },
             fix="give every rank the same arguments",
         )
-        if groups is None and topology.ranks != agreement.size:
-            raise InputError(
-                f"the topology has {topology.ranks} ranks and the world {agreement.size}"
-            )
-        self._passes = {
-            False: (topology, cost),
-            True: (_forward_topology(topology, forward_tokens_per_rank), forward_only(cost)),
-        }
-        self._owns_groups = groups is None
-        self.groups = groups or CpGroups(
-            topology.cp_sizes, self.device, timeout=collective_timeout(timeout), topology=topology
-        )
         for size in topology.cp_sizes:
             self.groups[size]  # the caller's groups may lack one; say so now, on every rank
+
+        def core(topology: Topology, cost: CostModel, pad_for_ddp: bool) -> LoaderCore:
+            packer, revisions = Packer(topology, self.device), Revisions(Revision(0, 0, cost))
+            return LoaderCore(runtime, runtime.agreement, packer, revisions, pad_for_ddp)
+
+        self._training = core(topology, cost, pad_for_ddp=True)
+        self._scoring = core(
+            _forward_topology(topology, forward_tokens_per_rank),
+            replace(runtime, cost=cost).forward_cost,
+            pad_for_ddp=False,
+        )
+
+    @property
+    def attention_backend(self) -> Backend | None:
+        """What `attention` runs on; set it before planning. None is our ring."""
+        return self.runtime.backend
+
+    @attention_backend.setter
+    def attention_backend(self, backend: Backend | None) -> None:
+        self.runtime.backend = backend
 
     def share(self, rollouts: Rollouts | None) -> Rollouts:
         """All ranks' samples in rank order, on every rank. A rank that made none passes None."""
@@ -125,7 +138,8 @@ class RolloutLoader:
         A `forward_only` pass has its own cost and the larger budget, so run no backward on it.
         """
         agreement = self._open_agreement()
-        topology, cost = self._passes[bool(forward_only)]
+        core = self._scoring if forward_only else self._training
+        topology, cost = core.packer.topology, core.revisions.latest.cost
         with agreement.together():
             batch = FlatBatch.of(rollouts)
         exchange.meet(agreement, f"plan(forward_only={bool(forward_only)})", None)
@@ -144,35 +158,17 @@ class RolloutLoader:
         planner = self._client.plan_lengths if self._client else plan_batch
         ties = None if batch.ties is None else batch.ties.numpy()
         plan = exchange.plan_once(agreement, lambda: planner(lengths, topology, cost, ties))
-
-        builder = StepBuilder(
-            RowReader((), self._vocab_size, batch.read_row),
-            Packer(topology, self.device, self.attention_backend),
-            self.groups,
-            pad_for_ddp=not forward_only,
-        )
-        with agreement.together():
-            share = builder.build(slice_in_memory(plan, lengths, topology.ranks, self.groups.rank))
-            microbatches = [
-                RolloutMicrobatch._extend(mb, batch, topology.ranks) for mb in share.microbatches
-            ]
+        rank, ranks, number = self.groups.rank, topology.ranks, self._plans
+        own = slice_in_memory(plan, lengths, ranks, rank, iteration=number)
+        read = RowReader((), self._vocab_size, batch.read_row).read
+        step = core.step(number, lambda *_: (own, read))
         self._plans += 1
-        return RolloutStep(
-            plan,
-            batch,
-            microbatches,
-            agreement,
-            rank=self.groups.rank,
-            ranks=topology.ranks,
-            number=self._plans - 1,
-        )
+        return RolloutStep(plan, batch, step, agreement, rank=rank, ranks=ranks, number=number)
 
     def close(self) -> None:
-        if self._agreement is not None:
-            self._agreement.close()
-            self._agreement = None
-            if self._owns_groups:
-                self.groups.close()
+        if self._agreement is not None and self._owns_runtime:
+            self.runtime.close()
+        self._agreement = None
 
     def __enter__(self) -> Self:
         return self

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,17 +11,17 @@ from torch import Tensor
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Plan
 
+from .. import host_exchange as exchange
 from ..agreement import Agreement
-from ..loader.owners import require_rows
-from . import exchange
+from ..loader.microbatch import NOWHERE, PackedMicrobatch, require_rows
+from ..loader.step import Step
 from .batch import FlatBatch
-from .microbatch import NOWHERE, RolloutMicrobatch
 
 Outputs = Iterable[Tensor] | None
 
 
-class RolloutStep:
-    """Iterate over it, any number of times, for this rank's microbatches: always at least one.
+class RolloutStep(Step):
+    """A `Step` over a batch that every rank holds. Iterate over it any number of times.
 
     The `gather_` methods are collective over the world. Each takes one tensor per microbatch, in
     order, and returns the whole batch's values on every rank: on the host, detached, and in the
@@ -30,47 +29,37 @@ class RolloutStep:
 
     Attributes:
         plan: The whole plan, the same on every rank.
-        tokens: Real tokens in the batch.
-        targets: Supervised tokens in the batch, or 1 if there are none.
     """
 
     def __init__(
         self,
         plan: Plan,
         batch: FlatBatch,
-        microbatches: Sequence[RolloutMicrobatch],
+        microbatches: Step,
         agreement: Agreement,
         *,
         rank: int,
         ranks: int,
         number: int,
     ) -> None:
-        self.plan = plan
-        self.tokens = len(batch.tokens)
-        self.targets = max(batch.targets(), 1)
-        self.microbatches = tuple(
-            replace(microbatch, loss_scale=ranks / self.targets) for microbatch in microbatches
+        step = microbatches
+        super().__init__(
+            step._plan, step.microbatches, [step.supervised_tokens], ranks, step.squared_tokens
         )
-        self._batch, self._agreement = batch, agreement
+        self.plan, self._batch, self._agreement = plan, batch, agreement
         self._rank, self._ranks, self._number = rank, ranks, number
-
-    def __len__(self) -> int:
-        return len(self.microbatches)
-
-    def __iter__(self) -> Iterator[RolloutMicrobatch]:
-        return iter(self.microbatches)
 
     def gather_at_labels(self, outputs: Outputs) -> list[Tensor]:
         """Outputs lined up with `labels`, such as log-probabilities; undoes `at_labels`.
 
         Each sample gets `[its tokens, ...]`, where entry t is about token t and entry 0 is 0.
         """
-        flat = self._gather("gather_at_labels", outputs, lambda mb: mb._label_places)
+        flat = self._gather("gather_at_labels", outputs, lambda mb: self._token_indices(mb, 1))
         return self._batch.split(flat)
 
     def gather_at_tokens(self, outputs: Outputs) -> list[Tensor]:
         """Outputs lined up with `tokens`, such as hidden states; undoes `at_tokens`."""
-        flat = self._gather("gather_at_tokens", outputs, lambda mb: mb._token_places)
+        flat = self._gather("gather_at_tokens", outputs, lambda mb: self._token_indices(mb, 0))
         return self._batch.split(flat)
 
     def gather_per_sample(self, outputs: Outputs) -> Tensor:
@@ -82,11 +71,19 @@ class RolloutStep:
             per_sample=True,
         )
 
+    def _token_indices(self, microbatch: PackedMicrobatch, ahead: int) -> NDArray[np.int64]:
+        """For each local token, where the token `ahead` of it lies in the batch, or `NOWHERE`."""
+        samples, positions = microbatch._locate(ahead)
+        if microbatch.samples is None:
+            return samples
+        starts = self._batch.starts[microbatch.samples.rows]
+        return np.where(samples == NOWHERE, NOWHERE, starts[samples] + positions)
+
     def _gather(
         self,
         call: str,
         outputs: Outputs,
-        places_of: Callable[[RolloutMicrobatch], NDArray[np.int64]],
+        indices_of: Callable[[PackedMicrobatch], NDArray[np.int64]],
         *,
         per_sample: bool = False,
     ) -> Tensor:
@@ -97,14 +94,15 @@ class RolloutStep:
         with agreement.together():
             whole = None
             if tensors is not None:
-                whole = self._scatter(call, tensors, [places_of(mb) for mb in self], per_sample)
+                indices = [indices_of(microbatch) for microbatch in self.microbatches]
+                whole = self._scatter(call, tensors, indices, per_sample)
         kinds = None if whole is None else {"the output": exchange.kind_of(whole)}
         notes = exchange.meet(agreement, f"{call} on plan {self._number}", [self._rank, kinds])
 
-        writers: dict[int, int] = {}  # peers share a place, and only the first of them writes
-        for world_rank, (place, theirs) in enumerate(notes):
+        writers: dict[int, int] = {}  # of the peers that share a DP×CP rank, the first writes
+        for world_rank, (rank, theirs) in enumerate(notes):
             if theirs is not None:
-                writers.setdefault(place, world_rank)
+                writers.setdefault(rank, world_rank)
         common = exchange.common_kinds([theirs for _, theirs in notes])
         if common is None or len(writers) < self._ranks:
             absent = min(set(range(self._ranks)) - set(writers))
@@ -117,16 +115,16 @@ class RolloutStep:
         self,
         call: str,
         outputs: Sequence[Tensor],
-        places: Sequence[NDArray[np.int64]],
+        indices: Sequence[NDArray[np.int64]],
         per_sample: bool,
     ) -> Tensor:
-        """This rank's outputs at their places in the batch, and zeros elsewhere."""
+        """This rank's outputs at their indices in the batch, and zeros elsewhere."""
         if len(outputs) != len(self):
             raise InputError(
                 f"{call} got {len(outputs)} outputs for {len(self)} microbatches; give a list "
                 "with one for each, those of zero weight included"
             )
-        for values, index in zip(outputs, places, strict=True):
+        for values, index in zip(outputs, indices, strict=True):
             require_rows(call, values, len(index), "owned sample" if per_sample else "local token")
         kinds = [exchange.kind_of(values) for values in outputs]
         if odd := [kind for kind in kinds if kind != kinds[0]]:
@@ -135,7 +133,7 @@ class RolloutStep:
                 "give one dtype and the same trailing dimensions for every microbatch"
             )
         whole = exchange.zeros(self._rows(per_sample), kinds[0])
-        for values, index in zip(outputs, places, strict=True):
+        for values, index in zip(outputs, indices, strict=True):
             real = index != NOWHERE
             exchange.as_bytes(whole)[index[real]] = exchange.as_bytes(values.detach().cpu())[real]
         return whole

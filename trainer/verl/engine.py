@@ -6,17 +6,15 @@ verl's loss runs on whole samples and on its own data, and their gradients go ba
 
 from __future__ import annotations
 
-import functools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from verl.utils import tensordict_utils as tu
@@ -25,14 +23,12 @@ from verl.utils.metric import AggregationType, Metric
 from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 from verl.workers.engine.utils import postprocess_batch_func
 
-from scheduler_service.costs import ModelShape, Settings, derive_cost, load_cost_file
-from scheduler_service.planning import CostModel, Topology
+from scheduler_service.costs import Lora, Settings
 
-from ..agreement import Agreement
-from ..attention import select_backend
-from ..groups import WAIT_SECONDS, CpGroups, ranks_per_node
+from ..groups import ranks_per_node
 from ..huggingface import PackedCausalLM
 from ..rollouts import RolloutLoader, RolloutMicrobatch, Rollouts
+from ..runtime import Runtime, set_up
 from .homes import Homeward
 from .settings import NoGroup, Request, check_configs, read_request
 
@@ -52,18 +48,11 @@ def register() -> None:
         EngineRegistry.register(*names)(PackedEngine)
 
 
-@functools.cache
-def _world() -> tuple[Topology, CpGroups, Agreement]:
-    """Actor, reference and critic often share a process, and each group takes GPU memory."""
-    # Ray's workers each see one GPU, and a LOCAL_WORLD_SIZE of 1.
-    per_node = int(os.environ.get("RAY_LOCAL_WORLD_SIZE", 0)) or ranks_per_node()
-    topology = Topology(dist.get_world_size(), per_node, sync="lockstep", ring="two_level")
-    groups = CpGroups(topology.cp_sizes, get_device_name(), topology=topology)
-    return topology, groups, Agreement(WAIT_SECONDS)
-
-
 class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
     """Replaces the pass alone. The model, the optimizer, offloading and checkpoints are verl's."""
+
+    # Actor, reference and critic often share a process, and each group takes GPU memory.
+    _first_runtime: ClassVar[Runtime | None] = None
 
     def __init__(self, model_config: Any, engine_config: Any, *args: Any, **kwargs: Any) -> None:
         check_configs(model_config, engine_config)
@@ -72,26 +61,42 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
 
     def _build_model_optimizer(self) -> None:
         super()._build_model_optimizer()
-        _, groups, agreement = _world()
+        self._runtime = runtime = self._set_up()
         # Backward starts below the model's result, whose hook would gather the root's weights.
         self.module.set_reshard_after_forward(False, recurse=False)
         # The trial runs where it finds the embedding, and a shard may be offloaded to the host.
         embedding = self.module.get_input_embeddings()
         (embedding if isinstance(embedding, FSDPModule) else self.module).unshard()
         # The longest sample is unknown, so each pack is checked. verl has no balance loss.
-        self._packed = PackedCausalLM(self.module, longest_sample=1, balance="none", groups=groups)
-        self._backend = select_backend(
-            "torch",
-            groups,
-            dtype=self._autocast_dtype,
-            layers=self._packed.attention_layers,
-            agreement=agreement,
+        self._packed = PackedCausalLM(
+            self.module, longest_sample=1, balance="none", runtime=runtime
         )
+
+    def _set_up(self) -> Runtime:
+        first, lora_rank = PackedEngine._first_runtime, self.model_config.lora_rank
+        runtime = set_up(
+            self.module,
+            Settings(
+                sharding="fsdp",
+                recompute=self.model_config.enable_gradient_checkpointing,
+                lora=Lora(lora_rank) if lora_rank else None,
+            ),
+            cost=os.environ.get(COST_FILE) or None,
+            attention_backend="torch",
+            dtype=self._autocast_dtype,
+            device=get_device_name(),
+            groups=first.groups if first else None,
+            _agreement=first.agreement if first else None,
+            # Ray's workers each see one GPU, and a LOCAL_WORLD_SIZE of 1.
+            ranks_per_node=int(os.environ.get("RAY_LOCAL_WORLD_SIZE", 0)) or ranks_per_node(),
+        )
+        PackedEngine._first_runtime = first or runtime
+        return runtime
 
     def forward_backward_batch(
         self, data: Any, loss_function: Loss | None, forward_only: bool = False
     ) -> Any:
-        *_, agreement = _world()
+        agreement = self._runtime.agreement
         with agreement.together():
             request = read_request(data)
         agreement.require_same(request._asdict(), fix="give every rank the same settings")
@@ -169,28 +174,13 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
     def _loader(self, budget: int) -> RolloutLoader:
         """verl states the budget anew with each batch."""
         if budget not in self._loaders:
-            topology, groups, _ = _world()
-            topology = replace(topology, max_tokens_per_rank=budget)
             self._loaders[budget] = RolloutLoader(
-                topology,
-                self._cost(topology),
+                replace(self._runtime.topology, max_tokens_per_rank=budget),
                 forward_tokens_per_rank=budget,
                 vocab_size=self.module.config.get_text_config().vocab_size,
-                groups=groups,
+                runtime=self._runtime,
             )
-        self._loaders[budget].attention_backend = self._backend
         return self._loaders[budget]
-
-    def _cost(self, topology: Topology) -> CostModel:
-        if path := os.environ.get(COST_FILE):
-            return load_cost_file(path)
-        recompute = self.model_config.enable_gradient_checkpointing
-        return derive_cost(
-            ModelShape.from_config(self.module.config.to_dict()),
-            "cpu" if get_device_name() == "cpu" else "h100",
-            settings=Settings(sharding="fsdp", recompute=recompute),
-            topology=topology,
-        )
 
 
 def _summarize(reports: Sequence[Report], data: Any, forward_only: bool) -> Any:

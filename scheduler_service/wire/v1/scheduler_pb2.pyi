@@ -340,12 +340,14 @@ class Microbatch(_message.Message):
     def __init__(self, round: _Optional[int] = ..., first_rank: _Optional[int] = ..., cp_size: _Optional[int] = ..., samples: _Optional[_Iterable[int]] = ..., predicted_seconds: _Optional[float] = ...) -> None: ...
 
 class ReportProgressRequest(_message.Message):
-    __slots__ = ("member", "progress")
+    __slots__ = ("member", "progress", "spec")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
     member: Member
     progress: _containers.RepeatedCompositeFieldContainer[Progress]
-    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ...) -> None: ...
+    spec: JobSpec
+    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ...) -> None: ...
 
 class ReportProgressResponse(_message.Message):
     __slots__ = ("proposed_cost",)
@@ -354,16 +356,18 @@ class ReportProgressResponse(_message.Message):
     def __init__(self, proposed_cost: _Optional[_Union[CostModel, _Mapping]] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("iteration", "step_seconds", "wait_seconds", "microbatches")
+    __slots__ = ("iteration", "step_seconds", "wait_seconds", "microbatches", "summary")
     ITERATION_FIELD_NUMBER: _ClassVar[int]
     STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MICROBATCHES_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
     iteration: int
     step_seconds: float
     wait_seconds: float
     microbatches: _containers.RepeatedCompositeFieldContainer[MicrobatchTiming]
-    def __init__(self, iteration: _Optional[int] = ..., step_seconds: _Optional[float] = ..., wait_seconds: _Optional[float] = ..., microbatches: _Optional[_Iterable[_Union[MicrobatchTiming, _Mapping]]] = ...) -> None: ...
+    summary: PlanSummary
+    def __init__(self, iteration: _Optional[int] = ..., step_seconds: _Optional[float] = ..., wait_seconds: _Optional[float] = ..., microbatches: _Optional[_Iterable[_Union[MicrobatchTiming, _Mapping]]] = ..., summary: _Optional[_Union[PlanSummary, _Mapping]] = ...) -> None: ...
 
 class MicrobatchTiming(_message.Message):
     __slots__ = ("round", "first_rank", "cp_size", "tokens", "squared_tokens", "seconds", "wait_seconds", "window_squares", "halo_tokens")

@@ -9,6 +9,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+import dyncp
 from tests.huggingface.models import make_model
 from tests.huggingface.trainers.runs import FSDP, assert_alike, build, fault, make_data, train
 
@@ -135,3 +136,18 @@ def test_ranks_that_the_trainer_does_not_see_are_refused(ranks, tmp_path):
     """It would wrap nothing in DDP, so each rank would step on its share of the gradient."""
     for message in ranks.run(2, fault_of_a_lone_trainer, tmp_path):
         assert "the process group" in message
+
+
+def test_a_cost_file_decides_the_plans_and_calibration_leaves_one(ranks, tmp_path):
+    """Rings are free in one file and dear in the other, and every sample fits one rank."""
+    sizes = {}
+    for name, per_hop in (("free", 0.0), ("dear", 1e3)):
+        dyncp.save_cost_file(tmp_path / name, dyncp.CostModel(1.0, 1.0, 0.0, per_hop, 0.0, 0.0))
+        given = {"cost_file": tmp_path / name}
+        (outcome, _) = ranks.run(2, train, tmp_path, **batch(1), budget="auto", given=given)
+        sizes[name] = outcome.cp_sizes
+    assert 2 in sizes["free"] and sizes["dear"] == {1}
+
+    given |= {"calibrate": True}
+    ranks.run(2, train, tmp_path, **batch(4), budget=24, given=given, max_steps=12)
+    assert dyncp.load_cost_file(tmp_path / "dyncp-cost.json").per_token < 0.01

@@ -14,6 +14,7 @@ import torch
 import transformers
 
 import dyncp
+from scheduler_service.client import SchedulerClient
 from scheduler_service.errors import ServiceError
 from tests.huggingface.models import make_model
 from tests.huggingface.trainers.runs import (
@@ -194,6 +195,11 @@ def test_a_service_gives_the_same_run(tmp_path):
     make_data("tokens").select_columns("input_ids").save_to_disk(tmp_path / "data")
     with ServiceProcess(tmp_path / "data") as service:
         served = train(tmp_path, **SMALL, given={"scheduler_addr": service.address})
+        with SchedulerClient(service.address) as client:
+            (job,) = client.stats()["replicas"][0]["jobs"]
+        assert (job["state"], job["completed_iterations"]) == ("finished", 3)
+        assert job["totals"]["samples"] == 3 * SMALL["per_device_train_batch_size"]
+        assert job["tokens_per_second"] > 0 and job["run_name"] == str(tmp_path)[-100:]
         service.kill()
         with pytest.raises(ServiceError, match=service.address):
             train(tmp_path, **SMALL, given={"scheduler_addr": service.address}, ddp_timeout=2)

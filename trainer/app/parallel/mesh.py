@@ -15,6 +15,7 @@ from scheduler_service.costs.settings import Settings
 from scheduler_service.planning.geometry import places_per_node
 
 from ...groups import COLLECTIVE_TIMEOUT, CpGroup, ranks_per_node, warm
+from ...runtime import compute_dtype
 
 
 class Mesh:
@@ -34,10 +35,7 @@ class Mesh:
         """Collective over the world."""
         self.settings, self.device, self._timeout = settings, device, timeout
         self.weight_dtype = torch.float64 if settings.precision == "fp64" else torch.float32
-        # The GPU's attention kernels take nothing wider.
-        auto = settings.precision == "auto"
-        narrow = settings.precision == "bf16" or (auto and device.type == "cuda")
-        self.compute_dtype = torch.bfloat16 if narrow or settings.fp8_recipe else self.weight_dtype
+        self.compute_dtype = compute_dtype(settings, device)
 
         places = settings.domain_size(dist.get_world_size())
         mesh = self._cut(domain=places)

@@ -14,7 +14,7 @@ from torch.utils.data import RandomSampler
 
 from scheduler_service.errors import InputError
 
-from ...rollouts import exchange
+from ... import host_exchange as exchange
 from .rows import Lengths
 
 RECORD = "dyncp_batches.json"

@@ -3,65 +3,76 @@
 from __future__ import annotations
 
 import functools
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
-from datetime import timedelta
+import socket
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch import Tensor
 
 from scheduler_service.client import SchedulerClient
 from scheduler_service.client.flags import DEFAULT_TIMEOUT_SECONDS
-from scheduler_service.costs import forward_only
+from scheduler_service.data import BatchSpec, Row, Samples
 from scheduler_service.errors import InputError
-from scheduler_service.planning import CostModel, Topology, plan_batch
+from scheduler_service.job import JobSpec, Member, PlanSlice
+from scheduler_service.planning import plan_batch
 from scheduler_service.schedule import slice_in_memory
 
+from ... import host_exchange as exchange
 from ...agreement import Agreement
-from ...attention import Backend
-from ...groups import CpGroups, ranks_per_node, wait_seconds
+from ...loader.core import LoaderCore, ReadSamples
 from ...loader.packing import Packer
-from ...loader.rows import RowReader
-from ...loader.step import Step, StepBuilder
-from ...rollouts import exchange
+from ...loader.revisions import Adoption, Revision, Revisions
+from ...loader.step import Step
+from ...runtime import Runtime
+from .batches import TrainerBatches
 from .rows import Lengths, Rows
+
+STEP = "dyncp_step"
+ROWS = "dyncp_rows"
 
 
 class Feed:
-    """Every rank makes the same calls. One thread runs them in order, so its collectives match.
+    """The steps of one `train` or `evaluate`. Every rank makes the same calls.
 
     Attributes:
-        backend: What attention runs on; set it before asking for steps.
+        training, evaluation: Each prefetches by itself, as an evaluation interrupts an epoch.
     """
 
     def __init__(
-        self, args: Any, *, scheduler_addr: str | None, timeout: timedelta, **limits: Any
+        self, runtime: Runtime, args: Any, *, scheduler_addr: str | None, calibrate: bool
     ) -> None:
-        """`args` are the trainer's, and `limits` are fields of the `Topology`."""
-        self._is_alone = not dist.is_initialized()
-        if self._is_alone:
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        topology = Topology(dist.get_world_size(), ranks_per_node(), ring="two_level", **limits)
-        self._agreement = Agreement(wait_seconds(timeout))
-        self._agreement.require_same(asdict(topology), fix="give every rank the same arguments")
-        self.groups = CpGroups(topology.cp_sizes, args.device, timeout=timeout, topology=topology)
-        self.topology = self.groups.priced(topology)
-        self.backend: Backend | None = None
+        """`args` are the trainer's."""
+        self.runtime, agreement = runtime, runtime.agreement
+        run_id = agreement.gather(uuid.uuid4().hex[:12])[0]
+        run_name = str(args.run_name or args.output_dir or "")[-100:]
+        self._member = Member(
+            run_id, agreement.rank, agreement.rank, agreement.size, socket.gethostname(), run_name
+        )
         self._client = None
         if scheduler_addr:  # it must give up first, since it can name the cause
-            patience = min(DEFAULT_TIMEOUT_SECONDS, self._agreement.timeout / 2)
+            patience = min(DEFAULT_TIMEOUT_SECONDS, agreement.timeout / 2)
             self._client = SchedulerClient(scheduler_addr, timeout_seconds=patience)
         self._depth: int = args.dataloader_prefetch_factor or 2
         self._readers = ThreadPoolExecutor(args.dataloader_num_workers or 1, "dyncp-read")
-        self._thread = ThreadPoolExecutor(1, "dyncp-prefetch", self._use_device)
+
+        packer = Packer(runtime.topology, runtime.device)
+        self.training, self.evaluation = (
+            LoaderCore(
+                runtime, Agreement(agreement.timeout), packer, Revisions(Revision(0, 0, cost)), pad
+            )
+            for cost, pad in ((runtime.cost, True), (runtime.forward_cost, False))
+        )
+        if calibrate:
+            self.training.adoption = Adoption(runtime.topology, self._member)
 
     def measure(self, rows: Rows) -> Lengths:
         """Refuses now a sample that would not fit, however late its turn would come."""
-        lengths = self._thread.submit(rows.measure, self._agreement).result()
-        (longest, row), topology = lengths.longest(), self.topology
+        lengths = rows.measure(self.runtime.agreement)
+        (longest, row), topology = lengths.longest(), self.runtime.topology
         if longest > topology.max_sample_length:
             raise InputError(
                 f"row {row} of {rows.name} has a sample of {longest} tokens, and the largest group "
@@ -71,66 +82,103 @@ class Feed:
             )
         return lengths
 
+    def show_in_stats(self, global_batch_size: int) -> None:
+        """Report each training step to the service, if there is one."""
+        if self._client and self.training.report is None:
+            runtime = self.runtime
+            spec = JobSpec(BatchSpec(global_batch_size), runtime.topology, runtime.cost)
+            self.training.report = self._client.report_as(spec, self._member)
+
     def steps(
-        self,
-        rows: Rows,
-        lengths: Lengths,
-        batches: Iterable[list[int]],
-        cost: CostModel,
-        *,
-        training: bool,
+        self, core: LoaderCore, rows: Rows, lengths: Lengths, batches: Sequence[Tensor], first: int
     ) -> Iterator[Step]:
-        """A fault in a batch is raised on all ranks, when its turn comes."""
-        build = functools.partial(
-            self._step, rows, lengths, cost if training else forward_only(cost), training
+        """A step for each batch of row numbers, numbered from `first`.
+
+        A fault in a batch is raised on all ranks, when its turn comes.
+        """
+        runtime, topology = self.runtime, self.runtime.topology
+        runtime.agreement.require_same(
+            {
+                f"the order of {rows.name}": exchange.digest(
+                    torch.cat([torch.zeros(0).long(), *batches])
+                )
+            },
+            fix="give every rank the same seed, data_seed and batch size",
         )
-        ahead: deque[Future[Step]] = deque()
-        for batch in batches:
-            ahead.append(self._thread.submit(build, batch))
-            if len(ahead) > self._depth:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
+        planner = self._client.plan_lengths if self._client else plan_batch
+
+        def plan_of(iteration: int, revision: Revision) -> tuple[PlanSlice, ReadSamples]:
+            with core.agreement.together():
+                core.require_wanted(iteration)
+                samples = lengths.samples_of(batches[iteration - first].numpy())
+            plan = exchange.plan_once(
+                core.agreement, lambda: planner(samples.lengths, topology, revision.cost)
+            )
+            own = slice_in_memory(plan, samples, topology.ranks, runtime.groups.rank, iteration)
+            wanted = list({row for mb in own.microbatches for row in mb.samples.rows.tolist()})
+            collated = self._readers.map(lambda row: rows.read(row, lengths.of(row)), wanted)
+            return own, functools.partial(_pick, dict(zip(wanted, collated, strict=True)))
+
+        return core.steps(range(first, first + len(batches)), plan_of, self._depth)
 
     def close(self, *, after_fault: bool) -> None:
         """After a fault, other ranks may be stuck in a collective until this one exits."""
-        orderly = self._is_alone or not after_fault
-        if self._client and not orderly:
-            self._client.close()
-        self._thread.shutdown(wait=orderly)
-        if orderly:
+        cores = self.training, self.evaluation
+        for core in cores:
+            core.stop_prefetching(0)
+            core.finish()
+        if self._client and after_fault:
+            self._client.close()  # ends a wait for a plan
+        if not after_fault or self.runtime.agreement.size == 1:
+            for core in cores:
+                core.require_idle()
+                core.agreement.close()
             self._readers.shutdown()
-            if self._client:
-                self._client.close()
-            self.groups.close()
-            self._agreement.close()
-        if self._is_alone:
-            dist.destroy_process_group()
+            self.runtime.close()
+        if self._client:
+            self._client.close()
 
-    def _use_device(self) -> None:
-        if self.groups.device.type == "cuda":
-            torch.cuda.set_device(self.groups.device)
 
-    def _step(
-        self, rows: Rows, lengths: Lengths, cost: CostModel, training: bool, batch: list[int]
-    ) -> Step:
-        agreement, topology = self._agreement, self.topology
-        places = [(row, number) for row in batch for number in range(len(lengths.of(row)))]
-        sizes = [size for row in batch for size in lengths.of(row)]
-        planner = self._client.plan_lengths if self._client else plan_batch
-        plan = exchange.plan_once(agreement, lambda: planner(sizes, topology, cost))
-        with agreement.together():
-            own = slice_in_memory(plan, sizes, topology.ranks, self.groups.rank)
-            wanted = {places[sample][0] for mb in own.microbatches for sample in mb.samples.rows}
-            found = self._readers.map(lambda row: (row, rows.read(row, lengths.of(row))), wanted)
-            read = dict(found)
-            reader = RowReader((), None, lambda _, n, *__: read[places[n][0]][places[n][1]])
-            packer = Packer(topology, self.groups.device, self.backend)
-            share = StepBuilder(reader, packer, self.groups, pad_for_ddp=training).build(own)
-        (squares, *targets), same = agreement.all_reduce_counts(share.counts, str(batch))
-        if not same:
-            raise InputError(
-                f"the ranks drew different rows of {rows.name}; give all of them the same seed, "
-                "data_seed and batch size"
-            )
-        return Step(own, share.microbatches, targets, topology.ranks, squares)
+def _pick(collated: dict[int, dict[int, Row]], samples: Samples) -> list[Row]:
+    """From each row's samples, by where they start in it."""
+    pairs = zip(samples.rows.tolist(), samples.starts.tolist(), strict=True)
+    return [collated[row][start] for row, start in pairs]
+
+
+@dataclass
+class PlannedDataLoader:
+    """Steps in the form that a trainer's loop expects of its data loader.
+
+    The loop counts `passes` items to an optimizer step, so all but the last are empty. An item's
+    `input_ids` are the real tokens on this rank, for the trainer to count.
+
+    Attributes:
+        steps: Takes an epoch's remaining batches, and the number of the first.
+    """
+
+    dataset: Any
+    batches: TrainerBatches
+    steps: Callable[[Sequence[Tensor], int], Iterator[Step]]
+    passes: int = 1
+    skipped: int = 0  # items at the epoch's start
+    epoch: int = 0
+
+    def __len__(self) -> int:
+        return len(self.batches) * self.passes - self.skipped
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        done = self.skipped // self.passes
+        remaining = self.batches.epoch(self.epoch)[done:]
+        steps = self.steps(remaining, self.epoch * len(self.batches) + done)
+        for batch, step in zip(remaining, steps, strict=True):
+            tokens = torch.cat([mb.tokens[~mb.padding_mask] for mb in step.microbatches])[None]
+            for _ in range(self.passes - 1):
+                yield _item(tokens[:, :0], None, 0)
+            yield _item(tokens, step, len(batch))
+
+
+def _item(tokens: Tensor, step: Step | None, rows: int) -> dict[str, Any]:
+    return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), STEP: step, ROWS: rows}

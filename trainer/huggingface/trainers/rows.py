@@ -15,12 +15,12 @@ import torch
 from numpy.typing import NDArray
 from transformers.utils.import_utils import is_datasets_available
 
-from scheduler_service.data import Row
+from scheduler_service.data import Row, Samples
 from scheduler_service.errors import InputError
 
+from ... import host_exchange as exchange
 from ...agreement import Agreement
 from ...loader.packing import IGNORED
-from ...rollouts import exchange
 
 _FIELDS = ("input_ids", "labels", "attention_mask", "position_ids")
 # They repeat what position_ids says.
@@ -47,6 +47,14 @@ class Lengths:
         end = self._ends[row]
         lengths: list[int] = self.tokens[end - self.samples_per_row[row] : end].tolist()
         return lengths
+
+    def samples_of(self, rows: NDArray[np.int64]) -> Samples:
+        each = [self.of(row) for row in rows.tolist()]
+        lengths = np.concatenate(each)
+        starts = np.concatenate([np.cumsum(own) - own for own in each])
+        return Samples(
+            np.zeros_like(lengths), rows.repeat(self.samples_per_row[rows]), starts, lengths
+        )
 
     def longest(self) -> tuple[int, int]:
         """Its tokens and its row."""
@@ -85,12 +93,14 @@ class Rows:
         self.name, self.dataset = name, dataset
         self._collator, self._vocab_size = collator, vocab_size
 
-    def read(self, row: int, planned: list[int] | None = None) -> list[Row]:
+    def read(self, row: int, planned: list[int] | None = None) -> dict[int, Row]:
+        """The row's samples, by where each starts in it."""
         try:
             samples = _samples(self._collator([self.dataset[row]]), self._vocab_size)
         except InputError as error:
             raise InputError(f"row {row} of {self.name} {error}") from None
-        if planned is not None and (lengths := [len(each.tokens) for each in samples]) != planned:
+        lengths = [len(each.tokens) for each in samples.values()]
+        if planned is not None and lengths != planned:
             raise InputError(
                 f"row {row} of {self.name} has lengths {lengths}, and was measured as {planned}; "
                 "the dataset and data_collator must give the same tokens at every reading"
@@ -117,7 +127,7 @@ class Rows:
 
     def _check_repeatable(self, row: int) -> None:
         once, again = (
-            [np.asarray(field).tobytes() for sample in self.read(row) for field in sample]
+            [np.asarray(field).tobytes() for sample in self.read(row).values() for field in sample]
             for _ in range(2)
         )
         if once != again:
@@ -129,7 +139,7 @@ class Rows:
     def _measure(self, rows: range) -> Lengths:
         if (stored := self._stored_lengths(rows)) is not None and stored.tokens.all():
             return stored
-        lengths = [[len(sample.tokens) for sample in self.read(row)] for row in rows]
+        lengths = [[len(sample.tokens) for sample in self.read(row).values()] for row in rows]
         return Lengths(np.concatenate(lengths), np.array([len(each) for each in lengths]))
 
     def _stored_lengths(self, rows: range) -> Lengths | None:
@@ -157,7 +167,7 @@ def _sizes(lists: Any) -> NDArray[np.int64]:
     return np.asarray(pc.list_value_length(lists), np.int64)
 
 
-def _samples(batch: Mapping[str, Any], vocab_size: int) -> list[Row]:
+def _samples(batch: Mapping[str, Any], vocab_size: int) -> dict[int, Row]:
     """Cuts a batch of one row wherever its positions start again."""
     fields = _fields(batch)
     tokens, labels = fields["input_ids"], fields["labels"]
@@ -186,7 +196,7 @@ def _samples(batch: Mapping[str, Any], vocab_size: int) -> list[Row]:
     if positions[0] or (positions[1:] * (np.diff(positions) != 1)).any():
         raise InputError("has position_ids that do not count up from 0 in each sample; drop them")
     cuts = itertools.pairwise([*np.flatnonzero(positions == 0), len(tokens)])
-    return [Row(tokens[start:stop], is_target[start:stop]) for start, stop in cuts]
+    return {int(start): Row(tokens[start:stop], is_target[start:stop]) for start, stop in cuts}
 
 
 def _fields(batch: Mapping[str, Any]) -> dict[str, NDArray[np.int64]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -11,13 +12,39 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from scheduler_service.costs import HARDWARE, Lora, ModelShape, Settings, derive_cost
-from scheduler_service.planning import CostModel, Topology
+from scheduler_service.costs import Lora, Settings
 
-from ...attention import select_backend
+from ...groups import wait_seconds
+from ...runtime import Runtime, set_up
 from ..interface import IMPLEMENTATION, implemented_by
+from ..limits import check_before_data
 from ..packed import PackedCausalLM
-from .feed import Feed
+
+
+def set_up_for(trainer: Any) -> Runtime:
+    """`set_up`, for the model and the arguments that a trainer has now."""
+    model, args, is_sharded = trainer.model, trainer.args, trainer.is_fsdp_enabled
+    check_before_data(model.config)
+    dtype = torch.bfloat16 if trainer.accelerator.mixed_precision == "bf16" else model.dtype
+    precisions: dict[torch.dtype, Any] = {torch.bfloat16: "bf16", torch.float64: "fp64"}
+    lora_ranks = [getattr(config, "r", 0) for config in getattr(model, "peft_config", {}).values()]
+    settings = Settings(
+        sharding="fsdp" if is_sharded else "none",
+        recompute=model.is_activation_checkpointing
+        or (is_sharded and trainer.accelerator.state.fsdp_plugin.activation_checkpointing),
+        lora=Lora(max(lora_ranks)) if any(lora_ranks) else None,
+        precision=precisions.get(dtype, "auto"),
+    )
+    return set_up(
+        model,
+        settings,
+        max_tokens_per_rank=trainer.max_tokens_per_rank,
+        cost=trainer.cost_file,
+        dtype=dtype,
+        device=args.device,
+        timeout=wait_seconds(timedelta(seconds=args.ddp_timeout)),
+        pack_multiple=getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1,
+    )
 
 
 class Runner:
@@ -25,33 +52,24 @@ class Runner:
 
     Attributes:
         packed: Its `router_loss` has a coefficient of 1, or is 0 without `balance`.
-        cost: Of a pass with backward.
     """
 
-    def __init__(self, trainer: Any, feed: Feed, longest_sample: int, *, balance: bool) -> None:
+    def __init__(self, model: Any, runtime: Runtime, longest_sample: int, *, balance: bool) -> None:
         # A peft model goes in whole, since FSDP's root must be called first.
-        self._model = model = trainer.model
+        self._model: Any = model
         own = model.config._attn_implementation
         if isinstance(model, FSDPModule):
             # The trial runs where it finds the embedding, and a shard may be offloaded to the host.
-            embedding = trainer.model.get_input_embeddings()
+            embedding = self._model.get_input_embeddings()
             (embedding if isinstance(embedding, FSDPModule) else model).unshard()
         with _replaced(model.config.get_text_config(), "router_aux_loss_coef", 1.0):
             self.packed = PackedCausalLM(
                 model,
                 longest_sample=longest_sample,
                 balance="seq_aux_loss" if balance else "none",
-                groups=feed.groups,
+                runtime=runtime,
             )
         model.set_attn_implementation(own)
-        is_mixed = trainer.accelerator.mixed_precision == "bf16"
-        feed.backend = select_backend(
-            "auto",
-            feed.groups,
-            dtype=torch.bfloat16 if is_mixed else model.dtype,
-            layers=self.packed.attention_layers,
-        )
-        self.cost = _cost(trainer, feed.topology, feed.groups.device)
 
     def packing(self) -> AbstractContextManager[None]:
         """Around backward too, which may run the layers again."""
@@ -83,22 +101,3 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     finally:
         del attributes[name]
         attributes.update(before)
-
-
-def _cost(trainer: Any, topology: Topology, device: torch.device) -> CostModel:
-    model, hardware = trainer.model, "cpu"
-    if device.type == "cuda":
-        name = torch.cuda.get_device_name(device).lower()
-        hardware = next((preset for preset in HARDWARE if preset in name), "h100")
-    ranks = [getattr(config, "r", 0) for config in getattr(model, "peft_config", {}).values()]
-    settings = Settings(
-        sharding="fsdp" if trainer.is_fsdp_enabled else "none",
-        recompute=model.is_activation_checkpointing
-        or (
-            trainer.is_fsdp_enabled
-            and trainer.accelerator.state.fsdp_plugin.activation_checkpointing
-        ),
-        lora=Lora(max(ranks)) if any(ranks) else None,
-    )
-    shape = ModelShape.from_config(model.config.to_dict())
-    return derive_cost(shape, hardware, settings=settings, topology=topology)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
 from transformers.trainer_utils import get_last_checkpoint
 from transformers.utils.versions import require_version
 
+from scheduler_service.costs import load_cost_file, save_cost_file
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Topology
 
@@ -26,13 +27,13 @@ from ..limits import check_config
 from ..packed import PackedCausalLM
 from . import refusals
 from .batches import RECORD, TrainerBatches
-from .feed import Feed
+from .feed import ROWS, STEP, Feed, PlannedDataLoader
 from .rows import Lengths, Rows, is_arrow, without_padding
-from .runner import Runner, through
-from .steps import ROWS, STEP, Steps
+from .runner import Runner, set_up_for, through
 
 require_version("transformers>=5.27", "dyncp's trainers rely on hooks of that release")
 
+COST_FILE = "dyncp-cost.json"
 _MICROBATCH = "dyncp_microbatch"
 _Original: Any = transformers.Trainer
 
@@ -42,8 +43,11 @@ class Trainer(_Original):  # type: ignore[misc]
 
     Args:
         max_tokens_per_rank: The most that a rank holds at once, which decides its memory. A longer
-            sample is shared by several ranks.
-        scheduler_addr: Ask this `dyncp serve` for plans, in place of making the same ones here.
+            sample is shared by several ranks. "auto" is the most that is estimated to fit.
+        scheduler_addr: Ask this `dyncp serve` for plans, in place of making the same ones here,
+            and show the job in its stats.
+        cost_file: Plan with these cost constants, in place of those derived from the model.
+        calibrate: Fit the constants to the steps' timings, and leave them in `output_dir`.
     """
 
     loss_is_scaled_for_ga = True
@@ -52,12 +56,19 @@ class Trainer(_Original):  # type: ignore[misc]
     def __init__(
         self,
         *args: Any,
-        max_tokens_per_rank: int = Topology.max_tokens_per_rank,
+        max_tokens_per_rank: int | Literal["auto"] = Topology.max_tokens_per_rank,
         scheduler_addr: str | None = None,
+        cost_file: str | Path | None = None,
+        calibrate: bool = False,
         **kwargs: Any,
     ) -> None:
-        self.max_tokens_per_rank = Topology(1, 1, max_tokens_per_rank).max_tokens_per_rank
-        self.scheduler_addr = scheduler_addr
+        # Bad values are refused here, before the original spends minutes on the dataset.
+        if max_tokens_per_rank != "auto":
+            Topology(1, 1, max_tokens_per_rank)
+        if cost_file is not None:
+            load_cost_file(cost_file)
+        self.max_tokens_per_rank, self.scheduler_addr = max_tokens_per_rank, scheduler_addr
+        self.cost_file, self.calibrate = cost_file, calibrate
         if type(self).compute_loss is not Trainer.compute_loss:
             raise InputError(
                 f"{type(self).__name__} overrides compute_loss, which gets no padded batch here; "
@@ -67,7 +78,8 @@ class Trainer(_Original):  # type: ignore[misc]
         self._runner: Runner | None = None
         self._batches: TrainerBatches | None = None
         self._checkpoint: str | None = None
-        self._is_running = False
+        self._step: Step | None = None  # trained, and not yet reported
+        self._is_running = self._made_process_group = False
         self._totals: dict[str, Tensor] = {}
         super().__init__(*args, **kwargs)
         refusals.check(self)
@@ -94,13 +106,17 @@ class Trainer(_Original):  # type: ignore[misc]
             # An earlier `evaluate` leaves this mark, and accelerate would then skip DDP.
             self.model.__dict__.pop("_is_accelerate_prepared", None)
         with self._running():
-            return super().train(checkpoint, *args, **kwargs)
+            output = super().train(checkpoint, *args, **kwargs)
+            if self.calibrate and self._feed and self.args.should_save:
+                cost = self._feed.training.revisions.latest.cost
+                save_cost_file(Path(self.args.output_dir, COST_FILE), cost)
+            return output
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         with self._running():
             return super().evaluate(*args, **kwargs)
 
-    def get_train_dataloader(self) -> Steps:
+    def get_train_dataloader(self) -> PlannedDataLoader:
         if self.train_dataset is None:
             raise InputError("there is no train_dataset; give the trainer one")
         rows, lengths = self._measured("train_dataset", self.train_dataset)
@@ -112,11 +128,14 @@ class Trainer(_Original):  # type: ignore[misc]
         if self._checkpoint and not self.args.ignore_data_skip:
             batches = batches.resumed(Path(self._checkpoint))
         self._batches = batches
-        return Steps(
-            rows.dataset, batches, functools.partial(self._pack, rows, lengths, True), passes
+        self._opened().show_in_stats(batches.size)
+        return PlannedDataLoader(
+            rows.dataset, batches, functools.partial(self._steps, rows, lengths, True), passes
         )
 
-    def get_resumed_dataloader(self, dataloader: Steps, num_batches: int) -> Steps:
+    def get_resumed_dataloader(
+        self, dataloader: PlannedDataLoader, num_batches: int
+    ) -> PlannedDataLoader:
         return replace(dataloader, skipped=num_batches)
 
     def get_total_train_batch_size(self, args: Any) -> int:
@@ -136,7 +155,9 @@ class Trainer(_Original):  # type: ignore[misc]
         batches = TrainerBatches.of(
             self.args, range(len(dataset)), lengths, self.args.eval_batch_size, 1
         )
-        return Steps(rows.dataset, batches, functools.partial(self._pack, rows, lengths, False))
+        return PlannedDataLoader(
+            rows.dataset, batches, functools.partial(self._steps, rows, lengths, False)
+        )
 
     def training_step(
         self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None
@@ -156,8 +177,16 @@ class Trainer(_Original):  # type: ignore[misc]
                 reduces = microbatch.is_last or self.is_fsdp_enabled
                 with nullcontext() if reduces else self.accelerator.no_sync(model):
                     total += super().training_step(model, {STEP: step, _MICROBATCH: microbatch})
+        self._step = step
         loss: Tensor = self.accelerator.reduce(total, "mean")
         return loss
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """A step's clock covers the optimizer, and stops before whatever falls due after it."""
+        if self._step is not None:
+            self._opened().training.finish(self._step)
+            self._step = None
+        return super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any
@@ -229,24 +258,28 @@ class Trainer(_Original):  # type: ignore[misc]
         finally:
             if self._feed is not None:
                 self._feed.close(after_fault=failed)
-            self._is_running, self._feed, self._runner, self._checkpoint = False, None, None, None
+            if self._made_process_group:
+                dist.destroy_process_group()
+            self._is_running = self._made_process_group = False
+            self._feed = self._runner = self._checkpoint = self._step = None
 
     def _opened(self) -> Feed:
         if self._feed is None:
+            if not dist.is_initialized():
+                dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+                self._made_process_group = True
+            address, calibrate = self.scheduler_addr, self.calibrate
             self._feed = Feed(
-                self.args,
-                scheduler_addr=self.scheduler_addr,
-                timeout=timedelta(seconds=self.args.ddp_timeout),
-                max_tokens_per_rank=self.max_tokens_per_rank,
-                sync="lockstep" if self.is_fsdp_enabled else "free",
-                pack_multiple=getattr(self.data_collator, "pad_to_multiple_of", None) or 1,
+                set_up_for(self), self.args, scheduler_addr=address, calibrate=calibrate
             )
         return self._feed
 
     def _started(self, longest_sample: int = 1) -> Runner:
         if self._runner is None:
             balance = bool(self._balance_weight)
-            self._runner = Runner(self, self._opened(), longest_sample, balance=balance)
+            self._runner = Runner(
+                self.model, self._opened().runtime, longest_sample, balance=balance
+            )
             if self._takes_models_loss:
                 refusals.check_own_loss(self.model, self.args.device)
         return self._runner
@@ -262,8 +295,11 @@ class Trainer(_Original):  # type: ignore[misc]
         check_config(self.model.config, lengths.longest()[0])
         return rows, lengths
 
-    def _pack(
-        self, rows: Rows, lengths: Lengths, training: bool, batches: list[list[int]]
+    def _steps(
+        self, rows: Rows, lengths: Lengths, training: bool, batches: Sequence[Tensor], first: int
     ) -> Iterator[Step]:
-        cost = self._started(lengths.longest()[0]).cost
-        return self._opened().steps(rows, lengths, batches, cost, training=training)
+        self._started(lengths.longest()[0])
+        feed = self._opened()
+        return feed.steps(
+            feed.training if training else feed.evaluation, rows, lengths, batches, first
+        )

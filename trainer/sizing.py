@@ -1,30 +1,27 @@
-"""What the cost and memory models say of this run, and what its steps really use."""
+"""What the cost and memory models say about the devices that a job has started on."""
 
 from __future__ import annotations
 
 import json
 import logging
 import os
-import resource
-import sys
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
 from scheduler_service.costs import HARDWARE
-from scheduler_service.costs.derivation import cost_of, model_flops
+from scheduler_service.costs.derivation import cost_of
 from scheduler_service.costs.fitting import largest_budget, with_budget
-from scheduler_service.costs.hardware import GIB, Hardware
+from scheduler_service.costs.hardware import GIB, Hardware, hardware_named
 from scheduler_service.costs.memory import fits, memory_of, usable_bytes
 from scheduler_service.costs.setup import Setup
 from scheduler_service.planning import microbatch_seconds
 from scheduler_service.planning.geometry import groups_of
 
-from ..agreement import Agreement
-from ..attention.kernels.cuda import MAX_WIDTH
-from ..loader.step import Step
+from .agreement import Agreement
+from .attention.kernels.cuda import MAX_WIDTH
 
 _log = logging.getLogger(__name__)
 
@@ -38,18 +35,19 @@ def find_hardware(
         name = name or next((each for each in HARDWARE if each in properties.name.lower()), None)
         memory = properties.total_memory
     elif name:
-        memory = HARDWARE[name].memory_bytes
+        memory = hardware_named(name).memory_bytes
     else:
         name = "cpu"
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // ranks_on_node
     name, memory = min(agreement.gather([name, memory]), key=lambda found: found[1])
     if name is None:
-        _log.warning("this GPU has no preset, so it is priced as an h100; add --calibrate")
+        if agreement.rank == 0:
+            _log.warning("this GPU has no preset, so it is priced as an h100; turn on calibration")
         return replace(HARDWARE["h100"], memory_bytes=memory, peak_flops=None)
-    return replace(HARDWARE[name], memory_bytes=memory)
+    return replace(hardware_named(name), memory_bytes=memory)
 
 
-def budget_record(setup: Setup) -> dict[str, Any]:
+def record(setup: Setup) -> dict[str, Any]:
     """For a checkpoint: the token budget, and what it was chosen for."""
     layout = {"ranks": setup.topology.ranks, **asdict(setup.settings)}
     tokens = setup.topology.max_tokens_per_rank
@@ -58,7 +56,7 @@ def budget_record(setup: Setup) -> dict[str, Any]:
 
 def choose_budget(setup: Setup, saved: Mapping[str, Any] | None) -> Setup:
     """The largest that fits. A resume on the same layout keeps its budget, and so its plans."""
-    if saved and saved["layout"] == budget_record(setup)["layout"]:
+    if saved and saved["layout"] == record(setup)["layout"]:
         kept = with_budget(setup, saved["max_tokens_per_rank"])
         if fits(kept):
             _log.info("keeping the checkpoint's %d tokens per rank", saved["max_tokens_per_rank"])
@@ -99,35 +97,9 @@ def faster_ring(setup: Setup) -> Setup:
 
 
 def warn_if_too_large(setup: Setup) -> None:
-    if not fits(setup):
+    if setup.shape.decoder and not fits(setup):
         _log.warning(
-            "a full microbatch takes an estimated %.1f GiB of a rank's usable %.1f; give "
-            "--max-seqlen-per-dp-cp-rank auto, or ask `dyncp plan --recommend` what fits",
+            "a full microbatch takes an estimated %.1f GiB of a rank's usable %.1f; set the tokens "
+            "per rank to auto, or ask `dyncp plan --recommend` what fits",
             *(memory_of(setup).total_bytes / GIB, usable_bytes(setup) / GIB),
         )
-
-
-@dataclass(frozen=True)
-class Usage:
-    """How much of the devices a step has used."""
-
-    setup: Setup
-    device: torch.device
-    agreement: Agreement
-
-    def gather(self, step: Step, seconds: float) -> dict[str, float]:
-        """Collective over the world."""
-        setup, peak = self.setup, max(self.agreement.gather(self._peak_bytes()))
-        flops = model_flops(setup.shape, setup.settings, step.tokens, step.squared_tokens)
-        rate = flops / seconds / self.agreement.size
-        values = {"peak_memory_bytes": peak, "model_flops_per_second_per_rank": rate}
-        most = setup.hardware.peak_flops
-        return values | ({"mfu": rate / most} if most else {})
-
-    def _peak_bytes(self) -> int:
-        if self.device.type == "cpu":  # of the process, since its start
-            unit = 1 if sys.platform == "darwin" else 1024
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-        peak = torch.cuda.max_memory_allocated(self.device)
-        torch.cuda.reset_peak_memory_stats(self.device)
-        return peak

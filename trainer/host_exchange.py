@@ -15,7 +15,7 @@ from scheduler_service.errors import InputError
 from scheduler_service.job import first_difference
 from scheduler_service.planning import Microbatch, Plan
 
-from ..agreement import Agreement, RankError, most_common
+from .agreement import Agreement, RankError, most_common
 
 Kind = list[Any]  # a tensor's dtype and trailing dimensions, as JSON
 

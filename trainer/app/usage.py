@@ -1,0 +1,33 @@
+"""How much of the devices' memory and arithmetic a step has used."""
+
+from __future__ import annotations
+
+import resource
+import sys
+
+import torch
+import torch.distributed as dist
+
+from scheduler_service.costs.derivation import model_flops
+from scheduler_service.costs.setup import Setup
+
+from ..loader.step import Step
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    """The fullest rank's, since the last call; on CPUs, since the start. Collective."""
+    if device.type == "cpu":
+        unit = 1 if sys.platform == "darwin" else 1024
+        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    else:
+        own = torch.cuda.max_memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+    peak = torch.tensor(own, device=device)
+    dist.all_reduce(peak, dist.ReduceOp.MAX)
+    return int(peak)
+
+
+def utilisation(setup: Setup, step: Step, seconds: float) -> dict[str, float]:
+    flops = model_flops(setup.shape, setup.settings, step.tokens, step.squared_tokens)
+    rate, most = flops / seconds / dist.get_world_size(), setup.hardware.peak_flops
+    return {"model_flops_per_second_per_rank": rate} | ({"mfu": rate / most} if most else {})

@@ -1,0 +1,267 @@
+"""The one set-up that every entry point runs on its ranks before the first step."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, Self
+
+import torch
+import torch.distributed as dist
+
+from scheduler_service.costs import DEFAULT_COST, ModelShape, Settings, forward_only, load_cost_file
+from scheduler_service.costs.derivation import cost_of
+from scheduler_service.costs.fitting import BUDGETS
+from scheduler_service.costs.memory import memory_of
+from scheduler_service.costs.setup import Setup
+from scheduler_service.errors import InputError
+from scheduler_service.flags import with_simplest_ring
+from scheduler_service.planning import CostModel, Topology
+
+from . import sizing
+from .agreement import Agreement, collective_timeout
+from .attention import AttentionLayer, Backend, expected_kernel, select_backend
+from .groups import WAIT_SECONDS, CpGroups, current_device, ranks_per_node, require_process_group
+
+
+@dataclass
+class Runtime:
+    """What `set_up` returns. Give it to a loader and to `PackedCausalLM`, and close it last.
+
+    Attributes:
+        topology: The ranks and their token budget, with the ring that `groups` run.
+        cost: Of a pass with backward, on the kernel that was chosen.
+        groups: This rank's CP groups, all built and warmed.
+        backend: What attention runs on. None is our ring on PyTorch's own kernel.
+        settings: How the job trains, which also says how a model is to be transformed.
+    """
+
+    topology: Topology
+    cost: CostModel
+    groups: CpGroups
+    backend: Backend | None
+    settings: Settings
+    agreement: Agreement  # for the training thread
+    setup: Setup | None  # what the estimates depend on; None if no model was described
+    _backend_name: str | None
+    _dtype: torch.dtype
+    _owned: ExitStack
+    _layers: list[AttentionLayer] = field(default_factory=list)
+
+    @property
+    def device(self) -> torch.device:
+        return self.groups.device
+
+    @property
+    def forward_cost(self) -> CostModel:
+        """Of a pass with no backward."""
+        return forward_only(self.cost, self.settings, self.setup.shape if self.setup else None)
+
+    @property
+    def memory_bytes(self) -> int | None:
+        """A rank's estimated peak with a full microbatch, if the model's config is known."""
+        setup = self.setup
+        return memory_of(setup).total_bytes if setup and setup.shape.decoder else None
+
+    def require_attention(self, layers: Iterable[AttentionLayer]) -> None:
+        """Check the kernels on any of these layers that they have not met yet.
+
+        A model shows more than its config does, such as soft caps and sinks. Every rank calls
+        this, before the first step.
+        """
+        known = {replace(layer, scale=None) for layer in self._layers}
+        new = [layer for layer in layers if replace(layer, scale=None) not in known]
+        if new and self._backend_name is not None:
+            self._layers += new
+            self.backend = select_backend(
+                self._backend_name,
+                self.groups,
+                dtype=self._dtype,
+                layers=self._layers,
+                agreement=self.agreement,
+            )
+
+    def close(self) -> None:
+        """Destroys the groups that `set_up` made. Every rank calls it."""
+        self._owned.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:  # after a fault, destroying a group would wait for its stuck collectives
+            self.close()
+
+
+def set_up(
+    model: Any = None,
+    settings: Settings | None = None,
+    *,
+    max_tokens_per_rank: int | Literal["auto"] | None = None,
+    cost: CostModel | str | os.PathLike[str] | None = None,
+    hardware: str | None = None,
+    attention_backend: str | None = "auto",
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    timeout: float = WAIT_SECONDS,
+    groups: CpGroups | None = None,
+    _domains: Sequence[Sequence[int]] | None = None,
+    _agreement: Agreement | None = None,
+    _resumed: Mapping[str, Any] | None = None,
+    **topology: Any,
+) -> Runtime:
+    """Sizes the token budget, builds the groups, chooses the kernel and prices the plans.
+
+    Every rank calls it, once the default process group exists. A fault is raised on all of them.
+
+    Args:
+        model: A transformers model or its config, or a `ModelShape`. Without one there is no
+            memory estimate, and the default cost is that of an 8B Llama on H100s.
+        settings: How the job shards, recomputes and multiplies.
+        max_tokens_per_rank: The token budget. "auto" is the largest that is estimated to fit.
+        cost: The cost constants or a file of them, in place of those derived from the model.
+        hardware: A preset in `HARDWARE`, in place of the one that matches the device.
+        attention_backend: As for `select_backend`. None if the model attends by other means.
+        dtype: Of queries, keys and values; by default what `settings` implies on this device.
+        device: By default the current GPU under NCCL, or else the CPU.
+        timeout: Seconds to wait for another rank.
+        groups: Groups to use in place of new ones. They stay the caller's to close.
+        topology: Further fields of `Topology`. By default it is the whole world with its nodes,
+            on whichever ring is faster.
+        _domains: As for `CpGroups`.
+        _agreement: To use in place of a new one.
+        _resumed: The `sizing.record` of the checkpoint that the job resumes from.
+    """
+    require_process_group()
+    settings = settings or Settings()
+    device = groups.device if groups else current_device(device)
+    owned = ExitStack()
+    agreement = _agreement or Agreement(timeout)
+    if _agreement is None:
+        owned.callback(agreement.close)
+
+    with agreement.together():
+        shape = None if model is None else shape_of(model)
+        ranks = len(_domains[0]) if _domains else dist.get_world_size()
+        wanted = _topology(settings, max_tokens_per_rank, {"ranks": ranks, **topology})
+        if cost is not None and not isinstance(cost, CostModel):
+            cost = load_cost_file(os.fspath(cost))
+        if groups is None and wanted.ranks != ranks:
+            raise InputError(
+                f"the topology has {wanted.ranks} ranks and the world {ranks}; make them equal"
+            )
+        if max_tokens_per_rank == "auto" and shape is None:
+            raise InputError(
+                'a token budget of "auto" needs to know the model; pass it as `model`, or give a '
+                "number, which `dyncp plan --recommend` finds"
+            )
+    agreement.require_same(
+        {"topology": asdict(wanted), "settings": asdict(settings), "cost": cost and asdict(cost)}
+        | {"max_tokens_per_rank": max_tokens_per_rank, "attention_backend": attention_backend},
+        fix="give every rank the same arguments, on nodes of equal size",
+    )
+
+    setup = None
+    if shape is not None:
+        preset = sizing.find_hardware(hardware, device, ranks_per_node(), agreement)
+        setup = Setup(shape, preset, settings, groups.priced(wanted) if groups else wanted)
+        if max_tokens_per_rank == "auto":
+            setup = sizing.choose_budget(setup, _resumed)
+        elif max_tokens_per_rank and device.type == "cuda" and agreement.rank == 0:
+            sizing.warn_if_too_large(setup)
+        if attention_backend and groups is None and "ring" not in topology:
+            setup = _on_faster_ring(setup, attention_backend, device)
+        wanted = setup.topology
+
+    if groups is None:
+        limit = collective_timeout(timeout)
+        groups = CpGroups(wanted.cp_sizes, device, domains=_domains, timeout=limit, topology=wanted)
+        owned.callback(groups.close)
+    dtype = dtype or compute_dtype(settings, device)
+    runtime = Runtime(
+        topology=groups.priced(wanted),
+        cost=cost or DEFAULT_COST,
+        groups=groups,
+        backend=None,
+        settings=settings,
+        agreement=agreement,
+        setup=None,
+        _backend_name=attention_backend,
+        _dtype=dtype,
+        _owned=owned,
+    )
+    if setup is not None:
+        runtime.require_attention(_attention_layers(setup))
+        # A model that attends by other means is Megatron's, on Transformer Engine.
+        kernel = runtime.backend.kernel if runtime.backend else "cudnn"
+        runtime.setup = _with_kernel(replace(setup, topology=runtime.topology), kernel)
+        runtime.cost = cost or cost_of(runtime.setup)
+    return runtime
+
+
+def compute_dtype(settings: Settings, device: torch.device) -> torch.dtype:
+    """The type that layers multiply in. A GPU's attention kernels take nothing above 16 bits."""
+    if settings.precision == "fp64":
+        return torch.float64
+    is_narrow = settings.precision == "bf16" or settings.fp8_recipe or device.type == "cuda"
+    return torch.bfloat16 if is_narrow else torch.float32
+
+
+def shape_of(model: Any) -> ModelShape:
+    """Of a transformers model or config. A `ModelShape` is returned as it is."""
+    if isinstance(model, ModelShape):
+        return model
+    config = getattr(model, "config", model)
+    if not hasattr(config, "get_text_config"):
+        raise InputError(
+            f"cannot tell the shape of a {type(model).__name__}; pass a transformers model or "
+            "config, or a ModelShape"
+        )
+    text = config.get_text_config()
+    aliases = {name: getattr(text, name, None) for name in text.attribute_map}
+    return ModelShape.from_config(aliases | text.to_dict())
+
+
+def _topology(settings: Settings, budget: int | str | None, given: Mapping[str, Any]) -> Topology:
+    fields = {
+        "ranks_per_node": ranks_per_node(),
+        "ring": "two_level",
+        "sync": settings.sync,
+        "pipeline_stages": settings.pipeline,
+        "sample_multiple": settings.sample_multiple,
+        "pack_multiple": settings.pack_multiple,
+        **given,
+    }
+    if budget is not None:
+        fields["max_tokens_per_rank"] = BUDGETS[0] if budget == "auto" else budget
+    return with_simplest_ring(Topology(**fields))
+
+
+def _attention_layers(setup: Setup) -> list[AttentionLayer]:
+    """Each kind that the model's config describes, with one tensor peer's share of the heads."""
+    peers = setup.settings.tensor
+    kinds = dict.fromkeys(layer.attention for layer in setup.shape.each_layer if layer.attention)
+    return [
+        AttentionLayer(
+            kind.heads // peers,
+            max(kind.kv_heads // peers, 1),
+            kind.head_dim,
+            kind.value_dim,
+            window=kind.window,
+        )
+        for kind in kinds
+    ]
+
+
+def _with_kernel(setup: Setup, kernel: str) -> Setup:
+    return replace(setup, kernel=kernel if kernel in setup.hardware.kernel_flops else None)
+
+
+def _on_faster_ring(setup: Setup, backend: str, device: torch.device) -> Setup:
+    """Transformer Engine runs only flat rings, so its kernel competes with our two-level ring."""
+    ours = expected_kernel(backend, device, setup.topology.ring != "flat")
+    if ours == expected_kernel(backend, device):
+        return setup
+    return sizing.faster_ring(_with_kernel(setup, ours))
