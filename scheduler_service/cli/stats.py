@@ -28,6 +28,7 @@ _Json = dict[str, Any]
 _FASTEST_REFRESH_SECONDS = 0.1
 _PIPE_WIDTH = 200  # wide enough that a reason stays on one line for grep
 _LISTED_RANKS = 8
+_FAR_OFF = 1.5  # measured over predicted step time, or the inverse
 _STYLES = {  # in the order in which jobs are shown
     "failed": "bold red",
     "stalled": "bold red",
@@ -168,7 +169,8 @@ def _facts(job: _Json) -> dict[str, list[str]]:
         for kind in ("measured", "predicted")
         if job[f"{kind}_step_seconds"] is not None
     ]
-    if job["bound_ratio"] is not None:
+    warning = _misprediction(job)
+    if job["bound_ratio"] is not None and not warning:
         step.append(f"{job['bound_ratio']:.2f} × the bound")
     planning = [f"{name} {_duration(n)}" for name, n in (job["planning_seconds"] or {}).items()]
     tokens, mix = [], []
@@ -183,6 +185,7 @@ def _facts(job: _Json) -> dict[str, list[str]]:
         mix = [f"cp{n['cp_size']} {n['tokens'] / total:.0%}" for n in totals["tokens_by_cp_size"]]
     return {
         "step": step,
+        "warning": warning,
         "planning": planning,
         "waited": [f"{_duration(job['wait_seconds'])} for plans and rows, on the worst rank"],
         "tokens": tokens,
@@ -196,6 +199,23 @@ def _facts(job: _Json) -> dict[str, list[str]]:
         "slowest": _names(job, job["slowest_ranks"]),
         "missing": _names(job, job["missing_ranks"], _missing_count(job)),
     }
+
+
+def _misprediction(job: _Json) -> list[str]:
+    """The bound comes from the same cost model as the prediction, so it fails along with it."""
+    measured, predicted = job["measured_step_seconds"], job["predicted_step_seconds"]
+    if not (measured and predicted) or 1 / _FAR_OFF < measured / predicted < _FAR_OFF:
+        return []
+    advice = "train with --calibrate, or with a --cost-file measured on this cluster"
+    if job["revision"] and measured > predicted:
+        advice = (
+            "the costs are calibrated, so look for a slow rank, and for time outside forward and "
+            "backward, such as the optimizer, gradient reduction and waiting for rows"
+        )
+    return [
+        f"the prediction is far off: steps take {measured / predicted:.3g} × as long, so the plans "
+        f"may be badly balanced; {advice}"
+    ]
 
 
 def _fit(job: _Json) -> list[str]:
