@@ -9,7 +9,12 @@ from pathlib import Path
 
 from scheduler_service import architectures
 from scheduler_service.cli.dry_run.comparison import Workload
-from scheduler_service.cli.dry_run.flags import DryRunConfig, add_arguments, training_command
+from scheduler_service.cli.dry_run.flags import (
+    DryRunConfig,
+    add_arguments,
+    command_problems,
+    training_command,
+)
 from scheduler_service.cli.dry_run.picture import perfetto_trace, svg_picture
 from scheduler_service.cli.dry_run.report import make_report, print_report
 from scheduler_service.data import open_dataset
@@ -46,6 +51,7 @@ def run(args: argparse.Namespace) -> int:
     faster = comparison.dynamic if comparison.speedup > 0.995 else comparison.fixed
     if config.recommend and faster.setup:
         report["command"] = training_command(args, faster.setup)
+        report["command_problems"] = list(command_problems(args, datasets, batches[0]))
     if args.json:
         print(json.dumps(report, indent=2))
     else:

@@ -1,16 +1,21 @@
 """What `dyncp plan` says of memory, and what it recommends."""
 
+import json
 import math
 import shlex
 
 import pytest
 
+from scheduler_service.cli import main
 from scheduler_service.costs import DEFAULT_COST, save_cost_file
+from scheduler_service.costs.presets import PRESETS
+from tests.data.files import ROWS, write_arrow
 from tests.planning.cases import long_tailed
 from trainer.app.flags import parse_args
 
 LENGTHS = [131_072, *long_tailed(1, 63)]
 QWEN = ["--ranks", 16, "--model", "Qwen/Qwen3-32B"]
+PAIRS = {"chosen_input_ids": ROWS, "rejected_input_ids": ROWS}
 BUDGET = "--max-seqlen-per-dp-cp-rank"
 
 
@@ -106,3 +111,24 @@ def test_dynamic_cp_gives_up_sizes_to_spare_the_recompute_that_fixed_cp_spares(p
     assert report["memory"]["fits"] and not report["dynamic"]["settings"]["recompute"]
     smallest = report["dynamic"]["cp_sizes"][0]
     assert f"--min-dynamic-context-parallel-size {smallest}" in report["command"]
+
+
+@pytest.mark.parametrize(
+    ("data", "flags", "problem"),
+    [
+        ({"input_ids": ROWS}, ["--global-batch-size", 4], None),
+        ({"length": [5, 6]}, ["--global-batch-size", 2], "holds lengths but no tokens"),
+        ({"input_ids": ROWS}, ["--global-batch-size", 5], "only 4 different samples"),
+        ({"input_ids": ROWS}, ["--epochs", 1], "the batch is larger than the data"),
+        ({"input_ids": ROWS}, ["--global-batch-tokens", 99], "lower --global-batch-tokens"),
+        ({"input_ids": ROWS}, ["--global-batch-size", 4, "--model", "."], "holds no weights"),
+        (PAIRS, ["--global-batch-size", 4], "holds preference pairs"),
+    ],
+)
+def test_a_command_that_cannot_train_says_so(tmp_path, monkeypatch, capsys, data, flags, problem):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(PRESETS["llama3-8b"].config))
+    words = ["plan", write_arrow(tmp_path / "d.arrow", data), "--ranks", 2, "--iterations", 1]
+    assert main(list(map(str, [*words, "--recommend", *flags]))) == 0
+    _, _, problems = capsys.readouterr().out.partition("Do not run this command as it stands:")
+    assert [problem in line for line in problems.strip().splitlines()] == [True] * bool(problem)

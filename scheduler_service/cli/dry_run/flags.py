@@ -5,10 +5,12 @@ from __future__ import annotations
 import argparse
 import json
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
+
+import numpy as np
 
 from scheduler_service import architectures
 from scheduler_service.cli.dry_run.comparison import (
@@ -26,11 +28,18 @@ from scheduler_service.costs.fitting import flags_of, largest_budget
 from scheduler_service.costs.hardware import GIB, KERNELS
 from scheduler_service.costs.presets import PRESETS
 from scheduler_service.costs.setup import Setup
-from scheduler_service.data import DataSource, add_source_arguments, source_from_args
+from scheduler_service.data import (
+    Batch,
+    Dataset,
+    DataSource,
+    add_source_arguments,
+    source_from_args,
+)
 from scheduler_service.errors import InputError
 from scheduler_service.flags import (
     JobConfig,
     add_job_arguments,
+    batch_spec,
     flag_of,
     positive_int,
     split_blend,
@@ -43,6 +52,7 @@ from scheduler_service.settings_flags import (
     add_settings_arguments,
     settings_from_args,
 )
+from scheduler_service.text import plain
 
 _DEFAULT_MODEL = "llama3-8b"
 _ANY_SAMPLE = 2**31 - 1  # stands for a budget that is still to be chosen
@@ -177,6 +187,35 @@ def training_command(args: argparse.Namespace, setup: Setup) -> str | None:
         if topology.max_cp_size:
             words += ["--max-dynamic-context-parallel-size", str(topology.max_cp_size)]
     return f"{launcher} -m dyncp.train {shlex.join(words)}"
+
+
+def command_problems(
+    args: argparse.Namespace, datasets: Sequence[Dataset], first: Batch
+) -> Iterator[str]:
+    """What a dry run accepts, but would stop the training command or spoil its training."""
+    for dataset in datasets:
+        if not dataset.has_tokens:
+            path = plain(dataset.ref.source.path)
+            yield f"{path} holds lengths but no tokens; give --data-path the tokenized data"
+    if first.paired:
+        yield (
+            "the data holds preference pairs, which dyncp.train refuses; use these settings in a "
+            "preference trainer, or add --column chosen_input_ids"
+        )
+    model = Path(args.model or _DEFAULT_MODEL)
+    if str(model) not in PRESETS and model.exists():
+        folder = model.parent if model.name == "config.json" else model
+        if not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
+            yield f"{plain(str(folder))} holds no weights; give --model a whole checkpoint"
+    samples = first.samples
+    distinct = np.unique([samples.datasets, samples.rows, samples.starts], axis=1).shape[1]
+    sides = 1 + first.paired
+    if distinct < max(len(samples), sides * (batch_spec(args).global_batch_size or 0)):
+        yield (
+            f"the batch is larger than the data, which gives it only {distinct // sides:,} "
+            f"different {'pairs' if first.paired else 'samples'}; lower "
+            f"--global-batch-{'tokens' if args.global_batch_tokens else 'size'}, or add data"
+        )
 
 
 def _check_cost_file(args: argparse.Namespace, auto_budget: bool) -> None:

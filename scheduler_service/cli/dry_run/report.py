@@ -129,6 +129,8 @@ def print_report(report: Report) -> None:
     console.print(_verdict(report))
     if command := report.get("command"):
         console.print(f"\nThe fastest setting that fits:\n{command}")
+        if problems := report["command_problems"]:
+            console.print("\nDo not run this command as it stands:", *problems, sep="\n  - ")
     elif "command" in report:
         console.print(
             "\nThere is no command line for this: dyncp's trainer has tensor and pipeline "
