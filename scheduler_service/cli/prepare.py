@@ -20,7 +20,7 @@ from rich.text import Text
 from scheduler_service.data.flags import add_cache_argument, split_suffix
 from scheduler_service.data.storage.cache import Cache
 from scheduler_service.data.storage.discovery import NOT_DATA, absolute, find_files
-from scheduler_service.data.storage.progress import ignore_progress, progress_bar
+from scheduler_service.data.storage.progress import ignore_progress, map_in_threads, progress_bar
 from scheduler_service.data.storage.trees import DataFile
 from scheduler_service.errors import InputError
 from scheduler_service.flags import positive_int
@@ -33,6 +33,18 @@ if TYPE_CHECKING:
 
 _SHARD_TOKENS = 1 << 27
 _LISTED = 20
+_TOKENIZER_FILES = (
+    *(
+        "tokenizer*.json",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "vocab.*",
+        "merges.txt",
+        "*.model",
+        "*.tiktoken",
+    ),
+    *("chat_template.*", "additional_chat_templates/*"),
+)
 _NO_ROWS = "the input has no usable rows; check it, and --column"
 _LOSSES = {
     "system": "a system prompt",
@@ -49,6 +61,9 @@ _NOTES = {
     "closing added": "chats given a closing token that the template omits",
     "not closed": "chats with a turn after which the template has no token to stop at",
     "markers corrected": "chats in which the template's generation markers had to be corrected",
+    "prompt once": "pairs whose answers both start with the prompt, which was not added again",
+    "prompt twice": "rows in which an answer starts with a copy of the prompt, which is trained on",
+    "two prompts": "pairs whose sides differ before their first target",
     "unknown characters": "rows with characters that the tokenizer does not know",
 }
 
@@ -121,7 +136,9 @@ def run(args: argparse.Namespace) -> int:
     destination = _destination(args, keep) if args.output else None
     try:
         files = _files(args)
-        stats = [(f.location, (stat := f.path.stat()).st_size, stat.st_mtime_ns) for f in files]
+        watched = [*files, *_tokenizer_files(args)] if destination else []
+        size = sum(file.size for file in files)
+        map_in_threads(DataFile.take_digest, watched, "Checking the input", size)
         template = args.chat_template and Path(args.chat_template).read_text("utf-8-sig")
         if destination:
             destination.check([file.path for file in files], args.overwrite)
@@ -141,16 +158,17 @@ def run(args: argparse.Namespace) -> int:
         if args.show:
             _show(args, preparer, files)
         if destination:
-            job = repr((version("dyncp"), stats, reading, destination, encoder.digest()))
+            inputs = [(file.location, file.digest) for file in files]
+            job = repr((version("dyncp"), inputs, reading, destination, encoder.digest()))
             allowed = {*args.allow_loss, *["bad rows"] * args.skip_bad_rows}
             with (
                 writing(destination, hashlib.sha256(job.encode()).hexdigest(), allowed) as writer,
-                progress_bar("Tokenizing", sum(size for _, size, _ in stats)) as advance,
+                progress_bar("Tokenizing", size) as advance,
             ):
                 if done := writer.totals["read"]:
                     print(f"carrying on after row {done:,}", file=sys.stderr)
                 rows = prepare(preparer.chunks(files, advance, skip=done))
-                _write(_checked(rows, args.skip_bad_rows, _LISTED), writer, encoder)
+                _write(_checked(rows, args.skip_bad_rows, _LISTED), writer, encoder, watched)
             print(_summary(destination.path, writer.totals, preparer.unread, preparer.empty))
     return 0
 
@@ -199,12 +217,16 @@ def _summary(
     return "\n".join(map(plain, lines))
 
 
-def _write(rows: Iterable[Prepared], writer: ArrowWriter, encoder: Encoder) -> None:
+def _write(
+    rows: Iterable[Prepared], writer: ArrowWriter, encoder: Encoder, watched: list[DataFile]
+) -> None:
     for row in rows:
         if row.fault:
             writer.skip()
         else:
             writer.add(row)
+    for file in watched:
+        file.check_unchanged()
     if not writer.totals["targets"]:
         writer.discard()
         raise InputError(
@@ -242,6 +264,14 @@ def _files(args: argparse.Namespace) -> list[DataFile]:
         if count > 1:
             raise InputError(f"{name} is among the inputs {count} times; name it once")
     return files
+
+
+def _tokenizer_files(args: argparse.Namespace) -> list[DataFile]:
+    """The local files of the tokenizer and the template. Their folder may hold weights as well."""
+    folder, cache = Path(args.tokenizer), Cache(args.cache_dir)
+    paths = [path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)]
+    paths += [Path(args.chat_template)] if args.chat_template else []
+    return [DataFile(path, path.name, cache) for path in paths if path.is_file()]
 
 
 def _destination(args: argparse.Namespace, keep: tuple[str, ...]) -> Destination:

@@ -53,6 +53,11 @@ class Passage:
     targets: list[Span] | None
     is_chat: bool = False
 
+    @property
+    def prompt(self) -> str:
+        """The text before the first target."""
+        return self.text[: self.targets[0][0]] if self.targets else ""
+
 
 class Encoder:
     """Nothing is ever truncated. `template` replaces the tokenizer's own chat template.
@@ -98,6 +103,7 @@ class Encoder:
             self._arguments,
             self._special_names,
             self._append_eos,
+            self.tokenizer.split_special_tokens,
         ]
         return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
 
@@ -109,7 +115,7 @@ class Encoder:
     def passages(self, example: Example) -> tuple[list[Passage], frozenset[str]]:
         """A passage for each side, and notes of what was done to the row."""
         lost, passages = list(example.lost), []
-        found: set[str] = set()
+        found = set(example.notes)
         for side in example.sides:
             if isinstance(side, Text):
                 targets = [(side.prompt, len(side.text))] if side.prompt else None
@@ -121,6 +127,8 @@ class Encoder:
             else:
                 passages.append(Passage("", None))
             _check_unicode(passages[-1].text)
+        if passages[0].prompt != passages[-1].prompt:
+            found.add("two prompts")
         for kind, what in lost:
             if kind not in self._allowed:
                 raise InputError(f"{what}; pass --allow-loss {kind} to accept that")
@@ -144,6 +152,23 @@ class Encoder:
             for i, encoding in zip(members, encodings, strict=True):
                 rows[i] = self._row(passages[i], encoding)
         return rows
+
+    def share_prompts(self, passages: Sequence[Passage], rows: Sequence[Row]) -> None:
+        """Makes both sides of each pair start their targets after the same tokens, as TRL does.
+
+        `rows` alternate between chosen and rejected. A prompt's last token may merge with one
+        answer and not with the other. So the targets of both start at the first token at which
+        either side differs from the prompt tokenized alone.
+        """
+        firsts = [i for i in range(0, len(rows), 2) if passages[i].prompt == passages[i + 1].prompt]
+        prompts = [Passage(passages[i].prompt, None, passages[i].is_chat) for i in firsts]
+        for i, prompt in zip(firsts, self.encode(prompts), strict=True):
+            if len(prompt.tokens):
+                masks = [np.asarray(row.loss_mask) for row in rows[i : i + 2]]
+                targets = [int(np.append(mask, True).argmax()) for mask in masks]
+                shared = [_common_length(prompt.tokens, row.tokens) for row in rows[i : i + 2]]
+                for mask, first_target in zip(masks, targets, strict=True):
+                    mask[min(*shared, *targets) : first_target] = True
 
     def has_unknown(self, passage: Passage, row: Row) -> bool:
         """Whether the tokenizer gave its unknown token for some of the text."""
@@ -214,6 +239,11 @@ class Encoder:
     def _sources(self) -> list[str]:
         templates = self._templates
         return list(templates.values()) if isinstance(templates, dict) else [templates or ""]
+
+
+def _common_length(one: NDArray[np.int64], other: NDArray[np.int64]) -> int:
+    size = min(len(one), len(other))
+    return int(np.append(one[:size] != other[:size], True).argmax())
 
 
 def _overlapping(encoding: Any, spans: list[Span], is_chat: bool) -> NDArray[np.bool_]:

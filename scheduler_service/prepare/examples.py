@@ -22,6 +22,8 @@ from scheduler_service.prepare.chats.skeleton import is_in
 from scheduler_service.prepare.layouts import CONTEXTS, QUESTIONS, SYSTEMS, Layout, value_of
 from scheduler_service.prepare.records import Record
 
+_WORD_CHARACTER = r"[0-9A-Za-z\u00c0-\u052f]"  # of scripts that put spaces between words
+
 
 @dataclass(frozen=True)
 class Text:
@@ -38,6 +40,7 @@ class Example:
     sides: list[Text | list[Message]]
     template_arguments: dict[str, Any] = field(default_factory=dict)
     lost: list[tuple[str, str]] = field(default_factory=list)
+    notes: tuple[str, ...] = ()
 
 
 def read_example(
@@ -62,10 +65,15 @@ def read_example(
         if value is None or value == []:
             raise InputError(f"{name!r} is null or empty; give the answer")
     lost = list(_unread_content(layout, record, kept)) if layout.prompt else []
+    repeats = [_starts_with(value, prompt) for value in values]
+    notes = ("prompt twice",) if any(repeats) else ()
     if not layout.is_chat(record):
+        if layout.is_pair and all(repeats):
+            size = len(os.path.commonprefix([prompt, *values]))  # noqa: RUF071  (not paths)
+            return Example([Text(value, size) for value in values], {}, lost, ("prompt once",))
         if layout.is_pair and layout.prompt is None:
             return Example([Text(value, _shared_words(values)) for value in values])
-        return Example([Text(prompt + value, len(prompt)) for value in values], lost=lost)
+        return Example([Text(prompt + value, len(prompt)) for value in values], {}, lost, notes)
 
     history = _history(record, lost) + _turns(prompt or [], "user", lost) if layout.prompt else []
     chats = [_turns(value, "assistant", lost) for value in values]
@@ -77,6 +85,7 @@ def read_example(
         [_with_system(record, context + chat) for chat in chats],
         _arguments({k: v for k, v in record.items() if k not in used}, settings),
         lost,
+        notes,
     )
 
 
@@ -147,10 +156,18 @@ def _history(record: Record, lost: list[tuple[str, str]]) -> list[Message]:
     return read_chat(messages, lost)
 
 
+def _starts_with(answer: Any, prompt: Any) -> bool:
+    """Whether a text begins with the whole prompt. The answer "10" does not repeat "1"."""
+    if not (isinstance(answer, str) and isinstance(prompt, str) and (stem := prompt.rstrip())):
+        return False
+    edge = answer[len(stem) - 1 : len(stem) + 1]
+    return answer.startswith(stem) and not re.fullmatch(f"{_WORD_CHARACTER}{{2}}", edge)
+
+
 def _shared_words(texts: list[str]) -> int:
     """The length of a pair's implicit prompt: the common prefix, cut back to a whole word."""
     shared = os.path.commonprefix(texts)  # noqa: RUF071  (not paths)
-    partial = re.match(r"[0-9A-Za-z\u00c0-\u052f]*\s*", shared[::-1])
+    partial = re.match(rf"{_WORD_CHARACTER}*\s*", shared[::-1])
     return len(shared) - (partial.end() if partial else 0)
 
 
@@ -173,6 +190,8 @@ def _whole_prompt(
     prompt: list[Message], shared: list[Message], lost: list[tuple[str, str]]
 ) -> list[Message]:
     """The prompt's column may repeat a question that the answers hold as well."""
+    if shared[: len(prompt)] == prompt:
+        return shared
     roles = [message["role"] for message in shared if message["role"] != "system"]
     if not prompt or prompt[-1]["role"] != "user" or roles[:1] != ["user"]:
         return prompt + shared

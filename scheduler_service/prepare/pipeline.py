@@ -22,11 +22,8 @@ from scheduler_service.errors import DyncpError, InputError
 from scheduler_service.prepare.encoding import Encoder, SetupError
 from scheduler_service.prepare.examples import Text, read_example
 from scheduler_service.prepare.layouts import CHECKED_COLUMNS, Layout, NoLayout, choose_layout
-from scheduler_service.prepare.records import RawRow, read_rows
+from scheduler_service.prepare.records import RawRow, read_chunks
 from scheduler_service.text import plain
-
-_CHUNK_ROWS = 256
-_CHUNK_CHARACTERS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -80,7 +77,7 @@ class Preparer:
         wanted = {*CHECKED_COLUMNS, *self.encoder.settings, *reading.keep, *filter(None, named)}
         for file in files:
             path, layout = file.location, None
-            for rows in _batched(read_rows(file.path, wanted, reading.text_rows, advance)):
+            for rows in read_chunks(file, wanted, reading.text_rows, advance):
                 layout = layout or self._layout(path, rows)
                 first = first or RowChunk(path, layout, [])
                 if layout.is_pair != first.layout.is_pair:
@@ -111,7 +108,10 @@ class Preparer:
             kept = [record.get(name) for name in self._reading.keep]
             results.append(Prepared(where, (), kept, size, notes))
             passages += own
-        encoded = zip(passages, encoder.encode(passages), strict=True)
+        rows = encoder.encode(passages)
+        if chunk.layout.is_pair:
+            encoder.share_prompts(passages, rows)
+        encoded = zip(passages, rows, strict=True)
         for i, result in enumerate(results):
             if result.fault is None:
                 sides = list(itertools.islice(encoded, len(chunk.layout.answers)))
@@ -187,19 +187,6 @@ def _columns_of(raw: RawRow) -> Iterable[str]:
         return raw.record()
     except InputError:
         return ()
-
-
-def _batched(rows: Iterable[RawRow]) -> Iterator[list[RawRow]]:
-    batch: list[RawRow] = []
-    size = 0
-    for row in rows:
-        batch.append(row)
-        size += row.size
-        if len(batch) == _CHUNK_ROWS or size >= _CHUNK_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
 
 
 _inherited: Preparer

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -17,12 +17,15 @@ from scheduler_service.data.formats.arrow import IpcFile, ParquetFile
 from scheduler_service.data.formats.text import line_blocks, open_text, trimmed
 from scheduler_service.data.storage.discovery import TEXT_SUFFIXES, format_by_name
 from scheduler_service.data.storage.progress import Advance
+from scheduler_service.data.storage.trees import DataFile
 from scheduler_service.errors import InputError
 from scheduler_service.prepare.chats.messages import TEXT_KEYS, is_parts, looks_like_weight
 from scheduler_service.text import DECODER, json_fault
 
 Record = dict[str, Any]
 
+_CHUNK_ROWS = 256
+_CHUNK_CHARACTERS = 1 << 20
 _TABLE_ROWS = 256
 _BLOCK_CHARACTERS = 1 << 20
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1a]*")
@@ -48,7 +51,48 @@ class RawRow(NamedTuple):
             raise InputError(json_fault(error)) from None
 
 
-def read_rows(
+def read_chunks(
+    file: DataFile, wanted: Collection[str], text_rows: str, advance: Advance
+) -> Iterator[list[RawRow]]:
+    """A file's rows. If its digest has been taken, all are from that content, or this raises.
+
+    A chunk counts only if the file was not touched while it was read. After a touch that left the
+    content as it was, the file is opened again, and read on from the last chunk that counted.
+    """
+    if not file.digest:
+        yield from _batched(_read_rows(file.path, wanted, text_rows, advance))
+        return
+    done = 0
+    while True:
+        file.check_unchanged()
+        rows = _read_rows(file.path, wanted, text_rows, advance)
+        try:
+            for chunk in _batched(itertools.islice(rows, done, None)):
+                if not file.stamp.holds_for(file.path):
+                    break
+                done += len(chunk)
+                yield chunk
+        except (InputError, OSError):
+            if file.stamp.holds_for(file.path):
+                raise
+        if file.stamp.holds_for(file.path):
+            return
+
+
+def _batched(rows: Iterable[RawRow]) -> Iterator[list[RawRow]]:
+    batch: list[RawRow] = []
+    size = 0
+    for row in rows:
+        batch.append(row)
+        size += row.size
+        if len(batch) == _CHUNK_ROWS or size >= _CHUNK_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _read_rows(
     path: Path, wanted: Collection[str], text_rows: str, advance: Advance
 ) -> Iterator[RawRow]:
     """A table's columns that are not `wanted` are left unread, and given as nulls."""
@@ -219,7 +263,7 @@ def _plain_rows(path: Path, text_rows: str, advance: Advance) -> Iterator[RawRow
 def _table_rows(
     path: Path, format: formats.Format, wanted: Collection[str], advance: Advance
 ) -> Iterator[RawRow]:
-    file = ParquetFile(path) if format is formats.PARQUET else IpcFile(path)
+    file = ParquetFile(path) if format is formats.PARQUET else IpcFile(path, mapped=False)
     blank = dict.fromkeys(file.schema.names)
     names = [name for name in blank if name in wanted or looks_like_weight(name)]
     names = names or list(blank)[:1]

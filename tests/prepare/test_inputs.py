@@ -1,7 +1,9 @@
 """The layouts and files that people have."""
 
 import gzip
+import itertools
 import json
+import os
 import re
 
 import pyarrow as pa
@@ -75,6 +77,9 @@ def test_prompts_are_masked_in_every_layout(marked, tmp_path, row, flags, expect
     [
         ({"prompt": "Sum?"}, " {}".format, "Sum?« Nine<|eos|>»"),
         ({}, "Sum? {}".format, "Sum?« Nine<|eos|>»"),
+        ({"prompt": "Sum?"}, "Sum? {}".format, "Sum?« Nine<|eos|>»"),
+        ({"prompt": "Sum?\n"}, "Sum? {}".format, "Sum?« Nine<|eos|>»"),
+        ({"prompt": "N"}, str, "N«Nine<|eos|>»"),
         ({"question": "Sum?"}, str, NINE),
         ({"prompt": HISTORY}, lambda word: [assistant(word)], EARLIER + NINE),
         ({}, lambda word: [*HISTORY, assistant(word)], EARLIER + NINE),
@@ -90,6 +95,42 @@ def test_a_pair_is_one_row_with_both_answers(run, tokenizer, prompt, side, expec
     for name, word in (("chosen", "Nine"), ("rejected", "Nil")):
         found = mark(tokenizer, row[f"{name}_input_ids"], row[f"{name}_loss_mask"])
         assert found == expected.replace("Nine", word)
+
+
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_both_sides_of_a_pair_are_scored_after_trls_prompt(run, tokenizer, as_chat):
+    # Here " Paris" is one token, and " 7" two.
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant: {% endif %}"
+    texts = itertools.product(["Say: ", "Say:  ", "Say: Par"], *[["Paris", "7", "is", " "]] * 2)
+    rows = [dict(zip(("prompt", "chosen", "rejected"), each, strict=True)) for each in texts]
+    output = run(rows, *["--as-chat"] * as_chat, template=template)
+    for given, row in zip(rows, table_of(output).to_pylist(), strict=True):
+        text = f"user: {given['prompt']}<|end|>assistant: " if as_chat else given["prompt"]
+        sides = [row[f"{side}_input_ids"] for side in ("chosen", "rejected")]
+        size = len(os.path.commonprefix([tokenizer.encode(text), *sides]))  # noqa: RUF071
+        for side, ids in zip(("chosen", "rejected"), sides, strict=True):
+            assert row[f"{side}_loss_mask"] == [False] * size + [True] * (len(ids) - size), given
+
+
+def test_an_empty_answer_leaves_the_other_sides_prompt_untrained(marked):
+    row = {"prompt": "Sum?", "chosen": " Nine", "rejected": ""}
+    assert marked([row], "--no-eos") == ["Sum?« Nine»", "Sum?"]
+
+
+@pytest.mark.parametrize(
+    ("row", "notice"),
+    [
+        ({"prompt": "Sum?", "chosen": "Sum? 9", "rejected": "Sum? 0"}, "was not added again"),
+        ({"prompt": "Sum?", "chosen": "Sum? 9", "rejected": " 0"}, "a copy of the prompt"),
+        ({"prompt": "Sum?", "completion": "Sum? 9"}, "a copy of the prompt"),
+        ({"question": "Sum?", "chosen": "Sum? 9", "rejected": "Sum? 0"}, "a copy of the prompt"),
+        ({"chosen": [user("a"), assistant("9")], "rejected": SHARE_GPT}, "differ before their"),
+    ],
+)
+def test_a_repeated_or_unequal_prompt_is_counted(run, capsys, row, notice):
+    run([row], template=PLAIN)
+    assert re.search(f"{notice}.*: 1$", capsys.readouterr().out, re.MULTILINE)
 
 
 @pytest.mark.parametrize(

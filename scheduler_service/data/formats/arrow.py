@@ -35,14 +35,19 @@ _REPORT_BYTES = 1 << 26
 
 
 class IpcFile:
-    """The record batches of a mapped IPC file or stream."""
+    """The record batches of an IPC file or stream.
 
-    def __init__(self, path: Path) -> None:
+    If `mapped`, they point into `buffer`. Otherwise each is read into memory, which is safe even
+    if someone truncates the file meanwhile.
+    """
+
+    def __init__(self, path: Path, *, mapped: bool = True) -> None:
         self._path = path
-        self._memory = map_file(path)
-        self.buffer = pa.py_buffer(self._memory)
-        self._input = pa.BufferReader(self.buffer)
-        self._is_stream = self._memory[: len(FILE_MAGIC)] != FILE_MAGIC
+        self._memory = map_file(path) if mapped else None
+        self.buffer = pa.py_buffer(self._memory or b"")
+        self._input = pa.BufferReader(self.buffer) if mapped else pa.OSFile(str(path))
+        self._is_stream = self._input.read(len(FILE_MAGIC)) != FILE_MAGIC
+        self._input.seek(0)
         open_reader = pa.ipc.open_stream if self._is_stream else pa.ipc.open_file
         self._reader = open_reader(self._input, options=pa.ipc.IpcReadOptions(use_threads=False))
         self.schema: pa.Schema = self._reader.schema
@@ -55,14 +60,15 @@ class IpcFile:
                 advance(done - reported)
                 reported = done
                 self.release_pages()
-        advance(self.buffer.size - reported)
+        advance(self._input.size() - reported)
 
     def release_pages(self) -> None:
         """Takes the pages read so far out of this process's memory."""
-        self._memory.madvise(mmap.MADV_DONTNEED)
+        if self._memory:
+            self._memory.madvise(mmap.MADV_DONTNEED)
 
     def _file_batches(self) -> Iterator[tuple[pa.RecordBatch, int]]:
-        count, size = self._reader.num_record_batches, self.buffer.size
+        count, size = self._reader.num_record_batches, self._input.size()
         for number in range(count):
             yield self._reader.get_batch(number), size * (number + 1) // count
 
@@ -77,7 +83,7 @@ class IpcFile:
                 f"{self._path} lacks the stream's end marker, so it is cut short or still being "
                 "written; copy it again, or close its writer"
             )
-        if self._memory[self._input.tell() : self._input.tell() + 4096].strip(b"\0"):
+        if self._input.read(4096).strip(b"\0"):
             raise InputError(
                 f"{self._path} goes on after the stream's end marker; keep one stream to a file"
             )

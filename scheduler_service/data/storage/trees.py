@@ -41,6 +41,7 @@ class DataFile:
     ) -> None:
         self.path, self.name, self._cache, self._original = path, name, cache, original
         self.location = original.url if original else str(path)
+        self.digest = ""
         self.size = original.size if original else path.stat().st_size
 
     def take_digest(self, advance: Advance) -> None:
