@@ -5,10 +5,11 @@ from __future__ import annotations
 import bisect
 import functools
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,11 +33,38 @@ from scheduler_service.text import plain
 _OPEN_FILES = 256  # each map holds a descriptor, of which a process often gets only 1,024
 
 
-class Row(NamedTuple):
-    """`loss_mask` is True where that very token is a target; None means that all are."""
-
+class _TokensAndMask(NamedTuple):
     tokens: NDArray[np.int64]
     loss_mask: NDArray[np.bool_] | None
+
+
+class Row(_TokensAndMask):
+    """A sample's content. It unpacks as `tokens, loss_mask`, whatever fields it has besides.
+
+    Attributes:
+        loss_mask: True where that very token is a target; None means that all are.
+        per_token: Named arrays or tensors of `[tokens, ...]`, which are not shifted.
+        per_sample: Named values of any shape.
+    """
+
+    per_token: Mapping[str, Any] = MappingProxyType({})
+    per_sample: Mapping[str, Any] = MappingProxyType({})
+
+    def __new__(
+        cls,
+        tokens: NDArray[np.int64],
+        loss_mask: NDArray[np.bool_] | None,
+        *,
+        per_token: Mapping[str, Any] | None = None,
+        per_sample: Mapping[str, Any] | None = None,
+    ) -> Self:
+        row = super().__new__(cls, tokens, loss_mask)
+        if per_token or per_sample:
+            row.per_token, row.per_sample = dict(per_token or {}), dict(per_sample or {})
+        return row
+
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**self._asdict() | vars(self) | changes)
 
 
 class Shard:

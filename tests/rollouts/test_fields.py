@@ -5,8 +5,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from dyncp import BatchSpec, DataSource, JobSpec, Loader, Row, Topology
 from scheduler_service.errors import InputError
-from tests.rollouts.cases import MIXED, cp_sizes, make_rollouts, open_loader
+from tests.rollouts.cases import CAP, MIXED, cp_sizes, fault_of, make_rollouts, open_loader
+from tests.training.harness import DEAR_RINGS
 from trainer.rollouts import Rollouts
 
 DTYPES = [
@@ -169,3 +171,29 @@ def test_booleans_select_as_a_mask(kind):
         batch.select(kind([True, False]))
     with pytest.raises(InputError, match="cannot select by float"):
         batch.select(kind([1.0, 0.0]))
+
+
+def read_fields_of_own_rows(path, fault=None):
+    def read_row(dataset, row, start, length):
+        per_token = {"twice": 2.0 * np.arange(length + (fault == "length"))}
+        per_sample = {"row": row} if fault != "missing" or row else {}
+        return Row(np.arange(length), None, per_token=per_token, per_sample=per_sample)
+
+    topology = Topology(3, max_tokens_per_rank=CAP, sync="lockstep")
+    spec = JobSpec(BatchSpec(2, epochs=1, shuffle=False), topology, DEAR_RINGS)
+    seen = set()
+    with Loader(spec, [DataSource(str(path))], read_row=read_row) as loader:
+        for mb in (mb for step in loader for mb in step):
+            assert mb.at_tokens("twice").equal(2.0 * mb.tokens.double())
+            assert mb.at_labels("twice").equal(2.0 * mb.labels.clamp(min=0).double())
+            assert mb.per_sample("row").tolist() == list(mb.owned_samples)
+            seen.add(mb.samples and mb.layout.group.size)
+    return seen
+
+
+def test_rows_that_a_loader_reads_carry_fields_too(ranks, tmp_path):
+    np.save(path := tmp_path / "lengths.npy", [5, 3, 2 * CAP + 1, 4])
+    assert set().union(*ranks.run(3, read_fields_of_own_rows, path)) == {None, 1, 3}
+    for fault, message in (("length", "'twice' of shape"), ("missing", "per_sample.row is")):
+        for said in ranks.run(3, fault_of, read_fields_of_own_rows, path, fault):
+            assert message in said

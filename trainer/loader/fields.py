@@ -18,11 +18,6 @@ from ..host_exchange import Kind, kind_of, zeros
 Kinds = dict[str, dict[str, Kind]]  # by "per_token" or "per_sample", then by name; empty if none
 
 
-class RowWithFields(Row):
-    per_token: Mapping[str, Any]
-    per_sample: Mapping[str, Any]
-
-
 class Fields:
     """On the host, with the rows end to end: `[real tokens, ...]` and `[samples, ...]`.
 
@@ -37,8 +32,8 @@ class Fields:
         self.per_token, self.per_sample = per_token or {}, per_sample or {}
 
     @classmethod
-    def of(cls, rows: Sequence[Any]) -> Fields:
-        if not any(isinstance(row, RowWithFields) for row in rows):
+    def of(cls, rows: Sequence[Row]) -> Fields:
+        if not any(row.per_token or row.per_sample for row in rows):
             return cls()
         each = [
             cls(

@@ -56,6 +56,9 @@ class RowReader:
             return f"has {len(row.tokens)} tokens, but was planned as {length}; correct its length"
         if row.loss_mask is not None and len(row.loss_mask) != length:
             return f"has {length} tokens and a loss mask of {len(row.loss_mask)}; make them equal"
+        for name, values in row.per_token.items():
+            if (shape := list(np.shape(values)))[:1] != [length]:
+                return f"has {length} tokens and {name!r} of shape {shape}; give one entry a token"
         if (lowest := np.min(row.tokens)) < 0:
             return f"holds token id {lowest}; ids start at 0, so check the token column"
         if self._vocab_size is not None and (highest := np.max(row.tokens)) >= self._vocab_size:

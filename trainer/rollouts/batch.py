@@ -15,7 +15,7 @@ from torch import Tensor
 from scheduler_service.data import Row
 from scheduler_service.errors import InputError
 
-from ..loader.fields import RowWithFields, as_host_tensor
+from ..loader.fields import as_host_tensor
 
 Column = Sequence[Any] | Tensor | NDArray[Any]  # one entry per sample: a tensor, array or list
 
@@ -154,10 +154,12 @@ class FlatBatch:
 
     def read_row(self, dataset: int, row: int, start: int, length: int) -> Row:
         span = slice(self.starts[row] + start, self.starts[row] + start + length)
-        read = RowWithFields(self.tokens.numpy()[span], self.loss_mask.numpy()[span])
-        read.per_token = {name: values[span] for name, values in self.per_token.items()}
-        read.per_sample = {name: values[row] for name, values in self.per_sample.items()}
-        return read
+        return Row(
+            self.tokens.numpy()[span],
+            self.loss_mask.numpy()[span],
+            per_token={name: values[span] for name, values in self.per_token.items()},
+            per_sample={name: values[row] for name, values in self.per_sample.items()},
+        )
 
     def split(self, values: Tensor) -> list[Tensor]:
         """Values laid out like `tokens`, as one tensor per sample."""
