@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,8 +10,8 @@ from trainer.groups import CpGroup
 from trainer.loader.packing import Packer
 
 
-def shards(rows, cp_size, mtp_depths=0, **topology):
-    packer = Packer(Topology(ranks=cp_size, **topology), torch.device("cpu"), None, mtp_depths)
+def shards(rows, cp_size, mtp_depths=0, device="cpu", **topology):
+    packer = Packer(Topology(ranks=cp_size, **topology), torch.device(device), None, mtp_depths)
     rows = [row if isinstance(row, Row) else Row(np.array(row), None) for row in rows]
     members = tuple(range(cp_size))
     return [packer.pack(rows, CpGroup(members, index, None)) for index in members]
@@ -43,6 +45,42 @@ def test_no_label_crosses_a_document_or_a_mask():
     assert pack.labels.tolist() == [2, -100, -100, -100, 6, 7, -100]
     assert pack.future_tokens.tolist() == [[2, 0, 0, 5, 6, 7, 0]]
     assert pack.future_labels.tolist() == [[-100, -100, -100, 6, 7, -100, -100]]
+
+
+PROMPTED = [Row(np.arange(8), np.arange(8) >= 4)]  # its labels are in rows 3 to 6
+EDITS = {
+    "in place": lambda mb: mb.labels[1:2].fill_(5),
+    "assigned": lambda mb: setattr(mb, "labels", mb.labels.where(mb.positions != 1, 5)),
+}
+
+
+def test_the_rows_with_targets_at_each_depth_and_in_a_share():
+    (pack,) = shards(PROMPTED, 1, mtp_depths=1)
+    assert pack.target_rows().tolist() == [3, 4, 5, 6]
+    assert pack.target_rows(1).tolist() == [2, 3, 4, 5]
+    assert pack.target_rows(0, slice(4, 8)).tolist() == [0, 1, 2]
+    assert [shard.target_rows().tolist() for shard in shards(PROMPTED, 2)] == [[2], [1, 2, 3]]
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_targets_are_read_from_the_device_only_after_an_edit(edit):
+    (pack,) = shards(PROMPTED, 1)
+    EDITS[edit](pack)
+    assert pack.target_rows().tolist() == [1, 3, 4, 5, 6]
+
+    (pack,) = shards(PROMPTED, 1, mtp_depths=1, device="meta")  # where nothing can be read
+    pack.tokens.zero_()
+    assert [len(replace(pack).target_rows(depth)) for depth in (0, 1)] == [4, 4]
+    EDITS[edit](pack)
+    with pytest.raises(NotImplementedError, match="meta tensor"):
+        pack.target_rows()
+
+
+def test_labels_that_were_packed_and_edited_in_inference_mode():
+    with torch.inference_mode():
+        (pack,) = shards(PROMPTED, 1)
+        pack.labels[1] = 5
+        assert pack.target_rows().tolist() == [1, 3, 4, 5, 6]
 
 
 @pytest.mark.parametrize("cp_size", [1, 2, 3, 8])

@@ -25,6 +25,21 @@ IGNORED = -100  # the label that cross_entropy skips
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
+class HostCopy:
+    """The values that a tensor was uploaded from, which hold until someone edits the tensor.
+
+    It is no dataclass, so that DDP and FSDP pass it through untouched.
+    """
+
+    def __init__(self, tensor: Tensor, values: NDArray[np.int64]) -> None:
+        self._tensor, self.values = tensor, values
+        # PyTorch counts a tensor's edits in place, unless it was made in inference mode.
+        self._edits = None if tensor.is_inference() else tensor._version
+
+    def matches(self, tensor: Tensor) -> bool:
+        return tensor is self._tensor and self._edits is not None and self._edits == tensor._version
+
+
 @dataclass(eq=False)
 class PackedMicrobatch:
     """This rank's zigzag shard of a pack, in THD order. Tensors are `[local tokens]`.
@@ -69,10 +84,24 @@ class PackedMicrobatch:
     owned_samples: tuple[int, ...] = ()
     sample_scale: float = 0.0
     _fields: Fields = field(default_factory=Fields)
+    _host_labels: tuple[HostCopy, ...] = ()  # of `labels` and `future_labels`
 
     def __post_init__(self) -> None:
         if self.loss_mask is None:
             self.loss_mask = self.labels != IGNORED
+
+    def target_rows(self, depth: int = 0, within: slice = slice(None)) -> Tensor:
+        """The indices of the rows of `labels[within]` that have a target, on its device.
+
+        A `depth` above 0 stands for `future_labels[depth - 1]`. The host knows the answer without
+        waiting for the device, unless the labels have been edited or replaced.
+        """
+        labels = self.future_labels if depth else self.labels
+        known = (copy.values for copy in self._host_labels if copy.matches(labels))
+        if (values := next(known, None)) is None:
+            values = labels.cpu().numpy()
+        values = values[depth - 1] if depth else values
+        return upload(np.flatnonzero(values[within] != IGNORED), labels.device)
 
     def at_labels(self, name: str) -> Tensor:
         """A field lined up with `labels`: each row describes the token that is predicted there.

@@ -16,7 +16,7 @@ from ..attention import Backend, PackLayout
 from ..device import upload
 from ..groups import CpGroup
 from .fields import Fields
-from .microbatch import IGNORED, PackedMicrobatch, locate_shard
+from .microbatch import IGNORED, HostCopy, PackedMicrobatch, locate_shard
 
 __all__ = ["IGNORED", "PackedMicrobatch", "Packer"]
 
@@ -57,18 +57,21 @@ class Packer:
         depths = range(self.mtp_depths + 1)
         inputs = np.stack([shifted(tokens, depth, 0) for depth in depths])
         labels = np.stack([shifted(targets, depth + 1, IGNORED) for depth in depths])
-        sent = upload(np.vstack([positions, documents, inputs, labels]), self.device)
-        sent_inputs, sent_labels = sent[2:].chunk(2)
+        sent = upload(np.vstack([positions, documents, inputs]), self.device)
+        # The labels have memory of their own, so that an edit of the tokens is none of theirs.
+        sent_labels = upload(labels, self.device)
+        own_labels, future_labels = sent_labels[0], sent_labels[1:]
         return PackedMicrobatch(
-            tokens=sent_inputs[0],
+            tokens=sent[2],
             positions=sent[0],
-            labels=sent_labels[0],
+            labels=own_labels,
             padding_mask=upload(remaining <= 0, self.device),
             documents=sent[1],
             layout=layout,
-            future_tokens=sent_inputs[1:],
-            future_labels=sent_labels[1:],
+            future_tokens=sent[3:],
+            future_labels=future_labels,
             _fields=Fields.of(rows),
+            _host_labels=(HostCopy(own_labels, labels[0]), HostCopy(future_labels, labels[1:])),
         )
 
     def _lengths(
