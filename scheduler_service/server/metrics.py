@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import logging
 import socket
 import socketserver
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
@@ -22,7 +23,7 @@ from scheduler_service.wire.v1 import scheduler_pb2 as pb
 _log = logging.getLogger(__name__)
 
 # Each rank that is named is a series for Prometheus to store, so a job names only so many.
-_CURSORS = 256  # those furthest behind
+_CURSORS = 256  # cursors are exported for this many ranks, those furthest behind
 _NAMED_RANKS = 64  # in each list of ranks in trouble
 
 _STATES = ("running", "stalled", "paused", "idle", "failed", "finished", "abandoned")
@@ -58,11 +59,9 @@ class _Snapshot:
     """A Prometheus collector over one answer of GetStats."""
 
     def __init__(self, stats: pb.ServiceStats) -> None:
-        self._stats = stats
-        self._families: dict[str, Metric] = {}
-
-    def collect(self) -> Iterator[Metric]:
-        stats = self._stats
+        self._families: dict[str, Any] = {}
+        self._gauge = functools.partial(self._add, GaugeMetricFamily)
+        self._counter = functools.partial(self._add, CounterMetricFamily)
         self._gauge("serving", "0 while starting or draining", stats.state == "serving")
         self._gauge("jobs", "Jobs held", len(stats.jobs))
         self._gauge("planner_version", "Version of the planner", stats.planner_version)
@@ -70,7 +69,9 @@ class _Snapshot:
         for job in stats.jobs:
             self._add_job(job)
             self._add_ranks(job)
-        yield from self._families.values()
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families.values()
 
     def _add_job(self, job: pb.JobStats) -> None:
         run = {"run_id": job.run_id, "run_name": job.run_name}
@@ -116,19 +117,10 @@ class _Snapshot:
         for rank in job.slowest_ranks[:_NAMED_RANKS]:
             self._gauge("rank_slowest", "Present for the slowest ranks", 1, **labels(rank))
 
-    def _gauge(self, name: str, meaning: str, value: float, /, **labels: str) -> None:
-        self._add(GaugeMetricFamily, name, meaning, value, labels)
-
-    def _counter(self, name: str, meaning: str, value: float, /, **labels: str) -> None:
-        self._add(CounterMetricFamily, name, meaning, value, labels)
-
-    def _add(
-        self, kind: Any, name: str, meaning: str, value: float, labels: dict[str, str]
-    ) -> None:
+    def _add(self, kind: Any, name: str, meaning: str, value: float, /, **labels: str) -> None:
         if name not in self._families:
             self._families[name] = kind(f"dyncp_{name}", meaning, labels=list(labels))
-        family: Any = self._families[name]
-        family.add_metric(list(labels.values()), float(value))
+        self._families[name].add_metric(list(labels.values()), float(value))
 
 
 class MetricsServer(socketserver.ThreadingTCPServer):

@@ -17,7 +17,7 @@ from scheduler_service.server.faults import Refusal, as_refusal
 from scheduler_service.server.tasks import EncodedPlan, Tasks
 from scheduler_service.server.workers import Worker
 
-PATIENCE_SECONDS = 1.0  # work outlives its caller by this long, in case that is reconnecting
+PATIENCE_SECONDS = 1.0  # work goes on this long with no caller, who may be reconnecting
 
 _HISTORY = 64  # plans kept behind the leading rank, for ranks that lag or reconnect
 _JOB_BYTES = 128 * 2**20
@@ -151,7 +151,7 @@ class PlanQueue:
             del self._wanted[key]
         if self._spec and self.streams and not self._is_full:
             for key in self._keys_ahead():
-                if key == self._failed:  # tried again only for a rank that gets that far
+                if key == self._failed:  # a failed plan is tried again only when a rank asks for it
                     break
                 if key not in self._ready:
                     return key, self._spec
