@@ -13,6 +13,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import gc
+import logging
 import os
 import pickle
 import selectors
@@ -20,6 +21,7 @@ import signal
 import socket
 import struct
 import threading
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from multiprocessing.connection import Connection
@@ -38,9 +40,12 @@ from scheduler_service.wire import limits
 
 T = TypeVar("T")
 
+_log = logging.getLogger(__name__)
 _Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 _SIZE = struct.Struct("!i")  # frames as in multiprocessing.connection, which workers use
 _METER_SECONDS = 0.05  # a worker can fill about 100 MB in this time
+_RETRY_PAUSES_SECONDS = (0, 0.2, 1)
+_RETRY_SECONDS = 15
 _SPARE_WORKERS = 2
 
 
@@ -103,6 +108,10 @@ class ForkServer:
         os.waitpid(self._pid, 0)
 
 
+class _WorkerDied(Exception):
+    """A worker crashed, was killed from outside, or could not be forked."""
+
+
 class Worker:
     """One process, forked at the first call and again after it has ended. One call at a time."""
 
@@ -111,7 +120,26 @@ class Worker:
         self._streams: tuple[_Stream, _Stream] | None = None
 
     async def call(self, what: str, task: Callable[..., T], *arguments: Any) -> T:
-        """Runs a method of `Tasks`, or raises a Refusal about `what`. Cancelling kills the work."""
+        """Runs a method of `Tasks`, or raises a Refusal about `what`. Cancelling kills the work.
+
+        If the process dies other than by one of the service's own limits, a new one tries again.
+        A plan is a pure function, so it comes out the same; a job's cost fit starts afresh.
+        """
+        started, deaths = time.monotonic(), 0
+        while True:
+            try:
+                return await self._attempt(what, task, arguments)
+            except _WorkerDied as death:
+                deaths += 1
+                # Work that is slow to die must still fail before the client's timeout hides why.
+                is_late = deaths > 1 and time.monotonic() - started > _RETRY_SECONDS
+                if deaths > len(_RETRY_PAUSES_SECONDS) or is_late:
+                    message = f"{what} failed {deaths} times in a row: it {death}"
+                    raise Refusal(StatusCode.RESOURCE_EXHAUSTED, message) from None
+                _log.warning("trying again, since %s %s", what, death)
+            await asyncio.sleep(_RETRY_PAUSES_SECONDS[deaths - 1])
+
+    async def _attempt(self, what: str, task: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         if self._streams and self._streams[0][0].at_eof():
             self.stop()
         self._streams = self._streams or await self._forks.fork()
@@ -121,9 +149,14 @@ class Worker:
             writer.writelines([_SIZE.pack(len(request)), request])
             answer: T | Refusal = await _receive(reader)
         except (EOFError, OSError):
-            cause = (await lifeline.read()).decode() or "was cut short"
-            self.stop()
-            raise Refusal(StatusCode.RESOURCE_EXHAUSTED, f"{what} {cause}") from None
+            try:
+                told = await lifeline.read()
+            finally:
+                self.stop()
+            cause, over_limit = pickle.loads(told) if told else ("was cut short", False)
+            if over_limit:
+                raise Refusal(StatusCode.RESOURCE_EXHAUSTED, f"{what} {cause}") from None
+            raise _WorkerDied(cause) from None
         except BaseException:
             self.stop()
             raise
@@ -253,14 +286,14 @@ def _supervise(
         lifelines[pid] = lifeline
         selector.register(lifeline, selectors.EVENT_READ, pid)
 
-    def forget(pid: int, cause: str) -> None:
+    def forget(pid: int, cause: str, over_limit: bool) -> None:
         selector.unregister(lifelines[pid])
-        _tell(lifelines.pop(pid), cause)
+        _tell(lifelines.pop(pid), cause, over_limit)
 
     def kill(pid: int, cause: str = "") -> None:
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
-        forget(pid, cause)
+        forget(pid, cause, over_limit=True)
 
     while True:
         for key, _ in selector.select(_METER_SECONDS if lifelines else None):
@@ -273,7 +306,8 @@ def _supervise(
         for pid in list(lifelines):
             ended, how = os.waitpid(pid, os.WNOHANG)
             if ended:
-                forget(pid, _cause(os.waitstatus_to_exitcode(how), settings))
+                code = os.waitstatus_to_exitcode(how)
+                forget(pid, _cause(code, settings), over_limit=code == -signal.SIGPROF)
         # The workers share one memory budget. When it is spent, the largest is killed.
         inherited = _private_bytes(os.getpid())
         grown = {pid: max(_private_bytes(pid) - inherited, 0) for pid in lifelines}
@@ -296,9 +330,9 @@ def _cause(exit_code: int, settings: ServerSettings) -> str:
     return f"lost its process ({how}); if memory ran out, give the service more"
 
 
-def _tell(lifeline: socket.socket, cause: str) -> None:
+def _tell(lifeline: socket.socket, cause: str, over_limit: bool = False) -> None:
     with lifeline, contextlib.suppress(OSError):
-        lifeline.sendall(cause.encode())
+        lifeline.sendall(pickle.dumps((cause, over_limit)))
 
 
 def _private_bytes(pid: int) -> int:

@@ -142,7 +142,7 @@ def test_a_heavy_request_is_refused_or_bounded_and_leaves_no_work(plain, send, e
     [
         (HOG, r"ran out of memory at .* raise the service's --work-gib$"),
         (SPIN, r"stopped after 1 s of CPU time; .* raise the service's --work-seconds$"),
-        (CRASH, r"lost its process \(Killed\); if memory ran out"),
+        (CRASH, r"failed 4 times in a row: it lost its process \(Killed\); if memory ran out"),
     ],
 )
 def test_work_that_outgrows_its_limits_fails_alone(unruly, run_id, ranks, message):
@@ -156,6 +156,42 @@ def test_work_that_outgrows_its_limits_fails_alone(unruly, run_id, ranks, messag
                 client.plan_lengths([9], Topology(ranks), DEFAULT_COST)
         arguments = [9], Topology(1), DEFAULT_COST
         assert client.plan_lengths(*arguments) == plan_batch(*arguments)
+
+
+# Every second call of each kind kills its worker. A file remembers that, as the process cannot.
+MORTAL_WORKERS = """
+import functools, os, pathlib, signal
+from scheduler_service.server.tasks import Tasks
+def mortal(task):
+    @functools.wraps(task)
+    def call(*arguments):
+        mark = pathlib.Path(os.environ["MARKS"], task.__name__)
+        if not mark.exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        mark.unlink()
+        return task(*arguments)
+    return call
+for name in ("open_job", "plan", "plan_lengths", "calibrate"):
+    setattr(Tasks, name, mortal(getattr(Tasks, name)))
+"""
+
+
+def test_work_whose_process_is_killed_is_done_again(rows, tmp_path):
+    spec, arguments = make_spec(1), ([9, 4], Topology(1), DEFAULT_COST)
+    with (
+        ServiceProcess(rows, prelude=MORTAL_WORKERS, env={"MARKS": str(tmp_path)}) as service,
+        SchedulerClient(service.address) as client,
+    ):
+        job = client.open_job(spec, member("run", 0, 1))
+        assert list(job.plans(0, 6)) == slices(in_process(spec, rows), range(6))
+        assert client.plan_lengths(*arguments) == plan_batch(*arguments)
+        timings = tuple(MicrobatchTiming(n, 0, 1, 9 * n, 81.0 * n * n, 0.1 * n) for n in (1, 2, 3))
+        for iteration in range(6):
+            job.report(Progress(iteration, 1.0, 0.0, timings))
+        service.wait_for("trying again, since fitting its timings lost its process")
+        eventually(lambda: not (tmp_path / "calibrate").exists())
+    assert "times in a row" not in service.output and "Traceback" not in service.output
 
 
 def test_a_caller_waits_behind_itself_and_its_work_ends_when_it_leaves(unruly):
