@@ -37,7 +37,7 @@ from scheduler_service.job import JobSpec, Member, Progress
 from scheduler_service.planning import Topology
 from scheduler_service.schedule import Schedule
 from scheduler_service.wire import convert
-from scheduler_service.wire.options import client_options
+from scheduler_service.wire.transport import client_options
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 from scheduler_service.wire.v1.scheduler_pb2_grpc import SchedulerStub
 from tests.service import heavy_requests

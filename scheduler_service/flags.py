@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from scheduler_service.costs import DEFAULT_COST
 from scheduler_service.data import BatchSpec
@@ -18,6 +20,7 @@ from scheduler_service.planning.geometry import groups_of
 
 __all__ = ["add_job_arguments", "job_spec"]
 
+_Number = TypeVar("_Number", int, float)
 _log = logging.getLogger(__name__)
 _DEFAULT_BATCH_SIZE = 64
 
@@ -26,23 +29,24 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def positive_int(text: str) -> int:
-    """An argparse type."""
-    return _int_at_least(1, text)
+def number_type(
+    kind: Callable[[str], _Number], expected: str, accepts: Callable[[_Number], bool]
+) -> Callable[[str], _Number]:
+    """An argparse type, whose error says what was `expected`."""
+
+    def parse(text: str) -> _Number:
+        with contextlib.suppress(ValueError):
+            if accepts(kind(text)):
+                return kind(text)
+        raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
+
+    return parse
 
 
-def non_negative_int(text: str) -> int:
-    """An argparse type."""
-    return _int_at_least(0, text)
-
-
-def _int_at_least(least: int, text: str) -> int:
-    try:
-        if int(text) >= least:
-            return int(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected a whole number of at least {least}, got {text!r}")
+positive_int = number_type(int, "a whole number of at least 1", lambda n: n >= 1)
+non_negative_int = number_type(int, "a whole number of at least 0", lambda n: n >= 0)
+positive_float = number_type(float, "a finite number above 0", lambda x: 0 < x < math.inf)
+seconds = number_type(float, "a number of seconds", lambda x: 0 <= x < math.inf)
 
 
 def _budget(text: str) -> int | str:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 from typing import Any, get_args
 
 from scheduler_service.costs.settings import SHARDING_FLAGS, Fp8Recipe, Lora, Settings, Sharding
 from scheduler_service.errors import InputError
-from scheduler_service.flags import positive_int
+from scheduler_service.flags import positive_float, positive_int
 
 _COUNT: dict[str, Any] = {"type": positive_int, "metavar": "N"}
 
@@ -35,7 +34,7 @@ def add_settings_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("LoRA").add_argument
     add("--lora-rank", help="freeze the model, and train adapters of this rank", **_COUNT)
-    add("--lora-alpha", type=_positive_float, metavar="X", help="scales adapters by X ÷ rank")
+    add("--lora-alpha", type=positive_float, metavar="X", help="scales adapters by X ÷ rank")
     add(
         "--lora-target-modules",
         nargs="+",
@@ -90,15 +89,6 @@ def _lora(args: argparse.Namespace) -> Lora | None:
     if args.lora_alpha or args.lora_target_modules:
         raise InputError("--lora-alpha and --lora-target-modules need --lora-rank")
     return None
-
-
-def _positive_float(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected a finite number above 0, got {text!r}")
 
 
 def _override(text: str) -> tuple[str, Any]:

@@ -19,8 +19,10 @@ from rich.table import Column, Table
 from scheduler_service.data.flags import add_cache_argument
 from scheduler_service.data.storage.cache import cache_base
 from scheduler_service.errors import InputError
+from scheduler_service.flags import number_type
 from scheduler_service.text import plain
 
+_amount = number_type(float, "a number of at least 0", lambda x: x >= 0)
 _DAY_SECONDS = 86_400
 _KINDS = {
     "indexes": "lengths, masks and converted tokens",
@@ -55,12 +57,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--all", action="store_true", help="prune everything")
     add_cache_argument(parser)
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
-
-
-def _amount(text: str) -> float:
-    if not float(text) >= 0:
-        raise argparse.ArgumentTypeError(f"expected a number of at least 0, got {text!r}")
-    return float(text)
 
 
 def run(args: argparse.Namespace) -> int:

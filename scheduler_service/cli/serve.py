@@ -12,17 +12,15 @@ import sys
 from dataclasses import fields
 from pathlib import Path
 
-from scheduler_service.client.flags import seconds
 from scheduler_service.data import DataSource, add_source_arguments, open_dataset, source_from_args
 from scheduler_service.data.storage.cache import Cache
 from scheduler_service.errors import InputError
-from scheduler_service.flags import positive_int
+from scheduler_service.flags import positive_int, seconds
 from scheduler_service.server.lifecycle import Listeners, Replica
 from scheduler_service.server.security import Security
 from scheduler_service.server.settings import ServerSettings
 from scheduler_service.server.tasks import Tasks
-from scheduler_service.wire.address import DEFAULT_ADDRESS, Address
-from scheduler_service.wire.credentials import TOKEN_VARIABLE, read_token
+from scheduler_service.wire.transport import DEFAULT_ADDRESS, TOKEN_VARIABLE, Address, read_token
 
 _log = logging.getLogger(__name__)
 _SETTINGS = {

@@ -20,8 +20,8 @@ from rich.table import Table
 from rich.text import Text
 
 from scheduler_service.client import SchedulerClient, add_client_arguments
-from scheduler_service.client.flags import seconds
-from scheduler_service.wire.address import DEFAULT_ADDRESS
+from scheduler_service.flags import seconds
+from scheduler_service.wire.transport import DEFAULT_ADDRESS
 
 _Json = dict[str, Any]
 

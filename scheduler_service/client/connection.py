@@ -18,8 +18,7 @@ from grpc import StatusCode
 
 from scheduler_service.errors import DyncpError, InputError, OutdatedServiceError, ServiceError
 from scheduler_service.text import plain
-from scheduler_service.wire.address import Address
-from scheduler_service.wire.options import REFUSAL_MARK, client_options
+from scheduler_service.wire.transport import REFUSAL_MARK, Address, client_options
 from scheduler_service.wire.v1.scheduler_pb2_grpc import SchedulerStub
 
 T = TypeVar("T")

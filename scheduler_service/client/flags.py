@@ -3,23 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import math
 from dataclasses import dataclass
 from typing import Self
 
-from scheduler_service.wire.credentials import TOKEN_VARIABLE
+from scheduler_service.flags import seconds
+from scheduler_service.wire.transport import TOKEN_VARIABLE
 
 DEFAULT_TIMEOUT_SECONDS = 60.0
-
-
-def seconds(text: str) -> float:
-    """An argparse type."""
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected a number of seconds, got {text!r}")
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class RemoteJob:
             answer = self._connection.persist(
                 lambda channel, patience: channel.call("OpenJob", request, patience, later)
             )
-            self._info = convert.read_info(answer)
+            self._info = convert.read(JobInfo, answer)
         except BaseException:
             self._connection.close()
             raise
@@ -125,7 +125,7 @@ class RemoteJob:
             return
         try:
             for ours, theirs in zip(
-                self._info.datasets, convert.read_info(answer).datasets, strict=False
+                self._info.datasets, convert.read(JobInfo, answer).datasets, strict=False
             ):
                 check_same_data(ours, theirs)
         except InputError as error:
@@ -162,7 +162,7 @@ class SliceStream:
             raise CallFailed(StatusCode.ABORTED, wrong)
         self._cursor += 1
         self._outbox.put(pb.StreamPlansRequest(acknowledged=self._cursor))
-        return convert.read_slice(message)
+        return convert.read(PlanSlice, message)
 
     def end(self) -> None:
         """Tells the service that the rank is done with this stream, not lost. Never blocks."""

@@ -72,8 +72,9 @@ class Reporter:
     def _encode(self) -> None:
         while self._waiting:
             try:
-                progress = self._waiting.popleft()
-                message = convert.write_progress(progress, with_summary=self._spec is not None)
+                message = convert.write(pb.Progress, self._waiting.popleft())
+                if self._spec is None:  # the service made the plan, so it has the summary
+                    message.ClearField("summary")
                 if len(message.microbatches) > MAX_TIMINGS:
                     message.ClearField("microbatches")
                     self._warn(f"a step has more than {MAX_TIMINGS:,} timings")
@@ -93,7 +94,10 @@ class Reporter:
             channel = self._connection.channel()
             try:
                 answer = channel.call("ReportProgress", request, _CALL_SECONDS)
-                self.proposed_cost = convert.read_proposal(answer)
+                proposed = answer.HasField("proposed_cost")
+                self.proposed_cost = (
+                    convert.read(CostModel, answer.proposed_cost) if proposed else None
+                )
             except CallFailed as failure:
                 if self._spec is not None and failure.code == StatusCode.NOT_FOUND:
                     self._warn("the service is too old to show this job; upgrade it")

@@ -30,15 +30,15 @@ from scheduler_service.errors import InputError
 from scheduler_service.job import Job, JobSpec, Member, Progress
 from scheduler_service.planning import PLANNER_VERSION, CostModel, Plan, Topology
 from scheduler_service.wire import convert
-from scheduler_service.wire.address import Address
-from scheduler_service.wire.credentials import (
+from scheduler_service.wire.limits import MAX_BATCH_SAMPLES, check_limit
+from scheduler_service.wire.transport import (
+    Address,
     check_token,
     read_authority,
     read_identity,
     read_token,
+    set_client_environment,
 )
-from scheduler_service.wire.limits import MAX_BATCH_SAMPLES, check_limit
-from scheduler_service.wire.options import set_client_environment
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 
 _MAX_TIMEOUT_SECONDS = 1_000_000
@@ -154,7 +154,7 @@ class SchedulerClient:
             answer = channel.call("PlanLengths", request, patience_seconds, later)
             if request.ties and not answer.tied:
                 raise CallFailed.outdated(["ties"])
-            return convert.read_plan(answer)
+            return convert.read(Plan, answer)
 
         return self._connection.persist(attempt)
 

@@ -20,8 +20,7 @@ from scheduler_service.server.service import SERVICE_NAME, SchedulerService
 from scheduler_service.server.settings import ServerSettings
 from scheduler_service.server.tasks import Tasks
 from scheduler_service.server.workers import ForkServer
-from scheduler_service.wire.address import Address
-from scheduler_service.wire.options import server_options
+from scheduler_service.wire.transport import Address, server_options
 
 _LIVENESS = "liveness"  # a health name that is serving while starting and draining too
 _GRACE_SECONDS = 10  # for calls in flight when the drain ends

@@ -13,8 +13,7 @@ from typing import Any
 import grpc
 
 from scheduler_service.errors import InputError
-from scheduler_service.wire.address import Address
-from scheduler_service.wire.credentials import TOKEN_VARIABLE, read_authority, read_identity
+from scheduler_service.wire.transport import TOKEN_VARIABLE, Address, read_authority, read_identity
 
 _log = logging.getLogger(__name__)
 _HEALTH_CALLS = "/grpc.health.v1.Health/"

@@ -30,7 +30,7 @@ from scheduler_service.server.workers import ForkServer, Turns
 from scheduler_service.text import plain
 from scheduler_service.wire import convert, limits
 from scheduler_service.wire.limits import check_limit
-from scheduler_service.wire.options import REFUSAL_MARK
+from scheduler_service.wire.transport import REFUSAL_MARK
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["Scheduler"].full_name

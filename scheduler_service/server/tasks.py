@@ -15,7 +15,7 @@ from scheduler_service.calibration import Calibrator, CostFit
 from scheduler_service.data import Dataset
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec
-from scheduler_service.planning import CostModel, Topology, plan_batch
+from scheduler_service.planning import PLANNER_VERSION, CostModel, Topology, plan_batch
 from scheduler_service.planning.demand import planning_demand
 from scheduler_service.schedule import IterationPlan, Schedule
 from scheduler_service.server.faults import Refusal, check_planner
@@ -57,7 +57,7 @@ class EncodedPlan:
             iteration=plan.iteration,
             digest=plan.digest,
             rounds=plan.plan.rounds,
-            summary=convert.write_summary(plan.summary),
+            summary=convert.write(pb.PlanSummary, plan.summary),
         )
         self._parts = [head.SerializeToString()]
         numbers: dict[tuple[int, int], int] = {}
@@ -68,7 +68,7 @@ class EncodedPlan:
                 place = assignment.round, assignment.first_rank
                 if place not in numbers:
                     numbers[place] = len(self._parts)
-                    message = pb.PlanSlice(microbatches=[convert.write_assignment(assignment)])
+                    message = pb.PlanSlice(microbatches=[convert.write(pb.Assignment, assignment)])
                     self._parts.append(message.SerializeToString())
                 order.append(numbers[place])
             bounds.append(len(order))
@@ -108,7 +108,7 @@ class Tasks:
 
     def open_job(self, spec: JobSpec) -> bytes:
         """A serialized JobInfo. May index every row."""
-        answer = convert.write_info(self._schedule_of(spec).info).SerializeToString()
+        answer = convert.write(pb.JobInfo, self._schedule_of(spec).info).SerializeToString()
         check_limit("the size of the job's file lists", len(answer), limits.MAX_INFO_BYTES)
         return answer
 
@@ -126,8 +126,8 @@ class Tasks:
         if len(lengths):
             self._check_demand(lengths, len(lengths), topology)
         ties = np.fromiter(request.ties, np.int64) if request.ties else None
-        answer = convert.write_plan(plan_batch(lengths, topology, cost, ties))
-        answer.tied = ties is not None
+        answer = convert.write(pb.Plan, plan_batch(lengths, topology, cost, ties))
+        answer.tied, answer.planner_version = ties is not None, PLANNER_VERSION
         return answer.SerializeToString()
 
     def calibrate(

@@ -4,10 +4,11 @@ import pytest
 from scheduler_service.costs import DEFAULT_COST
 from scheduler_service.data import Batches, BatchSpec, DataSource, open_dataset, reopen_dataset
 from scheduler_service.errors import InputError
-from scheduler_service.job import JobSpec
+from scheduler_service.job import JobInfo, JobSpec
 from scheduler_service.planning import Topology
 from scheduler_service.schedule import Schedule
 from scheduler_service.wire import convert
+from scheduler_service.wire.v1 import scheduler_pb2 as pb
 from tests.data.files import ROWS, load, targets_of, tokens_of, with_lengths, write_arrow
 
 PAIRS = {
@@ -114,6 +115,6 @@ def test_column_flags_reach_the_ranks_over_the_wire(tmp_path):
     source = DataSource(
         path, mask_columns=["answer"], ignore_columns=["labels"], renumber_positions=True
     )
-    message = convert.write_info(Schedule([open_dataset(source)], job()).info)
-    (ref,) = convert.read_info(message.FromString(message.SerializeToString())).datasets
+    message = convert.write(pb.JobInfo, Schedule([open_dataset(source)], job()).info)
+    (ref,) = convert.read(JobInfo, message.FromString(message.SerializeToString())).datasets
     assert targets_of(reopen_dataset(ref)) == [[2]]

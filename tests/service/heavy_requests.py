@@ -15,7 +15,7 @@ from scheduler_service.costs import DEFAULT_COST
 from scheduler_service.job import Member
 from scheduler_service.planning import Topology
 from scheduler_service.wire import convert
-from scheduler_service.wire.options import client_options
+from scheduler_service.wire.transport import client_options
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 from scheduler_service.wire.v1.scheduler_pb2_grpc import SchedulerStub
 from tests.service.support import make_spec, member, opening

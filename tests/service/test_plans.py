@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from scheduler_service.costs import DEFAULT_COST, forward_only
-from scheduler_service.job import Member
+from scheduler_service.job import Member, PlanSlice
 from scheduler_service.planning import CostModel, Topology, plan_batch
 from scheduler_service.wire import convert
+from scheduler_service.wire.v1 import scheduler_pb2 as pb
 from tests.service.support import (
     LENGTHS,
     in_process,
@@ -114,7 +115,7 @@ def test_a_rank_far_behind_the_others_still_gets_every_plan(client, rows, run_id
 
 def test_one_message_and_no_run_id_is_enough_to_look_at_plans(client, stub, rows):
     request = opening(make_spec(), member("", 1), start=40, window=3)
-    received = [convert.read_slice(each) for each in stub.StreamPlans(iter([request]))]
+    received = [convert.read(PlanSlice, each) for each in stub.StreamPlans(iter([request]))]
     assert received == slices(in_process(make_spec(), rows), range(40, 43), 1)
     assert not [name for name in jobs_of(client) if "visitor" in name]
 
@@ -125,7 +126,7 @@ def test_a_step_of_a_million_short_rows_is_delivered(client, run_id):
     (step,) = client.open_job(spec, member(run_id, 0, 1)).plans(0, 1)
     delivered = np.concatenate([mb.samples.rows for mb in step.microbatches])
     assert np.bincount(delivered).tolist() == [34] * 30_000
-    assert sum(convert.write_assignment(mb).ByteSize() for mb in step.microbatches) > 4 * 2**20
+    assert sum(convert.write(pb.Assignment, mb).ByteSize() for mb in step.microbatches) > 4 * 2**20
 
 
 def test_submitted_lengths_get_the_in_process_plan_however_often_they_are_sent(client):

@@ -14,7 +14,7 @@ from scheduler_service.cli import main, serve
 from scheduler_service.client import SchedulerClient, add_client_arguments
 from scheduler_service.errors import InputError, ServiceError
 from scheduler_service.server.lifecycle import Replica
-from scheduler_service.wire.address import Address
+from scheduler_service.wire.transport import Address
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 from tests.service.support import channel, make_spec, member
 from tests.service_process import ServiceProcess

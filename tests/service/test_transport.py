@@ -11,7 +11,7 @@ import time
 import grpc
 import pytest
 
-from scheduler_service.wire.options import client_options, server_options
+from scheduler_service.wire.transport import client_options, server_options
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 from scheduler_service.wire.v1.scheduler_pb2_grpc import SchedulerStub
 from tests.service.support import ROOT, dyncp, jobs_of, make_spec, member, opening, stats_when

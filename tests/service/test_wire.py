@@ -77,5 +77,5 @@ def test_an_unaligned_group_and_huge_row_numbers_survive():
     assignment = Assignment(
         2, first_rank=1, cp_size=3, samples=samples, predicted_seconds=0.1, last_for_group=True
     )
-    sent = pb.PlanSlice(microbatches=[convert.write_assignment(assignment)]).SerializeToString()
-    assert convert.read_slice(pb.PlanSlice.FromString(sent)).microbatches == (assignment,)
+    sent = pb.PlanSlice(microbatches=[convert.write(pb.Assignment, assignment)]).SerializeToString()
+    assert convert.read(PlanSlice, pb.PlanSlice.FromString(sent)).microbatches == (assignment,)
