@@ -123,7 +123,7 @@ def make(config):
 
 
 def narrow_twin(config) -> Adapted:
-    """The start-up trial needs values, so it runs on a model of the same layers but narrow."""
+    """The start-up check needs values, so it runs on a model of the same layers but narrow."""
     narrow = {"hidden_size": 16, "intermediate_size": 8, "moe_intermediate_size": 8}
     narrow |= {"vocab_size": 256, "num_key_value_heads": 1, "num_attention_heads": 2}
     head_dim = ModelShape.from_config(config).head_dim  # the rotary table stays as it is

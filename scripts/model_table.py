@@ -4,8 +4,9 @@ python scripts/model_table.py            # rewrites the table in docs/models.md
 python scripts/model_table.py llama gpt2  # only prints these
 
 With `--resume FILE`, verdicts are kept there, and a later run tries only what is missing or named.
+With `--bfloat16`, the start-up check must also accept each working model in that type.
 
-An accepted model is then checked apart from the trial: a pack's loss and gradients against those
+An accepted model is then tested independently: a pack's loss and gradients against those
 of one document at a time. The script fails if an accepted model gets that wrong.
 """
 
@@ -146,7 +147,7 @@ def build(kind: str, documents: list[Any]) -> tuple[Any, torch.Tensor]:
     raise ValueError(faults[0] if faults else "its gradients are not finite")
 
 
-def verdict(kind: str) -> tuple[str, str]:
+def verdict(kind: str, bfloat16: bool) -> tuple[str, str]:
     """The table's row for the architecture, and any detail."""
     documents = [np.random.default_rng(n).integers(3, 64, size=n) for n in LENGTHS]
     try:
@@ -158,10 +159,13 @@ def verdict(kind: str) -> tuple[str, str]:
             raise
         except Exception as error:
             return UNTRIED, str(error)
+        narrow = copy.deepcopy(model).bfloat16() if bfloat16 else None
         packed = PackedCausalLM(model, longest_sample=max(LENGTHS), balance="none")
     except Unsupported as refusal:
         details = r" \(.*?\)|:.*| in transformers \d.*"
         return "refused: " + re.sub(details, "", refusal.obstacles[0].feature), str(refusal)
+    if narrow is not None:
+        PackedCausalLM(narrow, longest_sample=max(LENGTHS), balance="none")
     packer = Packer(Topology(ranks=1, pack_multiple=32), torch.device("cpu"))
     microbatch = packer.pack([Row(each, None) for each in documents], CpGroup((0,), 0, None))
     gap = (gradient(model, packed(microbatch).loss) - expected).norm() / expected.norm()
@@ -190,6 +194,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", metavar="MODEL_TYPE")
     parser.add_argument("--resume", type=Path, metavar="FILE")
+    parser.add_argument("--bfloat16", action="store_true")
     args = parser.parse_args()
     known = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
     if unknown := set(args.kinds) - set(known):
@@ -201,7 +206,7 @@ def main() -> None:
     found = recorded(args.resume)
     for kind in args.kinds or [kind for kind in known if kind not in found]:
         try:
-            row, detail = verdict(kind)
+            row, detail = verdict(kind, args.bfloat16)
         except Exception as error:  # a model must be refused with a reason, or else run
             row, detail = WRONG, f"{type(error).__name__}: {error}"
         print(f"{kind}: {row} [{' '.join(detail.split())[:300]}]", flush=True)

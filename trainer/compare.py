@@ -43,7 +43,7 @@ def _worst_tile(error: Tensor, reference: Tensor) -> Tensor:
     """`_norm` of the whole or of its worst tile of rows, so that right tiles hide no wrong one."""
     padding = (0, 0, 0, -len(error) % _TILE_ROWS)
     errors, sizes = (
-        pad(each, padding).view(-1, _TILE_ROWS * each.size(1)).norm(dim=1)
+        pad(each, padding).reshape(-1, _TILE_ROWS * each.size(1)).norm(dim=1)
         for each in (error, reference)
     )
     # A tile whose true values are about 0 holds only rounding, so it is held to the median's size.
@@ -76,6 +76,10 @@ EXACT_ATTENTION = {
 LOGITS = Tolerance(_median_row, 1e-4, roundings=8)
 EVERY_LOGIT_ROW = Tolerance(_worst_row, 1e-3)
 LOSS = Tolerance(_norm, 1e-4, roundings=4)
+# One kind of parameter in a transformed model, with a row for each layer. In pretrained models,
+# right bfloat16 or FP8 arithmetic moves single layers' gradients by far more than the median.
+GRADIENTS = Tolerance(_median_row, 1e-3, roundings=48)
+FP8_PRODUCT = Tolerance(_norm, 0.1)
 IDENTICAL = Tolerance(_largest_element, 0.0)
 
 

@@ -50,3 +50,9 @@ def _recorded_event() -> torch.cuda.Event:
     event = torch.cuda.Event(enable_timing=True)
     event.record()
     return event
+
+
+def in_compute_dtype(tensor: Tensor) -> Tensor:
+    """Cast as autocast would for a matrix product. Casting before a send halves its size."""
+    kind = tensor.device.type
+    return tensor.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else tensor

@@ -10,10 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor
 
 from scheduler_service.errors import InputError
 
 _EMPTY_FORWARD = "_dyncp_empty_forward"
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor that may be sharded. Gradients flow through."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def sharded_modules(model: nn.Module) -> list[FSDPModule]:

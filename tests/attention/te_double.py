@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from tests.attention.reference import zigzag
 from tests.attention.signatures import signature
-from trainer.attention import te_backend, trial
+from trainer.attention import startup_check, te_backend
 
 
 class _Gather(torch.autograd.Function):
@@ -146,7 +146,8 @@ def installed(version="2.9.0", module_type=DotProductAttention):
         replaced_modules(modules),
         mock.patch.object(DotProductAttention, "version", version),
         mock.patch.object(te_backend, "DEVICE_TYPE", "cpu"),
-        mock.patch.object(trial, "PACKS", trial.PACKS[:1]),  # the long pack takes the double 20 s
+        # The double attends densely over the whole pack, which takes it 20 s on the long one.
+        mock.patch.object(startup_check, "PACKS", startup_check.PACKS[:1]),
         mock.patch.dict(os.environ),
     ):
         os.environ.pop("NVTE_BATCH_MHA_P2P_COMM", None)

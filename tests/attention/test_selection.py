@@ -17,7 +17,13 @@ from tests.attention import flash_double, te_double
 from tests.attention.reference import Pack
 from tests.attention.test_two_level import two_level_groups
 from tests.rank_pool import shared_groups
-from trainer.attention import AttentionLayer, prepare_environment, select_backend, selection, trial
+from trainer.attention import (
+    AttentionLayer,
+    prepare_environment,
+    select_backend,
+    selection,
+    startup_check,
+)
 from trainer.attention.kernels import cuda
 from trainer.groups import CpGroups
 
@@ -158,6 +164,7 @@ def choose_flash(faults):
         flash_double.cuda_kernel_on_cpu(),
         mock.patch.dict(torch.nn.attention._registry._FLASH_ATTENTION_IMPLS, registry),
         mock.patch.object(cuda, "newer_kernels", lambda device: list(faults)),
+        mock.patch.object(startup_check, "PACKS", startup_check.PACKS[:1]),
         mock.patch.object(selection, "_log") as log,
     ):
         backend = select_backend("torch", shared_groups([1, 2]), **HEADS, layers=layers)
@@ -219,7 +226,7 @@ def choose_while_a_peer_never_sends():
     kind = NoKernelInGroups if dist.get_rank() == 1 else "2.9.0"
     with (
         install(kind),
-        mock.patch.object(trial, "DEADLINE_SECONDS", 2.0),
+        mock.patch.object(startup_check, "DEADLINE_SECONDS", 2.0),
         pytest.raises(InputError) as error,
     ):
         select_backend("auto", groups, **HEADS)

@@ -4,27 +4,30 @@ from unittest import mock
 
 import torch
 
+from scheduler_service.errors import InputError
 from tests.attention import flash_double
 from tests.rank_pool import shared_groups
-from trainer.attention import AttentionLayer
-from trainer.attention.trial import compare_with_dense
+from trainer.attention import select_backend
 
 RIGHT_SCORES = flash_double._scores
 
 
-def difference_in_a_ring(broken):
+def verdict_on_flash_attention_2(broken):
     def scores(q, k, causal, **options):
         found = RIGHT_SCORES(q, k, causal, **options)
         if broken and not causal:  # in the ring's blocks, it skips the third tile of keys
             found[..., 256:384] = -torch.inf
         return found
 
+    heads = {"heads": 2, "kv_heads": 1, "head_dim": 8}
     with flash_double.cuda_kernel_on_cpu(), mock.patch.object(flash_double, "_scores", scores):
-        group, layer = shared_groups([1, 2])[2], AttentionLayer(2, 1, 8)
-        return compare_with_dense(None, group, torch.device("cpu"), torch.bfloat16, layer)
+        try:
+            select_backend("torch", shared_groups([1, 2]), dtype=torch.bfloat16, **heads)
+        except InputError as error:
+            return str(error)
 
 
-def test_each_block_of_a_ring_spans_several_tiles(ranks):
-    assert all(each.passed for each in ranks.run(2, difference_in_a_ring, broken=False))
-    for each in ranks.run(2, difference_in_a_ring, broken=True):
-        assert not each.passed and "its output differs" in str(each)
+def test_flash_attention_2_is_checked_on_ring_blocks_of_several_tiles(ranks):
+    assert ranks.run(2, verdict_on_flash_attention_2, broken=False) == [None, None]
+    (message,) = set(ranks.run(2, verdict_on_flash_attention_2, broken=True))
+    assert "FlashAttention 2 failed its check at CP size 2 on rank 0 and 1 more: its out" in message

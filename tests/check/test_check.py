@@ -21,7 +21,7 @@ from tests.attention.test_two_level import two_level_groups
 from tests.rank_pool import shared_groups
 from trainer.agreement import Agreement
 from trainer.app.config import CheckpointConfig, MetricsConfig
-from trainer.attention import ring, trial
+from trainer.attention import ring, startup_check
 from trainer.attention.selection import Choice
 from trainer.check import exactness, rates
 from trainer.check.flags import parse_check_args
@@ -42,7 +42,7 @@ def small_job(folder):
 def check_two_nodes(folder):
     with (
         mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="2"),
-        mock.patch.object(trial, "PACKS", trial.PACKS[:1]),
+        mock.patch.object(startup_check, "PACKS", startup_check.PACKS[:1]),
         contextlib.redirect_stdout(io.StringIO()) as output,
     ):
         run_check(parse_check_args(small_job(folder)), CPU)

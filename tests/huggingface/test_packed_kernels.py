@@ -50,5 +50,5 @@ def test_a_kernel_whose_backward_is_wrong_on_any_document_is_refused(monkeypatch
     source = sys.modules[type(model).__module__]
     monkeypatch.setattr(source, "torch_chunk_gated_delta_rule", doubles_a_gradient)
     monkeypatch.setattr(Scan, "on_cpu", lambda scan: dataclasses.replace(scan, kernel=delta_kernel))
-    with pytest.raises(InputError, match=r"kernel that fails \(it is off by 100%\); upgrade or"):
+    with pytest.raises(InputError, match=r"kernel that fails \(.* gradient .* 100%.*; upgrade"):
         PackedCausalLM(model)

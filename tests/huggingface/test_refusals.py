@@ -74,7 +74,7 @@ def test_a_refusal_lists_every_obstacle_and_the_config_alone_gives_the_same():
     assert str(verdict.value) == str(refusal.value) and "\n" not in str(refusal.value)
 
 
-def test_what_the_trial_finds_joins_what_the_config_shows():
+def test_what_the_check_finds_joins_what_the_config_shows():
     model = make_model("llama", attention_dropout=0.1)
     look_at_the_neighbour(model)
     bend_the_logits(model)
@@ -92,7 +92,7 @@ def test_one_wrong_row_is_enough_in_float32():
         PackedCausalLM(model)
 
 
-def test_a_temperature_that_starts_beyond_the_trial_is_tried_too(monkeypatch):
+def test_a_temperature_that_starts_beyond_the_checks_documents_is_checked_too(monkeypatch):
     model = make_family("llama4_text")
     layer = model.model.layers[1].self_attn
     layer.floor_scale = 8192
@@ -224,6 +224,29 @@ def test_what_no_config_shows_is_found_by_trying(alter, message, dtype):
     alter(model)
     with pytest.raises(InputError, match=message):
         PackedCausalLM(model, longest_sample=16)
+
+
+@pytest.mark.parametrize("share", [0.03, 0.002])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_leak_that_hides_in_the_rounding_of_bfloat16_is_refused(family, share):
+    def add_the_previous_embedding(_module, _inputs, output):
+        return output + share * torch.nn.functional.pad(output, (0, 0, 1, -1))
+
+    model = make_model(family, initializer_range=0.02).bfloat16()
+    model.model.embed_tokens.register_forward_hook(add_the_previous_embedding)
+    with pytest.raises(InputError, match="mix tokens outside attention: when only other tokens"):
+        PackedCausalLM(model)
+
+
+def test_layers_that_share_a_scale_among_tokens_need_only_come_close():
+    class Linear8bit(torch.nn.Linear):
+        def forward(self, hidden):
+            step = hidden.abs().max() / 127
+            return super().forward((hidden / step).round() * step)
+
+    model = make_model("llama", initializer_range=0.02).bfloat16()
+    model.model.layers[0].mlp.up_proj.__class__ = Linear8bit
+    assert PackedCausalLM(model)(pack_alone(make_documents([5]))).loss.isfinite()
 
 
 def test_routers_that_cannot_be_read_train_only_without_router_losses():

@@ -13,7 +13,7 @@ from scheduler_service.errors import InputError
 from tests.training.harness import SMALL, job_flags, make_documents, words
 from trainer.app.assembly import assemble
 from trainer.app.flags import parse_args
-from trainer.app.models.arithmetic import check_fp8
+from trainer.transforms import check_fp8
 
 LENGTHS = [15, 60, 2, 31, 7, 1, 19, 44, 11, 5, 26, 9, 1, 3, 38, 13, 22, 1]
 
@@ -31,11 +31,13 @@ def steps_of(argv, after_each=lambda: None):
     """Each step's loss, norm, (CP size, tokens) pairs, and what `after_each` returned."""
     steps = []
     with assemble(parse_args(argv), torch.device("cpu")) as run:
+        at_start = after_each()
         for step in run.loader:
             loss = run.engine.forward_backward(step)["loss"]
             norm = run.optimizer.step(step.iteration)["grad_norm"]
             packs = {(mb.layout.group.size, len(mb.tokens)) for mb in step.microbatches}
             steps.append((loss, norm, packs, after_each()))
+    assert steps[0][-1] == at_start  # what the start-up check compiled is what trains
     return steps
 
 
@@ -160,13 +162,9 @@ def test_a_gpu_without_the_kernels_is_refused_by_name(recipe, capability, name):
 
 
 @pytest.mark.gpu
-def test_fp8_kernels_come_close_to_the_exact_product():
-    from trainer.app.models.arithmetic import use_fp8
+def test_fp8_kernels_pass_the_start_up_check():
+    from tests.test_transforms import adapt
 
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs FP8 kernels")
-    layer, rows = torch.nn.Linear(256, 128).cuda(), torch.randn(64, 256, device="cuda")
-    exact = layer(rows)
-    use_fp8([layer], "tensorwise", rows.device)
-    with torch.autocast("cuda", torch.bfloat16):
-        assert 0.005 < (layer(rows) - exact).norm() / exact.norm() < 0.06
+    assert adapt(device="cuda", fp8_recipe="tensorwise").settings.fp8_recipe == "tensorwise"

@@ -1,7 +1,7 @@
 """Chooses the attention kernel and backend at start-up, the same on every rank.
 
-Code that is not ours is tried in stages: loaded, then alone, then in each group. Ranks compare
-outcomes after every stage, so none enters a ring with a peer that has already given up.
+A GPU kernel is checked in stages: it must load, then be right on one rank, then in each CP group.
+Ranks compare outcomes after every stage, so none enters a ring with a peer that has given up.
 """
 
 import contextlib
@@ -18,12 +18,12 @@ from scheduler_service.errors import InputError
 
 from ..agreement import Agreement
 from ..groups import CpGroups, wait_seconds
-from . import te_backend, trial
+from . import startup_check, te_backend
 from .kernels import FUSED, cuda, kernel_for
 from .layer import AttentionLayer
 from .layout import Backend
+from .startup_check import Outcome, Status
 from .te_backend import TransformerEngine, suits_transformer_engine
-from .trial import Outcome, Status
 
 BACKEND_NAMES = ("auto", "te", "torch")
 
@@ -62,7 +62,7 @@ def prepare_environment(name: str) -> None:
 
 
 def expected_kernel(name: str, device: torch.device, two_level: bool = False) -> str:
-    """The `kernel` of the backend that `select_backend` will choose, if no trial fails.
+    """The `kernel` of the backend that `select_backend` will choose, if no check fails.
 
     It needs no groups, so that a job can be priced before it is opened. With a `two_level` ring
     it is ours even beside Transformer Engine, since ours then runs the longest samples.
@@ -87,7 +87,7 @@ def select_backend(
 ) -> Backend:
     """Choose a backend for a model's layers, and log why. Every rank of the world must call it.
 
-    "torch" is our own attention, on the newest FlashAttention that passes its trial. "te" is
+    "torch" is our own attention, on the newest FlashAttention that passes its check. "te" is
     Transformer Engine, and an error unless it passes in every group. "auto" is Transformer Engine
     if it passes and every ring is flat. Every rank returns the same choice, or raises the same
     `InputError`.
@@ -178,11 +178,17 @@ class _Selection:
             try:
                 if fault := _fault(self.compare(own)):
                     raise _UnusableError(f"{title} cannot be loaded {fault}")
-                self.try_in_groups(title, choice, layers, f"without {title} installed")
+                self.check_in_groups(title, choice, layers, f"without {title} installed")
                 return replace(choice, kernel=kernel)
             except _UnusableError as error:
                 cuda.activate(cuda.BUILT_IN)
                 self.say(logging.WARNING, f"{error}; going on without it")
+        if isinstance(FUSED[self.groups.device.type], cuda.CudaKernel):
+            remedy = "on other nodes, or with another release of torch"
+            try:
+                self.check_in_groups("FlashAttention 2", choice, layers, remedy)
+            except _UnusableError as error:
+                raise InputError(f"{error}. It has no fallback; start again {remedy}") from None
         return choice
 
     def transformer_engine(
@@ -218,15 +224,17 @@ class _Selection:
         if self.groups.two_level:
             reason += "; groups that span nodes run our two-level ring, unless you give --ring flat"
         choice = Choice("te", reason, _TE_KERNEL, engine)
-        self.try_in_groups("Transformer Engine", choice, layers, "with --attention-backend torch")
+        self.check_in_groups("Transformer Engine", choice, layers, "with --attention-backend torch")
         return choice
 
-    def try_in_groups(
+    def check_in_groups(
         self, title: str, choice: Choice, layers: list[AttentionLayer], remedy: str
     ) -> None:
-        deadline = min(trial.DEADLINE_SECONDS, self.agreement.timeout / 2)
+        deadline = min(startup_check.DEADLINE_SECONDS, self.agreement.timeout / 2)
         for group in self.groups:
-            own = trial.run_trial(choice, group, self.groups.device, self.dtype, layers, deadline)
+            own = startup_check.check_backend(
+                choice, group, self.groups.device, self.dtype, layers, deadline
+            )
             outcomes = self.compare(own)
             if fault := _fault(outcomes):
                 reason = f"{title} failed its check at CP size {group.size} {fault}"

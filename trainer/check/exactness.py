@@ -11,7 +11,7 @@ import torch
 
 from ..agreement import Agreement
 from ..attention import AttentionLayer, Backend
-from ..attention.trial import compare_with_dense
+from ..attention.startup_check import compare_with_dense
 from ..compare import EXACT_ATTENTION
 from ..groups import CpGroups
 

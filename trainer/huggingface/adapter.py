@@ -5,26 +5,29 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Collection
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from typing import Any, Literal
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from scheduler_service import architectures
-from scheduler_service.architectures import Obstacle, Unsupported, refuse
+from scheduler_service.costs import Settings
 from scheduler_service.errors import InputError
 
+from ..agreement import Agreement
 from ..attention import all_gather
 from ..groups import CpGroups
 from ..loader.packing import PackedMicrobatch
 from ..losses.head import Reader
 from ..losses.terms import RouterLossConfig
-from . import limits
-from .head import Head, apply_gathered, hidden_states, output_layer, score_layer
-from .interface import IMPLEMENTATION, call, implemented_by
+from ..transforms import Target, apply_transforms
+from . import parts
+from .head import apply_gathered, hidden_states, output_layer, score_layer
+from .interface import IMPLEMENTATION, call
 from .mixers import Mixers
 from .pack import PackContext
-from .routers import Routers
-from .trial import Trial
+from .startup_check import ModelCheck
 
 Result = Literal[
     "loss",
@@ -45,15 +48,14 @@ _log = logging.getLogger(__name__)
 
 
 class Adapter:
-    """Not a module, so that it adds nothing to the names of parameters.
+    """It is not an `nn.Module`, so that it adds nothing to the names of parameters.
 
     Attributes:
         own_attention: The implementation that the model came with.
         is_random: Whether training draws random numbers, as dropout does.
         layers: Each kind of attention layer, for `select_backend`.
+        settings: Those that were given, without any fast path that failed its check.
     """
-
-    routers: Routers
 
     def __init__(
         self,
@@ -61,67 +63,66 @@ class Adapter:
         longest_sample: int | None,
         router_losses: RouterLossConfig,
         groups: CpGroups | None = None,
+        settings: Settings | None = None,
+        agreement: Agreement | None = None,
     ) -> None:
-        """Switches the model to our attention, or refuses it and leaves it as it was.
+        """Checks the model, switches it to our attention, and applies the settings' transforms.
 
-        Collective over the world if the model is sharded, or if `groups` is given.
+        A model that is refused is left as it was. Every rank of the world must call this if the
+        model is sharded, or with `groups` or `agreement`. With an `agreement`, a refusal or a
+        failed transform on one rank holds for all of them.
         """
-        _check_loaded(model, groups)
-        self._model, self._config = model, model.config.to_dict()
-        self.own_attention: str = model.config._attn_implementation
-        mixers = Mixers(model)
-        try:
-            mixers.attach()
-            with implemented_by(model, IMPLEMENTATION):
-                trial = self._try_alone(mixers, longest_sample, router_losses)
-                self._packed_kernels = trial.packed_kernels_work()
-                if groups is not None:
-                    if mixers.layers or any(layer.is_local for layer in trial.layers):
-                        groups.connect_all_pairs()
-                    if shared := [group for group in groups if group.size > 1]:
-                        trial.compare_across(shared[0], packed_kernels=self._packed_kernels)
-        except BaseException:
-            mixers.detach()
-            raise
-        model.set_attn_implementation(IMPLEMENTATION)
-        self.is_random, self.layers = trial.is_random, trial.layers
-        self._reaches = trial.survey.reaches
-        # The pad token's embedding is zero, where some norms have no finite gradient (Gemma 3n).
-        self._filler = int(self._pad_token == 0)
+        self._model = model
+        with ExitStack() as undo:
+            with agreement.together() if agreement else nullcontext():
+                _check_loaded(model, groups)
+                self.own_attention: str = model.config._attn_implementation
+                mixers = Mixers(model)
+                undo.callback(mixers.detach)
+                mixers.attach()
+                undo.callback(model.set_attn_implementation, self.own_attention)
+                model.set_attn_implementation(IMPLEMENTATION)
+                check = ModelCheck(model, mixers, longest_sample, router_losses, groups)
+            self.is_random, self.layers, self.routers = check.is_random, check.layers, check.routers
+            self._head, self._limit, self._reaches = check.head, check.limit, check.survey.reaches
+            self._packed_kernels = check.packed_kernels
+            # Padding avoids the pad token. Its embedding is zero, where some norms have no finite
+            # gradient (Gemma 3n).
+            self._filler = int(self._pad_token == 0)
+            self._context: int | None = None
+            self.settings = self._transform(check, settings or Settings(), agreement)
+            undo.pop_all()
+        self._config = model.config.to_dict()
         self._context = architectures.trained_context(self._config)
         self._check_length(longest_sample or 0)
 
-    def _try_alone(
-        self, mixers: Mixers, longest_sample: int | None, router_losses: RouterLossConfig
-    ) -> Trial:
-        model, trial = self._model, Trial(self._model, mixers)
-        found = list(architectures.structural_obstacles(self._config))
-        lengths = [*limits.config_limits(model.config), *limits.position_limits(model)]
-        if model.config._attn_implementation != IMPLEMENTATION:
-            found.append(Obstacle("attention that bypasses transformers' AttentionInterface"))
-        # Each of these would keep the model from running on the next trial's pack.
-        found = found or list(mixers.obstacles()) or trial.look()
-        listed = [*architectures.obstacles(self._config), *trial.survey.dropouts]
-        self._limit = min([*lengths, *trial.survey.limits], default=None)
-        if self._limit is not None:
-            trial.longest = self._limit.tokens
-        too_long = list(self._limit.obstacles(longest_sample)) if self._limit else []
-        if found:
-            raise Unsupported(*listed, *found, *too_long)
+    def _transform(
+        self, check: ModelCheck, settings: Settings, agreement: Agreement | None
+    ) -> Settings:
+        model = self._model
 
-        def identify_head() -> None:
-            self._head = Head.identify(model, trial.run) if output_layer(model) else None
+        def loss(microbatch: PackedMicrobatch) -> Tensor:
+            result, sums = self.run(microbatch, "loss" if self._head else "scores")
+            routers = sum(weight * sums[name] for name, weight in self.routers.weights.items())
+            return (result if self._head else result.square().sum()) + routers
 
-        def identify_routers() -> None:
-            self.routers = Routers(model, router_losses, trial.run)
-
-        for step in (identify_head, trial.compare, identify_routers):
-            try:
-                step()
-            except Unsupported as error:
-                found += error.obstacles
-        refuse([*listed, *found, *too_long])
-        return trial
+        linears = parts.linear_layers(model).items()
+        target = Target(
+            model,
+            layers=parts.decoder_layers(model),
+            linears=[m for name, m in linears if type(m) is nn.Linear and ".lora_" not in name],
+            routed=parts.routed_parts(model),
+            eager=parts.recurrent_mixers(model),
+            enable_recompute=functools.partial(_enable_recompute, model),
+            loss=loss,
+            device=check.device,
+            epsilon=check.epsilon,
+            vocab_size=model.config.get_text_config().vocab_size,
+            longest_document=self._limit.tokens if self._limit else None,
+        )
+        # `Trainer`, verl and a user's own loop may have turned recompute on already.
+        wanted = replace(settings, recompute=settings.recompute and not parts.recomputes(model))
+        return replace(apply_transforms(target, wanted, agreement), recompute=settings.recompute)
 
     def run(self, microbatch: PackedMicrobatch, result: Result) -> tuple[Tensor, dict[str, Tensor]]:
         """The result asked for, and this rank's sum of each router loss."""
@@ -197,6 +198,14 @@ class Adapter:
             self._context = None  # once is enough
 
 
+def _enable_recompute(model: Any, undo: ExitStack) -> None:
+    if not model.supports_gradient_checkpointing:
+        raise InputError(f"{type(model).__name__} cannot recompute; drop --recompute-activations")
+    kind = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+    getattr(model, f"{kind}_checkpointing_enable")({"use_reentrant": False})
+    undo.callback(getattr(model, f"{kind}_checkpointing_disable"))
+
+
 def _last_rows(microbatch: PackedMicrobatch, pad_token: int | None) -> Tensor:
     """True at each document's last token that is not `pad_token`. Collective over the group.
 
@@ -227,7 +236,7 @@ def _check_loaded(model: Any, groups: CpGroups | None) -> None:
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
             raise InputError(
-                f"{name} is not loaded, so the model cannot be tried out; make the "
+                f"{name} is not loaded, so the model cannot be checked; make the "
                 "PackedCausalLM after loading the weights"
             )
     device = model.get_input_embeddings().weight.device

@@ -1,7 +1,8 @@
 """The function that transformers' attention layers call through `AttentionInterface`.
 
 No mask function is registered beside it, so transformers builds no T×T mask. Some models state a
-window in their mask alone, so the trial runs once as `SURVEY`, whose masks only name a reach.
+window in their mask alone, so the start-up check runs once under the implementation `SURVEY`, whose
+masks only carry the size of the window or chunk.
 """
 
 from __future__ import annotations
@@ -47,10 +48,12 @@ def call(model: Any, tokens: Tensor, pack: PackContext, **keywords: Any) -> Tens
 
 
 def call_plainly(model: Any, tokens: Tensor, **keywords: Any) -> Tensor:
-    # It would add a loss over this rank's tokens alone.
+    """The logits for `[T]` tokens, or for a batch of `[B, T]` with B above 1."""
+    # With router logits, the model would add a balance loss over this rank's tokens alone.
     if getattr(model.config.get_text_config(), "output_router_logits", False):
         keywords["output_router_logits"] = False
-    output = model(input_ids=tokens[None], use_cache=False, return_dict=True, **keywords)
+    batch = tokens.view(-1, tokens.size(-1))
+    output = model(input_ids=batch, use_cache=False, return_dict=True, **keywords)
     logits: Tensor = output.logits.squeeze(0)
     return logits
 
@@ -73,9 +76,9 @@ class Survey:
     """What the attention layers of one call ask for.
 
     Attributes:
-        reaches: Each layer's, as its mask has it.
-        limits: Where a layer's keyword and its mask part ways.
-        dropouts: Obstacles too, but the rest of the trial can still run.
+        reaches: Each layer's window or chunk, according to its mask.
+        limits: The lengths beyond which a layer's `sliding_window` and its mask disagree.
+        dropouts: Obstacles that do not keep the rest of the check from running.
     """
 
     def __init__(self) -> None:

@@ -19,7 +19,10 @@ def check_config(config: Any, longest_sample: int | None = None) -> None:
 
 
 def check_before_data(config: Any) -> None:
-    """Waits if the samples' lengths may add an obstacle, so that one refusal lists them all."""
+    """Refuses the config now, unless the samples' lengths could add an obstacle to the list.
+
+    In that case `check_config` refuses it once they are known, with all obstacles in one message.
+    """
     if any(architectures.structural_obstacles(config.to_dict())) or not any(config_limits(config)):
         check_config(config)
 

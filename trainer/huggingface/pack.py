@@ -25,12 +25,13 @@ class Reach(NamedTuple):
 
 
 class PackContext:
-    """One call's documents. It is a keyword of the call, which recompute repeats.
+    """The documents of one call of the model. It is passed as a keyword, so recompute sees it too.
 
-    It is no dataclass, since FSDP would hand each layer a copy.
+    It is not a dataclass, since FSDP would then hand each layer a copy.
 
     Attributes:
         positions: `[T]`, of each row in its document.
+        documents: `[T]`, the index of each row's document.
         lengths: `[T]`, of each row's document.
         packed_kernels: Recurrent layers may give their kernels many documents at once.
     """
@@ -44,7 +45,8 @@ class PackContext:
         *,
         packed_kernels: bool = False,
     ) -> None:
-        self.layout, self.positions, self._reaches = layout, positions, reaches
+        self.layout, self.positions, self.documents = layout, positions, documents
+        self._reaches = reaches
         self.lengths = layout.cu_seqlens.diff()[documents]
         self.packed_kernels = packed_kernels
 
@@ -55,8 +57,8 @@ class PackContext:
     def reach(self, layer: nn.Module) -> Reach:
         if layer not in self._reaches and any(map(any, self._reaches.values())):
             raise InputError(
-                f"a {type(layer).__name__} joined the model after its trial, so its window is "
-                "unknown; change the model's layers before making the PackedCausalLM"
+                f"a {type(layer).__name__} joined the model after its start-up check, so its "
+                "window is unknown; change the model's layers before making the PackedCausalLM"
             )
         return self._reaches.get(layer, Reach())
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from typing import Any
 
@@ -38,8 +39,20 @@ def routed_parts(model: nn.Module) -> list[nn.Module]:
     ]
 
 
+def batch_dependent_modules(module: nn.Module) -> list[nn.Module]:
+    """The outermost modules whose rounding of one token depends on the other tokens.
+
+    An expert multiplies however many rows were routed to it, and 8-bit layers may share one scale
+    among all rows.
+    """
+    is_sparse = not {"experts", "router"}.isdisjoint(dict(module.named_children()))
+    if is_sparse or re.search("(float8|fp8|8bit)", type(module).__name__, re.IGNORECASE):
+        return [module]
+    return [found for child in module.children() for found in batch_dependent_modules(child)]
+
+
 def recurrent_mixers(model: nn.Module) -> list[nn.Module]:
-    """Each has a short convolution."""
+    """Mamba and linear-attention layers, recognised by their short convolution."""
     return [m for m in model.modules() if any(isinstance(c, nn.Conv1d) for c in m.children())]
 
 
@@ -52,3 +65,11 @@ def linear_layers(model: Any) -> dict[str, nn.Module]:
     inside = set(model.get_decoder().modules()) - left_out
     named = model.named_modules()
     return {name: m for name, m in named if m in inside and isinstance(m, nn.Linear | Conv1D)}
+
+
+def recomputes(model: nn.Module) -> bool:
+    """Whether transformers' checkpointing is on, or torch's wrapper is around some layer."""
+    return any(
+        getattr(each, "gradient_checkpointing", False) or hasattr(each, "checkpoint_fn")
+        for each in model.modules()
+    )

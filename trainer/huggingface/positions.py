@@ -19,8 +19,8 @@ def temper_by_position(layer: Any, q: Tensor, positions: Tensor) -> Tensor:
     """Llama 4 has scaled each of the `[T, heads, width]` queries by its row, not its position."""
     if not getattr(layer, "attn_temperature_tuning", False) or layer.use_rope:
         return q
-    places = torch.stack([positions, torch.arange(len(q), device=q.device)]).float()
-    due, applied = ((places + 1) / layer.floor_scale).floor().log1p() * layer.attn_scale + 1
+    indices = torch.stack([positions, torch.arange(len(q), device=q.device)]).float()
+    due, applied = ((indices + 1) / layer.floor_scale).floor().log1p() * layer.attn_scale + 1
     wide = torch.promote_types(q.dtype, torch.float32)
     factors: Tensor = due.to(wide) / applied
     return (q * factors[:, None, None]).to(q.dtype)
@@ -28,7 +28,7 @@ def temper_by_position(layer: Any, q: Tensor, positions: Tensor) -> Tensor:
 
 @contextmanager
 def early_temperature(model: nn.Module) -> Iterator[None]:
-    """Llama 4's temperature first rises at token 8,192. In this block, a trial reaches that."""
+    """Llama 4's temperature first rises at token 8,192. In this block it does at token 2."""
     steps = {each: each.floor_scale for each in model.modules() if hasattr(each, "floor_scale")}
     try:
         for layer in steps:

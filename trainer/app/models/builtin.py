@@ -13,11 +13,11 @@ from ...loader.packing import PackedMicrobatch
 from ...losses.head import Distribution, Reader
 from ...losses.routers import RouterLosses, Tally
 from ...losses.terms import LOSS, mtp_loss
+from ...transforms import Target, apply_transforms, patch
 from ..parallel.filling import fill
 from ..parallel.fsdp import shard_model
 from ..parallel.mesh import Mesh, shard_parameter
 from ..parallel.tensor import TensorPeers
-from .arithmetic import compile_layers, use_fp8
 from .builtin_shape import BuiltinShape
 from .experts import MixtureOfExperts
 from .interface import LanguageModel, Site
@@ -72,7 +72,7 @@ class BuiltinModel(LanguageModel):
         super().__init__()
         self.hidden_size = size = config.hidden_size
         self._head_dim = size // config.num_attention_heads
-        self._recompute = mesh.settings.recompute
+        self._recompute = False
         self._peers = peers = TensorPeers(mesh.tensor, mesh.settings.sequence_parallel)
         self._routers = RouterLosses(config.router_losses, config.num_layers, _BALANCE_WEIGHT)
         depths = config.mtp_num_layers
@@ -132,6 +132,21 @@ class BuiltinModel(LanguageModel):
             sums[mtp_loss(number + 1)] = self._loss(normed, own(labels))
         return None, sums
 
+    def stage_loss(self, microbatch: PackedMicrobatch, dtype: torch.dtype) -> Tensor:
+        """For the start-up check: a loss of this pipeline stage alone, on a made-up input."""
+        hidden = None
+        if not hasattr(self, "embedding"):
+            rows = len(self._peers.own(microbatch.tokens))
+            hidden = torch.randn(
+                rows, self.hidden_size, dtype=dtype, device=microbatch.tokens.device
+            )
+            hidden.requires_grad_()
+        output, sums = self(microbatch, hidden)
+        terms = [self.loss_weights[name] * value for name, value in sums.items()]
+        return torch.stack(
+            terms if output is None else [output.float().square().sum(), *terms]
+        ).sum()
+
     def _loss(self, hidden: Tensor, labels: Tensor) -> Tensor:
         weight = self.head.weight
         return Reader().summed_loss(Distribution(hidden, self.head, len(weight)), labels, [weight])
@@ -153,20 +168,30 @@ class BuiltinBlueprint(BuiltinShape):
     lora = None
 
     def build(self, site: Site) -> LanguageModel:
-        mesh, settings = site.mesh, site.mesh.settings
+        mesh = site.mesh
         with site.agreement.together():
             with torch.device("meta"):
                 model = BuiltinModel(self, mesh).to(mesh.weight_dtype)
             _split(model, mesh)
             blocks = [module for module in model.modules() if isinstance(module, DecoderLayer)]
-            parts = [module for block in blocks for module in block.modules()]
-            if settings.fp8_recipe:
-                linears = [part for part in parts if isinstance(part, Projection)]
-                use_fp8(linears, settings.fp8_recipe, mesh.device)
-            if settings.compile:
-                compile_layers(blocks, [p for p in parts if isinstance(p, MixtureOfExperts)])
             shard_model(model, blocks, mesh)
             fill(model, _initial_values(model, self.seed), mesh.device)
+        parts = [module for block in blocks for module in block.modules()]
+        hidden_dtype = mesh.weight_dtype if mesh.shards is None else mesh.compute_dtype
+        target = Target(
+            model,
+            layers=blocks,
+            linears=[part for part in parts if isinstance(part, Projection)],
+            routed=[part for part in parts if isinstance(part, MixtureOfExperts)],
+            eager=(),
+            enable_recompute=lambda undo: patch(undo, model, "_recompute", True),
+            loss=lambda microbatch: model.stage_loss(microbatch, hidden_dtype),
+            device=mesh.device,
+            epsilon=torch.finfo(mesh.compute_dtype).eps,
+            vocab_size=self.vocab_size,
+            mtp_depths=self.mtp_depths,
+        )
+        apply_transforms(target, mesh.settings, site.agreement)
         return model
 
 

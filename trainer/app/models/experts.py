@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import functional
 
+from ...device import in_compute_dtype
 from ...losses.routers import Tally, tally
 from ..parallel.expert import through_experts
 from ..parallel.mesh import local
-from .arithmetic import in_compute_dtype
 from .layers import LayerInputs
 
 

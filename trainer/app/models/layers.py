@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...attention import PackLayout, attention
+from ...device import in_compute_dtype
 from ..parallel.mesh import local
 from ..parallel.tensor import TensorPeers
-from .arithmetic import in_compute_dtype
 
 ROPE_BASE = 10_000.0
 NORM_EPS = 1e-5

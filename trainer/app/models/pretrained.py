@@ -25,11 +25,12 @@ from ...huggingface.skeleton import Skeleton
 from ...huggingface.source import Source, quietly
 from ...loader.packing import PackedMicrobatch
 from ...losses.terms import LOSS
+from ...progress import progress
+from ...transforms import check_fp8
 from ..config import ModelConfig
 from ..parallel.filling import fill
 from ..parallel.fsdp import one_at_a_time, shard_model
 from ..parallel.mesh import Mesh
-from .arithmetic import check_fp8, compile_layers, use_fp8
 from .interface import LanguageModel, Site
 from .stacked_experts import take_over_experts
 
@@ -120,14 +121,17 @@ class PretrainedBlueprint:
             limits.check_config(self._config, site.longest_sample)
             if mesh.settings.fp8_recipe:
                 check_fp8(mesh.settings.fp8_recipe, mesh.device)
-            skeleton = Skeleton(self._source, mesh.weight_dtype)
+            with progress("fetching and opening the model's files"):
+                skeleton = Skeleton(self._source, mesh.weight_dtype)
             self._load(skeleton, mesh)
         model = skeleton.model
-        with agreement.together(), quietly(), one_at_a_time(model):
-            adapter = Adapter(model, site.longest_sample, self._router_losses, site.groups)
-            if adapter.is_random:
-                raise _refusal_of_randomness(self._text)
-            _speed_up(model, mesh)  # after the trial, whose few tokens suit neither
+        with quietly(), one_at_a_time(model):
+            adapter = Adapter(
+                *(model, site.longest_sample, self._router_losses),
+                *(site.groups, mesh.settings, agreement),
+            )
+        if adapter.is_random:
+            raise _refusal_of_randomness(self._text)
         for name, weight in adapter.routers.weights.items():
             _log.info("%s, a mean over the sparse layers, has the weight %g", name, weight)
 
@@ -148,8 +152,6 @@ class PretrainedBlueprint:
             if not parameter.requires_grad and parameter.is_floating_point():
                 narrow = nn.Parameter(parameter.to(mesh.compute_dtype), requires_grad=False)
                 torch.utils.swap_tensors(parameter, narrow)
-        if mesh.settings.recompute:
-            _enable_recompute(model)
         layers, ends = parts.decoder_layers(model), parts.untied_ends(model)
         shard_model(model, layers, mesh, ends=ends, unsharded=precise)
         added = adapters.initial_values() if adapters else ()
@@ -170,24 +172,6 @@ def _drop_frozen(module: nn.Module, state: dict[str, Any], prefix: str, _metadat
     for name, parameter in module.named_parameters(remove_duplicate=False):
         if not parameter.requires_grad:
             del state[prefix + name]
-
-
-def _enable_recompute(model: Any) -> None:
-    if not model.supports_gradient_checkpointing:
-        raise InputError(f"{type(model).__name__} cannot recompute; drop --recompute-activations")
-    enable = getattr(model, "activation_checkpointing_enable", None)  # the newer name
-    (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
-
-
-def _speed_up(model: Any, mesh: Mesh) -> None:
-    if recipe := mesh.settings.fp8_recipe:
-        linears = parts.linear_layers(model).items()
-        plain = [m for name, m in linears if type(m) is nn.Linear and ".lora_" not in name]
-        use_fp8(plain, recipe, mesh.device)
-    if mesh.settings.compile:
-        layers = parts.decoder_layers(model)
-        eager = [*parts.routed_parts(model), *parts.recurrent_mixers(model), *layers]
-        compile_layers(layers, eager)
 
 
 def _refusal_of_randomness(config: Any) -> InputError:

@@ -11,10 +11,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from scheduler_service.costs.settings import SHARDING_FLAGS
 from scheduler_service.errors import InputError
 
+from ...device import in_compute_dtype
 from ...huggingface.parts import experts_of
 from ..parallel.expert import through_experts
 from ..parallel.mesh import Mesh, local, shard_parameter
-from .arithmetic import in_compute_dtype
 
 
 def take_over_experts(model: nn.Module, mesh: Mesh) -> None:

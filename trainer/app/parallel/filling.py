@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from ...progress import progress
 from .mesh import local
 
 
@@ -17,8 +18,12 @@ def fill(model: nn.Module, values: Iterable[tuple[Tensor, Tensor]], device: torc
     for parameter in model.parameters():  # `to_empty` would untie weights, and wipe buffers
         allocated = torch.empty_like(parameter, device=device)
         torch.utils.swap_tensors(parameter, nn.Parameter(allocated, parameter.requires_grad))
-    for tensor, whole in values:
-        local(tensor).copy_(_own_part(whole, tensor))
+    done, total = 0, sum(parameter.numel() for parameter in model.parameters())
+    with progress("loading the weights") as report:
+        for tensor, whole in values:
+            local(tensor).copy_(_own_part(whole, tensor))
+            done += whole.numel()
+            report(f"{min(done / total, 1):.0%}")
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))

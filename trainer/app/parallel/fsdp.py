@@ -80,20 +80,24 @@ def gathered(model: nn.Module, mesh: Mesh) -> AbstractContextManager[None]:
 
 @contextmanager
 def one_at_a_time(model: nn.Module) -> Iterator[None]:
-    """For passes with no backward: each module is whole only while it runs.
+    """In the block's passes without gradients, each module is gathered only while it runs.
 
     Left to itself, FSDP keeps each gather's buffer until the next has ended, to overlap the two.
     """
 
+    def gather(module: Any, *_: Any) -> None:
+        if not torch.is_grad_enabled():
+            module.unshard()
+
     def release(module: Any, *_: Any) -> None:
-        module.reshard()
+        if not torch.is_grad_enabled():
+            module.reshard()
         heap.trim()
 
     with ExitStack() as hooks:
         modules: list[Any] = sharded_modules(model)
         for module in modules:
-            early = module.register_forward_pre_hook(lambda own, _: own.unshard(), prepend=True)
-            hooks.enter_context(early)
+            hooks.enter_context(module.register_forward_pre_hook(gather, prepend=True))
             hooks.enter_context(module.register_forward_hook(release))
         yield
 

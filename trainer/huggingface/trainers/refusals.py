@@ -11,6 +11,9 @@ from torch.nn.functional import cross_entropy
 
 from scheduler_service.errors import InputError
 
+from ...compare import LOSS, compare
+from ...transforms import leaving_no_trace
+
 _NO_LOGITS = "needs whole logits, which a packed step never holds"
 _FLOAT16 = "float16 would underflow in the chunked loss; use bfloat16"
 # Refused whenever they are set.
@@ -34,21 +37,20 @@ def check(trainer: Any) -> None:
 
 
 def check_own_loss(model: Any, device: torch.device) -> None:
-    """The original trains on the loss that the model returns, and we on its cross-entropy.
+    """Refuse a model whose own loss is not the plain cross-entropy, which is what we train on.
 
     Collective if the model is sharded.
     """
     config = model.config.get_text_config()
     tokens = torch.randint(config.vocab_size, (1, 4), generator=torch.Generator().manual_seed(0))
-    tokens, was_training = tokens.to(device), model.training
+    tokens = tokens.to(device)
     has_balance = getattr(config, "output_router_logits", False)  # we have our own form of that
     keywords = {"output_router_logits": False} if has_balance else {}
-    with torch.no_grad():
-        output = model.eval()(input_ids=tokens, labels=tokens, use_cache=False, **keywords)
-    model.train(was_training)
+    with leaving_no_trace(model, device, training=False), torch.no_grad():
+        output = model(input_ids=tokens, labels=tokens, use_cache=False, **keywords)
     plain = cross_entropy(output["logits"][0, :-1].float(), tokens[0, 1:])
     theirs = output["loss"]
-    if (theirs - plain).abs() > max(1e-4, 4 * torch.finfo(theirs.dtype).eps) * plain:
+    if not compare("loss", theirs, plain, LOSS, torch.finfo(theirs.dtype).eps).passed:
         raise InputError(
             f"{type(model).__name__} has a loss of its own ({theirs:.4f} where the cross-entropy "
             f"is {plain:.4f}), which a packed step would leave out; remove it from the model's "

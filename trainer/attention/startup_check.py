@@ -45,7 +45,7 @@ class Outcome:
         return cls(Status.FAILED, f"{type(error).__name__}: {error}")
 
 
-def run_trial(
+def check_backend(
     backend: Backend,
     group: CpGroup,
     device: torch.device,

@@ -1,0 +1,485 @@
+"""Checks at start-up that packing leaves a model's results alone, by running it on a few tokens.
+
+No list of supported architectures would stay complete. Each pass gathers all of a sharded model's
+layers, one after another, so every pass does as much as it can:
+
+1. In training mode, find out what the attention layers ask for and what follows the output layer.
+2. Compute the reference: a batch of documents, through transformers' own eager attention.
+3. Run the same documents as one pack with its rows shuffled, and find out how routers score.
+4. Run that pack again with half of its tokens changed. The others' results must be identical.
+5. If there are CP groups, run the documents as one pack across the smallest, on the real kernels.
+
+A model with recurrent scans takes one more pass, which checks their kernels.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from scheduler_service import architectures
+from scheduler_service.architectures import Obstacle, Unsupported, refuse
+from scheduler_service.data import Row
+from scheduler_service.planning import Topology
+from scheduler_service.planning.geometry import sample_unit
+
+from ..attention import AttentionLayer, PackLayout, all_gather
+from ..attention.startup_check import causal_mask, dense_attention
+from ..compare import (
+    BROKEN_RECURRENT_KERNEL,
+    EVERY_LOGIT_ROW,
+    IDENTICAL,
+    LOGITS,
+    RECURRENT_KERNEL,
+    Difference,
+    Tolerance,
+    compare,
+    compare_functions,
+    worst,
+)
+from ..groups import CpGroup, CpGroups
+from ..loader.packing import Packer
+from ..losses.terms import RouterLossConfig
+from ..progress import progress
+from ..recurrent import Stretch
+from ..recurrent.scans import Scan
+from ..transforms import ALONE, leaving_no_trace
+from . import limits, parts
+from .head import Head, hidden_states, output_layer, score_layer
+from .interface import (
+    IMPLEMENTATION,
+    SURVEY,
+    MissingPack,
+    Survey,
+    call,
+    call_plainly,
+    implemented_by,
+)
+from .mixers import Mixers, unhooked
+from .pack import PLAIN, PackContext, Reach
+from .positions import early_temperature
+from .routers import Routers
+
+# A pack holds several pairs of documents, and is judged by its best pair: rounding can send a
+# pair's tokens to other experts, but hardly those of all three.
+_PAIRS, _LONG, _SHORT = 3, 11, 6
+_SCAN_LENGTHS = (70, 1, 25)  # a scan kernel's chunk is 64 tokens
+_NO_ATTENTION = "no layer that attends through transformers' AttentionInterface"
+
+_log = logging.getLogger(__name__)
+
+
+class ModelCheck:
+    """Raises `Unsupported` with every obstacle that it finds, or else describes the model.
+
+    All ranks draw the same tokens and make the same passes, since each pass may gather weights or
+    visit other ranks' experts. Weights, modes and random state are left as they were.
+
+    Attributes:
+        survey: What the attention layers ask for.
+        layers: Each kind of attention layer.
+        limit: The tightest limit on a document's length, if there is one.
+        head: None for a model that gives scores in place of logits.
+        is_random: Whether training draws random numbers, as dropout does.
+        epsilon: The machine epsilon of the narrowest type that the model computes in.
+        packed_kernels: Whether recurrent layers may give their kernels many documents at once.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        mixers: Mixers,
+        longest_sample: int | None,
+        router_losses: RouterLossConfig,
+        groups: CpGroups | None,
+    ) -> None:
+        self._model, self._mixers = model, mixers
+        self._plain = {PLAIN: True} if mixers.layers else {}
+        self._generator = torch.Generator().manual_seed(0)
+        self.device: torch.device = model.get_input_embeddings().weight.device
+        self.survey = Survey()
+        self.head: Head | None = None
+        group = next((group for group in groups or () if group.size > 1), ALONE)
+        with progress("checking the model") as self._report:
+            self._check_on_one_rank(longest_sample, router_losses, group)
+            self.packed_kernels = any(map(_has_scan, mixers.layers)) and self._check_scan_kernels()
+            if groups and (mixers.layers or any(layer.is_local for layer in self.layers)):
+                groups.connect_all_pairs()
+            if group.size > 1:
+                self._check_across(group)
+
+    def _check_on_one_rank(
+        self, longest_sample: int | None, router_losses: RouterLossConfig, group: CpGroup
+    ) -> None:
+        model, config = self._model, self._model.config.to_dict()
+        found: list[Obstacle] = []
+
+        @contextmanager
+        def collecting() -> Iterator[None]:
+            try:
+                yield
+            except Unsupported as error:
+                found.extend(error.obstacles)
+
+        # With any of these, the model cannot run on a pack at all. The survey adds to them.
+        blocking = self.survey.obstacles
+        blocking += architectures.structural_obstacles(config)
+        if model.config._attn_implementation != IMPLEMENTATION:
+            blocking.append(Obstacle("attention that bypasses transformers' AttentionInterface"))
+        blocking += [] if blocking else self._mixers.obstacles()
+        if not blocking:
+            with collecting():
+                run_survey = functools.cache(self._run_survey)
+                self.head = Head.identify(model, run_survey) if output_layer(model) else None
+                run_survey()
+        lengths = [*limits.config_limits(model.config), *limits.position_limits(model)]
+        self.limit = min([*lengths, *self.survey.limits], default=None)
+        if not blocking:
+            self._compute_reference(max(2 * sample_unit(group.size), 2 * _LONG) - 1)
+            pack = self._shuffled_pack(self._pair_lengths(_LONG))
+            # `Routers` watches this pass if the model has routers, and else does not run it.
+            run_pack = functools.cache(lambda: self._run_shuffled(pack, self._tokens_of(pack)))
+            with collecting():
+                self.routers = Routers(model, router_losses, run_pack)
+            with collecting():
+                self._check_shuffled(pack, run_pack())
+        too_long = self.limit.obstacles(longest_sample) if self.limit else ()
+        listed = [*architectures.obstacles(config), *self.survey.dropouts]
+        refuse([*listed, *(blocking or found), *too_long])
+
+    def _run_survey(self) -> Tensor:
+        pack, obstacles = self._shuffled_pack([2]), self.survey.obstacles
+        entered: list[int] = []
+
+        def enter_mixer(*_: Any) -> None:
+            entered.append(len(pack.record))
+
+        def leave_mixer(layer: nn.Module, *_: Any) -> None:
+            # The pack must have seen the layer's convolution, and its scan if it has one.
+            if len(pack.record) - entered.pop() < 1 + _has_scan(layer):
+                obstacles.append(unhooked(layer))
+
+        with self._pass("finding its layers", training=True), ExitStack() as stack:
+            stack.enter_context(implemented_by(self._model, SURVEY))
+            for layer in self._mixers.layers:
+                stack.enter_context(layer.register_forward_pre_hook(enter_mixer))
+                stack.enter_context(layer.register_forward_hook(leave_mixer))
+            before = self._random_state()
+            try:
+                logits = self._call(self._draw(2), pack, dyncp_survey=self.survey)
+                if not pack.record:
+                    raise Unsupported(_NO_ATTENTION)
+            except Unsupported as error:
+                obstacles += error.obstacles
+            refuse(obstacles)
+            self.is_random = not before.equal(self._random_state())
+        self.layers: list[AttentionLayer] = list(dict.fromkeys(pack.layers))
+        # Under FSDP, the stored weights may be more precise than the arithmetic.
+        computed = [logits, *(output for *_, output in pack.record)]
+        self.epsilon = max(torch.finfo(each.dtype).eps for each in computed)
+        if self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            self.epsilon = max(self.epsilon, 2**-10)
+        return logits
+
+    def _compute_reference(self, length: int) -> None:
+        """One batch of equally long documents. Those of the packs are prefixes of them."""
+        config = self._model.config.get_text_config()
+        # Beyond this length, longrope rightly treats a document unlike its prefixes.
+        rope = getattr(config, "rope_parameters", None) or {}
+        length = min(length, rope.get("original_max_position_embeddings", length))
+        self._tokens = self._draw(_PAIRS, min(length, self.limit.tokens) if self.limit else length)
+        with self._pass("computing the reference"), ExitStack() as stack:
+            stack.enter_context(implemented_by(self._model, "eager"))
+            if output_layer(self._model) is None and config.pad_token_id is None:
+                config.pad_token_id = 0  # or transformers refuses to score a batch
+                stack.callback(setattr, config, "pad_token_id", None)
+            found = self._observe(lambda: call_plainly(self._model, self._tokens, **self._plain))
+        self._reference = found.view(*self._tokens.shape, -1)
+
+    def _check_shuffled(self, pack: RecordingPack, logits: Tensor) -> None:
+        replay = ReplayingPack(pack)
+        tokens = self._tokens_of(pack).where(replay.kept, self._draw(len(replay.kept)))
+        replay.require_identical(self._run_shuffled(replay, tokens), logits)
+        fault = "layers that ignore position_ids or mix tokens outside attention"
+        difference = self._compare(logits, pack.documents, pack.positions, ALONE, self.epsilon)
+        if not difference.passed:
+            raise Unsupported(f"{fault}: on a pack of several documents, {difference}")
+        if not (difference := worst(replay.differences)).passed:
+            raise Unsupported(f"{fault}: when only other tokens change, {difference}")
+
+    def _run_shuffled(self, pack: RecordingPack | ReplayingPack, tokens: Tensor) -> Tensor:
+        with self._pass("packing documents"), ExitStack() as hooks:
+            for module in pack.inexact:
+                hooks.enter_context(module.register_forward_hook(pack.after_inexact_module))
+            return self._observe(lambda: self._call(tokens, pack))
+
+    def _check_scan_kernels(self) -> bool:
+        """Whether each scan's kernel for many documents is there, and agrees with plain PyTorch."""
+        lengths = [min(n, self.limit.tokens) if self.limit else n for n in _SCAN_LENGTHS]
+        order = torch.arange(sum(lengths), device=self.device)
+        pack = ScanCheckingPack(lengths, order, self.survey.reaches)
+        with self._pass("its recurrent kernels", as_trained=True):
+            call(self._model, self._draw(len(order)), pack)
+        faults = [fault for fault in pack.faults.values() if fault]
+        if faults and self.device.type != "cpu":
+            _log.warning(
+                "recurrent layers will take one document at a time, which is slow, as their "
+                "packed kernel failed its check (%s); install flash-linear-attention or mamba_ssm",
+                faults[0],
+            )
+        return not faults
+
+    def _check_across(self, group: CpGroup) -> None:
+        lengths, tokens = self._pair_lengths(self._tokens.size(1)), self._tokens.cpu().numpy()
+        rows = [Row(tokens[_source(n), :length], None) for n, length in enumerate(lengths)]
+        shard = Packer(Topology(group.size), self.device).pack(rows, group)
+        positions, real = shard.positions.masked_fill(shard.padding_mask, 0), ~shard.padding_mask
+        pack = PackContext(
+            *(shard.layout, positions, shard.documents, self.survey.reaches),
+            packed_kernels=self.packed_kernels,
+        )
+        with self._pass(f"sharing a pack among {group.size} ranks", as_trained=True):
+            logits = self._observe(lambda: call(self._model, self._tokens_of(pack), pack))
+        epsilon = torch.finfo(torch.bfloat16).eps if self.device.type == "cuda" else self.epsilon
+        found = self._compare(logits[real], pack.documents[real], positions[real], group, epsilon)
+        if not found.passed:
+            raise Unsupported(
+                f"layers that are right on one rank only: across {group.size} ranks, {found}"
+            )
+
+    def _compare(
+        self, logits: Tensor, documents: Tensor, positions: Tensor, group: CpGroup, epsilon: float
+    ) -> Difference:
+        """With the reference, on the group's worst rank. Collective over the group."""
+        expected = self._reference[_source(documents), positions]
+        pairs = [documents // 2 == pair for pair in range(_PAIRS)]
+        own = [compare("output", logits[rows], expected[rows], LOGITS, epsilon) for rows in pairs]
+        own.append(compare("output", logits, expected, EVERY_LOGIT_ROW))
+        errors = all_gather(torch.tensor([each.error for each in own], device=self.device), group)
+        *by_pair, every_row = errors.amax(0).tolist()
+        # Where rounding is fine and no router can amplify it, one wrong row is a fault.
+        is_strict = epsilon < LOGITS.least and not parts.routed_parts(self._model)
+        if is_strict and every_row > own[-1].limit:
+            return Difference("output", every_row, own[-1].limit)
+        return Difference("output", min(by_pair), own[0].limit)
+
+    def _observe(self, run: Callable[[], Tensor]) -> Tensor:
+        """A language model's logits. A score is too narrow to judge by, so there its input."""
+        if output_layer(self._model) is not None:
+            return run()
+        return hidden_states(score_layer(self._model), run, keep_output=True)[0]
+
+    def _call(self, tokens: Tensor, pack: PackContext, **keywords: Any) -> Tensor:
+        try:
+            return call(self._model, tokens, pack, **self._plain, **keywords)
+        except MissingPack:
+            raise Unsupported("layers that do not pass keywords on to attention") from None
+
+    def _pair_lengths(self, long: int) -> list[int]:
+        return [min(length, self._tokens.size(1)) for length in (long, _SHORT)] * _PAIRS
+
+    def _tokens_of(self, pack: PackContext) -> Tensor:
+        return self._tokens[_source(pack.documents), pack.positions]
+
+    def _shuffled_pack(self, lengths: Sequence[int]) -> RecordingPack:
+        order = torch.randperm(sum(lengths), generator=self._generator).to(self.device)
+        inexact = parts.batch_dependent_modules(self._model)
+        return RecordingPack(lengths, order, self.survey.reaches, inexact)
+
+    def _draw(self, *shape: int) -> Tensor:
+        vocabulary = self._model.config.get_text_config().vocab_size
+        return torch.randint(vocabulary, shape, generator=self._generator).to(self.device)
+
+    def _random_state(self) -> Tensor:
+        on_gpu = [torch.cuda.get_rng_state(self.device)] if self.device.type == "cuda" else []
+        return torch.cat([torch.get_rng_state(), *on_gpu])
+
+    @contextmanager
+    def _pass(
+        self, purpose: str, *, training: bool = False, as_trained: bool = False
+    ) -> Iterator[None]:
+        self._report(purpose)
+        is_narrow = as_trained and self.device.type == "cuda"
+        with (
+            leaving_no_trace(self._model, self.device, training=training),
+            torch.no_grad(),
+            early_temperature(self._model),
+            torch.autocast(self.device.type, torch.bfloat16, is_narrow),
+        ):
+            yield
+
+
+def _source(document: Any) -> Any:
+    """The reference document that one of a pack begins like. The two of a pair differ."""
+    return (document + 1) // 2 % _PAIRS
+
+
+def _has_scan(mixer: nn.Module) -> bool:
+    return any(name.endswith("A_log") for name, _ in mixer.named_parameters())
+
+
+class RecordingPack(PackContext):
+    """Whole documents on one rank, with their rows in a random `order`.
+
+    Only the pack knows the order, as only the ring knows the zigzag. So any other code that reads
+    a token's neighbours, or its index in the tensor, gives a wrong result.
+
+    Attributes:
+        inexact: Modules whose rounding of one token depends on the other tokens.
+        record: The inputs and then the output of each attention, convolution and scan, and the
+            output of each inexact module, in the order in which they ran.
+        layers: What each call of attention asked for.
+    """
+
+    def __init__(
+        self,
+        lengths: Sequence[int],
+        order: Tensor,
+        reaches: Mapping[nn.Module, Reach],
+        inexact: Collection[nn.Module] = (),
+    ) -> None:
+        documents = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+        positions = torch.cat([torch.arange(length) for length in lengths])
+        layout = PackLayout(lengths, lengths, ALONE, order.device)
+        super().__init__(layout, positions.to(order)[order], documents.to(order)[order], reaches)
+        self.order, self.inexact = order, inexact
+        self.record: list[list[Tensor]] = []
+        self.layers: list[AttentionLayer] = []
+
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        if not len(q) == len(k) == len(self.order):
+            raise Unsupported("attention over other rows than its tokens")
+        sinks = options.pop("sinks")
+        options |= self.reach(layer)._asdict() | {"sinks": sinks is not None}
+        kind = AttentionLayer(q.size(1), k.size(1), q.size(2), v.size(2), **options)
+        self.layers.append(kind)
+        visible = causal_mask(self.positions, self.positions, kind)
+        visible &= self.documents[:, None] == self.documents
+        return self._recorded(q, k, v, dense_attention(q, k, v, visible, kind, sinks))
+
+    def enter(self, rows: Tensor) -> Tensor:
+        """Yet another order, so that a recurrent layer cannot rely on the model's positions."""
+        return rows.flip(0)
+
+    leave = enter
+
+    def recur(self, operation: Callable[..., Tensor], *rows: Tensor) -> Tensor:
+        inputs = [each.flip(0) for each in rows]
+        output = super().recur(operation, *(each[self.order.argsort()] for each in inputs))
+        return self._recorded(*inputs, output[self.order]).flip(0)
+
+    def after_inexact_module(self, _module: nn.Module, _inputs: Any, output: Any) -> None:
+        self._recorded(_first(output).flatten(0, -2))
+
+    def _recorded(self, *tensors: Tensor) -> Tensor:
+        self.record.append([each.clone() for each in tensors])  # the model may write to them
+        return tensors[-1]
+
+
+class ReplayingPack(PackContext):
+    """A recorded pack again, in which only the `kept` rows keep their tokens and positions.
+
+    Attention, convolutions and scans return what they did before. Nothing else may read another
+    token, since that may be in another document or on another rank. So the kept rows must give
+    the recorded results bit for bit, however coarse the arithmetic. The exception is the output of
+    an inexact module: it need only be close, and is then replaced by the recorded one.
+
+    Attributes:
+        differences: Between the kept rows and the record.
+    """
+
+    def __init__(self, recorded: RecordingPack) -> None:
+        # One whole document changes, and in the others both ends and every second remaining row.
+        positions, documents = recorded.positions, recorded.documents
+        is_inner = (documents > 0) & (positions > 0) & (positions < recorded.lengths - 1)
+        self.kept = is_inner & (is_inner.cumsum(0) % 2 == 0)
+        positions = positions.where(self.kept, positions.max().clamp(max=1))
+        super().__init__(recorded.layout, positions, documents, {})
+        self.inexact, self._record = recorded.inexact, iter(recorded.record)
+        self.differences: list[Difference] = []
+
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        return self._replayed((q, k, v), is_exact=layer not in self.inexact)
+
+    def enter(self, rows: Tensor) -> Tensor:
+        return rows.flip(0)
+
+    leave = enter
+
+    def recur(self, operation: Callable[..., Tensor], *rows: Tensor) -> Tensor:
+        return self._replayed([each.flip(0) for each in rows], is_exact=True).flip(0)
+
+    def after_inexact_module(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+        rows = self._replayed([_first(output).flatten(0, -2)], is_exact=False)
+        rows = rows.view_as(_first(output))
+        return (rows, *output[1:]) if isinstance(output, tuple) else rows
+
+    def require_identical(self, found: Tensor, recorded: Tensor) -> None:
+        self.differences.append(compare("output", found[self.kept], recorded[self.kept], IDENTICAL))
+
+    def _replayed(self, tensors: Sequence[Tensor], *, is_exact: bool) -> Tensor:
+        entry, tolerance = next(self._record), IDENTICAL if is_exact else LOGITS
+        for found, recorded in zip(tensors, entry, strict=False):
+            pair, epsilon = (found[self.kept], recorded[self.kept]), torch.finfo(found.dtype).eps
+            self.differences.append(compare("hidden state", *pair, tolerance, epsilon))
+        return entry[-1]
+
+
+class ScanCheckingPack(RecordingPack):
+    """Compares the first scan of each kind with plain PyTorch on the CPU, forward and backward.
+
+    It refuses the model if the device's kernel is wrong even on one document at a time.
+
+    Attributes:
+        faults: For each kind, why its kernel cannot take many documents at once, or else None.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.faults: dict[type, str | None] = {}
+
+    def recur(self, operation: Callable[..., Tensor], *rows: Tensor) -> Tensor:
+        if isinstance(operation, Scan) and type(operation) not in self.faults:
+            fault = self._fault(operation, rows, RECURRENT_KERNEL, packed=True)
+            self.faults[type(operation)] = fault
+            if fault and (fault := self._fault(operation, rows, BROKEN_RECURRENT_KERNEL, False)):
+                fix = "upgrade or uninstall flash-linear-attention or mamba_ssm"
+                raise Unsupported(Obstacle(f"a recurrent kernel that fails ({fault})", fix))
+        return super().recur(operation, *rows)
+
+    def _fault(
+        self, scan: Scan, rows: Sequence[Tensor], tolerance: Tolerance, packed: bool
+    ) -> str | None:
+        def plain(*inputs: Tensor) -> dict[str, Tensor]:
+            layout = PackLayout(self.layout.lengths, self.layout.lengths, ALONE)
+            return _scanned(scan.on_cpu(), layout, False, *(each.cpu().float() for each in inputs))
+
+        fast = functools.partial(_scanned, scan, self.layout, packed)
+        inputs = {f"input {number}": each for number, each in enumerate(rows)}
+        try:
+            with torch.autocast(self.layout.device.type, enabled=False):
+                difference = compare_functions(fast, plain, inputs, tolerance)
+        except Exception as error:  # a missing package, and Triton's errors, have many types
+            return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        return None if difference.passed else str(difference)
+
+
+def _scanned(scan: Scan, layout: PackLayout, packed: bool, *inputs: Tensor) -> dict[str, Tensor]:
+    """The results for whole documents, and for a piece that starts from another rank's state."""
+    piece = scan.entered(list(inputs), packed)
+    return {
+        "output": scan(Stretch.of(layout), *inputs, packed=packed),
+        "output on a piece": piece.output,
+        "final state": piece.state,
+        "initial state's effect": piece.effect_on_output(piece.state.float()),
+    }
+
+
+def _first(output: Tensor | tuple[Tensor, ...]) -> Tensor:
+    return output[0] if isinstance(output, tuple) else output

@@ -1,0 +1,388 @@
+"""The ordered list of what `Settings` does to a loaded model, and the check of the result.
+
+Every entry point applies the same list, to the built-in model and to Hugging Face ones alike. A
+transform replaces a module's `forward` or sets a flag, so weights keep their names and shards.
+"""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from types import MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.fx.experimental import _config as shape_config
+from torch.nn.functional import linear, pad
+
+from scheduler_service.costs.settings import Fp8Recipe, Settings
+from scheduler_service.data import Row
+from scheduler_service.errors import InputError
+from scheduler_service.planning import Topology
+
+from .agreement import Agreement, describe_fault
+from .compare import FP8_PRODUCT, GRADIENTS, LOSS, Difference, compare, compare_functions, worst
+from .device import in_compute_dtype
+from .groups import CpGroup
+from .loader.packing import PackedMicrobatch, Packer
+from .progress import progress
+from .runtime import compute_dtype
+from .sharding import local, sharded_modules
+
+ALONE = CpGroup((0,), 0, None)
+_FP8_GPUS = {"tensorwise": ((8, 9), "Ada or Hopper"), "mxfp8": ((10, 0), "Blackwell")}
+_COMPILED_VARIANTS = 64  # of one function: a norm has one for each rank, type and gradient mode
+# The check's pack. It is larger for fast paths: their rounding averages out over more tokens, and
+# the compiler tunes its kernels for the first size that it sees.
+_DOCUMENT_TOKENS, _PACK_TOKENS, _FAST_PATH_PACK_TOKENS = 32, 64, 512
+_SKETCH_SIZE = 1021  # a prime, so that it lines up with no weight's rows
+_RARE = "the parameters that few layers have"
+_FSDP_RECOVERS = hasattr(FSDPModule, "reset_iter_state")  # from an exception in a pass
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A loaded model, which may be sharded, and the parts of it that transforms act on.
+
+    Attributes:
+        layers: The decoder layers.
+        linears: The linear layers that may multiply in FP8.
+        routed: Routers and experts, whose work depends on the tokens' values.
+        eager: Other modules that must not be compiled whole.
+        enable_recompute: Turns recompute on, and tells the stack how to turn it off again.
+        loss: This rank's objective on a microbatch, summed over its tokens.
+        epsilon: The machine epsilon of the narrowest type that the model computes in by itself.
+    """
+
+    model: nn.Module
+    layers: Sequence[nn.Module]
+    linears: Sequence[nn.Module]
+    routed: Collection[nn.Module]
+    eager: Collection[nn.Module]
+    enable_recompute: Callable[[ExitStack], None]
+    loss: Callable[[PackedMicrobatch], Tensor]
+    device: torch.device
+    epsilon: float
+    vocab_size: int
+    longest_document: int | None = None
+    mtp_depths: int = 0
+
+
+@dataclass(frozen=True)
+class Transform:
+    """One entry of the list.
+
+    Attributes:
+        field: The field of `Settings` that turns it on. Its default turns it off.
+        name: What messages call it.
+        apply: Changes the model without communicating, and tells the stack how to undo that.
+            It may return a comparison of its own kernel with the plain one.
+        epsilon: What the check counts as one rounding under it, if that is more than usual.
+        is_fast_path: Whether the job fits in memory without it, so that it may be dropped.
+    """
+
+    field: str
+    name: str
+    apply: Callable[[Target, Settings, ExitStack], Difference | None]
+    epsilon: float = 0.0
+    is_fast_path: bool = True
+
+
+def patch(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
+    """Set an attribute of this one object, until `undo` is closed."""
+    attributes = vars(owner)
+    if name in attributes:
+        undo.callback(attributes.__setitem__, name, attributes[name])
+    else:
+        undo.callback(attributes.pop, name)
+    attributes[name] = value
+
+
+def check_fp8(recipe: Fp8Recipe, device: torch.device) -> None:
+    """It needs no model, so a job can call it before it loads any weights."""
+    if find_spec("torchao") is None:
+        raise InputError("--fp8-recipe needs torchao; pip install 'dyncp[fp8]'")
+    needed, family = _FP8_GPUS[recipe]
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < needed:
+        raise InputError(
+            f"--fp8-recipe {recipe} has no kernels for the {torch.cuda.get_device_name(device)}; "
+            f"it needs {family} or newer, so drop the flag"
+        )
+
+
+def _use_fp8(target: Target, settings: Settings, undo: ExitStack) -> Difference:
+    recipe, device, linears = settings.fp8_recipe or "tensorwise", target.device, target.linears
+    check_fp8(recipe, device)
+    emulate, multiple = device.type == "cpu", Settings(fp8_recipe=recipe).pack_multiple
+    theirs = _torchao_linear(recipe, emulate, multiple)
+
+    def multiply(rows: Tensor, weight: Tensor) -> Tensor:
+        with torch.autocast(device.type, enabled=False):
+            product: Tensor = torch.func.functional_call(theirs, {"weight": weight}, rows)
+        return product
+
+    def forward(layer: Any, hidden: Tensor) -> Tensor:
+        rows, weight = in_compute_dtype(hidden), in_compute_dtype(local(layer.weight))
+        output: Tensor = multiply(rows.flatten(0, -2), weight).unflatten(0, hidden.shape[:-1])
+        bias = getattr(layer, "bias", None)
+        return output if bias is None else output + bias.to(output.dtype)
+
+    suited = [each for each in linears if not any(n % multiple for n in _gathered_shape(each))]
+    if not suited:
+        raise InputError(
+            f"--fp8-recipe {recipe} needs linear layers whose sizes are multiples of {multiple}, "
+            "and this model has none; drop the flag"
+        )
+    for layer in suited:
+        patch(undo, layer, "forward", MethodType(forward, layer))
+    how = ", emulated on the CPU" if emulate else ""
+    _log.info("%d of %d linear layers run in FP8 (%s%s)", len(suited), len(linears), recipe, how)
+    # FP8 moves a whole model's gradients so far that only one product can show a small fault.
+    drawn = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0))
+    inputs = dict(zip(("input", "weight"), drawn.to(device, torch.bfloat16), strict=True))
+    return compare_functions(multiply, linear, inputs, FP8_PRODUCT)
+
+
+def _torchao_linear(recipe: Fp8Recipe, emulate: bool, size: int) -> nn.Module:
+    """torchao's own FP8 layer with no weight behind it, to be called with each of ours."""
+    layer: nn.Module
+    if recipe == "tensorwise":
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+        plain = nn.Linear(size, size, bias=False, device="meta")
+        layer = convert_to_float8_training(plain, config=Float8LinearConfig(emulate=emulate))
+    else:
+        from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
+        from torchao.quantization.quantize_.common import KernelPreference
+
+        kernel = KernelPreference.EMULATED if emulate else KernelPreference.AUTO
+        layer = MXFP8Linear(size, size, bias=False, device="meta", kernel_preference=kernel)
+    return layer
+
+
+def _gathered_shape(layer: Any) -> list[int]:
+    """Of the weight that this rank multiplies: whole under FSDP, but split among tensor peers."""
+    weight = layer.weight
+    shape = list(weight.shape)
+    if isinstance(weight, DTensor) and "tensor" in (weight.device_mesh.mesh_dim_names or ()):
+        shape[layer.split] //= weight.device_mesh["tensor"].size()
+    return shape
+
+
+def _compile(target: Target, _settings: Settings, undo: ExitStack) -> None:
+    """Compile each layer's parts, but not the eager modules nor the code that calls them.
+
+    The layer itself stays out: the ring splits its graph anyway, and torch compiles nothing in a
+    recomputed region whose graph is split.
+    """
+    # Otherwise a pack that happens to be as long as some other dimension would be tied to it.
+    shape_config.use_duck_shape = False
+    limits = torch._dynamo.config
+    limits.recompile_limit = max(limits.recompile_limit, _COMPILED_VARIANTS)
+    eager = {*target.routed, *target.eager, *target.layers}
+
+    def compile_parts(module: nn.Module) -> None:
+        for child in module.children():
+            if eager.isdisjoint(child.modules()) and type(child).forward is not nn.Module.forward:
+                patch(undo, child, "forward", torch.compile(child.forward, dynamic=True))
+            elif child not in eager:
+                compile_parts(child)
+
+    for layer in target.layers:
+        compile_parts(layer)
+
+
+# Each acts on what those before it left. So fused operations, which replace whole modules'
+# arithmetic, belong between recompute and FP8, and the compiler comes last.
+TRANSFORMS = (
+    Transform(
+        "recompute",
+        "--recompute-activations",
+        lambda target, _settings, undo: target.enable_recompute(undo),
+        is_fast_path=False,
+    ),
+    Transform("fp8_recipe", "--fp8-recipe", _use_fp8, epsilon=2**-6),
+    Transform("compile", "--compile", _compile),
+)
+
+
+def apply_transforms(
+    target: Target,
+    settings: Settings,
+    agreement: Agreement | None,
+    *,
+    automatic: Collection[str] = (),
+) -> Settings:
+    """Apply what the settings ask for, and check it against the untransformed model.
+
+    That takes two forward and backward passes on a few tokens, and one more for each transform if
+    they fail together. A fast path whose results are wrong is dropped with a warning. One that
+    cannot run is an `InputError`, unless its field is among the `automatic` ones, which the user
+    did not name. With an `agreement`, all ranks call this and come to one decision.
+
+    Returns:
+        The settings that are in force, without whatever was dropped.
+    """
+    wanted = [each for each in TRANSFORMS if getattr(settings, each.field)]
+    if not wanted:
+        return settings
+    with progress("checking the transformed model") as report, ExitStack() as applied:
+        check = _Check(target, settings, agreement, report)
+        all_pass = len(wanted) > 1 and check.attempt(wanted, applied) is None
+        for transform in [] if all_pass else wanted:
+            if (fault := check.attempt([transform], applied)) is None:
+                continue
+            message = f"{transform.name} {fault.text}"
+            if not transform.is_fast_path or (fault.raised and transform.field not in automatic):
+                raise InputError(message)
+            if agreement is None or agreement.rank == 0:
+                _log.warning("%s; going on without it", message)
+            settings = replace(settings, **{transform.field: getattr(Settings, transform.field)})
+        applied.pop_all()
+    return settings
+
+
+@dataclass(frozen=True)
+class _Fault:
+    text: str
+    raised: bool
+
+
+class _Check:
+    def __init__(
+        self,
+        target: Target,
+        settings: Settings,
+        agreement: Agreement | None,
+        report: Callable[[str], None],
+    ) -> None:
+        self._target, self._settings, self._report = target, settings, report
+        self._agreement = agreement
+        self._is_narrow = compute_dtype(settings, target.device) == torch.bfloat16
+        self._epsilon = max(target.epsilon, self._is_narrow * torch.finfo(torch.bfloat16).eps)
+        length = min(_DOCUMENT_TOKENS, target.longest_document or _DOCUMENT_TOKENS)
+        is_fast = any(each.is_fast_path and getattr(settings, each.field) for each in TRANSFORMS)
+        count = (_FAST_PATH_PACK_TOKENS if is_fast else _PACK_TOKENS) // length
+        tokens = np.random.default_rng(0).integers(target.vocab_size, size=(count, length))
+        multiples = {name: getattr(settings, name) for name in ("sample_multiple", "pack_multiple")}
+        packer = Packer(Topology(1, **multiples), target.device, mtp_depths=target.mtp_depths)
+        self._microbatch = packer.pack([Row(each, None) for each in tokens], ALONE)
+        report("computing the reference")
+        with agreement.together() if agreement else nullcontext():
+            self._expected = self._loss_and_gradients()
+
+    def attempt(self, transforms: Sequence[Transform], applied: ExitStack) -> _Fault | None:
+        """Apply them on top of those that have passed, and undo them unless all ranks agree."""
+        names = " with ".join(each.name for each in transforms)
+        self._report(f"running {names}")
+        epsilon = max(self._epsilon, *(each.epsilon for each in transforms))
+
+        def apply() -> Difference | None:
+            found = [each.apply(self._target, self._settings, undo) for each in transforms]
+            return next((each for each in found if each and not each.passed), None)
+
+        with ExitStack() as undo:
+            if fault := self._on_all_ranks(apply):
+                return fault
+            if (fault := self._on_all_ranks(lambda: self._compare(epsilon))) is None:
+                applied.push(undo.pop_all())
+                self._epsilon = epsilon
+            elif fault.raised and not _FSDP_RECOVERS and sharded_modules(self._target.model):
+                raise InputError(f"{names} {fault.text}")
+        return fault
+
+    def _on_all_ranks(self, step: Callable[[], Difference | None]) -> _Fault | None:
+        """The fault of the first rank on which the step raises, or finds a difference."""
+        try:
+            found = step()
+            own = None if not found or found.passed else ("failed its check", str(found), False)
+        except Exception as error:  # compilers and kernels raise all kinds
+            _log.debug("a transform failed", exc_info=True)
+            own = "cannot run", (describe_fault(error) or [""])[-1], True
+        faults = self._agreement.gather(own) if self._agreement else [own]
+        for rank, fault in enumerate(faults):
+            if fault:
+                return _Fault(f"{fault[0]} on rank {rank}: {fault[1]}", fault[2])
+        return None
+
+    def _compare(self, epsilon: float) -> Difference:
+        (loss, gradients), (plain_loss, plain) = self._loss_and_gradients(), self._expected
+        found = [compare("loss", loss, plain_loss, LOSS, epsilon)]
+        # A gradient that is really 0, as a key bias's may be, consists of rounding. So every
+        # gradient is compared as if it had a further element of a tenth of the usual norm.
+        norms = torch.cat([each.norm(dim=1) for each in plain.values()])
+        floor = norms[norms > 0].median().nan_to_num(1.0).item() / 10
+        for kind in plain:
+            pair = (pad(each[kind], (0, 1), value=floor) for each in (gradients, plain))
+            found.append(compare(f"gradient of {kind}", next(pair), next(pair), GRADIENTS, epsilon))
+        return worst(found)
+
+    def _loss_and_gradients(self) -> tuple[Tensor, dict[str, Tensor]]:
+        """For each kind of parameter, a sketch of this rank's gradient in each layer."""
+        model, device = self._target.model, self._target.device
+        sketches = defaultdict(list)
+        with leaving_no_trace(model, device, training=True), torch.enable_grad():
+            for module in model.modules():  # compiled code would draw other random numbers
+                if isinstance(module, nn.Dropout) and module.p:
+                    module.eval()
+            with torch.autocast(device.type, torch.bfloat16, self._is_narrow):
+                loss = self._target.loss(self._microbatch)
+            if loss.requires_grad:
+                loss.backward()
+            for kind, parameter in zip(_kinds(model), model.parameters(), strict=True):
+                sketches[kind].append(_sketch(parameter.grad))
+        return loss.detach(), {kind: torch.stack(each) for kind, each in sketches.items()}
+
+
+def _kinds(model: nn.Module) -> list[str]:
+    """Each parameter's name without its layer's number. Rare kinds are pooled, for a median."""
+    kinds = [re.sub(r"\.\d+", ".*", name) for name, _ in model.named_parameters()]
+    counts = Counter(kinds)
+    return [kind if counts[kind] > 3 or max(counts.values()) <= 3 else _RARE for kind in kinds]
+
+
+def _sketch(gradient: Tensor | None) -> Tensor:
+    """A few sums that all elements go into, so that the check keeps no copy of the gradients."""
+    values = torch.zeros(0) if gradient is None else local(gradient).flatten()
+    rows = pad(values, (0, -len(values) % _SKETCH_SIZE)).view(-1, _SKETCH_SIZE)
+    return rows.sum(0, dtype=torch.float32).cpu()
+
+
+@contextmanager
+def leaving_no_trace(model: nn.Module, device: torch.device, *, training: bool) -> Iterator[None]:
+    """For a check's pass: restores modes, gradients and random state, and reshards the weights."""
+    shards: list[Any] = sharded_modules(model)
+
+    def reshard() -> None:
+        for module in shards:
+            module.reshard()
+
+    reshard()
+    modes = {module: module.training for module in model.modules()}
+    gradients = {parameter: parameter.grad for parameter in model.parameters()}
+    model.train(training).zero_grad()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    except Exception:
+        model.zero_grad()  # a backward that broke off has left gradients on the gathered weights
+        with suppress(IndexError, AttributeError):  # not sharded, not yet run, or an older torch
+            shards[0].reset_iter_state()
+        raise
+    finally:
+        reshard()
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
+        for module, mode in modes.items():
+            module.training = mode
