@@ -27,6 +27,7 @@ from scheduler_service.job import JobSpec as JobSpec
 from scheduler_service.planning import PLANNER_VERSION as PLANNER_VERSION
 from scheduler_service.planning import CostModel as CostModel
 from scheduler_service.planning import Plan as Plan
+from scheduler_service.planning import Recompute as Recompute
 from scheduler_service.planning import Topology as Topology
 from scheduler_service.planning import microbatch_seconds as microbatch_seconds
 from scheduler_service.planning import plan_batch as plan_batch

@@ -16,7 +16,6 @@ from scheduler_service.data import BatchSpec
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec
 from scheduler_service.planning import CostModel, Ring, Topology
-from scheduler_service.planning.geometry import groups_of
 
 __all__ = ["add_job_arguments", "job_spec"]
 
@@ -200,12 +199,7 @@ class JobConfig:
 
 def with_simplest_ring(topology: Topology) -> Topology:
     """Flat if no group would have two levels. Any backend and any service can run that."""
-    two_level = any(
-        1 < topology.inner_ring_size(group.start, size) < size
-        for size in topology.cp_sizes
-        for group in groups_of(topology.ranks, size)
-    )
-    return topology if two_level else replace(topology, ring="flat")
+    return topology if topology.is_two_level else replace(topology, ring="flat")
 
 
 def job_spec(

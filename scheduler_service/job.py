@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from scheduler_service.data import BatchSpec, DatasetRef, Samples
 from scheduler_service.errors import InputError
-from scheduler_service.planning import CostModel, Topology
+from scheduler_service.planning import CostModel, Recompute, Topology
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,13 @@ class MicrobatchTiming:
     wait_seconds: float = 0.0  # blocked on other ranks
     window_squares: float = 0.0  # these two as in `planning.cost.microbatch_load`
     halo_tokens: float = 0.0
+    recompute: Recompute | None = None
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> MicrobatchTiming:
+        """The inverse of `dataclasses.asdict`."""
+        recompute = fields["recompute"] and Recompute(**fields["recompute"])
+        return cls(**{**fields, "recompute": recompute})
 
 
 @dataclass(frozen=True)
@@ -140,6 +147,7 @@ class PlanSummary:
     dropped_tokens: int = 0
     dropped_rows: int = 0
     split_rows: int = 0
+    tokens_by_recompute: tuple[tuple[str, int], ...] = ()  # by `Recompute.kind`, if it is planned
 
 
 @dataclass(frozen=True)
@@ -152,14 +160,21 @@ class Assignment:
     samples: Samples
     predicted_seconds: float
     last_for_group: bool  # no member of the group has a later microbatch in this iteration
+    recompute: Recompute | None = None  # None leaves it to the model's own setting
 
 
 @dataclass(frozen=True)
 class PlanSlice:
-    """A rank's microbatches in round order. An idle rank has none."""
+    """A rank's microbatches in round order. An idle rank has none.
+
+    Attributes:
+        idle_recompute: If recompute is planned, that of a zero-weight microbatch in each round.
+            It is the most in the round, so it agrees with a round that must agree.
+    """
 
     iteration: int
     digest: str  # of the whole plan and its samples, so every rank's must be equal
     rounds: int
     microbatches: tuple[Assignment, ...]
     summary: PlanSummary
+    idle_recompute: tuple[Recompute, ...] = ()

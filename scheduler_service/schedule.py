@@ -16,7 +16,8 @@ from numpy.typing import ArrayLike
 from scheduler_service.data import Batch, Batches, Dataset, Samples
 from scheduler_service.errors import InputError
 from scheduler_service.job import Assignment, JobInfo, JobSpec, PlanSlice, PlanSummary, Progress
-from scheduler_service.planning import PLANNER_VERSION, CostModel, Plan, plan_batch
+from scheduler_service.planning import PLANNER_VERSION, CostModel, Plan, Recompute, plan_batch
+from scheduler_service.planning.recompute import RECOMPUTE_KINDS
 
 
 class IterationPlan:
@@ -36,6 +37,7 @@ class IterationPlan:
         for mb in plan.microbatches:
             last_round[mb.first_rank : mb.first_rank + mb.cp_size] = mb.round
         tokens: Counter[int] = Counter()
+        recomputed: Counter[str] = Counter()
         self._by_rank: list[list[Assignment]] = [[] for _ in range(ranks)]
         for mb in plan.microbatches:
             members = slice(mb.first_rank, mb.first_rank + mb.cp_size)
@@ -46,8 +48,12 @@ class IterationPlan:
                 samples=samples.take(np.asarray(mb.samples, np.int64)),
                 predicted_seconds=mb.predicted_seconds,
                 last_for_group=bool(last_round[members].max() == mb.round),
+                recompute=mb.recompute,
             )
-            tokens[mb.cp_size] += int(assignment.samples.lengths.sum())
+            real_tokens = int(assignment.samples.lengths.sum())
+            tokens[mb.cp_size] += real_tokens
+            if mb.recompute is not None:
+                recomputed[mb.recompute.kind(plan.model_layers)] += real_tokens
             for assignments in self._by_rank[members]:
                 assignments.append(assignment)
 
@@ -62,11 +68,27 @@ class IterationPlan:
             dropped_tokens=batch.dropped_tokens,
             dropped_rows=batch.dropped_rows,
             split_rows=batch.split_rows,
+            tokens_by_recompute=tuple(
+                (kind, recomputed[kind]) for kind in RECOMPUTE_KINDS if kind in recomputed
+            ),
         )
+        self.idle_recompute = _idle_recompute(plan)
 
     def slice(self, rank: int) -> PlanSlice:
         microbatches = tuple(self._by_rank[rank])
-        return PlanSlice(self.iteration, self.digest, self.plan.rounds, microbatches, self.summary)
+        head = self.iteration, self.digest, self.plan.rounds
+        return PlanSlice(*head, microbatches, self.summary, self.idle_recompute)
+
+
+def _idle_recompute(plan: Plan) -> tuple[Recompute, ...]:
+    """The most of each round. A round with no microbatch gets the least of the plan."""
+    chosen = [(mb.round, mb.recompute) for mb in plan.microbatches if mb.recompute is not None]
+    if not chosen:
+        return ()
+    by_round = [min(recompute for _, recompute in chosen)] * plan.rounds
+    for number, recompute in chosen:
+        by_round[number] = max(by_round[number], recompute)
+    return tuple(by_round)
 
 
 def slice_in_memory(

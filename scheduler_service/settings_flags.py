@@ -6,7 +6,14 @@ import argparse
 import json
 from typing import Any, get_args
 
-from scheduler_service.costs.settings import SHARDING_FLAGS, Fp8Recipe, Lora, Settings, Sharding
+from scheduler_service.costs.settings import (
+    SHARDING_FLAGS,
+    Fp8Recipe,
+    Lora,
+    RecomputePolicy,
+    Settings,
+    Sharding,
+)
 from scheduler_service.errors import InputError
 from scheduler_service.flags import positive_float, positive_int
 
@@ -24,6 +31,12 @@ def add_settings_arguments(parser: argparse.ArgumentParser) -> None:
     add("--use-torch-fsdp2", "--fsdp", action="store_true", help="shard weights and optimizer")
     add("--hybrid-sharding", action="store_true", help="FSDP inside a node, replicas across nodes")
     add("--recompute-activations", action="store_true", help="run each layer again in backward")
+    add(
+        "--recompute-policy",
+        choices=get_args(RecomputePolicy),
+        help="full is --recompute-activations; keep-attention repeats each layer but not its "
+        "attention; planned lets each microbatch repeat only as much as it must to fit",
+    )
 
     group = parser.add_argument_group("arithmetic")
     precision = group.add_mutually_exclusive_group().add_argument
@@ -52,6 +65,7 @@ def settings_from_args(args: argparse.Namespace) -> Settings:
         sequence_parallel=args.sequence_parallel,
         sharding=_sharding(args),
         recompute=args.recompute_activations,
+        recompute_policy=args.recompute_policy,
         lora=_lora(args),
         fp8_recipe=args.fp8_recipe,
         compile=args.compile,

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from scheduler_service.costs import DEFAULT_COST, ModelShape, Settings, forward_only, load_cost_file
-from scheduler_service.costs.derivation import cost_of
-from scheduler_service.costs.fitting import BUDGETS
+from scheduler_service.costs.derivation import adapted_cost, cost_of
+from scheduler_service.costs.fitting import BUDGETS, with_recompute_choices
 from scheduler_service.costs.memory import memory_of
 from scheduler_service.costs.setup import Setup
 from scheduler_service.errors import InputError
@@ -58,6 +58,11 @@ class Runtime:
     def forward_cost(self) -> CostModel:
         """Of a pass with no backward."""
         return forward_only(self.cost, self.settings, self.setup.shape if self.setup else None)
+
+    @property
+    def forward_topology(self) -> Topology:
+        """For a pass with no backward, which keeps no activations and so recomputes nothing."""
+        return self.topology.with_budget(self.topology.max_tokens_per_rank)
 
     @property
     def memory_bytes(self) -> int | None:
@@ -121,6 +126,7 @@ def set_up(
             memory estimate, and the default cost is that of an 8B Llama on H100s.
         settings: How the job shards, recomputes and multiplies.
         max_tokens_per_rank: The token budget. "auto" is the largest that is estimated to fit.
+            Under planned recompute it is that of full recompute, and the others follow from it.
         cost: The cost constants or a file of them, in place of those derived from the model.
         hardware: A preset in `HARDWARE`, in place of the one that matches the device.
         attention_backend: As for `select_backend`. None if the model attends by other means.
@@ -156,6 +162,11 @@ def set_up(
             raise InputError(
                 'a token budget of "auto" needs to know the model; pass it as `model`, or give a '
                 "number, which `dyncp plan --recommend` finds"
+            )
+        if settings.policy == "planned" and shape is None and not wanted.recompute_budgets:
+            raise InputError(
+                'recompute_policy "planned" derives its token budgets from the model; pass it as '
+                "`model`, or choose another policy"
             )
     agreement.require_same(
         {"topology": asdict(wanted), "settings": asdict(settings), "cost": cost and asdict(cost)}
@@ -197,7 +208,10 @@ def set_up(
         # A model that attends by other means is Megatron's, on Transformer Engine.
         kernel = runtime.backend.kernel if runtime.backend else "cudnn"
         runtime.setup = _with_kernel(replace(setup, topology=runtime.topology), kernel)
-        runtime.cost = cost or cost_of(runtime.setup)
+        if not wanted.recompute_budgets:
+            runtime.setup = with_recompute_choices(runtime.setup)
+            runtime.topology = runtime.setup.topology
+        runtime.cost = adapted_cost(cost, runtime.setup) if cost else cost_of(runtime.setup)
     return runtime
 
 

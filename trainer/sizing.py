@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from scheduler_service.costs import HARDWARE
+from scheduler_service.costs import HARDWARE, Settings
 from scheduler_service.costs.derivation import cost_of
 from scheduler_service.costs.fitting import largest_budget, with_budget
 from scheduler_service.costs.hardware import GIB, Hardware, hardware_named
@@ -56,7 +56,8 @@ def record(setup: Setup) -> dict[str, Any]:
 
 def choose_budget(setup: Setup, saved: Mapping[str, Any] | None) -> Setup:
     """The largest that fits. A resume on the same layout keeps its budget, and so its plans."""
-    if saved and saved["layout"] == record(setup)["layout"]:
+    # A checkpoint that predates a setting was made with that setting's default.
+    if saved and asdict(Settings()) | saved["layout"] == record(setup)["layout"]:
         kept = with_budget(setup, saved["max_tokens_per_rank"])
         if fits(kept):
             _log.info("keeping the checkpoint's %d tokens per rank", saved["max_tokens_per_rank"])

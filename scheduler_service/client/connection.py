@@ -18,6 +18,7 @@ from grpc import StatusCode
 
 from scheduler_service.errors import DyncpError, InputError, OutdatedServiceError, ServiceError
 from scheduler_service.text import plain
+from scheduler_service.wire.convert import UNKNOWN_SETTINGS, LaterSettings
 from scheduler_service.wire.transport import REFUSAL_MARK, Address, client_options
 from scheduler_service.wire.v1.scheduler_pb2_grpc import SchedulerStub
 
@@ -58,11 +59,15 @@ class CallFailed(Exception):
         self.unknown = tuple(unknown)  # settings that the replica predates
 
     @classmethod
-    def of(cls, error: grpc.RpcError, later_settings: Sequence[str] = ()) -> CallFailed:
+    def of(cls, error: grpc.RpcError, later: LaterSettings | None = None) -> CallFailed:
         metadata: Iterable[Any] = error.trailing_metadata() or ()
         refused = REFUSAL_MARK in map(tuple, metadata)
-        if later_settings and error.code() == StatusCode.INVALID_ARGUMENT and not refused:
-            return cls.outdated(later_settings)  # the first release checks for these first
+        if later and error.code() == StatusCode.INVALID_ARGUMENT:
+            # The first release does not mark its refusals, and checks for unknown settings first.
+            if later.after_first and not refused:
+                return cls.outdated(later.after_first)
+            if later.after_second and error.details() == UNKNOWN_SETTINGS:
+                return cls.outdated(later.after_second)
         return cls(error.code(), plain(error.details() or error.code().name), refused=refused)
 
     @classmethod
@@ -154,7 +159,11 @@ class Channel:
         self._metadata = [("authorization", f"Bearer {target.token}")] if target.token else []
 
     def call(
-        self, method: str, request: Any, timeout_seconds: float | None, later: Sequence[str] = ()
+        self,
+        method: str,
+        request: Any,
+        timeout_seconds: float | None,
+        later: LaterSettings | None = None,
     ) -> Any:
         """`later` names the request's settings that an old replica would not know."""
         try:

@@ -9,11 +9,11 @@ from typing import Any
 from scheduler_service.costs.hardware import hardware_named
 from scheduler_service.costs.layers import Attention, Layer
 from scheduler_service.costs.presets import MODELS
-from scheduler_service.costs.settings import Settings
+from scheduler_service.costs.settings import RecomputePolicy, Settings
 from scheduler_service.costs.setup import Setup, Weights
 from scheduler_service.costs.shape import ModelShape
 from scheduler_service.planning import CostModel, Topology
-from scheduler_service.planning.cost import RATES
+from scheduler_service.planning.cost import RATES, RECOMPUTE_SHARES
 
 # A chunked scan takes about this many operations for each value of its state, in forward. Its
 # small products reach a small share of the rate of a large one.
@@ -44,6 +44,41 @@ def derive_cost(
 
 
 def cost_of(setup: Setup) -> CostModel:
+    """Under planned recompute, the rates of full recompute and the shares that it takes of them."""
+    if setup.settings.policy != "planned":
+        return _fixed_policy_cost(setup)
+    policies: tuple[RecomputePolicy | None, ...] = (None, "keep-attention", "full")
+    none, kept, full = (
+        _fixed_policy_cost(replace(setup, settings=setup.settings.with_policy(policy)))
+        for policy in policies
+    )
+
+    def share(name: str) -> float:
+        less, more = (none, kept) if name == "recompute_layer_share" else (kept, full)
+        rate = next((rate for rate in RECOMPUTE_SHARES[name] if getattr(full, rate)), None)
+        return (getattr(more, rate) - getattr(less, rate)) / getattr(full, rate) if rate else 0.0
+
+    shares: dict[str, Any] = {name: share(name) for name in RECOMPUTE_SHARES}
+    return replace(full, **shares)
+
+
+def adapted_cost(given: CostModel, setup: Setup) -> CostModel:
+    """Measured constants, made to suit the job's recompute policy.
+
+    Constants with no recompute shares are taken to describe the job, and under "planned" its full
+    recompute. They then get the shares that the model has on paper.
+    """
+    if setup.settings.policy != "planned":
+        if given.prices_recompute:
+            return given.with_recompute(setup.recompute, setup.shape.layers)
+        return given
+    if given.prices_recompute:
+        return given
+    derived = cost_of(setup)
+    return replace(given, **{name: getattr(derived, name) for name in RECOMPUTE_SHARES})
+
+
+def _fixed_policy_cost(setup: Setup) -> CostModel:
     device, layers = setup.hardware, setup.shape.each_layer
     attending = [layer.attention for layer in layers if layer.attention]
     full = [attention for attention in attending if not attention.window]
@@ -53,7 +88,7 @@ def cost_of(setup: Setup) -> CostModel:
         per_token=_token_seconds(setup) + _dispatch_seconds(setup),
         per_token_squared=_attention_seconds(setup, full),
         per_microbatch=len(layers) * device.microbatch_seconds_per_layer + unhidden,
-        per_hop=len(full) * device.hop_seconds_per_layer * _passes(setup) / 3,
+        per_hop=len(full) * device.hop_seconds_per_layer * _attention_passes(setup) / 3,
         hop_per_token_in_node=ring_bytes / device.in_node_bandwidth,
         hop_per_token_across_nodes=ring_bytes / device.across_nodes_bandwidth,
         weight_traffic=gathers,
@@ -84,7 +119,7 @@ def model_flops(shape: ModelShape, settings: Settings, tokens: int, squared_toke
     `squared_tokens` is the sum of the samples' squared lengths. In a window layer a token counts
     for at most one window of keys.
     """
-    total = _matmul_flops(shape, replace(settings, recompute=False)) * tokens
+    total = _matmul_flops(shape, settings.with_policy(None)) * tokens
     for layer in shape.each_layer:
         if attention := layer.attention:
             pairs = min(squared_tokens / 2, tokens * (attention.window or squared_tokens))
@@ -101,22 +136,29 @@ def forward_only(
     of it, and frozen weights a larger one. `shape` makes those shares exact for one model.
     """
     settings, shape = settings or Settings(), shape or MODELS["llama3-8b"]
-    lora, forwards = settings.lora, 1 + settings.recompute
+    lora, forwards = settings.lora, 1 + settings.most_recompute(shape.layers).attention
     adapters = sum(layer.adapter_parameters(lora) for layer in shape.each_layer) if lora else 0
     shares = dict.fromkeys(RATES, 1 / (2 + forwards)) | {
         "per_token": 2 * (shape.active_parameters + adapters) / _matmul_flops(shape, settings),
+        "exchange_per_token_in_node": 1 / (4 if settings.policy else 3),
+        "exchange_per_token_across_nodes": 1 / (4 if settings.policy else 3),
         "per_token_squared": 2 / (5 + 2 * forwards),
         "window_per_token_squared": 2 / (5 + 2 * forwards),
         "per_microbatch": 1 / 3,
         "weight_traffic": 1 / 2 if lora else 1 / 3,
     }
     scaled: dict[str, Any] = {name: getattr(cost, name) * shares[name] for name in RATES}
-    return replace(cost, **scaled)
+    return replace(cost, **scaled, **dict.fromkeys(RECOMPUTE_SHARES, 0))
 
 
 def _passes(setup: Setup) -> int:
-    """In forward passes, of which backward takes two."""
-    return 4 if setup.settings.recompute else 3
+    """A layer's work, counted in forward passes. Backward takes two, and recompute one more."""
+    return 4 if setup.recompute.layers else 3
+
+
+def _attention_passes(setup: Setup) -> int:
+    """The same for attention, which a repeated layer skips if its output was kept."""
+    return 4 if setup.recompute.attention else 3
 
 
 def _matmul_flops(shape: ModelShape, settings: Settings) -> float:
@@ -124,7 +166,7 @@ def _matmul_flops(shape: ModelShape, settings: Settings) -> float:
     lora, layers = settings.lora, shape.each_layer
     adapters = sum(layer.adapter_parameters(lora) for layer in layers) if lora else 0
     flops = (4 if lora else 6) * shape.active_parameters + 6 * adapters
-    if settings.recompute:
+    if settings.policy:
         again = sum(map(_recomputed, layers)) if shape.decoder else shape.active_parameters
         flops += 2 * (again + adapters)
     return flops
@@ -152,7 +194,7 @@ def _attention_seconds(setup: Setup, layers: Iterable[Attention]) -> float:
 
     Forward multiplies once by a key head and once by a value head, and backward 3 and 2 times.
     """
-    forwards = 2 if setup.settings.recompute else 1
+    forwards = _attention_passes(setup) - 2
     flops = sum((3 + forwards) * a.query_width + (2 + forwards) * a.output_width for a in layers)
     return flops / (setup.hardware.attention_rate(setup.kernel) * setup.settings.tensor)
 
@@ -164,7 +206,7 @@ def _key_bytes(setup: Setup, layers: Iterable[Attention], *, ours: bool = False)
     """
     narrow = setup.kernel == "cudnn" and not ours
     gradient = setup.compute_bytes if narrow else setup.master_bytes
-    each = (_passes(setup) - 1) * setup.compute_bytes + gradient
+    each = (_attention_passes(setup) - 1) * setup.compute_bytes + gradient
     return each * sum(attention.kv_width(setup.settings.tensor) for attention in layers)
 
 
@@ -178,7 +220,7 @@ def _window_terms(setup: Setup, layers: Sequence[Attention]) -> dict[str, Any]:
         "window_per_token_squared": _attention_seconds(own_kernel, layers),
         "halo_per_token_in_node": halo_bytes / device.in_node_bandwidth,
         "halo_per_token_across_nodes": halo_bytes / device.across_nodes_bandwidth,
-        "per_exchange": len(layers) * device.hop_seconds_per_layer * _passes(setup) / 3,
+        "per_exchange": len(layers) * device.hop_seconds_per_layer * _attention_passes(setup) / 3,
     }
 
 
@@ -232,7 +274,7 @@ def _weight_traffic(setup: Setup) -> tuple[float, float]:
 
 
 def _collective_rate(setup: Setup, ranks: int) -> float:
-    """A collective that leaves its node uses the network cards of all the node's places."""
+    """A collective that leaves its node uses the network cards of all the node's ranks."""
     device, per_node = setup.hardware, setup.topology.ranks_per_node
     if ranks <= per_node:
         return device.collective_bandwidth

@@ -17,18 +17,19 @@ from scheduler_service.files import atomic_write
 from scheduler_service.planning import CostModel
 from scheduler_service.text import without_repeats
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 _VERSION_1 = [field.name for field in fields(CostModel) if field.default is MISSING]
+_VERSION_2 = [field.name for field in fields(CostModel)][:14]  # up to weight_traffic
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def save_cost_file(path: str | os.PathLike[str], cost: CostModel) -> None:
     """Writes JSON, atomically: a reader sees the old file or the new one.
 
-    A cost that uses only the terms of version 1 is written as version 1.
+    The file has the lowest version that holds the terms in use, so older releases can read it.
     """
     values = {name: value for name, value in asdict(cost).items() if value or name in _VERSION_1}
-    version = 1 if len(values) == len(_VERSION_1) else _FORMAT_VERSION
+    version = 1 + sum(not set(values) <= set(terms) for terms in (_VERSION_1, _VERSION_2))
     text = json.dumps({"format_version": version, **values}, indent=2) + "\n"
     try:
         with atomic_write(Path(path)) as file:
@@ -45,7 +46,7 @@ def load_cost_file(path: str | os.PathLike[str]) -> CostModel:
     version = values.pop("format_version", 1)
     if type(version) is not int or version < 1:
         raise InputError(
-            f"the cost file {path} has format_version {version!r}; write the number 1 or 2"
+            f"the cost file {path} has format_version {version!r}; write the number 1, 2 or 3"
         )
     if version > _FORMAT_VERSION:
         raise InputError(

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from scheduler_service.costs.hardware import GIB
-from scheduler_service.costs.memory import fits, usable_bytes
-from scheduler_service.costs.settings import SHARDING_FLAGS, Sharding
+from scheduler_service.costs.memory import fits, recompute_budgets, usable_bytes
+from scheduler_service.costs.settings import SHARDING_FLAGS, RecomputePolicy, Sharding
 from scheduler_service.costs.setup import Setup
 from scheduler_service.errors import InputError
 
@@ -16,10 +16,23 @@ from scheduler_service.errors import InputError
 BUDGETS = range(1024, 2**18 + 1, 1024)
 NO_REMEDY = "no number of ranks is enough without larger GPUs, or tensor or expert parallelism"
 _MOST_RANKS = 2**14
+_POLICIES: list[RecomputePolicy | None] = [None, "full"]
 
 
 def with_budget(setup: Setup, tokens: int) -> Setup:
-    return replace(setup, topology=replace(setup.topology, max_tokens_per_rank=tokens))
+    return replace(setup, topology=setup.topology.with_budget(tokens))
+
+
+def with_recompute_choices(setup: Setup) -> Setup:
+    """Under planned recompute, adds the budgets of the smaller choices to the topology."""
+    if setup.settings.policy != "planned":
+        return setup
+    topology = replace(
+        setup.topology,
+        recompute_budgets=recompute_budgets(setup),
+        recompute_by_round=setup.settings.expert > 1 and setup.topology.sync != "free",
+    )
+    return replace(setup, topology=topology)
 
 
 def filled(setup: Setup) -> Setup | None:
@@ -48,8 +61,8 @@ def fitting_setups(setup: Setup, longest_sample: int, *, keep: bool = False) -> 
     settings, topology = setup.settings, setup.topology
     keep_sharding = keep and settings.sharding != "none"
     for sharding in [settings.sharding] if keep_sharding else _shardings(setup):
-        for recompute in [True] if keep and settings.recompute else [False, True]:
-            other = replace(settings, sharding=sharding, recompute=recompute)
+        for policy in [settings.policy] if keep and settings.policy else _POLICIES:
+            other = replace(settings.with_policy(policy), sharding=sharding)
             synced = replace(topology, sync=other.sync)
             found = filled(replace(setup, settings=other, topology=synced))
             if found and found.topology.max_sample_length >= longest_sample:
@@ -61,6 +74,7 @@ def flags_of(setup: Setup) -> list[str]:
     settings = setup.settings
     flags = [SHARDING_FLAGS[settings.sharding]] if settings.sharding != "none" else []
     flags += ["--recompute-activations"] * settings.recompute
+    flags += ["--recompute-policy", settings.recompute_policy] if settings.recompute_policy else []
     return [*flags, "--max-seqlen-per-dp-cp-rank", str(setup.topology.max_tokens_per_rank)]
 
 

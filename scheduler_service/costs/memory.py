@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
+from itertools import accumulate
 
 from scheduler_service.costs.layers import Layer
 from scheduler_service.costs.setup import Setup, Weights
+from scheduler_service.planning import Recompute
 
 USABLE_SHARE = 0.9  # the rest is for the driver, fragmentation and this estimate's error
 _COMMUNICATOR_BYTES = 2**29
@@ -37,7 +40,7 @@ class Memory:
 
     @property
     def total_bytes(self) -> int:
-        return sum(astuple(self))
+        return sum(vars(self).values())
 
 
 def usable_bytes(setup: Setup) -> int:
@@ -48,35 +51,112 @@ def fits(setup: Setup) -> bool:
     return memory_of(setup).total_bytes <= usable_bytes(setup)
 
 
-def memory_of(setup: Setup) -> Memory:
-    """With a pack that fills the token budget. Of a pipeline, the fullest stage."""
+def memory_of(setup: Setup, recompute: Recompute | None = None, tokens: int = 0) -> Memory:
+    """With a pack that fills the token budget. Of a pipeline, the fullest stage.
+
+    `recompute` and `tokens` describe another microbatch, which has that many tokens on each rank.
+    """
+    recompute, tokens = recompute or setup.recompute, tokens or setup.topology.max_tokens_per_rank
+    peaks = (stage.memory(recompute, tokens, stage.in_flight) for stage in _stages(setup))
+    return max(peaks, key=lambda memory: memory.total_bytes)
+
+
+def recompute_budgets(setup: Setup) -> tuple[int, ...]:
+    """`Topology.recompute_budgets`: for each number of repeated layers, the most tokens on a rank
+    that take no more memory than the topology's budget does under full recompute.
+
+    A pipeline stage holds several microbatches with different choices at once. So there, what a
+    microbatch keeps while it waits for its backward must not exceed a full one's either.
+    """
+    layers, most, stages = setup.shape.layers, setup.topology.max_tokens_per_rank, _stages(setup)
+    full = Recompute(layers, True)
+
+    def budget(stage: _Stage, recompute: Recompute) -> int:
+        limit, tokens = stage.memory(full, most).total_bytes, range(1, most + 1)
+        if stage.in_flight > 1:
+            tokens = tokens[: int(most * stage.kept(full) / stage.kept(recompute))]
+        return bisect_left(
+            tokens, True, key=lambda n: stage.memory(recompute, n).total_bytes > limit
+        )
+
+    # Stages round their share up. Of the counts that come to the same, only the last is offered,
+    # because it is the one that is priced right.
+    repeated = [stages[0].repeated(Recompute(count)) for count in range(layers + 2)]
+    return tuple(
+        min(budget(stage, Recompute(count)) for stage in stages)
+        if repeated[count] < repeated[count + 1]
+        else 0
+        for count in range(layers + 1)
+    )
+
+
+def _stages(setup: Setup) -> list[_Stage]:
+    """The first, which holds most microbatches, and the last, which has the head."""
     layers, stages = setup.shape.described().layers, setup.settings.pipeline
     per_stage = -(-len(layers) // stages)
-    first = _stage(setup, layers[:per_stage], microbatches=stages, has_head=stages == 1)
+    last = _Stage(setup, layers[-per_stage:], in_flight=1, has_head=True)
     if stages == 1:
-        return first
-    last = _stage(setup, layers[-per_stage:], microbatches=1, has_head=True)
-    return max(first, last, key=lambda memory: memory.total_bytes)
+        return [last]
+    return [_Stage(setup, layers[:per_stage], in_flight=stages, has_head=False), last]
 
 
-def _stage(setup: Setup, layers: Sequence[Layer], *, microbatches: int, has_head: bool) -> Memory:
-    tokens, kinds = setup.topology.max_tokens_per_rank, set(layers)
-    groups = [setup.outer_weights(), *(w for layer in layers for w in setup.weights_of(layer))]
-    trained = sum(w.size / w.shards for w in groups if w.trained) * setup.master_bytes
-    kept = sum(_kept(setup, layer) for layer in layers) * microbatches * tokens
-    backward = max(_backward(setup, layer) for layer in kinds)
-    during, at_end = _outer_gradients(setup)
-    loss = _head(setup) - backward - _gathered_layers(setup, kinds)  # none is gathered just then
-    head = max(loss, during, at_end - kept - backward) if has_head else 0
-    return Memory(
-        weights=int(_weights(setup, groups, kinds)),
-        gradients=int(_gradients(setup, groups)),
-        optimizer=int(2 * trained),
-        activations=int(kept + backward),
-        ring=int(max(_ring(setup, layer) for layer in kinds) * tokens),
-        head=int(head),
-        communicators=_communicators(setup),
-    )
+class _Stage:
+    """The layers of one pipeline stage, or of the whole model.
+
+    What does not depend on the microbatch is worked out once, as budgets are found by bisection.
+    """
+
+    def __init__(self, setup: Setup, layers: Sequence[Layer], *, in_flight: int, has_head: bool):
+        self._setup, self._count, self._has_head = setup, len(layers), has_head
+        self.in_flight = in_flight
+        kinds = set(layers)
+        groups = [setup.outer_weights(), *(w for layer in layers for w in setup.weights_of(layer))]
+        trained = sum(w.size / w.shards for w in groups if w.trained) * setup.master_bytes
+        self._lasting = {
+            "weights": int(_weights(setup, groups, kinds)),
+            "gradients": int(_gradients(setup, groups)),
+            "optimizer": int(2 * trained),
+            "communicators": _communicators(setup),
+        }
+        self._gathered = _gathered_layers(setup, kinds)
+        self._ring = max(_ring(setup, layer) for layer in kinds)
+        self._backwards = [(_saved(setup, layer), *_backward(setup, layer)) for layer in kinds]
+        # Bytes for each token, summed over the first 0, 1, 2, ... layers.
+        self._saved = [0, *accumulate(_saved(setup, layer) for layer in layers)]
+        self._checkpoints = {
+            again: [0, *accumulate(_checkpoint(setup, layer, again) for layer in layers)]
+            for again in (False, True)
+        }
+
+    def repeated(self, recompute: Recompute) -> int:
+        return recompute.layers_of_stage(self._count, self._setup.shape.layers)
+
+    def kept(self, recompute: Recompute) -> float:
+        """For each token, from the end of forward to the start of backward."""
+        repeated = self.repeated(recompute)
+        return self._checkpoints[recompute.attention][repeated] + self._unrepeated(repeated)
+
+    def memory(self, recompute: Recompute, tokens: int, microbatches: int = 1) -> Memory:
+        repeated, kept = self.repeated(recompute), self.kept(recompute) * microbatches * tokens
+        # A repeated layer saves its activations anew, into the room that later layers have freed.
+        freed = self._unrepeated(repeated)
+        backward = max(
+            (per_token + (max(saved - freed, 0) if repeated else 0)) * tokens + fixed
+            for saved, per_token, fixed in self._backwards
+        )
+        during, at_end = _outer_gradients(self._setup)
+        loss = _head(self._setup, tokens) - backward - self._gathered  # none is gathered just then
+        activations = int(kept + backward)
+        head = max(loss, during, at_end - activations) if self._has_head else 0
+        return Memory(
+            activations=activations,
+            ring=int(self._ring * tokens),
+            head=int(head),
+            **self._lasting,
+        )
+
+    def _unrepeated(self, repeated: int) -> float:
+        return self._saved[-1] - self._saved[repeated]
 
 
 def _count(groups: Iterable[Weights]) -> float:
@@ -112,12 +192,15 @@ def _residual_bytes(setup: Setup) -> int:
     return setup.master_bytes if unsharded else setup.compute_bytes
 
 
-def _kept(setup: Setup, layer: Layer) -> float:
-    """For each token, from a layer's forward to its backward."""
-    if setup.settings.recompute:
-        hidden = setup.shape.described().hidden_size
-        return hidden * _residual_bytes(setup) / setup.settings.sample_multiple
-    return _saved(setup, layer)
+def _checkpoint(setup: Setup, layer: Layer, repeats_attention: bool) -> float:
+    """For each token, what a repeated layer keeps: its input, and perhaps attention's results."""
+    settings, hidden = setup.settings, setup.shape.described().hidden_size
+    kept = hidden * _residual_bytes(setup) / settings.sample_multiple
+    if (attention := layer.attention) and not repeats_attention:
+        output = attention.output_width * setup.compute_bytes
+        log_sum_exp = attention.heads * setup.master_bytes
+        kept += (output + log_sum_exp) / settings.tensor
+    return kept
 
 
 def _saved(setup: Setup, layer: Layer) -> float:
@@ -151,19 +234,17 @@ def _saved(setup: Setup, layer: Layer) -> float:
     return norms + compute * (whole + split / settings.tensor + routed / peers)
 
 
-def _backward(setup: Setup, layer: Layer) -> float:
-    """What one layer's backward takes for a while, besides what forward has kept."""
+def _backward(setup: Setup, layer: Layer) -> tuple[float, float]:
+    """What one layer's backward takes for a while: bytes for each token, and for its weights."""
     settings, compute = setup.settings, setup.compute_bytes
     widths = [linear.outputs / settings.tensor for linear in layer.linears]
     if experts := layer.experts:
         widths.append(experts.picked * max(experts.inputs, experts.width))
     hidden = setup.shape.described().hidden_size
     per_token = 2 * compute * max(widths) + 2 * hidden * _residual_bytes(setup)
-    if settings.recompute:
-        per_token += _saved(setup, layer)
     trained = _count(weights for weights in setup.weights_of(layer) if weights.trained)
     reducing = setup.master_bytes if settings.gathers_every_microbatch else 0
-    return per_token * setup.topology.max_tokens_per_rank + trained * (compute + reducing)
+    return per_token, trained * (compute + reducing)
 
 
 def _ring(setup: Setup, layer: Layer) -> float:
@@ -171,15 +252,14 @@ def _ring(setup: Setup, layer: Layer) -> float:
     attention, topology = layer.attention, setup.topology
     if attention is None or topology.cp_sizes[-1] == 1:
         return 0
-    two_level = topology.ring == "two_level" and topology.cp_sizes[-1] > topology.ranks_per_node
-    keys, sums = (5, 5) if two_level else (2, 3)
+    keys, sums = (5, 5) if topology.is_two_level else (2, 3)
     tensor, master = setup.settings.tensor, setup.master_bytes
     return attention.kv_width(tensor) * (keys * setup.compute_bytes + sums * master)
 
 
-def _head(setup: Setup) -> float:
+def _head(setup: Setup, tokens_per_rank: int) -> float:
     decoder, compute, master = setup.shape.described(), setup.compute_bytes, setup.master_bytes
-    tokens = setup.topology.max_tokens_per_rank / setup.settings.sample_multiple
+    tokens = tokens_per_rank / setup.settings.sample_multiple
     chunk = _CHUNK_LOGITS["gpu" if setup.hardware.kernel_flops else "cpu"]
     logits = min(chunk, tokens * decoder.vocab_size) * (compute + master)
     states = tokens * decoder.hidden_size * (master + 3 * _residual_bytes(setup))
@@ -208,5 +288,5 @@ def _communicators(setup: Setup) -> int:
         return 0
     count = 1 + sum(size > 1 for size in (*topology.cp_sizes, settings.tensor, settings.pipeline))
     count += 2 * (settings.expert > 1) + 2 * (settings.sharding == "hybrid")
-    count += topology.ring == "two_level" and topology.cp_sizes[-1] > topology.ranks_per_node
+    count += topology.is_two_level
     return count * _COMMUNICATOR_BYTES

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from scheduler_service.errors import InputError
-from scheduler_service.planning import Sync
+from scheduler_service.planning import Recompute, Sync
 
 Sharding = Literal["none", "optimizer", "fsdp", "hybrid"]
 Fp8Recipe = Literal["tensorwise", "mxfp8"]
 Precision = Literal["auto", "bf16", "fp64"]
+RecomputePolicy = Literal["full", "keep-attention", "planned"]
 
 SHARDING_FLAGS = {
     "optimizer": "--use-distributed-optimizer",
@@ -39,6 +40,9 @@ class Settings:
             ("optimizer"); everything ("fsdp"); or everything inside each node ("hybrid").
         recompute: Whether each layer runs again in backward.
         precision: "auto" is bfloat16 on a GPU and float32 on a CPU.
+        recompute_policy: "keep-attention" repeats each layer but keeps attention's output.
+            "planned" lets the plan choose for each microbatch. "full" is stored as `recompute`,
+            so read `policy` to tell all four cases apart.
     """
 
     tensor: int = 1
@@ -51,8 +55,10 @@ class Settings:
     fp8_recipe: Fp8Recipe | None = None
     compile: bool = False
     precision: Precision = "auto"
+    recompute_policy: RecomputePolicy | None = None
 
     def __post_init__(self) -> None:
+        self._check_recompute()
         if self.sharding not in get_args(Sharding):
             choices = ", ".join(get_args(Sharding))
             raise InputError(f"sharding is {self.sharding!r}; use one of {choices}")
@@ -67,6 +73,32 @@ class Settings:
             )
         if self.fp8_recipe and self.precision == "fp64":
             raise InputError("--fp8-recipe does not combine with --fp64; drop one of them")
+
+    def _check_recompute(self) -> None:
+        policy = self.recompute_policy
+        if policy is not None and policy not in get_args(RecomputePolicy):
+            choices = ", ".join(get_args(RecomputePolicy))
+            raise InputError(f"recompute_policy is {policy!r}; use one of {choices}")
+        if policy == "full":
+            object.__setattr__(self, "recompute", True)
+            object.__setattr__(self, "recompute_policy", None)
+        elif policy and self.recompute:
+            raise InputError(
+                "--recompute-activations (recompute=True) means full recompute, which contradicts "
+                f"--recompute-policy {policy}; drop one of them"
+            )
+
+    @property
+    def policy(self) -> RecomputePolicy | None:
+        """The recompute policy, however it was given. None if nothing is recomputed."""
+        return "full" if self.recompute else self.recompute_policy
+
+    def with_policy(self, policy: RecomputePolicy | None) -> Settings:
+        return replace(self, recompute=False, recompute_policy=policy)
+
+    def most_recompute(self, model_layers: int) -> Recompute:
+        """That of every microbatch, or under "planned" of one that fills the token budget."""
+        return Recompute(model_layers if self.policy else 0, self.policy in ("full", "planned"))
 
     @property
     def gathers_every_microbatch(self) -> bool:
@@ -89,7 +121,7 @@ class Settings:
         return rows * self.sample_multiple if rows > 1 else 1
 
     def domain_size(self, world_size: int) -> int:
-        """How many places the DP × CP domain has."""
+        """How many ranks the DP × CP domain has."""
         copies = self.tensor * self.pipeline
         if world_size % copies:
             raise InputError(

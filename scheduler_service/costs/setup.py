@@ -10,7 +10,7 @@ from scheduler_service.costs.layers import Layer
 from scheduler_service.costs.settings import Settings
 from scheduler_service.costs.shape import ModelShape
 from scheduler_service.errors import InputError
-from scheduler_service.planning import Topology
+from scheduler_service.planning import Recompute, Topology
 
 
 class Weights(NamedTuple):
@@ -38,6 +38,11 @@ class Setup:
                 f"tensor-parallel size {tensor} does not divide the model's "
                 f"{self.shape.heads} attention heads; choose one that does"
             )
+
+    @property
+    def recompute(self) -> Recompute:
+        """Of a microbatch that fills the token budget."""
+        return self.settings.most_recompute(self.shape.layers)
 
     @property
     def compute_bytes(self) -> int:

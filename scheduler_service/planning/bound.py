@@ -17,6 +17,8 @@ def lower_bound_seconds(batch: Batch, cost: CostModel) -> float:
     The work leaves out transfers between a group's members, and a pipeline's bubble.
     """
     topology = batch.topology
+    if choices := topology.recompute_choices:
+        cost = cost.with_recompute(choices[0].recompute, topology.layers)
     # NumPy's own sum may round differently from CPU to CPU.
     work = math.fsum(_least_work(batch, cost)[batch.row_of].tolist())
     traffic = cost.weight_traffic * int(batch.lengths.sum()) / topology.max_tokens_per_rank

@@ -9,12 +9,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scheduler_service.errors import InputError
+from scheduler_service.planning.recompute import Recompute
 from scheduler_service.planning.topology import Topology
 
 Floats = NDArray[np.float64]
@@ -35,7 +37,7 @@ class CostModel:
         per_hop: Fixed cost of one ring step.
         hop_per_token_in_node: Passing one token's keys and values on, inside a node.
         hop_per_token_across_nodes: The same, from one node to another.
-        window: How many keys a query sees in a window layer. The one field that is not seconds.
+        window: How many keys a query sees in a window layer. It is in tokens, not seconds.
         window_per_token_squared: As `per_token_squared`, for the window layers. Pairs of tokens
             that lie outside the window are not charged.
         halo_per_token_in_node: Fetching one token's keys and values for the window layers, in a
@@ -48,6 +50,12 @@ class CostModel:
         exchange_per_token_across_nodes: The same, in a group that leaves its node.
         weight_traffic: Gathering sharded weights and reducing their gradients. It runs beside
             the rest, so no microbatch is shorter. What cannot overlap belongs in `per_microbatch`.
+        recompute_layer_share: Where the planner chooses recompute, the rates are those of full
+            recompute, and four shares from 0 to 1 say how much of them the second forward pass
+            takes. This one is of `per_token` and of the recurrent layers' exchanges.
+        recompute_attention_share: Of attention's arithmetic, in full and in window layers.
+        recompute_transfer_share: Of the time to pass keys and values, in rings and halos.
+        recompute_hop_share: Of `per_hop` and `per_exchange`.
     """
 
     per_token: float
@@ -64,6 +72,10 @@ class CostModel:
     exchange_per_token_in_node: float = 0.0
     exchange_per_token_across_nodes: float = 0.0
     weight_traffic: float = 0.0
+    recompute_layer_share: float = 0.0
+    recompute_attention_share: float = 0.0
+    recompute_transfer_share: float = 0.0
+    recompute_hop_share: float = 0.0
 
     def __post_init__(self) -> None:
         for name in RATES:
@@ -73,6 +85,11 @@ class CostModel:
                     f"the cost {name} is {value!r}; give seconds from 0 to {MAX_SECONDS:g}"
                 )
             object.__setattr__(self, name, abs(float(value)))  # abs: no negative zero
+        for name in RECOMPUTE_SHARES:
+            value = getattr(self, name)
+            if not _is_between(value, Real, 1):
+                raise InputError(f"the cost's {name} is {value!r}; give a share from 0 to 1")
+            object.__setattr__(self, name, abs(float(value)))
         if not _is_between(self.window, Integral, _MAX_WINDOW):
             raise InputError(
                 f"the cost's window is {self.window!r}; give a whole number of tokens from 0 to "
@@ -92,12 +109,73 @@ class CostModel:
         """The same costs with infinitely fast links between a group's members."""
         return replace(self, **dict.fromkeys(TRANSFERS, 0))
 
+    @property
+    def prices_recompute(self) -> bool:
+        """Whether a microbatch that recomputes less is any faster."""
+        return any(getattr(self, name) for name in RECOMPUTE_SHARES)
 
-RATES = tuple(field.name for field in fields(CostModel) if field.name != "window")
+    def with_recompute(self, recompute: Recompute, model_layers: int) -> CostModel:
+        """The costs of a job in which every microbatch has this recompute."""
+        rates = _rates(self, Repeats.of([recompute], model_layers))
+        fixed: dict[str, Any] = {name: np.asarray(getattr(rates, name)).item() for name in RATES}
+        return replace(self, **fixed, **dict.fromkeys(RECOMPUTE_SHARES, 0))
+
+
+RECOMPUTE_SHARES = {
+    "recompute_layer_share": (
+        "per_token",
+        "exchange_per_token_in_node",
+        "exchange_per_token_across_nodes",
+    ),
+    "recompute_attention_share": ("per_token_squared", "window_per_token_squared"),
+    "recompute_transfer_share": (
+        "hop_per_token_in_node",
+        "hop_per_token_across_nodes",
+        "halo_per_token_in_node",
+        "halo_per_token_across_nodes",
+    ),
+    "recompute_hop_share": ("per_hop", "per_exchange"),
+}
+"""Each share, and the rates that it is a share of."""
+
+RATES = tuple(f.name for f in fields(CostModel) if f.name not in {"window", *RECOMPUTE_SHARES})
 """The fields that are seconds. Scaling them all scales every prediction alike."""
 
 TRANSFERS = tuple(name for name in RATES if name.endswith(("_in_node", "_across_nodes")))
 """Those of them that are the time of a link between a group's members."""
+
+
+class Repeats(NamedTuple):
+    """For each pack, the share of the model's layers that run again, and whose attention does."""
+
+    layers: Floats
+    attention: Floats
+
+    @classmethod
+    def of(cls, recomputes: Sequence[Recompute | None], model_layers: int) -> Repeats:
+        """None stands for the recompute that the cost's rates describe, whatever that is."""
+        shares = [
+            (each.layers / model_layers, each.attention * each.layers / model_layers)
+            if each and model_layers
+            else (1.0, 1.0)
+            for each in recomputes
+        ]
+        return cls(*np.array(shares).reshape(-1, 2).T)
+
+    def take(self, indices: Ints) -> Repeats:
+        return Repeats(self.layers[indices], self.attention[indices])
+
+
+def _rates(cost: CostModel, repeats: Repeats | None) -> CostModel:
+    """A stand-in for `cost` with an array for each rate: each pack's, less what it saves."""
+    if repeats is None or not cost.prices_recompute:
+        return cost
+    rates = dict(vars(cost))
+    for share, names in RECOMPUTE_SHARES.items():
+        repeated = repeats.layers if share == "recompute_layer_share" else repeats.attention
+        factor = 1 - rates[share] * (1 - repeated)
+        rates |= {name: rates[name] * factor for name in names if rates[name]}
+    return cast(CostModel, SimpleNamespace(**rates))
 
 
 class Load(NamedTuple):
@@ -142,13 +220,20 @@ def pack_loads(
     return load._replace(tokens=load.tokens + -load.tokens % units[level, 1])
 
 
-def pack_seconds(load: Load, cp_size: int | Ints, inner: int | Ints, cost: CostModel) -> Floats:
+def pack_seconds(
+    load: Load,
+    cp_size: int | Ints,
+    inner: int | Ints,
+    cost: CostModel,
+    repeats: Repeats | None = None,
+) -> Floats:
     """Predicted time of packs on groups of `cp_size`, with inner rings of `inner` members.
 
     A ring takes `cp_size` steps of attention, in laps of `inner`. The keys for the next step
     travel inside the node meanwhile, and those for the next lap across nodes; a step or a lap
     lasts as long as the slower of the two. Halos and exchanges are not hidden.
     """
+    cost = _rates(cost, repeats)
     tokens, hops, across = load.tokens / cp_size, cp_size - 1, inner < cp_size
     step = cost.per_token_squared * load.squares / (cp_size * cp_size)
     lap = step + (inner - 1) * np.maximum(step, cost.hop_per_token_in_node * tokens)
@@ -170,11 +255,17 @@ def window_seconds(load: Load, cp_size: int | Ints, inner: int | Ints, cost: Cos
 
 
 def placed_seconds(
-    load: Load, groups: Sequence[tuple[int, int]], topology: Topology, cost: CostModel
+    load: Load,
+    groups: Sequence[tuple[int, int]],
+    topology: Topology,
+    cost: CostModel,
+    repeats: Repeats | None = None,
 ) -> Floats:
     """`pack_seconds` for packs on these groups, each a first rank and a size."""
     inner = np.array([topology.inner_ring_size(*group) for group in groups], np.int64)
-    return pack_seconds(load, np.array([size for _, size in groups], np.int64), inner, cost)
+    return pack_seconds(
+        load, np.array([size for _, size in groups], np.int64), inner, cost, repeats
+    )
 
 
 def microbatch_load(lengths: Iterable[int], cp_size: int, topology: Topology, window: int) -> Load:
@@ -184,13 +275,18 @@ def microbatch_load(lengths: Iterable[int], cp_size: int, topology: Topology, wi
 
 
 def microbatch_seconds(
-    lengths: Iterable[int], first_rank: int, cp_size: int, topology: Topology, cost: CostModel
+    lengths: Iterable[int],
+    first_rank: int,
+    cp_size: int,
+    topology: Topology,
+    cost: CostModel,
+    *,
+    recompute: Recompute | None = None,
 ) -> float:
     """Predicted time of one pack on one group, given its samples' unpadded lengths."""
     load = microbatch_load(lengths, cp_size, topology, cost.window)
-    return float(
-        pack_seconds(load, cp_size, topology.inner_ring_size(first_rank, cp_size), cost)[0]
-    )
+    repeats = Repeats.of([recompute], topology.layers)
+    return float(placed_seconds(load, [(first_rank, cp_size)], topology, cost, repeats)[0])
 
 
 def _is_between(value: Any, kind: type, most: float) -> bool:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+
+from scheduler_service.planning.recompute import Recompute
 
 PLANNER_VERSION = 4
 """Raised whenever the plan for any input changes, so that ranks can tell planners apart."""
@@ -16,8 +20,10 @@ PLANNER_VERSION = 4
 class Microbatch:
     """One pack of samples, sharded over `cp_size` consecutive ranks from `first_rank`.
 
-    `samples` index the batch's lengths and are never empty. `predicted_seconds` is for the whole
-    model, so in a pipeline it covers all stages.
+    Attributes:
+        samples: Indices into the batch's lengths, never empty.
+        predicted_seconds: For the whole model, so in a pipeline it covers all stages.
+        recompute: What it runs again in backward. None leaves that to the model's own setting.
     """
 
     round: int
@@ -25,6 +31,7 @@ class Microbatch:
     cp_size: int
     samples: tuple[int, ...]
     predicted_seconds: float
+    recompute: Recompute | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class Plan:
         predicted_seconds: Simulated step time under the cost model.
         lower_bound_seconds: No valid plan is faster than this under the same model.
         padding_tokens: Tokens that are computed but belong to no sample.
+        model_layers: What the microbatches' `recompute` counts up to; 0 if they have none.
     """
 
     microbatches: tuple[Microbatch, ...]
@@ -44,11 +52,26 @@ class Plan:
     predicted_seconds: float
     lower_bound_seconds: float
     padding_tokens: int
+    model_layers: int = 0
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Plan:
+        """The inverse of `dataclasses.asdict`, also after JSON has turned tuples into lists."""
+
+        def microbatch(mb: dict[str, Any]) -> Microbatch:
+            recompute = mb["recompute"] and Recompute(**mb["recompute"])
+            mb = mb | {"samples": tuple(mb["samples"]), "recompute": recompute}
+            return Microbatch(**mb)
+
+        return cls(**{**fields, "microbatches": tuple(map(microbatch, fields["microbatches"]))})
 
     @cached_property
     def digest(self) -> str:
-        """Equal for plans that put the same samples in the same places. Ignores predictions."""
+        """Equal for plans that ranks would run in the same way. Ignores predictions."""
         numbers = [self.rounds]
         for mb in self.microbatches:
             numbers += (mb.round, mb.first_rank, mb.cp_size, len(mb.samples), *mb.samples)
+            # Each optional part starts with a negative tag, which no round can be mistaken for.
+            if mb.recompute is not None:
+                numbers += (-1, mb.recompute.layers, mb.recompute.attention)
         return hashlib.sha256(np.array(numbers, dtype="<i8").tobytes()).hexdigest()[:32]

@@ -8,8 +8,9 @@ import numpy as np
 
 from scheduler_service.planning.batch import Batch, Integers
 from scheduler_service.planning.bound import lower_bound_seconds
-from scheduler_service.planning.cost import CostModel, pack_loads, placed_seconds
+from scheduler_service.planning.cost import CostModel, Repeats, pack_loads, placed_seconds
 from scheduler_service.planning.plan import Microbatch, Plan
+from scheduler_service.planning.recompute import Recompute
 from scheduler_service.planning.simulation import finish_seconds
 from scheduler_service.planning.topology import Sync, Topology
 
@@ -75,11 +76,23 @@ def _describe(packing: Packing, batch: Batch, cost: CostModel, bound: float) -> 
 
     load = pack_loads(batch.lengths, pack_of, packs["cp_size"], topology, cost.window)
     groups = list(zip(packs["first_rank"].tolist(), packs["cp_size"].tolist(), strict=True))
-    seconds = placed_seconds(load, groups, topology, cost).tolist()
+    recomputes: list[Recompute | None] = [None] * len(packs)
+    if choices := topology.recompute_choices:
+        budgets = [choice.max_tokens_per_rank for choice in choices]
+        chosen = np.searchsorted(budgets, load.tokens / packs["cp_size"])
+        if topology.recompute_by_round:
+            most = np.zeros(packs["round_number"].max() + 1, np.int64)
+            np.maximum.at(most, packs["round_number"], chosen)
+            chosen = most[packs["round_number"]]
+        recomputes = [choices[index].recompute for index in chosen.tolist()]
+    repeats = Repeats.of(recomputes, topology.layers) if choices else None
+    seconds = placed_seconds(load, groups, topology, cost, repeats).tolist()
     samples = np.argsort(pack_of, kind="stable").tolist()
     edges = [0, *np.bincount(pack_of).cumsum().tolist()]
     microbatches = tuple(
-        Microbatch(number, *groups[n], tuple(samples[edges[n] : edges[n + 1]]), seconds[n])
+        Microbatch(
+            number, *groups[n], tuple(samples[edges[n] : edges[n + 1]]), seconds[n], recomputes[n]
+        )
         for n, number in enumerate(packs["round_number"].tolist())
     )
     rounds = microbatches[-1].round + 1
@@ -87,4 +100,4 @@ def _describe(packing: Packing, batch: Batch, cost: CostModel, bound: float) -> 
     predicted = finish_seconds(microbatches, seconds, rounds, topology, cost)
     padding = int(load.tokens.astype(np.int64).sum() - batch.lengths.sum())
     # min: where a plan meets the bound, rounding must not put it below.
-    return Plan(microbatches, rounds, predicted, min(bound, predicted), padding)
+    return Plan(microbatches, rounds, predicted, min(bound, predicted), padding, topology.layers)

@@ -10,7 +10,14 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 
 from scheduler_service.planning.batch import Integers
-from scheduler_service.planning.cost import CostModel, Floats, Ints, pack_loads, placed_seconds
+from scheduler_service.planning.cost import (
+    CostModel,
+    Floats,
+    Ints,
+    Repeats,
+    pack_loads,
+    placed_seconds,
+)
 from scheduler_service.planning.plan import Microbatch, Plan
 from scheduler_service.planning.topology import Topology
 
@@ -46,7 +53,9 @@ def step_seconds(plan: Plan, lengths: Integers, topology: Topology, cost: CostMo
     pack_of = np.repeat(np.arange(len(packs)), [len(mb.samples) for mb in packs])
     own, sizes = np.asarray(lengths, np.int64)[samples], np.array([mb.cp_size for mb in packs])
     load = pack_loads(own, pack_of, sizes, topology, cost.window)
-    seconds = placed_seconds(load, [(mb.first_rank, mb.cp_size) for mb in packs], topology, cost)
+    groups = [(mb.first_rank, mb.cp_size) for mb in packs]
+    repeats = Repeats.of([mb.recompute for mb in packs], topology.layers)
+    seconds = placed_seconds(load, groups, topology, cost, repeats)
     return finish_seconds(packs, seconds.tolist(), plan.rounds, topology, cost)
 
 

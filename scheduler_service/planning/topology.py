@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
 from typing import Literal, get_args
@@ -18,6 +18,7 @@ from scheduler_service.planning.geometry import (
     sample_unit,
 )
 from scheduler_service.planning.group_sizes import choose_cp_sizes, divisors
+from scheduler_service.planning.recompute import Recompute, RecomputeChoice
 
 Sync = Literal["free", "lockstep", "pipeline"]
 
@@ -32,15 +33,16 @@ _LIMITS = {
     "pack_multiple": 2**20,
     "round_multiple": 2**10,
 }
+_MAX_LAYERS = 2**10
 
 
 @dataclass(frozen=True)
 class Topology:
-    """The DP × CP domain. Tensor- and pipeline-parallel peers share one place in it.
+    """The DP × CP domain. Tensor- and pipeline-parallel peers count as one rank of it.
 
     Attributes:
-        ranks: Places in the domain.
-        ranks_per_node: How many consecutive places share a node's fast links.
+        ranks: The size of the domain.
+        ranks_per_node: How many consecutive ranks of the domain share a node's fast links.
         max_tokens_per_rank: Most tokens, padding included, on one rank in one microbatch.
         sync: When ranks wait for each other: at the step's end ("free"), after every round
             ("lockstep"), or as a 1F1B pipeline demands ("pipeline").
@@ -54,6 +56,12 @@ class Topology:
         allowed_cp_sizes: The caller's own group sizes, in place of the planner's choice.
         ring: How a group that leaves its node passes keys: round all its members ("flat"), or in
             laps inside each node while the next lap's keys cross ("two_level").
+        recompute_budgets: Lets the planner choose each microbatch's recompute. For a model of L
+            layers there are L + 1 entries. Entry k is the token budget of a microbatch that
+            repeats k layers but keeps attention's output, or 0 to rule that choice out.
+            `max_tokens_per_rank` is then the budget of full recompute.
+        recompute_by_round: All microbatches of a round get the same recompute. Expert
+            parallelism needs that, because a repeated layer repeats its all-to-all.
     """
 
     ranks: int
@@ -68,6 +76,8 @@ class Topology:
     round_multiple: int = 1
     allowed_cp_sizes: tuple[int, ...] | None = None
     ring: Ring = "flat"
+    recompute_budgets: tuple[int, ...] = ()
+    recompute_by_round: bool = False
 
     def __post_init__(self) -> None:
         for name, limit in _LIMITS.items():
@@ -82,6 +92,7 @@ class Topology:
             raise InputError(f"ring is {self.ring!r}; use one of {', '.join(get_args(Ring))}")
         self._check_sync()
         self._check_groups()
+        self._check_recompute()
 
     @cached_property
     def cp_sizes(self) -> tuple[int, ...]:
@@ -98,6 +109,45 @@ class Topology:
     def max_sample_length(self) -> int:
         """The longest sample that fits some group."""
         return max(map(self.capacity, self.cp_sizes))
+
+    @cached_property
+    def is_two_level(self) -> bool:
+        """Whether some group really runs a two-level ring, with laps inside each node."""
+        return self.ring == "two_level" and any(
+            1 < inner < size
+            for size in self.cp_sizes
+            for inner in self.inner_ring_sizes(size).values()
+        )
+
+    @property
+    def layers(self) -> int:
+        """The model's decoder layers if recompute is planned, and otherwise 0."""
+        return max(len(self.recompute_budgets) - 1, 0)
+
+    @cached_property
+    def recompute_choices(self) -> tuple[RecomputeChoice, ...]:
+        """Those that a plan may use, from the least recompute up; none unless it is planned.
+
+        A choice is left out unless it holds more tokens than all that recompute less.
+        """
+        offered = [(Recompute(k), tokens) for k, tokens in enumerate(self.recompute_budgets)]
+        offered += [(Recompute(self.layers, True), self.max_tokens_per_rank)] * bool(offered)
+        least = min(self.pack_unit(size) // size for size in self.cp_sizes)
+        choices: list[RecomputeChoice] = []
+        for recompute, tokens in offered:
+            if tokens >= least:
+                choices.append(RecomputeChoice(recompute, tokens))
+                least = tokens + 1
+        return tuple(choices)
+
+    def with_budget(self, max_tokens_per_rank: int) -> Topology:
+        """The same ranks with one budget for all microbatches, and so no choice of recompute."""
+        return replace(
+            self,
+            max_tokens_per_rank=max_tokens_per_rank,
+            recompute_budgets=(),
+            recompute_by_round=False,
+        )
 
     def sample_unit(self, cp_size: int) -> int:
         """What each sample's length is rounded up to a multiple of."""
@@ -130,7 +180,7 @@ class Topology:
         return inner_ring_size(first_rank, cp_size, self.ranks_per_node, self.ring)
 
     def inner_ring_sizes(self, cp_size: int) -> dict[int, int]:
-        """`inner_ring_size` for the groups of one size, by their first rank's place in its node."""
+        """`inner_ring_size` for the groups of one size, by their first rank's index in its node."""
         period = min(math.lcm(cp_size, self.ranks_per_node), self.ranks)
         return {
             group[0] % self.ranks_per_node: self.inner_ring_size(group[0], cp_size)
@@ -170,8 +220,24 @@ class Topology:
                 f"share of a pack at least {self.pack_unit(size) // size} tokens; raise it"
             )
 
+    def _check_recompute(self) -> None:
+        budgets, most = tuple(self.recompute_budgets), self.max_tokens_per_rank
+        if len(budgets) == 1 or len(budgets) > _MAX_LAYERS + 1:
+            raise InputError(
+                f"recompute_budgets has {len(budgets):,} entries; give one for each number of "
+                f"repeated layers from 0 to all, in a model of 1 to {_MAX_LAYERS:,} layers"
+            )
+        checked = (_count(f"recompute_budgets[{k}]", n, most, 0) for k, n in enumerate(budgets))
+        object.__setattr__(self, "recompute_budgets", tuple(checked))
+        object.__setattr__(self, "recompute_by_round", bool(self.recompute_by_round))
+        if self.recompute_by_round and self.sync == "free":
+            raise InputError(
+                "recompute_by_round needs ranks that run each round together; use sync "
+                "'lockstep' or 'pipeline', not 'free'"
+            )
 
-def _count(name: str, value: object, limit: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= limit:
-        raise InputError(f"{name} is {value!r}; give a whole number from 1 to {limit:,}")
+
+def _count(name: str, value: object, limit: int, least: int = 1) -> int:
+    if type(value) is bool or not isinstance(value, Integral) or not least <= int(value) <= limit:
+        raise InputError(f"{name} is {value!r}; give a whole number from {least} to {limit:,}")
     return int(value)

@@ -50,6 +50,7 @@ class Ledger:
         self.recent: dict[int, StepRecord] = {}
         self.totals: Counter[str] = Counter()  # by PlanSummary's field names
         self.tokens_by_cp_size: Counter[int] = Counter()
+        self.tokens_by_recompute: Counter[str] = Counter()
         self.has_reports = False
         self.progressed = self.heard = time.monotonic()
         self._counted_to = 0
@@ -78,6 +79,7 @@ class Ledger:
             self._counted_to = iteration + 1
             numbers = dict(vars(summary))
             self.tokens_by_cp_size.update(dict(numbers.pop("tokens_by_cp_size")))
+            self.tokens_by_recompute.update(dict(numbers.pop("tokens_by_recompute")))
             self.totals.update(numbers)
 
     def report(self, record: RankRecord, progress: Progress) -> None:

@@ -10,6 +10,7 @@ from statistics import fmean
 
 import numpy as np
 
+from scheduler_service.planning.recompute import RECOMPUTE_KINDS
 from scheduler_service.server.jobs import ServedJob
 from scheduler_service.server.ledger import Ledger, RankRecord
 from scheduler_service.wire import convert
@@ -75,6 +76,9 @@ def _job_stats(job: ServedJob, records: Sequence[RankRecord], stall_seconds: flo
     )
     for cp_size, tokens in sorted(ledger.tokens_by_cp_size.items()):
         stats.totals.tokens_by_cp_size.add(cp_size=cp_size, tokens=tokens)
+    for kind in RECOMPUTE_KINDS:
+        if tokens := ledger.tokens_by_recompute[kind]:
+            stats.totals.tokens_by_recompute.add(kind=kind, tokens=tokens)
     if queue.planning_seconds:
         p50, p90, p99 = np.percentile(queue.planning_seconds, [50, 90, 99])
         stats.planning_seconds.CopyFrom(pb.Percentiles(p50=p50, p90=p90, p99=p99))

@@ -58,6 +58,7 @@ class EncodedPlan:
             digest=plan.digest,
             rounds=plan.plan.rounds,
             summary=convert.write(pb.PlanSummary, plan.summary),
+            idle_recompute=[convert.write(pb.Recompute, each) for each in plan.idle_recompute],
         )
         self._parts = [head.SerializeToString()]
         numbers: dict[tuple[int, int], int] = {}

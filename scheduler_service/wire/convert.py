@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import MISSING, fields, is_dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError, Message
@@ -25,7 +25,8 @@ from scheduler_service.job import (
     PlanSummary,
     Progress,
 )
-from scheduler_service.planning import CostModel, Microbatch, Topology
+from scheduler_service.planning import CostModel, Microbatch, Recompute, Topology
+from scheduler_service.planning.recompute import RECOMPUTE_KINDS
 from scheduler_service.text import plain
 from scheduler_service.wire import limits
 from scheduler_service.wire.limits import check_limit
@@ -36,15 +37,32 @@ T = TypeVar("T")
 
 _MAX_REPORTED = 1e30  # refuses infinity, and keeps every sum in the stats finite
 _MAX_COUNT = 2**36  # of tokens in one step; keeps a job's totals within 64 bits
-_FIRST_RELEASE = {"batch": 7, "topology": 11, "cost": 6}  # its highest field numbers
+# The highest field number of each message in each release.
+_SECOND_RELEASE = {"JobSpec": 6, "PlanLengthsRequest": 5}
+_SECOND_RELEASE |= {"BatchSpec": 7, "Topology": 12, "CostModel": 14}
+_FIRST_RELEASE = _SECOND_RELEASE | {"Topology": 11, "CostModel": 6}
+UNKNOWN_SETTINGS = "the request has settings that this service does not know; upgrade the service"
+"""Clients know the refusal by these words, which the second release sends too."""
 _SAMPLE_COLUMNS = [field.name for field in fields(Samples)]
 _SCALARS = {bool, int, float, str}
 _NESTED = {
     kind.__name__: kind
-    for kind in (Assignment, DatasetRef, DataSource, Microbatch, MicrobatchTiming, PlanSummary)
+    for kind in (
+        Assignment,
+        DatasetRef,
+        DataSource,
+        Microbatch,
+        MicrobatchTiming,
+        PlanSummary,
+        Recompute,
+    )
 }
 # Fields that hold pairs in Python, and messages with these two fields on the wire.
-_PAIRS = {"files": ("name", "digest"), "tokens_by_cp_size": ("cp_size", "tokens")}
+_PAIRS = {
+    "files": ("name", "digest"),
+    "tokens_by_cp_size": ("cp_size", "tokens"),
+    "tokens_by_recompute": ("kind", "tokens"),
+}
 
 
 def parse(kind: type[M], serialized: bytes, limit: int = limits.MAX_SMALL_REQUEST_BYTES) -> M:
@@ -69,7 +87,7 @@ def _written(value: Any, name: str = "") -> Any:
         return [dict(zip(_PAIRS[name], pair, strict=True)) for pair in value]
     if isinstance(value, Assignment):  # a plan has thousands, so these take the short way
         columns = {name: getattr(value.samples, name).tolist() for name in _SAMPLE_COLUMNS}
-        return vars(value) | {"samples": columns}
+        return vars(value) | {"samples": columns, "recompute": _written(value.recompute)}
     if isinstance(value, tuple | list) and value and is_dataclass(value[0]):
         return list(map(_written, value))
     if not is_dataclass(value):
@@ -80,15 +98,22 @@ def _written(value: Any, name: str = "") -> Any:
     }
 
 
-def later_settings(request: pb.JobSpec | pb.PlanLengthsRequest) -> tuple[str, ...]:
-    """Those that the request uses and the first release of dyncp.v1 did not have."""
-    return tuple(
-        f"{part}.{field.name}"
-        for part, last_number in _FIRST_RELEASE.items()
-        if part in request.DESCRIPTOR.fields_by_name
-        for field, _ in getattr(request, part).ListFields()
-        if field.number > last_number
-    )
+class LaterSettings(NamedTuple):
+    """The settings of a request that each release of dyncp.v1 would not know, by dotted name."""
+
+    after_first: tuple[str, ...] = ()
+    after_second: tuple[str, ...] = ()
+
+
+def later_settings(request: pb.JobSpec | pb.PlanLengthsRequest) -> LaterSettings:
+    def after(release: dict[str, int], message: Message, path: str = "") -> Iterator[str]:
+        for field, value in message.ListFields():
+            if field.number > release[message.DESCRIPTOR.name]:
+                yield path + field.name
+            elif isinstance(value, Message):
+                yield from after(release, value, f"{field.name}.")
+
+    return LaterSettings(*(tuple(after(r, request)) for r in (_FIRST_RELEASE, _SECOND_RELEASE)))
 
 
 def read(kind: type[T], message: Message, **converted: Any) -> T:
@@ -129,9 +154,7 @@ def refuse_unknown_fields(message: Message) -> None:
     size = message.ByteSize()
     message.DiscardUnknownFields()
     if len(message.SerializeToString()) != size:
-        raise InputError(
-            "the request has settings that this service does not know; upgrade the service"
-        )
+        raise InputError(UNKNOWN_SETTINGS)
 
 
 def read_topology(message: pb.Topology) -> Topology:
@@ -191,7 +214,10 @@ def read_progress(message: pb.Progress) -> Progress:
     if summary := progress.summary:
         check_limit("the number of CP sizes", len(summary.tokens_by_cp_size), limits.MAX_CP_SIZES)
         counts = [each for each in vars(summary).values() if isinstance(each, int)]
-        most = max(*counts, *(tokens for _, tokens in summary.tokens_by_cp_size))
+        mixes = (*summary.tokens_by_cp_size, *summary.tokens_by_recompute)
+        most = max(*counts, *(tokens for _, tokens in mixes))
+        if not {kind for kind, _ in summary.tokens_by_recompute} <= set(RECOMPUTE_KINDS):
+            raise InputError(f"a step's summary must count recompute as one of {RECOMPUTE_KINDS}")
         check_limit("a count in a step's summary", most, _MAX_COUNT)
     return progress
 

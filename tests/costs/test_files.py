@@ -32,7 +32,7 @@ def test_the_format_is_pinned_and_exact(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (json.dumps(VERSION_1 | {"format_version": 3}), "upgrade dyncp"),
+        (json.dumps(VERSION_1 | {"format_version": 4}), "upgrade dyncp"),
         (json.dumps(VERSION_1 | {"format_version": "1"}), "write the number 1"),
         (json.dumps(VERSION_1 | {"per_hop": float("nan")}), "cost.json: the cost per_hop is nan"),
         (json.dumps(VERSION_1).replace("per_hop", "hop"), "lacks per_hop and .* key 'hop'"),

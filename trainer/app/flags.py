@@ -277,6 +277,11 @@ def _warn_of_idle_flags(args: argparse.Namespace, parser: argparse.ArgumentParse
 
 
 def _trainer_config(args: argparse.Namespace) -> TrainerConfig:
+    if args.recompute_policy not in (None, "full"):
+        raise InputError(
+            f"the trainer's layers cannot follow --recompute-policy {args.recompute_policy} yet; "
+            "use full"
+        )
     return TrainerConfig(
         job=JobConfig.from_args(args),
         loader=LoaderConfig.from_args(args),

@@ -12,6 +12,7 @@ import torch
 
 from scheduler_service.data import Row, Samples
 from scheduler_service.job import Assignment, PlanSlice, Progress
+from scheduler_service.planning import Recompute
 
 from ..agreement import Agreement, RankError, describe_fault, most_common, raise_fault
 from ..runtime import Runtime
@@ -184,6 +185,7 @@ class LoaderCore:
                     round=number,
                     is_last=number == last,
                     may_overlap=number == last and (planned is None or planned.last_for_group),
+                    recompute=planned.recompute if planned else _idle_recompute(plan, number),
                 )
             )
             for row in rows if owns else ():
@@ -216,6 +218,12 @@ def _count_targets(row: Row, ahead: int) -> int:
     if row.loss_mask is None:
         return len(row.tokens[ahead:])
     return int(np.count_nonzero(row.loss_mask[ahead:]))
+
+
+def _idle_recompute(plan: PlanSlice, number: int) -> Recompute | None:
+    if number < len(plan.idle_recompute):
+        return plan.idle_recompute[number]
+    return min(plan.idle_recompute, default=None)  # in the extra round that `_rounds` may add
 
 
 def _rounds(plan: PlanSlice, sync: str, pad_for_ddp: bool) -> dict[int, Assignment | None]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from scheduler_service.data import Samples
 from scheduler_service.errors import InputError
+from scheduler_service.planning import Recompute
 
 from ..attention import PackLayout, Sharding
 from ..device import upload
@@ -64,6 +65,8 @@ class PackedMicrobatch:
         loss_mask: True where `labels` holds a target.
         owned_samples: The rows that the entries of per-sample tensors stand for.
         sample_scale: As `loss_scale`, for a mean over samples in place of a mean over targets.
+        recompute: What the model must run again in backward, for the pack to fit in memory.
+            None if the plan leaves that to the model's own setting.
     """
 
     tokens: Tensor
@@ -83,6 +86,7 @@ class PackedMicrobatch:
     loss_mask: Tensor = None  # type: ignore[assignment]
     owned_samples: tuple[int, ...] = ()
     sample_scale: float = 0.0
+    recompute: Recompute | None = None
     _fields: Fields = field(default_factory=Fields)
     _host_labels: tuple[HostCopy, ...] = ()  # of `labels` and `future_labels`
 

@@ -52,7 +52,7 @@ def profile_cost(
         asdict(t) for t in (progress.microbatches if progress else ()) if t.round >= len(warm_ups)
     ]
     reports = [
-        Report(world_rank, rank, [MicrobatchTiming(**fields) for fields in timings])
+        Report(world_rank, rank, [MicrobatchTiming.from_json(fields) for fields in timings])
         for world_rank, (rank, timings) in enumerate(agreement.gather([groups.rank, own]))
     ]
     # With equal work everywhere, lockstep holds nobody up.

@@ -90,7 +90,7 @@ class Adoption:
 def _feed(calibrator: Calibrator, notes: Sequence[dict[str, Any]]) -> None:
     for world_rank, note in enumerate(notes):
         for fields in note.get("reports", ()):
-            timings = tuple(MicrobatchTiming(**each) for each in fields["microbatches"])
+            timings = tuple(map(MicrobatchTiming.from_json, fields["microbatches"]))
             progress = Progress(**(fields | {"microbatches": timings}))
             if reports := calibrator.collect(world_rank, note["rank"], progress):
                 calibrator.learn(reports)

@@ -102,6 +102,7 @@ class Step:
                     wait_seconds=waited,
                     window_squares=float(load.window_squares.sum()),
                     halo_tokens=float(load.halo_tokens.sum()),
+                    recompute=planned.recompute,
                 )
             )
         seconds = self.finish()

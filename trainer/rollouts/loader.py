@@ -191,4 +191,4 @@ def _forward_topology(topology: Topology, tokens: int | None) -> Topology:
             "raise it"
         )
     budget = tokens or min(2 * least, 2**31 - 1)
-    return replace(topology, max_tokens_per_rank=budget, allowed_cp_sizes=topology.cp_sizes)
+    return replace(topology.with_budget(budget), allowed_cp_sizes=topology.cp_sizes)

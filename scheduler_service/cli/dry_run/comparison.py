@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scheduler_service.costs.derivation import cost_of, reduction_seconds
-from scheduler_service.costs.fitting import advice, fitting_setups
+from scheduler_service.costs.fitting import advice, fitting_setups, with_recompute_choices
 from scheduler_service.costs.settings import Settings
 from scheduler_service.costs.setup import Setup
 from scheduler_service.errors import InputError
@@ -64,6 +64,13 @@ class Candidate:
     setup: Setup | None = None
     plans: tuple[Plan, ...] = ()
 
+    def on(self, topology: Topology) -> Candidate:
+        """With other CP sizes. Their rings take other memory, and so change the budgets."""
+        if self.setup is None:
+            return Candidate(topology, self.cost)
+        setup = with_recompute_choices(replace(self.setup, topology=topology))
+        return Candidate(setup.topology, self.cost, setup)
+
     @property
     def step_seconds(self) -> float:
         return math.fsum(plan.predicted_seconds for plan in self.plans) / len(self.plans)
@@ -78,7 +85,8 @@ class Candidate:
             return 0.0
         instant = replace(self.cost.without_transfers(), weight_traffic=0)
         lengths = batch[list(mb.samples)].tolist()
-        rest = microbatch_seconds(lengths, mb.first_rank, mb.cp_size, self.topology, instant)
+        group = mb.first_rank, mb.cp_size
+        rest = microbatch_seconds(lengths, *group, self.topology, instant, recompute=mb.recompute)
         return max(mb.predicted_seconds - rest, 0.0)
 
 
@@ -112,12 +120,8 @@ class CpComparison:
 
 def compare(work: Workload, dynamic: Candidate, fixed_size: int | None = None) -> CpComparison:
     """The fixed size is `fixed_size`, or else the fastest that holds the longest sample."""
-    setup = dynamic.setup
-    fixed = [
-        Candidate(topology, dynamic.cost, setup and replace(setup, topology=topology))
-        for topology in _fixed_topologies(dynamic.topology, fixed_size)
-        if work.fits(topology)
-    ]
+    topologies = _fixed_topologies(dynamic.topology, fixed_size)
+    fixed = [dynamic.on(topology) for topology in topologies if work.fits(topology)]
     return _fastest_of_each(work, [dynamic], fixed)
 
 
@@ -131,6 +135,7 @@ def compare_at_best(work: Workload, setup: Setup, fixed_size: int | None) -> CpC
             yield from (each for each in found if work.fits(each.topology))
 
     def priced(setups: Iterable[Setup]) -> list[Candidate]:
+        setups = map(with_recompute_choices, setups)
         return [Candidate(each.topology, cost_of(each), each) for each in setups]
 
     # Each CP size has a communicator, so a setting that just fails to fit may do with fewer sizes.

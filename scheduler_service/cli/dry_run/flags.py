@@ -22,9 +22,9 @@ from scheduler_service.cli.dry_run.comparison import (
 )
 from scheduler_service.costs import HARDWARE, MODELS, Settings, load_cost_file
 from scheduler_service.costs.configs import apply_overrides
-from scheduler_service.costs.derivation import cost_of
+from scheduler_service.costs.derivation import adapted_cost, cost_of
 from scheduler_service.costs.files import load_model_config, shape_of
-from scheduler_service.costs.fitting import flags_of, largest_budget
+from scheduler_service.costs.fitting import flags_of, largest_budget, with_recompute_choices
 from scheduler_service.costs.hardware import GIB, KERNELS
 from scheduler_service.costs.presets import PRESETS
 from scheduler_service.costs.setup import Setup
@@ -56,7 +56,7 @@ from scheduler_service.text import plain
 
 _DEFAULT_MODEL = "llama3-8b"
 _ANY_SAMPLE = 2**31 - 1  # stands for a budget that is still to be chosen
-_CHOSEN = {"max_seqlen_per_dp_cp_rank", "recompute_activations", "ring"}
+_CHOSEN = {"max_seqlen_per_dp_cp_rank", "recompute_activations", "recompute_policy", "ring"}
 _CHOSEN |= {"use_distributed_optimizer", "use_torch_fsdp2", "hybrid_sharding"}
 _CHOSEN |= {"sequence_packing_scheduler", "context_parallel_size", "dynamic_context_parallel"}
 _CHOSEN |= {"min_dynamic_context_parallel_size", "max_dynamic_context_parallel_size"}
@@ -166,8 +166,9 @@ class DryRunConfig:
             return compare_at_best(work, setup, fixed_size)
         if self.auto_budget:
             setup = largest_budget(setup, sum(work.longest))
-        dynamic = Candidate(setup.topology, self.measured_cost or cost_of(setup), setup)
-        return compare(work, dynamic, fixed_size)
+        setup = with_recompute_choices(setup)
+        cost = adapted_cost(self.measured_cost, setup) if self.measured_cost else cost_of(setup)
+        return compare(work, Candidate(setup.topology, cost, setup), fixed_size)
 
 
 def training_command(args: argparse.Namespace, setup: Setup) -> str | None:
@@ -226,7 +227,7 @@ def _check_cost_file(args: argparse.Namespace, auto_budget: bool) -> None:
             "a cost file holds for one setting, and --recommend compares several; drop one of them"
         )
     describes = args.hardware or args.gpu_memory_gib or args.model_config or args.attention_kernel
-    if not args.model and (describes or auto_budget):
+    if not args.model and (describes or auto_budget or args.recompute_policy == "planned"):
         raise InputError(
             "--cost-file replaces --model and --hardware for times; to estimate memory beside "
             "it, give --model"

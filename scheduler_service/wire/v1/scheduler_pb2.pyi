@@ -40,7 +40,7 @@ class BatchSpec(_message.Message):
     def __init__(self, global_batch_size: _Optional[int] = ..., global_batch_tokens: _Optional[int] = ..., seed: _Optional[int] = ..., seq_length: _Optional[int] = ..., overlong: _Optional[str] = ..., shuffle: bool = ..., epochs: _Optional[int] = ...) -> None: ...
 
 class Topology(_message.Message):
-    __slots__ = ("ranks", "ranks_per_node", "max_tokens_per_rank", "sync", "pipeline_stages", "min_cp_size", "max_cp_size", "sample_multiple", "pack_multiple", "round_multiple", "allowed_cp_sizes", "ring")
+    __slots__ = ("ranks", "ranks_per_node", "max_tokens_per_rank", "sync", "pipeline_stages", "min_cp_size", "max_cp_size", "sample_multiple", "pack_multiple", "round_multiple", "allowed_cp_sizes", "ring", "recompute_budgets", "recompute_by_round")
     RANKS_FIELD_NUMBER: _ClassVar[int]
     RANKS_PER_NODE_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_PER_RANK_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,8 @@ class Topology(_message.Message):
     ROUND_MULTIPLE_FIELD_NUMBER: _ClassVar[int]
     ALLOWED_CP_SIZES_FIELD_NUMBER: _ClassVar[int]
     RING_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTE_BUDGETS_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTE_BY_ROUND_FIELD_NUMBER: _ClassVar[int]
     ranks: int
     ranks_per_node: int
     max_tokens_per_rank: int
@@ -65,10 +67,20 @@ class Topology(_message.Message):
     round_multiple: int
     allowed_cp_sizes: _containers.RepeatedScalarFieldContainer[int]
     ring: str
-    def __init__(self, ranks: _Optional[int] = ..., ranks_per_node: _Optional[int] = ..., max_tokens_per_rank: _Optional[int] = ..., sync: _Optional[str] = ..., pipeline_stages: _Optional[int] = ..., min_cp_size: _Optional[int] = ..., max_cp_size: _Optional[int] = ..., sample_multiple: _Optional[int] = ..., pack_multiple: _Optional[int] = ..., round_multiple: _Optional[int] = ..., allowed_cp_sizes: _Optional[_Iterable[int]] = ..., ring: _Optional[str] = ...) -> None: ...
+    recompute_budgets: _containers.RepeatedScalarFieldContainer[int]
+    recompute_by_round: bool
+    def __init__(self, ranks: _Optional[int] = ..., ranks_per_node: _Optional[int] = ..., max_tokens_per_rank: _Optional[int] = ..., sync: _Optional[str] = ..., pipeline_stages: _Optional[int] = ..., min_cp_size: _Optional[int] = ..., max_cp_size: _Optional[int] = ..., sample_multiple: _Optional[int] = ..., pack_multiple: _Optional[int] = ..., round_multiple: _Optional[int] = ..., allowed_cp_sizes: _Optional[_Iterable[int]] = ..., ring: _Optional[str] = ..., recompute_budgets: _Optional[_Iterable[int]] = ..., recompute_by_round: bool = ...) -> None: ...
+
+class Recompute(_message.Message):
+    __slots__ = ("layers", "attention")
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_FIELD_NUMBER: _ClassVar[int]
+    layers: int
+    attention: bool
+    def __init__(self, layers: _Optional[int] = ..., attention: bool = ...) -> None: ...
 
 class CostModel(_message.Message):
-    __slots__ = ("per_token", "per_token_squared", "per_microbatch", "per_hop", "hop_per_token_in_node", "hop_per_token_across_nodes", "window", "window_per_token_squared", "halo_per_token_in_node", "halo_per_token_across_nodes", "per_exchange", "exchange_per_token_in_node", "exchange_per_token_across_nodes", "weight_traffic")
+    __slots__ = ("per_token", "per_token_squared", "per_microbatch", "per_hop", "hop_per_token_in_node", "hop_per_token_across_nodes", "window", "window_per_token_squared", "halo_per_token_in_node", "halo_per_token_across_nodes", "per_exchange", "exchange_per_token_in_node", "exchange_per_token_across_nodes", "weight_traffic", "recompute_layer_share", "recompute_attention_share", "recompute_transfer_share", "recompute_hop_share")
     PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     PER_TOKEN_SQUARED_FIELD_NUMBER: _ClassVar[int]
     PER_MICROBATCH_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +95,10 @@ class CostModel(_message.Message):
     EXCHANGE_PER_TOKEN_IN_NODE_FIELD_NUMBER: _ClassVar[int]
     EXCHANGE_PER_TOKEN_ACROSS_NODES_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_TRAFFIC_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTE_LAYER_SHARE_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTE_ATTENTION_SHARE_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTE_TRANSFER_SHARE_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTE_HOP_SHARE_FIELD_NUMBER: _ClassVar[int]
     per_token: float
     per_token_squared: float
     per_microbatch: float
@@ -97,7 +113,11 @@ class CostModel(_message.Message):
     exchange_per_token_in_node: float
     exchange_per_token_across_nodes: float
     weight_traffic: float
-    def __init__(self, per_token: _Optional[float] = ..., per_token_squared: _Optional[float] = ..., per_microbatch: _Optional[float] = ..., per_hop: _Optional[float] = ..., hop_per_token_in_node: _Optional[float] = ..., hop_per_token_across_nodes: _Optional[float] = ..., window: _Optional[int] = ..., window_per_token_squared: _Optional[float] = ..., halo_per_token_in_node: _Optional[float] = ..., halo_per_token_across_nodes: _Optional[float] = ..., per_exchange: _Optional[float] = ..., exchange_per_token_in_node: _Optional[float] = ..., exchange_per_token_across_nodes: _Optional[float] = ..., weight_traffic: _Optional[float] = ...) -> None: ...
+    recompute_layer_share: float
+    recompute_attention_share: float
+    recompute_transfer_share: float
+    recompute_hop_share: float
+    def __init__(self, per_token: _Optional[float] = ..., per_token_squared: _Optional[float] = ..., per_microbatch: _Optional[float] = ..., per_hop: _Optional[float] = ..., hop_per_token_in_node: _Optional[float] = ..., hop_per_token_across_nodes: _Optional[float] = ..., window: _Optional[int] = ..., window_per_token_squared: _Optional[float] = ..., halo_per_token_in_node: _Optional[float] = ..., halo_per_token_across_nodes: _Optional[float] = ..., per_exchange: _Optional[float] = ..., exchange_per_token_in_node: _Optional[float] = ..., exchange_per_token_across_nodes: _Optional[float] = ..., weight_traffic: _Optional[float] = ..., recompute_layer_share: _Optional[float] = ..., recompute_attention_share: _Optional[float] = ..., recompute_transfer_share: _Optional[float] = ..., recompute_hop_share: _Optional[float] = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("run_id", "rank", "world_rank", "world_size", "host", "run_name")
@@ -220,34 +240,38 @@ class EndStream(_message.Message):
     def __init__(self) -> None: ...
 
 class PlanSlice(_message.Message):
-    __slots__ = ("iteration", "digest", "rounds", "microbatches", "summary")
+    __slots__ = ("iteration", "digest", "rounds", "microbatches", "summary", "idle_recompute")
     ITERATION_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
     MICROBATCHES_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    IDLE_RECOMPUTE_FIELD_NUMBER: _ClassVar[int]
     iteration: int
     digest: str
     rounds: int
     microbatches: _containers.RepeatedCompositeFieldContainer[Assignment]
     summary: PlanSummary
-    def __init__(self, iteration: _Optional[int] = ..., digest: _Optional[str] = ..., rounds: _Optional[int] = ..., microbatches: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., summary: _Optional[_Union[PlanSummary, _Mapping]] = ...) -> None: ...
+    idle_recompute: _containers.RepeatedCompositeFieldContainer[Recompute]
+    def __init__(self, iteration: _Optional[int] = ..., digest: _Optional[str] = ..., rounds: _Optional[int] = ..., microbatches: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., summary: _Optional[_Union[PlanSummary, _Mapping]] = ..., idle_recompute: _Optional[_Iterable[_Union[Recompute, _Mapping]]] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("round", "first_rank", "cp_size", "samples", "predicted_seconds", "last_for_group")
+    __slots__ = ("round", "first_rank", "cp_size", "samples", "predicted_seconds", "last_for_group", "recompute")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
     CP_SIZE_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     PREDICTED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LAST_FOR_GROUP_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTE_FIELD_NUMBER: _ClassVar[int]
     round: int
     first_rank: int
     cp_size: int
     samples: Samples
     predicted_seconds: float
     last_for_group: bool
-    def __init__(self, round: _Optional[int] = ..., first_rank: _Optional[int] = ..., cp_size: _Optional[int] = ..., samples: _Optional[_Union[Samples, _Mapping]] = ..., predicted_seconds: _Optional[float] = ..., last_for_group: bool = ...) -> None: ...
+    recompute: Recompute
+    def __init__(self, round: _Optional[int] = ..., first_rank: _Optional[int] = ..., cp_size: _Optional[int] = ..., samples: _Optional[_Union[Samples, _Mapping]] = ..., predicted_seconds: _Optional[float] = ..., last_for_group: bool = ..., recompute: _Optional[_Union[Recompute, _Mapping]] = ...) -> None: ...
 
 class Samples(_message.Message):
     __slots__ = ("datasets", "rows", "starts", "lengths")
@@ -262,7 +286,7 @@ class Samples(_message.Message):
     def __init__(self, datasets: _Optional[_Iterable[int]] = ..., rows: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., lengths: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PlanSummary(_message.Message):
-    __slots__ = ("samples", "tokens", "padding_tokens", "predicted_seconds", "lower_bound_seconds", "tokens_by_cp_size", "truncated_tokens", "dropped_tokens", "dropped_rows", "split_rows")
+    __slots__ = ("samples", "tokens", "padding_tokens", "predicted_seconds", "lower_bound_seconds", "tokens_by_cp_size", "truncated_tokens", "dropped_tokens", "dropped_rows", "split_rows", "tokens_by_recompute")
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PADDING_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -273,6 +297,7 @@ class PlanSummary(_message.Message):
     DROPPED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DROPPED_ROWS_FIELD_NUMBER: _ClassVar[int]
     SPLIT_ROWS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_BY_RECOMPUTE_FIELD_NUMBER: _ClassVar[int]
     samples: int
     tokens: int
     padding_tokens: int
@@ -283,7 +308,16 @@ class PlanSummary(_message.Message):
     dropped_tokens: int
     dropped_rows: int
     split_rows: int
-    def __init__(self, samples: _Optional[int] = ..., tokens: _Optional[int] = ..., padding_tokens: _Optional[int] = ..., predicted_seconds: _Optional[float] = ..., lower_bound_seconds: _Optional[float] = ..., tokens_by_cp_size: _Optional[_Iterable[_Union[CpTokens, _Mapping]]] = ..., truncated_tokens: _Optional[int] = ..., dropped_tokens: _Optional[int] = ..., dropped_rows: _Optional[int] = ..., split_rows: _Optional[int] = ...) -> None: ...
+    tokens_by_recompute: _containers.RepeatedCompositeFieldContainer[RecomputeTokens]
+    def __init__(self, samples: _Optional[int] = ..., tokens: _Optional[int] = ..., padding_tokens: _Optional[int] = ..., predicted_seconds: _Optional[float] = ..., lower_bound_seconds: _Optional[float] = ..., tokens_by_cp_size: _Optional[_Iterable[_Union[CpTokens, _Mapping]]] = ..., truncated_tokens: _Optional[int] = ..., dropped_tokens: _Optional[int] = ..., dropped_rows: _Optional[int] = ..., split_rows: _Optional[int] = ..., tokens_by_recompute: _Optional[_Iterable[_Union[RecomputeTokens, _Mapping]]] = ...) -> None: ...
+
+class RecomputeTokens(_message.Message):
+    __slots__ = ("kind", "tokens")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    tokens: int
+    def __init__(self, kind: _Optional[str] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class CpTokens(_message.Message):
     __slots__ = ("cp_size", "tokens")
@@ -308,7 +342,7 @@ class PlanLengthsRequest(_message.Message):
     def __init__(self, lengths: _Optional[_Iterable[int]] = ..., topology: _Optional[_Union[Topology, _Mapping]] = ..., cost: _Optional[_Union[CostModel, _Mapping]] = ..., planner_version: _Optional[int] = ..., ties: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("microbatches", "rounds", "predicted_seconds", "lower_bound_seconds", "padding_tokens", "planner_version", "tied")
+    __slots__ = ("microbatches", "rounds", "predicted_seconds", "lower_bound_seconds", "padding_tokens", "planner_version", "tied", "model_layers")
     MICROBATCHES_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
     PREDICTED_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -316,6 +350,7 @@ class Plan(_message.Message):
     PADDING_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PLANNER_VERSION_FIELD_NUMBER: _ClassVar[int]
     TIED_FIELD_NUMBER: _ClassVar[int]
+    MODEL_LAYERS_FIELD_NUMBER: _ClassVar[int]
     microbatches: _containers.RepeatedCompositeFieldContainer[Microbatch]
     rounds: int
     predicted_seconds: float
@@ -323,21 +358,24 @@ class Plan(_message.Message):
     padding_tokens: int
     planner_version: int
     tied: bool
-    def __init__(self, microbatches: _Optional[_Iterable[_Union[Microbatch, _Mapping]]] = ..., rounds: _Optional[int] = ..., predicted_seconds: _Optional[float] = ..., lower_bound_seconds: _Optional[float] = ..., padding_tokens: _Optional[int] = ..., planner_version: _Optional[int] = ..., tied: bool = ...) -> None: ...
+    model_layers: int
+    def __init__(self, microbatches: _Optional[_Iterable[_Union[Microbatch, _Mapping]]] = ..., rounds: _Optional[int] = ..., predicted_seconds: _Optional[float] = ..., lower_bound_seconds: _Optional[float] = ..., padding_tokens: _Optional[int] = ..., planner_version: _Optional[int] = ..., tied: bool = ..., model_layers: _Optional[int] = ...) -> None: ...
 
 class Microbatch(_message.Message):
-    __slots__ = ("round", "first_rank", "cp_size", "samples", "predicted_seconds")
+    __slots__ = ("round", "first_rank", "cp_size", "samples", "predicted_seconds", "recompute")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
     CP_SIZE_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     PREDICTED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTE_FIELD_NUMBER: _ClassVar[int]
     round: int
     first_rank: int
     cp_size: int
     samples: _containers.RepeatedScalarFieldContainer[int]
     predicted_seconds: float
-    def __init__(self, round: _Optional[int] = ..., first_rank: _Optional[int] = ..., cp_size: _Optional[int] = ..., samples: _Optional[_Iterable[int]] = ..., predicted_seconds: _Optional[float] = ...) -> None: ...
+    recompute: Recompute
+    def __init__(self, round: _Optional[int] = ..., first_rank: _Optional[int] = ..., cp_size: _Optional[int] = ..., samples: _Optional[_Iterable[int]] = ..., predicted_seconds: _Optional[float] = ..., recompute: _Optional[_Union[Recompute, _Mapping]] = ...) -> None: ...
 
 class ReportProgressRequest(_message.Message):
     __slots__ = ("member", "progress", "spec")
@@ -370,7 +408,7 @@ class Progress(_message.Message):
     def __init__(self, iteration: _Optional[int] = ..., step_seconds: _Optional[float] = ..., wait_seconds: _Optional[float] = ..., microbatches: _Optional[_Iterable[_Union[MicrobatchTiming, _Mapping]]] = ..., summary: _Optional[_Union[PlanSummary, _Mapping]] = ...) -> None: ...
 
 class MicrobatchTiming(_message.Message):
-    __slots__ = ("round", "first_rank", "cp_size", "tokens", "squared_tokens", "seconds", "wait_seconds", "window_squares", "halo_tokens")
+    __slots__ = ("round", "first_rank", "cp_size", "tokens", "squared_tokens", "seconds", "wait_seconds", "window_squares", "halo_tokens", "recompute")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
     CP_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -380,6 +418,7 @@ class MicrobatchTiming(_message.Message):
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     WINDOW_SQUARES_FIELD_NUMBER: _ClassVar[int]
     HALO_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTE_FIELD_NUMBER: _ClassVar[int]
     round: int
     first_rank: int
     cp_size: int
@@ -389,7 +428,8 @@ class MicrobatchTiming(_message.Message):
     wait_seconds: float
     window_squares: float
     halo_tokens: float
-    def __init__(self, round: _Optional[int] = ..., first_rank: _Optional[int] = ..., cp_size: _Optional[int] = ..., tokens: _Optional[int] = ..., squared_tokens: _Optional[float] = ..., seconds: _Optional[float] = ..., wait_seconds: _Optional[float] = ..., window_squares: _Optional[float] = ..., halo_tokens: _Optional[float] = ...) -> None: ...
+    recompute: Recompute
+    def __init__(self, round: _Optional[int] = ..., first_rank: _Optional[int] = ..., cp_size: _Optional[int] = ..., tokens: _Optional[int] = ..., squared_tokens: _Optional[float] = ..., seconds: _Optional[float] = ..., wait_seconds: _Optional[float] = ..., window_squares: _Optional[float] = ..., halo_tokens: _Optional[float] = ..., recompute: _Optional[_Union[Recompute, _Mapping]] = ...) -> None: ...
 
 class GetStatsRequest(_message.Message):
     __slots__ = ()
