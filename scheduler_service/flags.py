@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -48,6 +49,15 @@ positive_float = number_type(float, "a finite number above 0", lambda x: 0 < x <
 seconds = number_type(float, "a number of seconds", lambda x: 0 <= x < math.inf)
 
 
+def _number(text: str) -> int | float:
+    """A whole one stays exact, and may be written as 2.5e9."""
+    number = Fraction(text) if math.isfinite(float(text)) else Fraction(-1)
+    return int(number) if number.denominator == 1 else float(number)
+
+
+_tokens = number_type(_number, "a whole number such as 2.5e9", lambda n: n >= 1 and n % 1 == 0)
+
+
 def _budget(text: str) -> int | str:
     return text if text == "auto" else positive_int(text)
 
@@ -79,7 +89,13 @@ def add_batch_arguments(group: argparse._ActionsContainer) -> None:
         "--global-batch-tokens", type=positive_int, metavar="N", help="tokens per iteration"
     )
     group.add_argument(
-        "--train-iters", type=positive_int, metavar="N", help="iterations, counted from 0"
+        "--train-iters",
+        type=positive_int,
+        metavar="N",
+        help="iterations, counted from 0 through all stages",
+    )
+    group.add_argument(
+        "--train-tokens", type=_tokens, metavar="N", help="end after this many tokens in this stage"
     )
     group.add_argument(
         "--epochs", type=positive_int, metavar="N", help="end after this many passes over the data"
@@ -95,10 +111,25 @@ def add_batch_arguments(group: argparse._ActionsContainer) -> None:
         default="error",
         help="what to do with a row above --seq-length (default error)",
     )
+    group.add_argument(
+        "--blend-by",
+        choices=["samples", "tokens"],
+        default="samples",
+        help="what a blend's weights are shares of (default samples)",
+    )
+    group.add_argument(
+        "--weight-long-rows",
+        nargs=2,
+        type=number_type(_number, "a number above 0", lambda x: x > 0),
+        metavar=("LENGTH", "WEIGHT"),
+        help="within each dataset, draw rows above LENGTH tokens WEIGHT times as often",
+    )
 
 
 def batch_spec(args: argparse.Namespace) -> BatchSpec:
     size = args.global_batch_size
+    # A caller's own namespace may predate the later flags.
+    above, weight = getattr(args, "weight_long_rows", None) or (None, 1)
     return BatchSpec(
         global_batch_size=size or (None if args.global_batch_tokens else _DEFAULT_BATCH_SIZE),
         global_batch_tokens=args.global_batch_tokens,
@@ -107,6 +138,10 @@ def batch_spec(args: argparse.Namespace) -> BatchSpec:
         overlong=args.overlong,
         shuffle=not args.no_shuffle,
         epochs=args.epochs,
+        train_tokens=getattr(args, "train_tokens", None),
+        blend_by=getattr(args, "blend_by", "samples"),
+        long_rows_above=above,
+        long_rows_weight=float(weight),
     )
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from scheduler_service.data import BatchSpec, DatasetRef, Samples
+from scheduler_service.data.sampling.batches import DatasetUse
+from scheduler_service.data.sampling.stage import Stage
 from scheduler_service.errors import InputError
 from scheduler_service.planning import CostModel, Recompute, Topology
 
@@ -22,6 +24,7 @@ class JobSpec:
     datasets: tuple[str, ...] = ()  # the service's names; none means its only dataset
     weights: tuple[float, ...] = ()  # one for each dataset; none means in proportion to samples
     revision: int = 0  # rises when a running job adopts another `cost`
+    stage: Stage | None = None  # None is a run's first; a loader sets it from the saved state
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "datasets", tuple(self.datasets))
@@ -112,6 +115,9 @@ class Job(Protocol):
     def revise(self, cost: CostModel, revision: int) -> None:
         """Streams opened from now on plan with `cost`."""
 
+    def begin(self, stage: Stage | None) -> None:
+        """Makes this another stage of the run, which changes `info`. No stream may be open."""
+
     def fitted_cost(self) -> CostModel | None:
         """The latest constants fitted to the job's reports, if any. Never blocks."""
 
@@ -148,6 +154,7 @@ class PlanSummary:
     dropped_rows: int = 0
     split_rows: int = 0
     tokens_by_recompute: tuple[tuple[str, int], ...] = ()  # by `Recompute.kind`, if it is planned
+    datasets: tuple[DatasetUse, ...] = ()  # one for each of the job's; none from an old service
 
 
 @dataclass(frozen=True)

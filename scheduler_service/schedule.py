@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from scheduler_service.data import Batch, Batches, Dataset, Samples
+from scheduler_service.data.sampling.stage import Stage
 from scheduler_service.errors import InputError
 from scheduler_service.job import Assignment, JobInfo, JobSpec, PlanSlice, PlanSummary, Progress
 from scheduler_service.planning import PLANNER_VERSION, CostModel, Plan, Recompute, plan_batch
@@ -71,6 +72,7 @@ class IterationPlan:
             tokens_by_recompute=tuple(
                 (kind, recomputed[kind]) for kind in RECOMPUTE_KINDS if kind in recomputed
             ),
+            datasets=batch.datasets,
         )
         self.idle_recompute = _idle_recompute(plan)
 
@@ -111,8 +113,10 @@ class Schedule:
         """Refuses now a sample that would not fit, however late its turn would come."""
         if spec.weights and len(spec.weights) != len(datasets):
             raise InputError(f"{len(spec.weights)} weights for {len(datasets)} datasets")
-        self.spec = spec
-        self.batches = Batches(datasets, spec.weights, spec.batch, cache_dir=cache_dir)
+        self.spec, self._datasets, self._cache_dir = spec, datasets, cache_dir
+        self.batches = Batches(
+            datasets, spec.weights, spec.batch, stage=spec.stage, cache_dir=cache_dir
+        )
 
         longest, where = self.batches.longest()
         topology = spec.topology
@@ -162,6 +166,9 @@ class Schedule:
         schedule.spec = replace(self.spec, cost=cost, revision=revision)
         return schedule
 
+    def at_stage(self, stage: Stage | None) -> Schedule:
+        return Schedule(self._datasets, replace(self.spec, stage=stage), cache_dir=self._cache_dir)
+
 
 class LocalJob:
     """Implements `Job`."""
@@ -185,6 +192,9 @@ class LocalJob:
 
     def revise(self, cost: CostModel, revision: int) -> None:
         self._schedule = self._schedule.revised(cost, revision)
+
+    def begin(self, stage: Stage | None) -> None:
+        self._schedule = self._schedule.at_stage(stage)
 
     def fitted_cost(self) -> CostModel | None:
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,16 @@ def listed(names: Sequence[str], most: int, count: int = 0) -> str:
     """As in "a, b and 7 more". `count` is the total, if `names` are only the first ones."""
     more = (count or len(names)) - len(names[:most])
     return ", ".join(names[:most]) + (f" and {more:,} more" if more else "")
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """As plain text, and numbered from a name's second use on: "web", "web#2"."""
+    seen: Counter[str] = Counter()
+    found = []
+    for name in map(plain, names):
+        seen[name] += 1
+        found.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
+    return found
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

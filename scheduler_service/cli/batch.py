@@ -9,23 +9,22 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from scheduler_service.data import (
     Batches,
-    BatchSpec,
     Dataset,
     add_source_arguments,
     open_dataset,
     source_from_args,
 )
-from scheduler_service.data.changes import change_since
 from scheduler_service.data.sampling.batches import OVERLONG_COUNTS
 from scheduler_service.errors import InputError
 from scheduler_service.flags import add_batch_arguments, batch_spec, non_negative_int, split_blend
-from scheduler_service.text import plain
+from scheduler_service.stages import History, Launch
+from scheduler_service.text import listed, plain
 
 _MANIFEST = "dyncp.json"
+_OPTIONAL_KEYS = {"version": 1, "iteration": 0, "at_end_of_data": False}  # of a loader's state
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--load",
         metavar="DIR",
-        help="take the batch flags and the weights from this checkpoint, or the newest in it",
+        help="take the iteration's stage, with its batch flags and weights, from this checkpoint "
+        "or the newest in it",
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of a list")
     add_source_arguments(parser)
@@ -47,16 +47,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     paths, weights = split_blend(args.dataset)
-    spec, records = batch_spec(args), None
-    if args.load is not None:
-        spec, weights, records = _saved_settings(Path(args.load).expanduser(), spec, weights)
-    datasets = [
+    spec, index = batch_spec(args), 0
+    history = None if args.load is None else saved_history(args.load)
+    datasets: Sequence[Dataset] = [
         open_dataset(source_from_args(path, args), cache_dir=args.cache_dir, progress=True)
         for path in paths or [None]
     ]
-    if records is not None:
-        _check_data(records, datasets, spec)
-    batch = Batches(datasets, weights, spec, cache_dir=args.cache_dir).batch(args.iteration)
+    if history is None:
+        batches = Batches(datasets, weights, spec, cache_dir=args.cache_dir)
+    else:
+        refs, index = [dataset.ref for dataset in datasets], history.index_at(args.iteration)
+        given = Launch(spec, weights, refs, datasets, cache_dir=args.cache_dir)
+        batches, datasets = _saved_batches(history, index, given)
+    batch = batches.batch(args.iteration)
     columns = asdict(batch.samples).values()
     samples = [
         {
@@ -71,12 +74,15 @@ def run(args: argparse.Namespace) -> int:
     counts = {name: getattr(batch, name) for name in OVERLONG_COUNTS}
     totals = {"iteration": args.iteration, "tokens": int(batch.samples.lengths.sum()), **counts}
     if args.json:
-        print(json.dumps({**totals, "samples": samples}, indent=2))
+        print(json.dumps({**totals, "stage": index + 1, "samples": samples}, indent=2))
         return 0
     cut = "".join(
         f", {count:,} {name.replace('_', ' ')}" for name, count in counts.items() if count
     )
-    print(f"iteration {args.iteration}: {len(samples):,} samples, {totals['tokens']:,} tokens{cut}")
+    title = f"iteration {args.iteration}"
+    if history is not None and len(history.stages) > 1:
+        title += f", in stage {index + 1}"
+    print(f"{title}: {len(samples):,} samples, {totals['tokens']:,} tokens{cut}")
     for sample in samples:  # lines, not a table, so that they can be sorted and searched
         dataset = f"{plain(sample['dataset'])}: " if len(datasets) > 1 else ""
         start = f", from token {sample['start']}" if sample["start"] else ""
@@ -84,51 +90,68 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _saved_settings(
-    path: Path, given: BatchSpec, given_weights: tuple[float, ...]
-) -> tuple[BatchSpec, tuple[float, ...], list[dict[str, Any]]]:
+def saved_history(given: str) -> History:
     """From a checkpoint, a folder of them, or a file that holds a loader's state as JSON."""
+    path = Path(given).expanduser()
     numbered = (each for each in path.glob("iter_*") if re.fullmatch(r"iter_[0-9]+", each.name))
     path = max(numbered, key=lambda each: int(each.name[5:]), default=path)
     path = path / _MANIFEST if path.is_dir() else path
     try:
         state = json.loads(path.read_bytes())
-        state = state.get("loader", state)
-        spec, weights = BatchSpec(**state["batch"]), tuple(state["weights"])
-        records = [
-            {**each, "files": each["files"], "fingerprint": each["fingerprint"]}
-            for each in state["datasets"]
-        ]
+        history = History.from_json(_OPTIONAL_KEYS | state.get("loader", state))
+        if any({"files", "fingerprint"} - set(record) for record in history.datasets):
+            raise ValueError("a dataset's record is incomplete")
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else repr(error)
+        cause = error.strerror if isinstance(error, OSError) else plain(str(error))
         raise InputError(
             f"cannot take settings from {plain(str(path))}: {cause}; give --load a whole "
             "checkpoint, or pass the job's batch flags instead"
         ) from None
+    return history
+
+
+def _saved_batches(
+    history: History, index: int, given: Launch
+) -> tuple[Batches, Sequence[Dataset]]:
+    """A stage's batches and datasets. Those given may be in any order, and include others."""
+    stage = history.stages[index]
+    places = _places(history, index, given)
+    for place, stream in zip(places, stage.streams, strict=True):
+        earlier = history.taken(stream, index)
+        if change := given.change(place, history.datasets[stream], stage.batch, earlier):
+            found = f"{given.path(place)} is not the checkpoint's data: {change.description}"
+            if not change.keeps_order:
+                raise InputError(f"{found}. Name the original data, with the job's column flags")
+            print(found, file=sys.stderr)
+
     defaults = argparse.ArgumentParser()
     add_batch_arguments(defaults)
     unset = asdict(batch_spec(defaults.parse_args([]))) | {"weights": ()}
-    saved = asdict(spec) | {"weights": weights}
-    for name, value in (asdict(given) | {"weights": given_weights}).items():
+    saved = asdict(stage.batch) | {"weights": stage.weights}
+    weights = tuple(given.weights[place] for place in places) if given.weights else ()
+    for name, value in (asdict(given.batch) | {"weights": weights}).items():
         if value not in (unset[name], saved[name]):
             raise InputError(
                 f"the checkpoint has {name} = {saved[name]}, not {value}; drop the flag, or --load"
             )
-    return spec, weights, records
+    datasets = [given.datasets[place] for place in places]
+    batches = Batches(
+        datasets, stage.weights, stage.batch, stage=history.stage(index), cache_dir=given.cache_dir
+    )
+    return batches, datasets
 
 
-def _check_data(
-    records: Sequence[dict[str, Any]], datasets: Sequence[Dataset], spec: BatchSpec
-) -> None:
-    if len(records) != len(datasets):
+def _places(history: History, index: int, given: Launch) -> list[int]:
+    """Where each dataset of a stage stands among those given."""
+    wanted, known = history.stages[index].streams, history.streams_of(given)
+    strangers = [place for place, stream in enumerate(known) if stream is None]
+    missing = [stream for stream in wanted if stream not in known]
+    if len(missing) > len(strangers):
+        who = "the checkpoint's job" if len(history.stages) == 1 else f"stage {index + 1}"
+        files = [name for name, _ in history.datasets[missing[0]]["files"]]
         raise InputError(
-            f"the checkpoint's job read {len(records)} datasets, not {len(datasets)}; "
-            "name them all, in the job's order"
+            f"{who} read {len(wanted)} datasets, not {len(wanted) - len(missing)}: the one with "
+            f"{plain(listed(files, 2)) or 'mock data'} is missing; name them all, in any order"
         )
-    for record, dataset in zip(records, datasets, strict=True):
-        if change := change_since(record, dataset, spec):
-            name = plain(dataset.ref.source.path or "the mock data")
-            found = f"{name} is not the checkpoint's data: {change.description}"
-            if not change.keeps_order:
-                raise InputError(f"{found}. Name the original data, with the job's column flags")
-            print(found, file=sys.stderr)
+    # An unknown one stands in for each that is missing, so that the refusal says how they differ.
+    return [known.index(n) if n in known else strangers[missing.index(n)] for n in wanted]

@@ -28,6 +28,7 @@ _KINDS = {
     "indexes": "lengths, masks and converted tokens",
     "objects": "files fetched from stores",
     "batches": "ends of batches in tokens",
+    "stages": "rows that earlier stages left unused",
     "digests": "digests of large files",
 }
 _ABANDONED_SECONDS = 3600  # a draft or lock untouched for so long has lost its process

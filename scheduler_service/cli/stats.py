@@ -21,6 +21,7 @@ from rich.text import Text
 
 from scheduler_service.client import SchedulerClient, add_client_arguments
 from scheduler_service.flags import seconds
+from scheduler_service.text import distinct
 from scheduler_service.wire.transport import DEFAULT_ADDRESS
 
 _Json = dict[str, Any]
@@ -28,6 +29,7 @@ _Json = dict[str, Any]
 _FASTEST_REFRESH_SECONDS = 0.1
 _PIPE_WIDTH = 200  # wide enough that a reason stays on one line for grep
 _LISTED_RANKS = 8
+_LISTED_DATASETS = 16
 _FAR_OFF = 1.5  # measured over predicted step time, or the inverse
 _STYLES = {  # in the order in which jobs are shown
     "failed": "bold red",
@@ -189,6 +191,8 @@ def _facts(job: _Json) -> dict[str, list[str]]:
         "planning": planning,
         "waited": [f"{_duration(job['wait_seconds'])} for plans and rows, on the worst rank"],
         "tokens": tokens,
+        "stage": [str(job["stage"])] if job["stage"] > 1 else [],
+        "datasets": _datasets(job),
         "CP mix": mix,
         "cost fit": _fit(job),
         "slow": [
@@ -199,6 +203,21 @@ def _facts(job: _Json) -> dict[str, list[str]]:
         "slowest": _names(job, job["slowest_ranks"]),
         "missing": _names(job, job["missing_ranks"], _missing_count(job)),
     }
+
+
+def _datasets(job: _Json) -> list[str]:
+    """A line for each. A service of an earlier release does not count them."""
+    uses = list(zip(distinct(job["datasets"]), job["totals"]["datasets"], strict=False))
+    uses.sort(key=lambda each: -each[1]["tokens"])
+    lines = [
+        f"{name}: {use['tokens'] / job['totals']['tokens']:.1%} of the tokens, "
+        f"{use['epochs']:,.2f} epochs"
+        + ("" if use["long_epochs"] is None else f" ({use['long_epochs']:,.2f} of its long rows)")
+        for name, use in uses[:_LISTED_DATASETS]
+    ]
+    if more := len(uses) - len(lines):
+        lines.append(f"{more:,} more; --json lists all")
+    return ["\n".join(lines)] if lines else []
 
 
 def _misprediction(job: _Json) -> list[str]:

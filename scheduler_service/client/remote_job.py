@@ -15,6 +15,7 @@ from grpc import StatusCode
 from scheduler_service.client.connection import CallFailed, Channel, Connection, Target, is_forked
 from scheduler_service.client.reporter import GOODBYE_SECONDS, Reporter
 from scheduler_service.data import check_same_data
+from scheduler_service.data.sampling.stage import Stage
 from scheduler_service.errors import InputError, ServiceError
 from scheduler_service.job import JobInfo, JobSpec, Member, PlanSlice, Progress
 from scheduler_service.planning import CostModel
@@ -31,16 +32,9 @@ class RemoteJob:
             raise InputError("the run id is empty; give one that all ranks of the launch share")
         self._spec = spec
         self._member = convert.write(pb.Member, member)
-        request = pb.OpenJobRequest(
-            spec=convert.write(pb.JobSpec, spec), member=self._member, obeys_row_settings=True
-        )
         self._connection = Connection(target)
-        later = convert.later_settings(request.spec)
         try:
-            answer = self._connection.persist(
-                lambda channel, patience: channel.call("OpenJob", request, patience, later)
-            )
-            self._info = convert.read(JobInfo, answer)
+            self._info = self._open(spec)
         except BaseException:
             self._connection.close()
             raise
@@ -98,6 +92,13 @@ class RemoteJob:
     def revise(self, cost: CostModel, revision: int) -> None:
         self._spec = replace(self._spec, cost=cost, revision=revision)
 
+    def begin(self, stage: Stage | None) -> None:
+        spec = replace(self._spec, stage=stage)
+        info = self._open(spec)
+        for before, now in zip(self._info.datasets, info.datasets, strict=True):
+            check_same_data(before, now)
+        self._spec, self._info = spec, info
+
     def fitted_cost(self) -> CostModel | None:
         return self._reporter.proposed_cost
 
@@ -113,6 +114,16 @@ class RemoteJob:
                 stream.wait_until_ended(GOODBYE_SECONDS)
             self._reporter.close()
             self._connection.close()
+
+    def _open(self, spec: JobSpec) -> JobInfo:
+        request = pb.OpenJobRequest(
+            spec=convert.write(pb.JobSpec, spec), member=self._member, obeys_row_settings=True
+        )
+        later = convert.later_settings(request.spec)
+        answer = self._connection.persist(
+            lambda channel, patience: channel.call("OpenJob", request, patience, later)
+        )
+        return convert.read(JobInfo, answer)
 
     def _name_changed_file(
         self, channel: Channel, spec: pb.JobSpec, patience_seconds: float

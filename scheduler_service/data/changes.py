@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from scheduler_service.data.dataset import Dataset
 from scheduler_service.data.sampling.batches import BatchSpec
+from scheduler_service.data.sampling.stage import Taken
 from scheduler_service.data.source import file_difference
 from scheduler_service.text import plain
 
@@ -27,22 +28,25 @@ def record_of(dataset: Dataset) -> dict[str, Any]:
     }
 
 
-def change_since(record: Mapping[str, Any], dataset: Dataset, spec: BatchSpec) -> Change | None:
+def change_since(
+    record: Mapping[str, Any], dataset: Dataset, spec: BatchSpec, earlier: Sequence[Taken] = ()
+) -> Change | None:
     """How `dataset` differs from the recorded data; None if it is the same.
 
-    The order follows from the count of rows. It also follows from their lengths if batches are
-    sized in tokens, or if long rows are split or dropped.
+    The order follows from the count of rows. It also follows from their lengths if batches or
+    shares are sized in tokens, or if this stage or an `earlier` one splits, drops or weights long
+    rows.
     """
     if record["fingerprint"] == dataset.ref.fingerprint:
         return None
     files = tuple((name, digest) for name, digest in record["files"])
     what = file_difference(files, dataset.ref.files) or "the same files are read in another way"
-    keeps_order, consequence = _consequence(record, dataset, spec)
+    keeps_order, consequence = _consequence(record, dataset, spec, earlier)
     return Change(keeps_order, plain(f"{what}; {consequence}"))
 
 
 def _consequence(
-    record: Mapping[str, Any], dataset: Dataset, spec: BatchSpec
+    record: Mapping[str, Any], dataset: Dataset, spec: BatchSpec, earlier: Sequence[Taken]
 ) -> tuple[bool | None, str]:
     if "outline" not in record:
         return None, "the checkpoint does not say how many rows there were"
@@ -64,6 +68,10 @@ def _consequence(
         return True, "every row has the length that it had"
     if spec.global_batch_tokens is not None:
         return False, f"lengths in {resized[0]} differ, which moves the ends of batches in tokens"
-    if spec.overlong in ("split", "drop"):
-        return None, f"lengths in {resized[0]} differ, so --overlong {spec.overlong} may differ too"
+    if spec.blend_by == "tokens":
+        return False, f"lengths in {resized[0]} differ, which moves a blend by tokens"
+    for stage in (spec.taken(), *earlier):
+        if stage.overlong in ("split", "drop") or stage.long_rows_above:
+            flag = "--weight-long-rows" if stage.long_rows_above else f"--overlong {stage.overlong}"
+            return None, f"lengths in {resized[0]} differ, so {flag} may differ too"
     return True, f"lengths in {resized[0]} differ, but the rows line up"

@@ -233,10 +233,12 @@ class Jobs:
             member = replace(member, run_id=f"(visitor {next(self._visitors)})")
         job = self.by_run_id.get(member.run_id)
         if job and (disagreement := job.disagreement(spec, member)):
-            if job.calls or not (job.finished or job.abandoned):
+            # A loader learns its stage from the saved state, which it gets after it has opened.
+            restaged = not job.disagreement(replace(spec, stage=job.spec.stage), member)
+            if job.calls or not (job.finished or job.abandoned or restaged):
                 job.refused_rank = disagreement
                 raise InputError(disagreement)
-            self._forget(job, "its run id was used again")
+            self._forget(job, "it is at another stage" if restaged else "its run id was used again")
             job = None
         if job is None:
             self._make_room(member.host)

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
+from scheduler_service.data.sampling.batches import DatasetUse
 from scheduler_service.job import Member, PlanSummary, Progress
 
 _RECENT_ITERATIONS = 128
@@ -51,6 +52,7 @@ class Ledger:
         self.totals: Counter[str] = Counter()  # by PlanSummary's field names
         self.tokens_by_cp_size: Counter[int] = Counter()
         self.tokens_by_recompute: Counter[str] = Counter()
+        self.datasets: tuple[DatasetUse, ...] = ()
         self.has_reports = False
         self.progressed = self.heard = time.monotonic()
         self._counted_to = 0
@@ -80,6 +82,8 @@ class Ledger:
             numbers = dict(vars(summary))
             self.tokens_by_cp_size.update(dict(numbers.pop("tokens_by_cp_size")))
             self.tokens_by_recompute.update(dict(numbers.pop("tokens_by_recompute")))
+            uses = numbers.pop("datasets")
+            self.datasets = tuple(map(DatasetUse.then, self.datasets, uses)) or uses
             self.totals.update(numbers)
 
     def report(self, record: RankRecord, progress: Progress) -> None:

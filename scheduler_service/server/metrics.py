@@ -17,6 +17,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from scheduler_service.server.security import Security
+from scheduler_service.text import distinct
 from scheduler_service.wire.transport import Address
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 
@@ -25,6 +26,7 @@ _log = logging.getLogger(__name__)
 # Each rank that is named is a series for Prometheus to store, so a job names only so many.
 _CURSORS = 256  # cursors are exported for this many ranks, those furthest behind
 _NAMED_RANKS = 64  # in each list of ranks in trouble
+_DATASETS = 256  # of a blend, those with the most tokens
 
 _STATES = ("running", "stalled", "paused", "idle", "failed", "finished", "abandoned")
 _JOB_GAUGES = {
@@ -34,6 +36,7 @@ _JOB_GAUGES = {
     "seconds_since_progress": "Time since a rank took up a plan or reported a step",
     "world_size": "Processes in the launch",
     "revision": "Revision of the cost constants",
+    "stage": "The run's stage, counted from 1",
 }
 _RECENT_GAUGES = {
     "tokens_per_second": "Tokens trained per second of recent steps",
@@ -68,6 +71,7 @@ class _Snapshot:
         self._counter("planned_batches", "Submitted batches planned", stats.planned_batches)
         for job in stats.jobs:
             self._add_job(job)
+            self._add_datasets(job)
             self._add_ranks(job)
 
     def collect(self) -> Iterable[Metric]:
@@ -97,6 +101,18 @@ class _Snapshot:
             self._gauge("job_fit_error", "Median error of the cost fit", job.fit.error, **run)
         missing = job.missing_rank_count
         self._gauge("job_missing_ranks", "Ranks never seen here, or lost", missing, **run)
+
+    def _add_datasets(self, job: pb.JobStats) -> None:
+        uses = zip(distinct(job.datasets), job.totals.datasets, strict=False)
+        for name, use in heapq.nlargest(_DATASETS, uses, key=lambda each: each[1].tokens):
+            labels = {"run_id": job.run_id, "run_name": job.run_name, "dataset": name}
+            share = use.tokens / job.totals.tokens
+            self._counter("job_dataset_tokens", "A dataset's tokens taken up", use.tokens, **labels)
+            self._gauge("job_dataset_token_share", "Its share of the job's", share, **labels)
+            self._gauge("job_dataset_epochs", "Passes over it in the run", use.epochs, **labels)
+            if use.HasField("long_epochs"):
+                meaning = "Passes over its long rows, where those have a weight of their own"
+                self._gauge("job_dataset_long_epochs", meaning, use.long_epochs, **labels)
 
     def _add_ranks(self, job: pb.JobStats) -> None:
         hosts = {rank.world_rank: rank.host for rank in job.ranks}

@@ -62,6 +62,7 @@ def _job_stats(job: ServedJob, records: Sequence[RankRecord], stall_seconds: flo
         reason=reason,
         datasets=job.spec.datasets,
         revision=job.spec.revision,
+        stage=job.spec.stage.number if job.spec.stage else 1,
         world_size=job.world_size,
         seconds_since_progress=now - ledger.progressed,
         queue_depth=queue.depth,
@@ -79,6 +80,7 @@ def _job_stats(job: ServedJob, records: Sequence[RankRecord], stall_seconds: flo
     for kind in RECOMPUTE_KINDS:
         if tokens := ledger.tokens_by_recompute[kind]:
             stats.totals.tokens_by_recompute.add(kind=kind, tokens=tokens)
+    stats.totals.datasets.extend(convert.write(pb.DatasetUse, use) for use in ledger.datasets)
     if queue.planning_seconds:
         p50, p90, p99 = np.percentile(queue.planning_seconds, [50, 90, 99])
         stats.planning_seconds.CopyFrom(pb.Percentiles(p50=p50, p90=p90, p99=p99))

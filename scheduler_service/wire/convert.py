@@ -16,6 +16,8 @@ import numpy as np
 from google.protobuf.message import DecodeError, Message
 
 from scheduler_service.data import BatchSpec, DatasetRef, DataSource, Samples
+from scheduler_service.data.sampling.batches import DatasetUse
+from scheduler_service.data.sampling.stage import DatasetCursor, Stage, Taken
 from scheduler_service.errors import InputError
 from scheduler_service.job import (
     Assignment,
@@ -49,12 +51,16 @@ _NESTED = {
     kind.__name__: kind
     for kind in (
         Assignment,
+        DatasetCursor,
         DatasetRef,
+        DatasetUse,
         DataSource,
         Microbatch,
         MicrobatchTiming,
         PlanSummary,
         Recompute,
+        Stage,
+        Taken,
     )
 }
 # Fields that hold pairs in Python, and messages with these two fields on the wire.
@@ -174,8 +180,12 @@ def read_cost(holder: pb.JobSpec | pb.PlanLengthsRequest) -> CostModel:
 def read_spec(message: pb.JobSpec) -> JobSpec:
     refuse_unknown_fields(message)
     check_limit("the global batch size", message.batch.global_batch_size, limits.MAX_BATCH_SAMPLES)
-    blend = max(len(message.datasets), len(message.weights))
+    blend = max(len(message.datasets), len(message.weights), len(message.stage.cursors))
     check_limit("the number of datasets", blend, limits.MAX_BLEND_DATASETS)
+    check_limit("the stage's first iteration", message.stage.first_iteration, limits.MAX_ITERATION)
+    taken = [len(cursor.taken) for cursor in message.stage.cursors]
+    check_limit("the number of earlier stages", max(taken, default=0), limits.MAX_STAGES)
+    check_limit("the number of earlier stages × datasets", sum(taken), limits.MAX_STAGE_DATASETS)
     return read(
         JobSpec,
         message,
@@ -219,6 +229,8 @@ def read_progress(message: pb.Progress) -> Progress:
         if not {kind for kind, _ in summary.tokens_by_recompute} <= set(RECOMPUTE_KINDS):
             raise InputError(f"a step's summary must count recompute as one of {RECOMPUTE_KINDS}")
         check_limit("a count in a step's summary", most, _MAX_COUNT)
+        if summary.datasets:
+            raise InputError("a reported summary lists no datasets, since its job names none")
     return progress
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from scheduler_service.data import Batches, BatchSpec
 from scheduler_service.data.sampling.order import shuffled
+from scheduler_service.data.sampling.stage import DatasetCursor, Stage
 from tests.data.files import with_lengths
 
 
@@ -19,6 +20,37 @@ def test_the_order_for_a_seed_never_changes(tmp_path):
     content = np.stack([samples.datasets, samples.rows]).astype("<i8").tobytes()
     assert hashlib.sha256(content).hexdigest()[:16] == "beb02a3f7a7e4fe1"
     assert shuffled(np.array([0, 2**50]), 10**10, 1234, 0).tolist() == [9798877635, 8765899872]
+
+
+LONG = {"long_rows_above": 40, "long_rows_weight": 2.5}
+SPLIT, DROP = ({"seq_length": n, "overlong": p} for n, p in ((16, "split"), (48, "drop")))
+
+
+@pytest.mark.parametrize(
+    ("earlier", "settings", "expected"),
+    [
+        ([], {"blend_by": "tokens"}, "2ace686052b7cf54"),
+        ([], LONG | SPLIT, "1491e5ea8d767584"),
+        ([SPLIT], DROP, "f71b14bb82f62978"),
+        ([DROP, SPLIT | LONG], {"blend_by": "tokens"} | LONG, "bdf3f0327be40705"),
+        ([{}], {"blend_by": "tokens"}, "3a1635acc0dbd2e3"),
+    ],
+)
+def test_the_orders_of_stages_and_weighted_blends_never_change(
+    tmp_path, earlier, settings, expected
+):
+    """Checkpoints hold only counts of samples. Never update these values."""
+    datasets = [
+        with_lengths(tmp_path, 1 + np.arange(rows) ** 2 % 61, f"{rows}.npy")
+        for rows in (70_001, 500)
+    ]
+    taken = tuple(
+        BatchSpec(1, **each).taken(300, 7 * ("long_rows_above" in each)) for each in earlier
+    )
+    stage = Stage(2, 0, (DatasetCursor(1, taken), DatasetCursor(0, taken))) if earlier else None
+    batches = Batches(datasets, [0.7, 0.3], BatchSpec(512, seed=7, **settings), stage=stage)
+    found = [list(vars(batches.batch(iteration).samples).values()) for iteration in (0, 10**6)]
+    assert hashlib.sha256(np.array(found, "<i8").tobytes()).hexdigest()[:16] == expected
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 15, 16, 17, 1000, 40_001])

@@ -11,6 +11,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from scheduler_service.data import BatchSpec, DatasetRef, DataSource, Samples
+from scheduler_service.data.sampling.batches import DatasetUse
+from scheduler_service.data.sampling.stage import DatasetCursor, Stage, Taken
 from scheduler_service.job import (
     Assignment,
     JobInfo,
@@ -28,6 +30,7 @@ from tests.service.support import channel
 
 CARRIED = [BatchSpec, DatasetRef, DataSource, Samples, JobInfo, JobSpec, Member, MicrobatchTiming]
 CARRIED += [Progress, CostModel, Microbatch, Plan, Topology, Assignment, PlanSlice, PlanSummary]
+CARRIED += [DatasetCursor, DatasetUse, Stage, Taken]
 
 
 def contract(file):

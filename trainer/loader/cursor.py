@@ -53,7 +53,7 @@ def save_cursor(
         "version": CURSOR_VERSION,
         "iteration": iteration,
         "at_end_of_data": iteration == info.iterations and not last_batch_full,
-        "batch": asdict(spec.batch),
+        "batch": spec.batch.to_json(),
         "weights": list(spec.weights),
         "datasets": [record_of(dataset) for dataset in datasets]
         or [  # a rank that fetches its own rows knows only what the service told it

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,122 +16,149 @@ from scheduler_service.errors import InputError
 
 Overlong = Literal["error", "truncate", "split", "drop"]
 
+BLOCK_ROWS = 1 << 20  # work on all rows goes by blocks, to keep its temporaries small
+
 
 class Spans(NamedTuple):
     rows: NDArray[np.int64]
     starts: NDArray[np.int64]
     lengths: NDArray[np.int64]
 
+    def where(self, chosen: NDArray[Any]) -> Spans:
+        """Those that a mask or a list of indices chooses."""
+        return Spans(self.rows[chosen], self.starts[chosen], self.lengths[chosen])
+
 
 class EpochSamples:
     """A dataset's samples, numbered in row order. Memory grows with the overlong rows alone.
 
-    A preference pair counts as one row here, as long as its longer side, until `sides` parts it.
+    A preference pair counts as one row here, as long as its longer side, until `cut` parts it.
+
+    Attributes:
+        policy: None if no row is above the limit.
     """
 
     def __init__(self, dataset: Dataset, seq_length: int | None, overlong: Overlong) -> None:
-        self._dataset, self._lengths = dataset, dataset.lengths
+        self._dataset, self.lengths, self.paired = dataset, dataset.lengths, dataset.paired
         if dataset.paired:
             self._pairs = dataset.lengths.reshape(-1, 2)
-            self._lengths = self._pairs.max(axis=1)
+            self.lengths = self._pairs.max(axis=1)
             if overlong == "split":
                 raise InputError(
                     "preference pairs cannot be split; use --overlong truncate or drop"
                 )
-        self._limit = min(seq_length or MAX_LENGTH, MAX_LENGTH)
-        self._longest_row = longest_row(self._lengths)
-        self._policy = overlong if self._lengths[self._longest_row] > self._limit else None
-        self.count = len(self._lengths)
-        if self._policy == "error":
+        self.limit = min(seq_length or MAX_LENGTH, MAX_LENGTH)
+        self._longest_row = longest_row(self.lengths)
+        self.longest_row_length = int(self.lengths[self._longest_row])
+        self.policy = overlong if self.longest_row_length > self.limit else None
+        self.count = len(self.lengths)
+        if self.policy == "error":
             raise InputError(
-                f"{self._locate(self._longest_row)} has {self._lengths[self._longest_row]} "
-                f"tokens, more than --seq-length {self._limit} "
-                f"({np.count_nonzero(self._lengths > self._limit):,} of {self.count:,} rows do); "
+                f"{self._locate(self._longest_row)} has {self.lengths[self._longest_row]} "
+                f"tokens, more than --seq-length {self.limit} "
+                f"({np.count_nonzero(self.lengths > self.limit):,} of {self.count:,} rows do); "
                 "raise --seq-length, or pass --overlong truncate, split or drop"
             )
-        if self._policy == "split":
+        if self.policy == "split":
             self._prepare_split()
-        elif self._policy == "drop":
+        elif self.policy == "drop":
             self._prepare_drop()
 
     def _prepare_split(self) -> None:
-        self._long_rows = np.flatnonzero(self._lengths > self._limit)
-        extra_samples = (self._lengths[self._long_rows] - 1) // self._limit
+        self._long_rows = np.flatnonzero(self.lengths > self.limit)
+        extra_samples = (self.lengths[self._long_rows] - 1) // self.limit
         self._first_samples = np.cumsum(extra_samples, dtype=np.int64)
         self.count += int(self._first_samples[-1])
         self._first_samples -= extra_samples
         self._first_samples += self._long_rows
 
     def _prepare_drop(self) -> None:
-        dropped = np.flatnonzero(self._lengths > self._limit)
+        dropped = np.flatnonzero(self.lengths > self.limit)
         self.count -= len(dropped)
         if self.count == 0:
             raise InputError(
                 f"--overlong drop leaves no usable rows: the shortest, "
-                f"{self._locate(int(self._lengths.argmin()))}, has {self._lengths.min()} "
-                f"tokens and --seq-length is {self._limit}; raise it, or truncate or split"
+                f"{self._locate(int(self.lengths.argmin()))}, has {self.lengths.min()} "
+                f"tokens and --seq-length is {self.limit}; raise it, or truncate or split"
             )
-        self._longest_row = longest_row(self._lengths, self._limit)
+        self._longest_row = longest_row(self.lengths, self.limit)
         self._dropped_tokens = np.zeros(len(dropped) + 1, np.int64)
-        tokens = (
-            self._pairs[dropped].sum(axis=1) if self._dataset.paired else self._lengths[dropped]
-        )
+        tokens = self._pairs[dropped].sum(axis=1) if self.paired else self.lengths[dropped]
         np.cumsum(tokens, out=self._dropped_tokens[1:])
         dropped -= np.arange(len(dropped))
         self._kept_before_drop = dropped
 
     def spans(self, samples: NDArray[np.int64]) -> Spans:
-        """The tokens that each numbered sample stands for."""
+        """The tokens that each numbered sample stands for, before any truncation."""
         rows, starts = samples, np.zeros_like(samples)
-        if self._policy == "drop":
+        if self.policy == "drop":
             rows = samples + np.searchsorted(self._kept_before_drop, samples, side="right")
-        elif self._policy == "split":
+        elif self.policy == "split":
             # Count on from the last split row that begins at or before each sample.
             last = np.maximum(np.searchsorted(self._first_samples, samples, side="right") - 1, 0)
             beyond = samples - self._first_samples[last]
-            pieces = np.clip(beyond, 0, (self._lengths[self._long_rows[last]] - 1) // self._limit)
+            pieces = np.clip(beyond, 0, (self.lengths[self._long_rows[last]] - 1) // self.limit)
             rows = self._long_rows[last] + beyond - pieces
-            starts = np.where(beyond == pieces, pieces * self._limit, 0)
-        return Spans(rows, starts, np.minimum(self._lengths[rows] - starts, self._limit))
+            starts = np.where(beyond == pieces, pieces * self.limit, 0)
+            return Spans(rows, starts, np.minimum(self.lengths[rows] - starts, self.limit))
+        return Spans(rows, starts, self.lengths[rows].astype(np.int64))
 
-    def sides(self, spans: Spans) -> Spans:
-        """Of pairs, the chosen and the rejected sample of each in turn; else the spans as given."""
-        if not self._dataset.paired:
-            return spans
+    def cut(self, spans: Spans) -> Spans:
+        """The samples to train on: truncated, and for each pair its chosen and its rejected one."""
+        if not self.paired:
+            return spans._replace(lengths=np.minimum(spans.lengths, self.limit))
         rows = (2 * spans.rows[:, None] + np.arange(2)).reshape(-1)
-        lengths = np.minimum(self._dataset.lengths[rows], self._limit, dtype=np.int64)
+        lengths = np.minimum(self._dataset.lengths[rows], self.limit, dtype=np.int64)
         return Spans(rows, np.zeros_like(rows), lengths)
 
     def truncated_tokens(self, spans: Spans) -> int:
-        if self._policy != "truncate":
+        if self.policy != "truncate":
             return 0
-        return int((self._dataset.lengths[spans.rows] - spans.lengths).sum())
+        lengths = self._pairs[spans.rows] if self.paired else spans.lengths
+        return int(np.maximum(lengths - self.limit, 0).sum())
+
+    @functools.cached_property
+    def tokens(self) -> int:
+        """Those that an epoch trains on."""
+        if self.policy == "split":
+            return int(self.lengths.sum(dtype=np.int64))
+        return self.tokens_of(self.lengths <= self.limit if self.policy == "drop" else None)
+
+    def tokens_of(self, rows: NDArray[np.bool_] | None) -> int:
+        """The tokens of the marked rows, or of all, up to the limit in each."""
+        sides, total = self._dataset.lengths.reshape(len(self.lengths), -1), 0
+        for first in range(0, len(sides), BLOCK_ROWS):
+            block = np.minimum(sides[first : first + BLOCK_ROWS], self.limit)
+            if rows is not None:
+                block *= rows[first : first + BLOCK_ROWS, None]
+            total += int(block.sum(dtype=np.int64))
+        return total
 
     def split_rows(self, spans: Spans) -> int:
         """A split row counts where its first piece is."""
-        if self._policy != "split":
+        if self.policy != "split":
             return 0
-        return int(((spans.starts == 0) & (self._lengths[spans.rows] > self._limit)).sum())
+        return int(((spans.starts == 0) & (self.lengths[spans.rows] > self.limit)).sum())
 
     def dropped_before(self, position: int) -> tuple[int, int]:
         """Rows and tokens dropped before a position in the series of epochs.
 
         Dropped rows have no place in the order, so each epoch's are spread evenly over it.
         """
-        if self._policy != "drop":
+        if self.policy != "drop":
             return 0, 0
         per_epoch = len(self._kept_before_drop)
         rows = -(-position * per_epoch // self.count)
         epochs, rest = divmod(rows, per_epoch)
-        rows *= 1 + self._dataset.paired
+        rows *= 1 + self.paired
         return rows, epochs * int(self._dropped_tokens[-1]) + int(self._dropped_tokens[rest])
 
     def longest(self) -> tuple[int, str]:
         row = self._longest_row
-        return min(int(self._lengths[row]), self._limit), self._locate(row)
+        return min(int(self.lengths[row]), self.limit), self._locate(row)
 
     def pairs_above(self, tokens: int) -> Iterator[tuple[NDArray[np.int64], str]]:
-        samples = self.sides(self.spans(np.arange(self.count)))
+        samples = self.cut(self.spans(np.arange(self.count)))
         pairs = samples.lengths.reshape(-1, 2)
         above = np.flatnonzero(pairs.sum(axis=1) > tokens)
         above = above[np.unique(pairs[above], axis=0, return_index=True)[1]]
@@ -138,6 +166,6 @@ class EpochSamples:
             yield pairs[pair], self._dataset.locate(int(samples.rows[2 * pair]))
 
     def _locate(self, row: int) -> str:
-        if self._dataset.paired:
+        if self.paired:
             row = 2 * row + int(self._pairs[row].argmax())
         return self._dataset.locate(row)

@@ -1,6 +1,6 @@
 """The order of samples: a shuffle for each epoch, and a blend of datasets. Neither is stored.
 
-Checkpoints hold only an iteration, so the order for a seed must never change. Everything here is
+Checkpoints hold only positions, so the order for a seed must never change. Everything here is
 64-bit integer arithmetic, which is the same on every machine and in every release of NumPy.
 """
 
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from scheduler_service.errors import InputError
 
 _MAX_DENOMINATOR = 2**31  # keeps the arithmetic on a stretch of positions inside int64
+SMALLEST_SHARE = 1e-9  # of the largest weight, for each series of a blend
 _ROUNDS = 8
 _MIN_SIDE = 4  # a network over fewer values favours some orders
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -34,7 +35,9 @@ def mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return values
 
 
-def shuffled(positions: NDArray[np.int64], size: int, seed: int, stream: int) -> NDArray[np.int64]:
+def shuffled(
+    positions: NDArray[np.int64], size: int, seed: int, stream: int | str
+) -> NDArray[np.int64]:
     """The item, of `size`, at each position of an endless series of shuffled epochs.
 
     `stream` gives each dataset of a blend an order of its own.
@@ -70,37 +73,45 @@ def _feistel(values: NDArray[np.uint64], keys: NDArray[np.uint64], side: int) ->
 
 
 class Draw(NamedTuple):
-    """A dataset's samples from `first` on fill these `places` of a stretch of the blend."""
+    """The samples of one series from `first` on fill these `places` of a stretch of the blend."""
 
-    dataset: int
+    source: int
     first: int
     places: NDArray[np.int64]
 
 
-class Blend:
-    """Which dataset each position draws from.
+def exact_weights(weights: Sequence[float]) -> list[Fraction]:
+    """Through its decimal spelling, 0.1 is one tenth. Refuses weights that cannot be blended."""
+    for weight in weights:
+        if not (math.isfinite(weight) and weight > 0):
+            raise InputError(f"a blend weight is {weight}; weights must be positive and finite")
+    if min(weights) / max(weights) < SMALLEST_SHARE * len(weights):
+        raise InputError(
+            f"the blend weight {min(weights)} is too small beside {max(weights)} to ever be "
+            "drawn; raise it, or leave that dataset out"
+        )
+    return [Fraction(repr(float(weight))) for weight in weights]
 
-    The datasets are halved again and again. Of the first n positions that reach a fork, the left
+
+class Blend:
+    """Which series each position draws from, where weights are shares of the samples.
+
+    The series are halved again and again. Of the first n positions that reach a fork, the left
     side gets its share of n, rounded. So every count is a formula in n, and none strays from its
     weight by more than half a sample per fork above it.
     """
 
     def __init__(self, weights: Sequence[float]) -> None:
-        for weight in weights:
-            if not (math.isfinite(weight) and weight > 0):
-                raise InputError(f"a blend weight is {weight}; weights must be positive and finite")
-        if min(weights) / max(weights) < 1e-9 * len(weights):
-            raise InputError(
-                f"the blend weight {min(weights)} is too small beside {max(weights)} to ever be "
-                "drawn; raise it, or leave that dataset out"
-            )
-        # Through its decimal spelling, 0.1 is one tenth.
-        self._weights = [Fraction(repr(float(weight))) for weight in weights]
+        self._weights = exact_weights(weights)
         self._shares: dict[tuple[int, int], Fraction] = {}
 
     def draws(self, start: int, stop: int) -> Iterator[Draw]:
         """The draws that fill positions `start` to `stop`."""
         return self._divide(0, len(self._weights), start, np.arange(stop - start))
+
+    def counts(self, position: int) -> list[int]:
+        """How many samples each series gives before a position."""
+        return list(self._count(0, len(self._weights), position))
 
     def _divide(self, low: int, high: int, first: int, places: NDArray[np.int64]) -> Iterator[Draw]:
         if len(places) == 0:
@@ -108,12 +119,25 @@ class Blend:
         if high - low == 1:
             yield Draw(low, first, places)
             return
-        middle = (low + high) // 2
-        if (low, high) not in self._shares:
-            exact = Fraction(sum(self._weights[low:middle]), sum(self._weights[low:high]))
-            self._shares[low, high] = exact.limit_denominator(_MAX_DENOMINATOR)
-        share, whole = self._shares[low, high].as_integer_ratio()
+        middle, share, whole = self._fork(low, high)
         first_left, rest = divmod(first * share + whole // 2, whole)
         goes_left = np.diff((rest + share * np.arange(len(places) + 1)) // whole) > 0
         yield from self._divide(low, middle, first_left, places[goes_left])
         yield from self._divide(middle, high, first - first_left, places[~goes_left])
+
+    def _count(self, low: int, high: int, samples: int) -> Iterator[int]:
+        if high - low == 1:
+            yield samples
+            return
+        middle, share, whole = self._fork(low, high)
+        left = (samples * share + whole // 2) // whole
+        yield from self._count(low, middle, left)
+        yield from self._count(middle, high, samples - left)
+
+    def _fork(self, low: int, high: int) -> tuple[int, int, int]:
+        """Where these series are halved, and the left half's share as a ratio."""
+        middle = (low + high) // 2
+        if (low, high) not in self._shares:
+            exact = Fraction(sum(self._weights[low:middle]), sum(self._weights[low:high]))
+            self._shares[low, high] = exact.limit_denominator(_MAX_DENOMINATOR)
+        return middle, *self._shares[low, high].as_integer_ratio()

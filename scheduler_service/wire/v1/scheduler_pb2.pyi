@@ -6,23 +6,61 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class JobSpec(_message.Message):
-    __slots__ = ("batch", "topology", "cost", "datasets", "weights", "revision")
+    __slots__ = ("batch", "topology", "cost", "datasets", "weights", "revision", "stage")
     BATCH_FIELD_NUMBER: _ClassVar[int]
     TOPOLOGY_FIELD_NUMBER: _ClassVar[int]
     COST_FIELD_NUMBER: _ClassVar[int]
     DATASETS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
     batch: BatchSpec
     topology: Topology
     cost: CostModel
     datasets: _containers.RepeatedScalarFieldContainer[str]
     weights: _containers.RepeatedScalarFieldContainer[float]
     revision: int
-    def __init__(self, batch: _Optional[_Union[BatchSpec, _Mapping]] = ..., topology: _Optional[_Union[Topology, _Mapping]] = ..., cost: _Optional[_Union[CostModel, _Mapping]] = ..., datasets: _Optional[_Iterable[str]] = ..., weights: _Optional[_Iterable[float]] = ..., revision: _Optional[int] = ...) -> None: ...
+    stage: Stage
+    def __init__(self, batch: _Optional[_Union[BatchSpec, _Mapping]] = ..., topology: _Optional[_Union[Topology, _Mapping]] = ..., cost: _Optional[_Union[CostModel, _Mapping]] = ..., datasets: _Optional[_Iterable[str]] = ..., weights: _Optional[_Iterable[float]] = ..., revision: _Optional[int] = ..., stage: _Optional[_Union[Stage, _Mapping]] = ...) -> None: ...
+
+class Stage(_message.Message):
+    __slots__ = ("number", "first_iteration", "cursors")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ITERATION_FIELD_NUMBER: _ClassVar[int]
+    CURSORS_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    first_iteration: int
+    cursors: _containers.RepeatedCompositeFieldContainer[DatasetCursor]
+    def __init__(self, number: _Optional[int] = ..., first_iteration: _Optional[int] = ..., cursors: _Optional[_Iterable[_Union[DatasetCursor, _Mapping]]] = ...) -> None: ...
+
+class DatasetCursor(_message.Message):
+    __slots__ = ("stream", "taken")
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    TAKEN_FIELD_NUMBER: _ClassVar[int]
+    stream: int
+    taken: _containers.RepeatedCompositeFieldContainer[Taken]
+    def __init__(self, stream: _Optional[int] = ..., taken: _Optional[_Iterable[_Union[Taken, _Mapping]]] = ...) -> None: ...
+
+class Taken(_message.Message):
+    __slots__ = ("samples", "long_samples", "seed", "shuffle", "seq_length", "overlong", "long_rows_above")
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    LONG_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    SHUFFLE_FIELD_NUMBER: _ClassVar[int]
+    SEQ_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    OVERLONG_FIELD_NUMBER: _ClassVar[int]
+    LONG_ROWS_ABOVE_FIELD_NUMBER: _ClassVar[int]
+    samples: int
+    long_samples: int
+    seed: int
+    shuffle: bool
+    seq_length: int
+    overlong: str
+    long_rows_above: int
+    def __init__(self, samples: _Optional[int] = ..., long_samples: _Optional[int] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., seq_length: _Optional[int] = ..., overlong: _Optional[str] = ..., long_rows_above: _Optional[int] = ...) -> None: ...
 
 class BatchSpec(_message.Message):
-    __slots__ = ("global_batch_size", "global_batch_tokens", "seed", "seq_length", "overlong", "shuffle", "epochs")
+    __slots__ = ("global_batch_size", "global_batch_tokens", "seed", "seq_length", "overlong", "shuffle", "epochs", "train_tokens", "blend_by", "long_rows_above", "long_rows_weight")
     GLOBAL_BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     GLOBAL_BATCH_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +68,10 @@ class BatchSpec(_message.Message):
     OVERLONG_FIELD_NUMBER: _ClassVar[int]
     SHUFFLE_FIELD_NUMBER: _ClassVar[int]
     EPOCHS_FIELD_NUMBER: _ClassVar[int]
+    TRAIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BLEND_BY_FIELD_NUMBER: _ClassVar[int]
+    LONG_ROWS_ABOVE_FIELD_NUMBER: _ClassVar[int]
+    LONG_ROWS_WEIGHT_FIELD_NUMBER: _ClassVar[int]
     global_batch_size: int
     global_batch_tokens: int
     seed: int
@@ -37,7 +79,11 @@ class BatchSpec(_message.Message):
     overlong: str
     shuffle: bool
     epochs: int
-    def __init__(self, global_batch_size: _Optional[int] = ..., global_batch_tokens: _Optional[int] = ..., seed: _Optional[int] = ..., seq_length: _Optional[int] = ..., overlong: _Optional[str] = ..., shuffle: bool = ..., epochs: _Optional[int] = ...) -> None: ...
+    train_tokens: int
+    blend_by: str
+    long_rows_above: int
+    long_rows_weight: float
+    def __init__(self, global_batch_size: _Optional[int] = ..., global_batch_tokens: _Optional[int] = ..., seed: _Optional[int] = ..., seq_length: _Optional[int] = ..., overlong: _Optional[str] = ..., shuffle: bool = ..., epochs: _Optional[int] = ..., train_tokens: _Optional[int] = ..., blend_by: _Optional[str] = ..., long_rows_above: _Optional[int] = ..., long_rows_weight: _Optional[float] = ...) -> None: ...
 
 class Topology(_message.Message):
     __slots__ = ("ranks", "ranks_per_node", "max_tokens_per_rank", "sync", "pipeline_stages", "min_cp_size", "max_cp_size", "sample_multiple", "pack_multiple", "round_multiple", "allowed_cp_sizes", "ring", "recompute_budgets", "recompute_by_round")
@@ -286,7 +332,7 @@ class Samples(_message.Message):
     def __init__(self, datasets: _Optional[_Iterable[int]] = ..., rows: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., lengths: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PlanSummary(_message.Message):
-    __slots__ = ("samples", "tokens", "padding_tokens", "predicted_seconds", "lower_bound_seconds", "tokens_by_cp_size", "truncated_tokens", "dropped_tokens", "dropped_rows", "split_rows", "tokens_by_recompute")
+    __slots__ = ("samples", "tokens", "padding_tokens", "predicted_seconds", "lower_bound_seconds", "tokens_by_cp_size", "truncated_tokens", "dropped_tokens", "dropped_rows", "split_rows", "tokens_by_recompute", "datasets")
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PADDING_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -298,6 +344,7 @@ class PlanSummary(_message.Message):
     DROPPED_ROWS_FIELD_NUMBER: _ClassVar[int]
     SPLIT_ROWS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_BY_RECOMPUTE_FIELD_NUMBER: _ClassVar[int]
+    DATASETS_FIELD_NUMBER: _ClassVar[int]
     samples: int
     tokens: int
     padding_tokens: int
@@ -309,7 +356,24 @@ class PlanSummary(_message.Message):
     dropped_rows: int
     split_rows: int
     tokens_by_recompute: _containers.RepeatedCompositeFieldContainer[RecomputeTokens]
-    def __init__(self, samples: _Optional[int] = ..., tokens: _Optional[int] = ..., padding_tokens: _Optional[int] = ..., predicted_seconds: _Optional[float] = ..., lower_bound_seconds: _Optional[float] = ..., tokens_by_cp_size: _Optional[_Iterable[_Union[CpTokens, _Mapping]]] = ..., truncated_tokens: _Optional[int] = ..., dropped_tokens: _Optional[int] = ..., dropped_rows: _Optional[int] = ..., split_rows: _Optional[int] = ..., tokens_by_recompute: _Optional[_Iterable[_Union[RecomputeTokens, _Mapping]]] = ...) -> None: ...
+    datasets: _containers.RepeatedCompositeFieldContainer[DatasetUse]
+    def __init__(self, samples: _Optional[int] = ..., tokens: _Optional[int] = ..., padding_tokens: _Optional[int] = ..., predicted_seconds: _Optional[float] = ..., lower_bound_seconds: _Optional[float] = ..., tokens_by_cp_size: _Optional[_Iterable[_Union[CpTokens, _Mapping]]] = ..., truncated_tokens: _Optional[int] = ..., dropped_tokens: _Optional[int] = ..., dropped_rows: _Optional[int] = ..., split_rows: _Optional[int] = ..., tokens_by_recompute: _Optional[_Iterable[_Union[RecomputeTokens, _Mapping]]] = ..., datasets: _Optional[_Iterable[_Union[DatasetUse, _Mapping]]] = ...) -> None: ...
+
+class DatasetUse(_message.Message):
+    __slots__ = ("samples", "tokens", "epochs", "taken", "long_epochs", "long_taken")
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    EPOCHS_FIELD_NUMBER: _ClassVar[int]
+    TAKEN_FIELD_NUMBER: _ClassVar[int]
+    LONG_EPOCHS_FIELD_NUMBER: _ClassVar[int]
+    LONG_TAKEN_FIELD_NUMBER: _ClassVar[int]
+    samples: int
+    tokens: int
+    epochs: float
+    taken: int
+    long_epochs: float
+    long_taken: int
+    def __init__(self, samples: _Optional[int] = ..., tokens: _Optional[int] = ..., epochs: _Optional[float] = ..., taken: _Optional[int] = ..., long_epochs: _Optional[float] = ..., long_taken: _Optional[int] = ...) -> None: ...
 
 class RecomputeTokens(_message.Message):
     __slots__ = ("kind", "tokens")
@@ -466,7 +530,7 @@ class DatasetStats(_message.Message):
     def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., rows: _Optional[int] = ..., skipped_rows: _Optional[int] = ...) -> None: ...
 
 class JobStats(_message.Message):
-    __slots__ = ("run_id", "state", "reason", "datasets", "revision", "world_size", "seconds_since_progress", "queue_depth", "queue_capacity", "planned_iterations", "completed_iterations", "planning_seconds", "wait_seconds", "ranks", "missing_ranks", "slowest_ranks", "tokens_per_second", "measured_step_seconds", "predicted_step_seconds", "bound_ratio", "totals", "fit", "slow_ranks", "run_name", "missing_rank_count")
+    __slots__ = ("run_id", "state", "reason", "datasets", "revision", "world_size", "seconds_since_progress", "queue_depth", "queue_capacity", "planned_iterations", "completed_iterations", "planning_seconds", "wait_seconds", "ranks", "missing_ranks", "slowest_ranks", "tokens_per_second", "measured_step_seconds", "predicted_step_seconds", "bound_ratio", "totals", "fit", "slow_ranks", "run_name", "missing_rank_count", "stage")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -492,6 +556,7 @@ class JobStats(_message.Message):
     SLOW_RANKS_FIELD_NUMBER: _ClassVar[int]
     RUN_NAME_FIELD_NUMBER: _ClassVar[int]
     MISSING_RANK_COUNT_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     state: str
     reason: str
@@ -517,7 +582,8 @@ class JobStats(_message.Message):
     slow_ranks: _containers.RepeatedCompositeFieldContainer[SlowRank]
     run_name: str
     missing_rank_count: int
-    def __init__(self, run_id: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., datasets: _Optional[_Iterable[str]] = ..., revision: _Optional[int] = ..., world_size: _Optional[int] = ..., seconds_since_progress: _Optional[float] = ..., queue_depth: _Optional[int] = ..., queue_capacity: _Optional[int] = ..., planned_iterations: _Optional[int] = ..., completed_iterations: _Optional[int] = ..., planning_seconds: _Optional[_Union[Percentiles, _Mapping]] = ..., wait_seconds: _Optional[float] = ..., ranks: _Optional[_Iterable[_Union[RankStats, _Mapping]]] = ..., missing_ranks: _Optional[_Iterable[int]] = ..., slowest_ranks: _Optional[_Iterable[int]] = ..., tokens_per_second: _Optional[float] = ..., measured_step_seconds: _Optional[float] = ..., predicted_step_seconds: _Optional[float] = ..., bound_ratio: _Optional[float] = ..., totals: _Optional[_Union[PlanSummary, _Mapping]] = ..., fit: _Optional[_Union[CostFit, _Mapping]] = ..., slow_ranks: _Optional[_Iterable[_Union[SlowRank, _Mapping]]] = ..., run_name: _Optional[str] = ..., missing_rank_count: _Optional[int] = ...) -> None: ...
+    stage: int
+    def __init__(self, run_id: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., datasets: _Optional[_Iterable[str]] = ..., revision: _Optional[int] = ..., world_size: _Optional[int] = ..., seconds_since_progress: _Optional[float] = ..., queue_depth: _Optional[int] = ..., queue_capacity: _Optional[int] = ..., planned_iterations: _Optional[int] = ..., completed_iterations: _Optional[int] = ..., planning_seconds: _Optional[_Union[Percentiles, _Mapping]] = ..., wait_seconds: _Optional[float] = ..., ranks: _Optional[_Iterable[_Union[RankStats, _Mapping]]] = ..., missing_ranks: _Optional[_Iterable[int]] = ..., slowest_ranks: _Optional[_Iterable[int]] = ..., tokens_per_second: _Optional[float] = ..., measured_step_seconds: _Optional[float] = ..., predicted_step_seconds: _Optional[float] = ..., bound_ratio: _Optional[float] = ..., totals: _Optional[_Union[PlanSummary, _Mapping]] = ..., fit: _Optional[_Union[CostFit, _Mapping]] = ..., slow_ranks: _Optional[_Iterable[_Union[SlowRank, _Mapping]]] = ..., run_name: _Optional[str] = ..., missing_rank_count: _Optional[int] = ..., stage: _Optional[int] = ...) -> None: ...
 
 class CostFit(_message.Message):
     __slots__ = ("cost", "error", "observations")

@@ -1,0 +1,394 @@
+"""A run's stages so far, as a loader's state records them, and the stage that a launch means.
+
+Datasets are known by their content. Each gets a number when the run first meets it, its stream,
+and keeps that number and its cursor through stages that move it, rename it or leave it out.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+from scheduler_service.data import Batches, BatchSpec, Dataset, DatasetRef
+from scheduler_service.data.changes import Change, change_since, record_of
+from scheduler_service.data.sampling.batches import DatasetUse
+from scheduler_service.data.sampling.order import Blend
+from scheduler_service.data.sampling.stage import DatasetCursor, Stage, Taken
+from scheduler_service.data.storage.cache import CacheDir
+from scheduler_service.errors import InputError
+from scheduler_service.job import first_difference
+from scheduler_service.text import plain
+
+STATE_VERSION = 2  # version 1 has one stage, and is still written where that says everything
+
+Record = Mapping[str, Any]  # from `record_of`
+
+_NEW_STAGE = "begin a new stage with --new-stage (new_stage=True, in your own loop)"
+_ORDER = {
+    True: "Every iteration keeps its rows",
+    False: "The order is drawn anew, so this epoch repeats some rows and misses others",
+    None: "Unless the rows line up, this epoch repeats some of them and misses others",
+}
+_UNKNOWN_CHANGE = Change(None, "it is not the data that the checkpoint was trained on")
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a launch asks for. `datasets` is empty on a rank that fetches its own rows."""
+
+    batch: BatchSpec
+    weights: tuple[float, ...]
+    refs: Sequence[DatasetRef]
+    datasets: Sequence[Dataset]
+    train_iters: int | None = None
+    stage_name: str = ""
+    cache_dir: CacheDir = None
+
+    @cached_property
+    def records(self) -> list[Record]:
+        if self.datasets:
+            return [record_of(dataset) for dataset in self.datasets]
+        files = ([list(file) for file in ref.files] for ref in self.refs)
+        return [
+            {"fingerprint": ref.fingerprint, "files": own}
+            for ref, own in zip(self.refs, files, strict=True)
+        ]
+
+    def change(
+        self, number: int, saved: Record, batch: BatchSpec, earlier: Sequence[Taken]
+    ) -> Change | None:
+        """How the launch's nth dataset differs from a saved one."""
+        if self.datasets:
+            return change_since(saved, self.datasets[number], batch, earlier)
+        return None if saved["fingerprint"] == self.refs[number].fingerprint else _UNKNOWN_CHANGE
+
+    def path(self, number: int) -> str:
+        return plain(self.refs[number].source.path or "the mock data")
+
+
+@dataclass(frozen=True)
+class StageRecord:
+    """One stage, as its latest launch left it.
+
+    Attributes:
+        name: None for a stage that an earlier release saved.
+        first_ends: The `epochs` and `train_tokens` that it began with. A resume may raise them.
+        used: For each of its datasets. None if an earlier release, or its service, did not count.
+        ended_short: `epochs` cut its last batch short.
+    """
+
+    batch: BatchSpec
+    weights: tuple[float, ...]
+    streams: tuple[int, ...]
+    first_iteration: int = 0
+    name: str | None = None
+    train_iters: int | None = None
+    first_ends: tuple[int | None, ...] = ()
+    used: tuple[DatasetUse, ...] | None = None
+    ended_short: bool = False
+
+    @classmethod
+    def begun(cls, launch: Launch, streams: Sequence[int], first_iteration: int) -> Self:
+        return cls(
+            *(launch.batch, launch.weights, tuple(streams), first_iteration, launch.stage_name),
+            train_iters=launch.train_iters,
+            first_ends=_ends(launch.batch),
+            used=(DatasetUse(),) * len(streams),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        lists = {name: list(getattr(self, name)) for name in ("weights", "streams", "first_ends")}
+        used = self.used and [asdict(use) for use in self.used]
+        return vars(self) | lists | {"batch": self.batch.to_json(), "used": used}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        tuples = {name: tuple(fields[name]) for name in ("weights", "streams", "first_ends")}
+        used = fields["used"] and tuple(DatasetUse(**use) for use in fields["used"])
+        return cls(**{**fields, **tuples, "batch": BatchSpec(**fields["batch"]), "used": used})
+
+
+@dataclass(frozen=True)
+class History:
+    """A run up to `iteration`, the next to train. Stages are indexed from 0 here."""
+
+    stages: tuple[StageRecord, ...]
+    datasets: tuple[Record, ...]  # by stream
+    iteration: int
+
+    @classmethod
+    def first(cls, launch: Launch) -> Self:
+        stage = StageRecord.begun(launch, range(len(launch.refs)), 0)
+        return cls((stage,), tuple(launch.records), 0)
+
+    @classmethod
+    def from_json(cls, state: Mapping[str, Any]) -> Self:
+        if state.get("version") not in range(1, STATE_VERSION + 1):
+            raise InputError(
+                f"the loader's state has version {state.get('version')}, and this release reads "
+                f"up to version {STATE_VERSION}; upgrade dyncp"
+            )
+        try:
+            current = state["datasets"]
+            stage = StageRecord(
+                *(BatchSpec(**state["batch"]), tuple(state["weights"]), tuple(range(len(current)))),
+                ended_short=state["at_end_of_data"],
+            )
+            if state["version"] == 1 and "stages" not in state:
+                return cls((stage,), tuple(current), state["iteration"])
+            stages = tuple(map(StageRecord.from_json, state["stages"]))
+            records = dict(zip(stages[-1].streams, current, strict=True))
+            records |= {int(stream): each for stream, each in state["other_datasets"].items()}
+            return cls(stages, tuple(records[n] for n in range(len(records))), state["iteration"])
+        except KeyError as error:
+            raise InputError(
+                f"the loader's state has no {error}; pass a whole state_dict()"
+            ) from None
+
+    def to_json(self) -> dict[str, Any]:
+        current = self.current
+        batch = current.batch.to_json()
+        as_released = len(self.stages) == 1 and batch.keys() == BatchSpec(1).to_json().keys()
+        others = sorted(set(range(len(self.datasets))) - set(current.streams))
+        return {
+            "version": 1 if as_released else STATE_VERSION,
+            "iteration": self.iteration,
+            "at_end_of_data": current.ended_short,
+            "batch": batch,
+            "weights": list(current.weights),
+            "datasets": [self.datasets[stream] for stream in current.streams],
+            "stages": [stage.to_json() for stage in self.stages],
+            "other_datasets": {str(stream): self.datasets[stream] for stream in others},
+        }
+
+    @property
+    def current(self) -> StageRecord:
+        return self.stages[-1]
+
+    def end_of(self, index: int) -> int:
+        """One more than the last iteration that a stage has trained."""
+        later = self.stages[index + 1 :]
+        return later[0].first_iteration if later else self.iteration
+
+    def index_at(self, iteration: int) -> int:
+        """The stage that trained an iteration, or would."""
+        return sum(stage.first_iteration <= iteration for stage in self.stages[1:])
+
+    def stage(self, index: int | None = None) -> Stage | None:
+        """For the spec of a stage's job; by default, of the current one's."""
+        index = len(self.stages) - 1 if index is None else index
+        if index == 0:
+            return None
+        record = self.stages[index]
+        cursors = tuple(DatasetCursor(n, self.taken(n, index)) for n in record.streams)
+        return Stage(index + 1, record.first_iteration, cursors)
+
+    def taken(self, stream: int, before: int) -> tuple[Taken, ...]:
+        """What the stages before one took from a dataset."""
+        found = []
+        for index, stage in enumerate(self.stages[:before]):
+            if stream not in stage.streams:
+                continue
+            if stage.used is None:
+                raise InputError(
+                    f"an earlier release trained stage {index + 1} and did not record how far it "
+                    "read each dataset; finding that takes all of that stage's datasets. Keep them "
+                    "all in this stage, or first run that stage's command with this release and "
+                    "another --save folder, which writes its checkpoint anew and trains nothing"
+                )
+            use = stage.used[stage.streams.index(stream)]
+            if use.taken or use.long_taken:
+                found.append(stage.batch.taken(use.taken, use.long_taken))
+        return tuple(found)
+
+    def after(self, iteration: int, uses: Sequence[DatasetUse], *, short: bool) -> History:
+        """With one more iteration trained. `uses` is empty if the service is too old to say."""
+        before = self.current.used if iteration == self.iteration else None
+        used = tuple(map(DatasetUse.then, before, uses)) if before else tuple(uses)
+        return self._with_current(iteration + 1, used=used or None, ended_short=short)
+
+    def moved_to(self, iteration: int) -> History:
+        """For a loop that has set its loader's iteration itself."""
+        if iteration == self.iteration:
+            return self
+        return self._with_current(iteration, used=None, ended_short=False)
+
+    def index_of(self, launch: Launch, *, new_stage: bool) -> int | None:
+        """The stage that this launch has trained before, if any."""
+        streams, found = tuple(self.streams_of(launch)), []
+        for index, stage in enumerate(self.stages):
+            # A stage of an earlier release has no name to tell it from the one that should follow.
+            unnamed = stage.name is None and not (new_stage and launch.stage_name)
+            if (
+                (stage.streams, stage.weights) == (streams, launch.weights)
+                and _endless(stage.batch) == _endless(launch.batch)
+                and _ends(launch.batch) in (_ends(stage.batch), stage.first_ends)
+                and (unnamed or stage.name == launch.stage_name)
+            ):
+                found.append(index)
+        for index in reversed(found):
+            if launch.train_iters == self.stages[index].train_iters:
+                return index
+        for index in found:  # a resume may have raised the stage's `train_iters` since
+            if launch.train_iters is not None and launch.train_iters <= self.end_of(index):
+                return index
+        return found[-1] if found and found[-1] == len(self.stages) - 1 else None
+
+    def streams_of(self, launch: Launch) -> list[int | None]:
+        """For each of its datasets, the one that the run knows it as, or a changed version of."""
+        streams: list[int | None] = [None] * len(launch.records)
+        # The current stage's come first, in its order, in case some have the same content.
+        free = dict.fromkeys([*self.current.streams, *range(len(self.datasets))])
+        for alike in (_is_same, _is_version_of):
+            for number, record in enumerate(launch.records):
+                if streams[number] is None:
+                    stream = next((n for n in free if alike(record, self.datasets[n])), None)
+                    if stream is not None:
+                        streams[number] = stream
+                        del free[stream]
+        return streams
+
+    def resumed(self, launch: Launch, *, allow_changed_data: bool) -> History:
+        """Refuses a launch whose batches would not continue the current stage's."""
+        stage, records = self.current, list(self.datasets)
+        if len(stage.streams) != len(launch.refs):
+            raise InputError(
+                f"the saved job read {len(stage.streams)} datasets and this one reads "
+                f"{len(launch.refs)}; resume on the same data, or {_NEW_STAGE}"
+            )
+        known = self.streams_of(launch)
+        for number, stream in enumerate(stage.streams):
+            if known[number] != stream and known[number] in stage.streams:
+                raise InputError(
+                    f"{launch.path(number)} had another place in the saved job's blend; name the "
+                    f"datasets in the saved order, or {_NEW_STAGE}"
+                )
+            earlier = self.taken(stream, len(self.stages) - 1)
+            if change := launch.change(number, records[stream], launch.batch, earlier):
+                outcome = f"{launch.path(number)}: {change.description}. "
+                outcome += _ORDER[change.keeps_order]
+                if not allow_changed_data:
+                    raise InputError(
+                        f"the data has changed. {outcome}; restore it, or accept that with "
+                        f"--allow-changed-data. To go on with other data, {_NEW_STAGE}"
+                    )
+                _log.warning("resuming on changed data. %s", outcome)
+            records[stream] = launch.records[number]
+
+        saved = replace(stage.batch, train_tokens=launch.batch.train_tokens)
+        if not stage.ended_short:  # or else more epochs would skip the rest of that batch
+            saved = replace(saved, epochs=launch.batch.epochs)
+        ours = asdict(launch.batch) | {"weights": list(launch.weights)}
+        if difference := first_difference(ours, asdict(saved) | {"weights": list(stage.weights)}):
+            field, now, before = difference
+            raise InputError(
+                f"the saved job had {field} = {before} and this one has {now}, which would skip or "
+                f"repeat samples; resume with the saved value, or {_NEW_STAGE}"
+            )
+        return replace(self, datasets=tuple(records))._with_current(
+            self.iteration,
+            batch=launch.batch,
+            name=launch.stage_name if stage.name is None else stage.name,
+            train_iters=launch.train_iters,
+            first_ends=stage.first_ends or _ends(stage.batch),
+        )
+
+    def with_new_stage(self, launch: Launch, *, allow_changed_data: bool) -> History:
+        """Each dataset that the run knows goes on from its cursor, and any other from its start."""
+        history, streams, records = self.counted(launch), [], list(self.datasets)
+        for number, stream in enumerate(self.streams_of(launch)):
+            record = launch.records[number]
+            if stream is not None and not _is_same(record, records[stream]):
+                earlier = history.taken(stream, len(self.stages))
+                change = launch.change(number, records[stream], BatchSpec(1), earlier)
+                if not _keeps_cursor(launch.path(number), change, allow_changed_data):
+                    stream = None
+            if stream is None:
+                stream = len(records)
+                records.append(record)
+            records[stream] = record
+            streams.append(stream)
+        stage = StageRecord.begun(launch, streams, self.iteration)
+        return History((*history.stages, stage), tuple(records), self.iteration)
+
+    def counted(self, launch: Launch) -> History:
+        """Works out what stages took that did not count it, where the launch's data allows."""
+        streams = self.streams_of(launch)
+        at_hand = dict(zip(streams, launch.datasets, strict=True)) if launch.datasets else {}
+        history = self
+        for index, stage in enumerate(self.stages):
+            if stage.used is None and (used := history._count(index, at_hand, launch.cache_dir)):
+                stages = list(history.stages)
+                stages[index] = replace(stage, used=used)
+                history = replace(history, stages=tuple(stages))
+        return history
+
+    def _count(
+        self, index: int, at_hand: Mapping[int | None, Dataset], cache_dir: CacheDir
+    ) -> tuple[DatasetUse, ...] | None:
+        """Only the cursors. The tokens of those iterations stay uncounted."""
+        stage, end = self.stages[index], self.end_of(index)
+        batch, iterations = stage.batch, end - stage.first_iteration
+        if iterations == 0:
+            return (DatasetUse(),) * len(stage.streams)
+        weights = stage.weights or ((1.0,) if len(stage.streams) == 1 else ())
+        by_count = batch.blend_by == "samples" and batch.long_rows_above is None
+        if batch.global_batch_size and weights and by_count and not stage.ended_short:
+            counts = Blend(weights).counts(iterations * batch.global_batch_size)
+            return tuple(DatasetUse(taken=count) for count in counts)
+        if not all(stream in at_hand for stream in stage.streams):
+            return None
+        datasets = [at_hand[stream] for stream in stage.streams]
+        batch = batch if stage.ended_short else _endless(batch)
+        batches = Batches(
+            datasets, stage.weights, batch, stage=self.stage(index), cache_dir=cache_dir
+        )
+        return tuple(replace(use, samples=0, tokens=0) for use in batches.batch(end - 1).datasets)
+
+    def _with_current(self, iteration: int, **changes: Any) -> History:
+        stages = (*self.stages[:-1], replace(self.current, **changes))
+        return History(stages, self.datasets, iteration)
+
+
+def _ends(batch: BatchSpec) -> tuple[int | None, ...]:
+    return batch.epochs, batch.train_tokens
+
+
+def _endless(batch: BatchSpec) -> BatchSpec:
+    return replace(batch, epochs=None, train_tokens=None)
+
+
+def _is_same(one: Record, other: Record) -> bool:
+    return bool(one["fingerprint"] == other["fingerprint"])
+
+
+def _is_version_of(one: Record, other: Record) -> bool:
+    """They have a file with rows in common, or files of the same names and counts of rows."""
+
+    def digests(record: Record) -> set[str]:
+        empty = {name for name, rows, _ in record.get("outline", ()) if not rows}
+        return {digest for name, digest in record["files"] if name not in empty}
+
+    sizes = [[file[:2] for file in record.get("outline", ())] for record in (one, other)]
+    same_sizes = bool(one["files"] and sizes[0]) and sizes[0] == sizes[1]
+    return same_sizes or not digests(one).isdisjoint(digests(other))
+
+
+def _keeps_cursor(path: str, change: Change | None, allowed: bool) -> bool:
+    """Whether a new stage reads on in a changed dataset, or starts it as a new one."""
+    change = change or _UNKNOWN_CHANGE
+    outcome = {
+        True: "It keeps its cursor",
+        False: "It starts as a new dataset, so rows that were trained on can come again",
+        None: "It keeps its cursor, but unless the rows line up, some repeat and others are missed",
+    }[change.keeps_order]
+    found = f"{path} resembles a dataset of an earlier stage, but {change.description}. {outcome}"
+    if not allowed:
+        raise InputError(f"{found}; restore it, or accept that with --allow-changed-data")
+    _log.warning("%s", found)
+    return change.keeps_order is not False
