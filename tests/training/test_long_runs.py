@@ -1,6 +1,7 @@
 """What meets a run that lasts for weeks: signals, damaged checkpoints, bad rows and full disks."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -12,9 +13,11 @@ from unittest import mock
 
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 
 from scheduler_service.client import SchedulerClient
+from tests.lock_holder import held_elsewhere
 from tests.service_process import ServiceProcess
 from tests.training.harness import (
     SMALL,
@@ -27,7 +30,9 @@ from tests.training.harness import (
     write_dataset,
 )
 from trainer.app import loop
+from trainer.app.optimizer import Optimizer
 from trainer.loader import Loader
+from trainer.output_locks import LOCK_FILE
 
 DOCUMENTS = make_documents([40, 3, 17, 40, 9, 31, 2, 22, 14, 5, 28, 45])
 
@@ -125,6 +130,147 @@ def test_pruning_leaves_what_a_link_points_to(job, unbroken):
     assert job.run("--keep-checkpoints 1") is None
     assert job.checkpoints == ["6"]
     assert (unbroken.saved / "iter_0000004" / "dyncp.json").exists()
+
+
+def test_a_signal_is_answered_while_iterations_are_passed_over(job):
+    flags = "--train-iters 100000000 --skip-iterations 2-99999990"
+    for _ in range(2):  # the second launch begins inside the span
+        assert job.ranks.run(2, run_signalled_when_skipping, job.flags(flags)) == [None, None]
+    first, second = sorted(map(int, job.checkpoints))
+    assert 2 < first < second < 100 and list(job.losses) == [0, 1]
+    state = json.loads((job.saved / f"iter_{second:07d}" / "dyncp.json").read_text())["loader"]
+    assert state["skipped"]["iterations"] == f"2-{second - 1}"
+
+
+def run_signalled_when_skipping(argv):
+    def signal_rank_1(*_):
+        if dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with mock.patch("trainer.loader.loader._log.warning", signal_rank_1):
+        return run_logged(argv)[0]
+
+
+@pytest.mark.parametrize("flag", ["--save", "--metrics-file"])
+def test_a_second_job_is_refused_before_it_touches_anything(job, unbroken, flag):
+    shutil.copytree(unbroken.saved, job.saved)
+    (job.saved / "iter_0000006" / "dyncp.json").write_text("")  # which a resume would set aside
+    (job.saved / "iter_0000007.partial").mkdir()
+    shutil.copy(unbroken.folder / "m.jsonl", job.folder)
+    place = {"--save": job.saved, "--metrics-file": job.folder / "m.jsonl"}[flag]
+    with held_elsewhere(place) as holder:
+        fault = job.run()
+    assert f"{flag} {place} is in use by another job, process {holder.pid} on " in fault
+    assert job.losses == unbroken.losses
+    assert [name for name in job.checkpoints if name != LOCK_FILE] == ["2", "4", "6", "7.partial"]
+
+
+def run_and_lose_the_lock(argv, saved, successor):
+    """During iteration 3 the lock file vanishes, and a `successor` leaves its checkpoint."""
+    train_step = loop._train_step
+
+    def step(run, step):
+        if step.iteration == 3 and dist.get_rank() == 0:
+            (saved / LOCK_FILE).unlink()
+            if successor:
+                shutil.copytree(successor, saved / successor.name)
+        return train_step(run, step)
+
+    with mock.patch.object(loop, "_train_step", step):
+        return run_training(argv)
+
+
+def test_a_job_that_was_overtaken_writes_and_deletes_no_checkpoint(job, unbroken):
+    argv = job.flags("--save-interval 2 --keep-checkpoints 1")
+    successor = unbroken.saved / "iter_0000006"
+    for fault in job.ranks.run(2, run_and_lose_the_lock, argv, job.saved, successor):
+        assert f"has taken over --save {job.saved}" in fault
+    assert job.checkpoints == ["2", "6"]
+
+    shutil.rmtree(job.saved)  # A lock file that is merely deleted costs nothing.
+    assert job.ranks.run(2, run_and_lose_the_lock, argv, job.saved, None) == [None, None]
+    assert job.checkpoints == ["6"]
+
+
+def run_spoiled(argv, what, iteration):
+    """Rank 1's gradient turns NaN in that iteration, or its update leaves a weight as `what`."""
+    update = Optimizer.step
+
+    def step(optimizer, number):
+        weight = list(optimizer._parameters.values())[-1]
+        is_due = number == iteration
+        if is_due and what == "gradient" and dist.get_rank() == 1:
+            weight.grad.fill_(math.nan)
+        result = update(optimizer, number)
+        if is_due and what != "gradient":
+            with torch.no_grad():
+                weight.fill_(what)
+        return result
+
+    with mock.patch.object(Optimizer, "step", step):
+        return run_training(argv)
+
+
+def spoil(job, what, iteration, *flags):
+    fault, other = job.ranks.run(2, run_spoiled, job.flags(*flags), what, iteration)
+    assert fault == other and fault.startswith("DivergenceError")
+    return fault
+
+
+def test_a_gradient_that_is_not_finite_loses_no_step(job, unbroken):
+    fault = spoil(job, "gradient", 3, "--save-interval 2 --async-save --keep-checkpoints 1")
+    assert re.search("norm is nan at iteration 3; .* saved as .*iter_0000003.*iterations 3$", fault)
+    assert job.checkpoints == ["2", "3"]
+    assert job.run() is None
+    assert job.losses == unbroken.losses
+
+
+HUGE = 1e308  # finite, but the logits are not
+
+
+@pytest.mark.parametrize(
+    ("value", "iteration", "flags", "left", "message"),
+    [
+        (math.nan, 5, "", ["4"], "before iteration 6 are not finite"),
+        (math.inf, 3, "--async-save", ["2"], "before iteration 4 are not finite"),
+        (math.nan, 2, "", ["2"], "at iteration 3, and the weights before iteration 3 are not"),
+        (HUGE, 3, "", ["2", "4"], "norm is nan at iteration 4"),
+        (HUGE, 5, "", ["4", "6.diverged"], "set aside as .*; resume from .*iter_0000004"),
+        (HUGE, 5, "--valid-data-path DATA", ["4", "6.diverged"], "the loss is not finite"),
+    ],
+)
+def test_ruined_weights_never_displace_sound_ones(job, value, iteration, flags, left, message):
+    flags = flags.replace("DATA", str(job.folder / "data.arrow"))
+    fault = spoil(job, value, iteration, "--save-interval 2 --keep-checkpoints 1", flags)
+    assert re.search(message, fault)
+    assert job.checkpoints == left
+    lines = (job.folder / "m.jsonl").read_text().splitlines()
+    last = [json.loads(line, parse_constant=pytest.fail) for line in lines][-1]
+    assert last.get("valid_loss", "absent") == (None if "valid" in flags else "absent")
+
+
+def test_a_resume_says_which_settings_of_the_optimizer_changed(job):
+    assert job.run("--train-iters 1") is None
+    assert job.run("--train-iters 2") is None and not job.log
+    assert job.run("--train-iters 3 --weight-decay 0.5 --adam-beta2 0.99 --clip-grad 0") is None
+    assert job.log.endswith(
+        "--weight-decay was 0.01 and is now 0.5; --adam-beta2 was 0.95 and is now 0.99; "
+        "--clip-grad was 1.0 and is now 0.0"
+    )
+
+
+def test_a_batch_without_targets_has_no_loss_and_a_run_of_them_says_so(job):
+    empty = make_documents([5, 9, 4, 7], supervised=0)
+    write_dataset(job.folder / "data.arrow", [*empty, ([1, 2], [True] * 2), ([3], [True])])
+    valid = "--valid-data-path", write_dataset(job.folder / "valid.arrow", empty)
+    assert job.run("--train-iters 2 --mtp-num-layers 1", *valid) is None
+    assert "none of the 2 batches had a target, so the model has learned nothing" in job.log
+    assert job.run("--train-iters 3 --mtp-num-layers 1", *valid, job.folder / "data.arrow") is None
+    assert not job.log
+    first, second, third = read_metrics(job.folder / "m.jsonl")
+    assert first["loss"] is second["loss"] is second["valid_loss"] is second["mtp_1_loss"] is None
+    assert third["loss"] > 0 and third["mtp_1_loss"] is third["valid.arrow/valid_loss"] is None
+    assert third["valid_loss"] == third["data.arrow/valid_loss"] > 0
 
 
 def zero_4_kib(folder):
@@ -250,7 +396,7 @@ def run_with_a_blocked_save(argv, saved):
     train_step = loop._train_step
 
     def block(run, step):
-        (saved / "iter_0000002.partial").touch()
+        (saved / f"iter_0000002.{run.loader.run_id}.partial").touch()
         return train_step(run, step)
 
     with mock.patch.object(loop, "_train_step", block):

@@ -74,10 +74,12 @@ def test_cut_tokens_are_counted_and_tensorboard_is_written(ranks, tmp_path):
     assert event.value == np.float32(record["loss"])
 
 
-def test_a_diverged_run_stops_on_all_ranks(ranks, tmp_path):
-    argv = words(job_flags(tmp_path, DOCUMENTS, cap=24), "--lr 1e30 --train-iters 9")
+def test_a_diverged_run_stops_on_all_ranks_and_keeps_its_good_steps(ranks, tmp_path):
+    argv = words(job_flags(tmp_path, DOCUMENTS, cap=24), "--save", tmp_path / "saved")
+    argv += words("--lr 1e5 --lr-warmup-iters 1000 --weight-decay 1 --train-iters 99")
     for fault in ranks.run(2, run_training, argv):
-        assert re.search(r"the gradient's norm is .* iteration (\d),.*--skip-iterations \1$", fault)
+        at = re.search(r"gradient's norm is .* iteration (\d+);.*--skip-iterations \1$", fault)[1]
+    assert [path.name for path in (tmp_path / "saved").iterdir()] == [f"iter_{int(at):07d}"]
 
 
 def test_a_metrics_file_never_overwrites_something_else(ranks, tmp_path):

@@ -18,6 +18,7 @@ from .. import sizing
 from ..agreement import Agreement
 from ..groups import ranks_per_node, wait_seconds, warm_world
 from ..loader import Loader
+from ..output_locks import OutputLocks
 from ..runtime import Runtime, set_up
 from . import checkpoint_files, performance
 from .checkpoint import Checkpointer
@@ -28,6 +29,7 @@ from .models.interface import Blueprint, Site
 from .models.selection import blueprint_of
 from .optimizer import Optimizer
 from .parallel.mesh import Mesh
+from .resuming import RunRecord
 
 _log = logging.getLogger(__name__)
 
@@ -42,14 +44,37 @@ class Run:
     checkpointer: Checkpointer
     setup: Setup
     metrics: Metrics | None  # on rank 0
+    locks: OutputLocks  # which rank 0 holds
 
 
 @contextmanager
 def assemble(config: TrainerConfig, device: torch.device) -> Iterator[Run]:
     """Collective over the world. A fault on one rank is raised on all of them."""
-    timeout, checkpoints = config.collective_timeout, config.checkpoints
-    agreement = Agreement(wait_seconds(timeout))
+    agreement = Agreement(wait_seconds(config.collective_timeout))
     agreement.require_same(config.shared_flags)
+    with OutputLocks() as locks:
+        with agreement.together(wait_forever=True):  # a dead job's locks take a while to expire
+            if agreement.rank == 0:
+                _lock_outputs(config, locks)
+        with _assemble(config, device, agreement, locks) as run:
+            yield run
+    agreement.close()
+
+
+def _lock_outputs(config: TrainerConfig, locks: OutputLocks) -> None:
+    for flag, folder in (("--save", config.checkpoints.save), ("--export", config.model.export)):
+        if folder is not None:
+            locks.add_folder(flag, folder)
+    if config.metrics.file is not None:
+        locks.add_file("--metrics-file", config.metrics.file)
+    locks.acquire()
+
+
+@contextmanager
+def _assemble(
+    config: TrainerConfig, device: torch.device, agreement: Agreement, locks: OutputLocks
+) -> Iterator[Run]:
+    timeout, checkpoints = config.collective_timeout, config.checkpoints
     mesh = Mesh(config.settings, device, timeout)
     resumed = checkpoint_files.find(checkpoints, agreement)
     with agreement.together():
@@ -98,23 +123,28 @@ def assemble(config: TrainerConfig, device: torch.device) -> Iterator[Run]:
         engine = _engine(config, blueprint, mesh, [loader, *validation.values()], runtime)
         optimizer_config = config.optimizer.over(loader.iterations)
         optimizer = Optimizer(engine.model, engine.gradients, optimizer_config)
+        record = RunRecord(
+            *(config, engine.model, blueprint.identity(), optimizer_config.schedule),
+            *(sizing.record(setup), agreement),
+        )
         checkpointer = Checkpointer(
-            *(checkpoints, engine.model, blueprint.identity(), optimizer, loader, agreement),
-            budget=sizing.record(setup),
-            overrides=config.model.recorded_overrides,
+            checkpoints, engine.model, optimizer, loader, agreement, record, locks
         )
         if resumed is not None:
             checkpointer.load(resumed)
         if checkpoints.save:
             checkpoint_files.prepare_folder(checkpoints.save, loader.iteration, agreement)
+            locks.is_overtaken = checkpointer.is_overtaken
         metrics = None
         with agreement.together():
             if agreement.rank == 0:
+                locks.confirm()
                 metrics = Metrics(config.metrics, loader.iteration, loader.iterations)
                 stack.callback(metrics.close)
-        yield Run(agreement, loader, validation, engine, optimizer, checkpointer, setup, metrics)
+        yield Run(
+            agreement, loader, validation, engine, optimizer, checkpointer, setup, metrics, locks
+        )
     runtime.close()
-    agreement.close()
 
 
 def _engine(

@@ -6,11 +6,10 @@ Tensors are named `model.<parameter>` and `optimizer.<parameter>.<moment>` on ev
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
 from concurrent.futures import Future
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,15 +18,14 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
-from scheduler_service.errors import InputError
-from scheduler_service.flags import flag_of
-from scheduler_service.job import first_difference
-
 from ..agreement import Agreement, host_group
+from ..divergence import DivergenceError, weights_are_finite
 from ..loader import Loader
-from .checkpoint_files import Found, Writer, reporting
+from ..output_locks import OutputLocks
+from .checkpoint_files import DIVERGED, Found, Writer, path_of, reporting, saved_in
 from .config import CheckpointConfig
 from .optimizer import Optimizer
+from .resuming import RunRecord
 
 _log = logging.getLogger(__name__)
 
@@ -38,32 +36,26 @@ class Checkpointer:
 
     config: CheckpointConfig
     model: nn.Module
-    identity: Mapping[str, Any]
     optimizer: Optimizer
     loader: Loader
     agreement: Agreement
-    budget: Mapping[str, Any]  # the tokens per rank, for a resume that chooses them itself
-    overrides: Mapping[str, str]  # of the model's config, as JSON
+    record: RunRecord
+    locks: OutputLocks
     _saved_iteration: int = field(default=0, init=False)
     _in_background: tuple[Future[Any], Path, int] | None = field(default=None, init=False)
 
-    def save(self, *, background: bool = False) -> None:
-        """Save, unless there is no `--save` or nothing new.
+    def save(self, *, background: bool = False, prune: bool = True) -> None:
+        """Save, unless there is no `--save` or nothing new. Refuses weights that are not finite.
 
-        In the `background`, training waits only for a copy of the state in host memory.
+        In the `background`, training waits only for a copy of the state in host memory. Without
+        `prune`, `--keep-checkpoints` waits for the next save.
         """
         self.wait()
         iteration = self.loader.iteration
         if self.config.save is None or iteration == self._saved_iteration:
             return
-        manifest = {
-            "model": dict(self.identity),
-            "schedule": asdict(self.optimizer.config.schedule),
-            "loader": self.loader.state_dict(),
-            "budget": dict(self.budget),
-            "model_config": dict(self.overrides),
-        }
-        writer = Writer(self.config.save, iteration, manifest, self.config.keep)
+        self.require_finite_weights()
+        writer = self._writer(path_of(self.config.save, iteration), prune)
         options: dict[str, Any] = {"storage_writer": writer, "process_group": self._group}
         with reporting(f"write {writer.final}"):
             if background:
@@ -76,6 +68,36 @@ class Checkpointer:
                 dcp.save(self._tensors(), **options)
                 self._saved_iteration = iteration
 
+    def save_as_diverged(self) -> Path | None:
+        """Under a name that neither a resume nor the pruning takes for a checkpoint's."""
+        self.wait()
+        if self.config.save is None:
+            return None
+        path = path_of(self.config.save, self.loader.iteration).with_suffix(DIVERGED)
+        writer = self._writer(path, prune=False)
+        with reporting(f"write {path}"):
+            dcp.save(self._tensors(), storage_writer=writer, process_group=self._group)
+        return path
+
+    def require_finite_weights(self) -> None:
+        if not weights_are_finite(self.model, self.agreement):
+            self.wait()
+            raise DivergenceError(
+                f"the weights before iteration {self.loader.iteration} are not finite, so they "
+                f"were not saved; {self.how_to_go_back()}"
+            )
+
+    def how_to_go_back(self) -> str:
+        """Advice for a run whose present weights are ruined. Not collective."""
+        newest = list(saved_in(self.config.save).values())[-1:] if self.config.save else []
+        start = f"resume from {newest[0]}" if newest else "start again"
+        return f"{start} with a lower --lr{' and --override-opt-param-scheduler' * bool(newest)}"
+
+    def is_overtaken(self) -> bool:
+        """Whether `--save` holds a later checkpoint than this job knows of. Not collective."""
+        ours = self._in_background[2] if self._in_background else self._saved_iteration
+        return self.config.save is not None and max(saved_in(self.config.save), default=0) > ours
+
     @property
     def has_failed(self) -> bool:
         """Whether this rank knows already that `wait` will raise."""
@@ -85,21 +107,21 @@ class Checkpointer:
     def wait(self) -> None:
         """Until a save in the background is on disk."""
         if self._in_background is not None:
-            (future, path, iteration), self._in_background = self._in_background, None
-            with reporting(f"write {path}"):
-                future.result()
-            self._saved_iteration = iteration
+            future, path, iteration = self._in_background
+            try:
+                with reporting(f"write {path}"):
+                    future.result()
+                self._saved_iteration = iteration
+            finally:
+                self._in_background = None
 
     def load(self, found: Found) -> None:
-        path, manifest = found.path, found.manifest
+        path = found.path
+        self.record.compare(found)
         with self.agreement.together():
-            self._check_model(manifest, path)
             if not found.weights_only:
-                self._check_overrides(manifest, path)
-                if not self.config.override_schedule:
-                    self._check_schedule(manifest, path)
                 self.loader.load_state_dict(
-                    manifest["loader"], allow_changed_data=self.config.allow_changed_data
+                    found.manifest["loader"], allow_changed_data=self.config.allow_changed_data
                 )
         self.agreement.require_same(
             {"the checkpoint's iteration": self.loader.iteration},
@@ -127,28 +149,10 @@ class Checkpointer:
     def _tensors(self) -> dict[str, Any]:
         return {"model": self.model.state_dict(), "optimizer": self.optimizer.state()}
 
-    def _check_model(self, manifest: Mapping[str, Any], path: Path) -> None:
-        if difference := first_difference(manifest["model"], self.identity):
-            field, saved, ours = difference
-            raise InputError(
-                f"{path} holds a model with {field} = {saved}, and this one has {ours}; "
-                "resume with the same model flags"
-            )
-
-    def _check_overrides(self, manifest: Mapping[str, Any], path: Path) -> None:
-        if difference := first_difference(manifest.get("model_config", {}), self.overrides):
-            key, saved, ours = difference
-            raise InputError(
-                f"{path} was trained with --model-config {key} = {saved or 'nothing'}, and this "
-                f"run has {ours or 'nothing'}; give the saved value, or --finetune to start anew "
-                "from its weights"
-            )
-
-    def _check_schedule(self, manifest: Mapping[str, Any], path: Path) -> None:
-        schedule = asdict(self.optimizer.config.schedule)
-        if difference := first_difference(manifest["schedule"], schedule):
-            field, saved, ours = difference
-            raise InputError(
-                f"{path} was trained with {flag_of(field)} {saved}, and this run has {ours}; "
-                "give the saved value, or --override-opt-param-scheduler to change it"
-            )
+    def _writer(self, path: Path, prune: bool) -> Writer:
+        confirm_lock = partial(self.locks.confirm, path.parent)
+        with self.agreement.together():
+            confirm_lock()
+        manifest = self.record.as_json | {"loader": self.loader.state_dict()}
+        keep = self.config.keep if prune else None
+        return Writer(path, manifest, keep, self.loader.run_id, confirm_lock)

@@ -16,7 +16,7 @@ import re
 import shutil
 import uuid
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +36,7 @@ from .config import CheckpointConfig
 
 FORMAT_VERSION = 2  # format 1 has no checksums
 MANIFEST = "dyncp.json"
+DIVERGED = ".diverged"
 _METADATA = ".metadata"
 _NAME = re.compile(r"iter_(\d+)")
 _PARTIAL = ".partial"
@@ -46,6 +47,10 @@ _log = logging.getLogger(__name__)
 
 class _Damaged(Exception):
     """A checkpoint's contents are wrong. A disk that merely fails to answer is not that."""
+
+
+def path_of(folder: Path, iteration: int) -> Path:
+    return folder / f"iter_{iteration:07d}"
 
 
 def saved_in(folder: Path) -> dict[int, Path]:
@@ -207,11 +212,17 @@ class Writer(dcp.FileSystemWriter):
     """Writes one checkpoint and publishes it, in whichever thread the save runs."""
 
     def __init__(
-        self, folder: Path, iteration: int, manifest: Mapping[str, Any], keep: int | None
+        self,
+        final: Path,
+        manifest: Mapping[str, Any],
+        keep: int | None,
+        run_id: str,
+        confirm_lock: Callable[[], None],
     ) -> None:
-        self.final = folder / f"iter_{iteration:07d}"
-        self._partial = self.final.with_name(self.final.name + _PARTIAL)
-        self._manifest, self._keep = manifest, keep
+        self.final = final
+        # A job that was suspended in mid-save must not write into its successor's files.
+        self._partial = final.with_name(f"{final.name}.{run_id}{_PARTIAL}")
+        self._manifest, self._keep, self._confirm_lock = manifest, keep, confirm_lock
         super().__init__(self._partial)
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
@@ -235,6 +246,9 @@ class Writer(dcp.FileSystemWriter):
         (self._partial / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
         for path in (self._partial / _METADATA, self._partial / MANIFEST, self._partial):
             _sync(path)
+        self._confirm_lock()
+        if self.final.suffix == DIVERGED:  # each requeue of the same command would leave one
+            shutil.rmtree(self.final, ignore_errors=True)
         self._partial.rename(self.final)
         _sync(self.final.parent)
         _log.info("saved %s", self.final)
@@ -277,6 +291,8 @@ def reporting(action: str) -> Iterator[None]:
         yield
     except CheckpointException as error:  # raised on every rank, with each one's cause
         rank, (cause, _) = min(error.failures.items())
+        if isinstance(cause, InputError):
+            raise InputError(str(cause)) from error
         raise InputError(f"rank {rank} cannot {action}: {cause!r}; {_CHECK_DISK}") from error
     except OSError as error:
         raise InputError(f"cannot {action}: {error}; {_CHECK_DISK}") from error

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import math
 from collections.abc import Iterable
+from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
@@ -65,6 +68,13 @@ class Engine:
         fsdp.reshard(self.model)
         self.model.train()
         return self._global_sums()[LOSS] / max(targets, 1)
+
+    def gives_finite_loss(self, step: Step) -> bool:
+        """Runs a step that was trained forward again, on the present weights."""
+        untimed = copy.copy(step)
+        untimed.timing = lambda microbatch: nullcontext()  # type: ignore[method-assign]
+        with torch.compiler.set_stance("force_eager"):  # a stop has no time for compiling
+            return math.isfinite(self.evaluate([untimed]))
 
     def _accumulate(self, step: Step) -> None:
         for microbatch in step:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import signal
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,12 +18,14 @@ from scheduler_service.errors import InputError, ServiceError
 from scheduler_service.prepare.chat_format import chat_format_of
 
 from ..agreement import describe_fault, raise_fault
+from ..divergence import DivergenceError
 from ..loader import Loader, Step
 from ..loader.skipping import IterationSet
 from .assembly import Run, assemble
+from .checkpoint_files import saved_in
 from .config import TrainerConfig
 from .metrics import step_record
-from .optimizer import DivergenceError
+from .optimizer import NonFiniteGradient
 from .performance import garbage_collection
 from .stopping import StopRequests
 from .usage import peak_memory_bytes, utilisation
@@ -43,6 +46,8 @@ def train(config: TrainerConfig, device: torch.device, stop: StopRequests | None
             finished = _Loop(config, run, stop).run_steps(collect)
             _save_cost(config, run)
         if finished and config.model.export:
+            with run.agreement.together():
+                run.locks.confirm(config.model.export)
             run.engine.model.export(config.model.export, finish_export)
 
 
@@ -63,6 +68,9 @@ class _Loop:
     stop: StopRequests
     _stopped_by: str | None = None  # the same on all ranks
     _can_save: bool = True  # half-way through a step, there is no state to keep
+    _latest: Step | None = None  # that had targets
+    _weights_work: bool | None = None  # whether they give a finite loss, once that is known
+    _lost_lock: InputError | None = None  # on rank 0
 
     def run_steps(self, after_step: Callable[[int], None]) -> bool:
         """Train to the end, or until a rank is asked to stop. Returns whether it was the end."""
@@ -70,22 +78,21 @@ class _Loop:
         try:
             since = first = loader.iteration
             for step in () if self._should_stop(loader) else self._steps():
-                self._iterate(step, since)
-                since = loader.iteration
-                after_step(step.iteration)
+                if step is not None:
+                    self._iterate(step, since)
+                    since = loader.iteration
+                    after_step(step.iteration)
                 if self._should_stop(loader):
                     break
             checkpointer.wait()
         except (InputError, ServiceError):
             # All ranks raise these between the same two steps, so the work can be kept.
             if self._can_save:
-                checkpointer.save()
+                self._save()
             raise
-        except DivergenceError as error:
-            checkpointer.wait()
-            advice = self._how_to_skip(loader.iteration - 1)
-            raise DivergenceError(f"{error}, or {advice}") from error
-        checkpointer.save()
+        except NonFiniteGradient as error:
+            raise self._keep_good_steps(error) from error
+        self._save()
         if loader.iteration == loader.iterations:
             return True
         checkpoints = self.config.checkpoints
@@ -100,9 +107,9 @@ class _Loop:
         )
         return False
 
-    def _steps(self) -> Iterator[Step]:
+    def _steps(self) -> Iterator[Step | None]:
         try:
-            yield from self.run.loader
+            yield from self.run.loader.with_skipped()
         except InputError as error:
             raise InputError(
                 f"{error}. If the data is at fault, repair it and resume with "
@@ -122,23 +129,79 @@ class _Loop:
 
         self._can_save = False
         record = _train_step(run, step)
-        self._can_save = True
+        self._can_save, self._weights_work = True, None
+        self._latest = step if step.supervised_tokens else self._latest
         following = config.loader.skip_iterations.first_outside(done)
         is_last = run.loader.iterations is not None and following >= run.loader.iterations
         try:
             if run.validation and (is_last or is_due(config.validation.interval)):
                 record |= self._validate()
         finally:
-            if run.metrics is not None:
-                run.metrics.write(record)
-        if is_due(config.checkpoints.interval) and not is_last:
+            self._write(record)
+        if (valid_loss := record.get("valid_loss")) is not None:
+            self._weights_work = math.isfinite(valid_loss)
+        if is_last:
+            self._require_sound_result()
+        elif is_due(config.checkpoints.interval):
             run.checkpointer.wait()
             self._can_save = False  # if this save fails, so would another
-            run.checkpointer.save(background=config.checkpoints.background)
+            self._save(background=config.checkpoints.background)
             self._can_save = True
 
-    def _validate(self) -> dict[str, float]:
-        """The mean loss over all sets, and over each of several. Empty if a stop cut it short."""
+    def _write(self, record: dict[str, Any]) -> None:
+        """Only rank 0 can fail here, so it tells the others when they next meet."""
+        try:
+            self.run.locks.confirm_now_and_then()
+        except InputError as error:
+            self._lost_lock = error
+        if self.run.metrics is not None and self._lost_lock is None:
+            self.run.metrics.write(record)
+
+    def _save(self, *, background: bool = False) -> None:
+        """Finite weights can be ruined too, so they are tried before they become the only ones."""
+        is_only = self.config.checkpoints.keep == 1
+        self.run.checkpointer.save(background=background, prune=not is_only or self._try_weights())
+
+    def _try_weights(self) -> bool:
+        if self._weights_work is None and self._latest is not None:
+            self._weights_work = self.run.engine.gives_finite_loss(self._latest)
+        return self._weights_work is not False
+
+    def _require_sound_result(self) -> None:
+        """After the last update, no further step would show that it has ruined the weights."""
+        checkpointer = self.run.checkpointer
+        checkpointer.require_finite_weights()
+        is_kept = self.config.checkpoints.save or self.config.model.export
+        if self._weights_work is False or (is_kept and not self._try_weights()):
+            path = checkpointer.save_as_diverged()
+            raise DivergenceError(
+                "after the last update the loss is not finite, so the weights are "
+                f"{f'set aside as {path}' if path else 'not kept'}; {checkpointer.how_to_go_back()}"
+            )
+
+    def _keep_good_steps(self, error: NonFiniteGradient) -> DivergenceError:
+        """Saves the state before the step. It may be the cause, so it displaces no checkpoint."""
+        loader, folder = self.run.loader, self.config.checkpoints.save
+        loader.iteration -= 1
+        try:
+            self.run.checkpointer.require_finite_weights()
+            self.run.checkpointer.save(prune=False)
+        except (DivergenceError, InputError) as also:
+            return DivergenceError(f"{error}, and {also}")
+        if path := folder and saved_in(folder).get(loader.iteration):
+            advice = (
+                f"the steps before it are saved as {path}, so resume with a lower --lr and "
+                "--override-opt-param-scheduler"
+            )
+        else:
+            advice = "run again with a lower --lr or a longer --lr-warmup-iters"
+        return DivergenceError(f"{error}; {advice}, or {self._how_to_skip(loader.iteration)}")
+
+    def _validate(self) -> dict[str, float | None]:
+        """The mean loss over all sets, and over each of several. Empty if a stop cut it short.
+
+        Where there are no targets, there is no loss.
+        """
         targets = dict.fromkeys(self.run.validation, 0)
 
         def steps(name: str, loader: Loader) -> Iterator[Step]:
@@ -154,11 +217,12 @@ class _Loop:
             losses[name] = self.run.engine.evaluate(steps(name, loader))
             if self._stopped_by and loader.iteration != loader.iterations:
                 return {}
-        if len(losses) == 1:
-            return {"valid_loss": losses.popitem()[1]}
-        total = sum(losses[name] * targets[name] for name in losses)
-        each = {f"{name}/valid_loss": loss for name, loss in losses.items()}
-        return {"valid_loss": total / max(sum(targets.values()), 1), **each}
+        each = {name: loss if targets[name] else None for name, loss in losses.items()}
+        if len(each) == 1:
+            return {"valid_loss": each.popitem()[1]}
+        total = sum(targets.values())
+        mean = sum(losses[name] * targets[name] for name in losses) / total if total else None
+        return {"valid_loss": mean, **{f"{name}/valid_loss": loss for name, loss in each.items()}}
 
     def _should_stop(self, loader: Loader) -> bool:
         """All ranks meet until each has the loader's next step, or one has a reason to stop."""
@@ -166,7 +230,7 @@ class _Loop:
         while not self._stopped_by:
             is_late = not loader.wait(patience)
             reason = self.stop.reason(self.config.exit_duration)
-            fault = run.metrics.fault if run.metrics else None
+            fault = self._lost_lock or (run.metrics.fault if run.metrics else None)
             votes = torch.tensor(
                 [is_late, bool(reason or fault), run.checkpointer.has_failed]
             ).int()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -13,16 +14,23 @@ from typing import Any, TextIO
 from scheduler_service.errors import InputError
 
 from ..loader.step import Step
+from ..losses.terms import LOSS, mtp_loss
 from .config import MetricsConfig, WandbConfig
 
 _log = logging.getLogger(__name__)
 
 
 def step_record(step: Step, seconds: float, values: Mapping[str, float]) -> dict[str, Any]:
+    """A loss term that had no targets is None."""
     summary = step.summary
+    undefined = [] if step.supervised_tokens else [LOSS]
+    for depth, targets in enumerate(step.future_targets, 1):
+        if targets == 1 and values[mtp_loss(depth)] == 0:  # these counts are raised to 1
+            undefined.append(mtp_loss(depth))
     return {
         "iteration": step.iteration,
         **values,
+        **dict.fromkeys(undefined),
         "samples": summary.samples,
         "tokens": summary.tokens,
         "targets": step.supervised_tokens,
@@ -73,8 +81,10 @@ class Metrics:
             if name != "iteration" and isinstance(value, int | float)
         }
         if self._file is not None:
+            # JSON has no NaN or infinity.
+            nulls = {name: None for name, value in numbers.items() if not math.isfinite(value)}
             with self._writing(self._config.file):
-                print(json.dumps(record), file=self._file, flush=True)
+                print(json.dumps({**record, **nulls}), file=self._file, flush=True)
         if self._board is not None:
             with self._writing(self._config.tensorboard_dir):
                 for name, value in numbers.items():
@@ -127,7 +137,11 @@ class Metrics:
         parts = [
             f"iteration {record['iteration']:>{len(str(self._iterations))}}/{self._iterations}"
         ]
-        parts += [f"{name} {value:.4f}" for name, value in record.items() if name.endswith("loss")]
+        parts += [
+            f"{name} none (no targets)" if value is None else f"{name} {value:.4f}"
+            for name, value in record.items()
+            if name.endswith("loss")
+        ]
         parts += [
             f"grad_norm {record['grad_norm']:.3f}",
             f"{tokens / record['step_seconds']:,.0f} tokens/s",

@@ -3,20 +3,35 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 
 import torch
 from torch import Tensor, nn
 
-from scheduler_service.errors import DyncpError
-
+from ..divergence import DivergenceError
 from .config import OptimizerConfig
 from .parallel.gradients import Gradients
 from .parallel.mesh import sharded_over
 
+_BIAS_OR_NORM = re.compile(r"bias|(layer|rms)norm|(^|[._])norm($|\.)")
 
-class DivergenceError(DyncpError, ArithmeticError):
-    """A gradient is not finite."""
+
+class NonFiniteGradient(DivergenceError):
+    """The step has changed neither the weights nor the moments."""
+
+
+def decayed_names(model: nn.Module) -> set[str]:
+    """The matrices, except those that transformers' Trainer exempts as biases or norms.
+
+    A bias has two dimensions where experts are stacked, and a norm where each head has its own.
+    """
+    norms = {p for m in model.modules() if isinstance(m, nn.LayerNorm) for p in m.parameters()}
+    return {
+        name
+        for name, p in model.named_parameters()
+        if p.ndim > 1 and p not in norms and not _BIAS_OR_NORM.search(name.lower())
+    }
 
 
 class Optimizer:
@@ -27,13 +42,13 @@ class Optimizer:
         # On a GPU, the unfused update needs 4 more bytes for each parameter.
         self._fused = config.fused or gradients.parameters[0].is_cuda
         # One batched kernel cannot mix meshes, or DTensors with plain tensors.
-        alike = defaultdict(list)
-        for parameter in self._parameters.values():
-            alike[parameter.ndim > 1, sharded_over(parameter)].append(parameter)
+        alike, decayed = defaultdict(list), decayed_names(model)
+        for name, parameter in self._parameters.items():
+            alike[name in decayed, sharded_over(parameter)].append(parameter)
         self._adam = torch.optim.AdamW(
             [
-                {"params": parameters, "weight_decay": config.weight_decay if is_matrix else 0.0}
-                for (is_matrix, _), parameters in alike.items()
+                {"params": parameters, "weight_decay": config.weight_decay if decays else 0.0}
+                for (decays, _), parameters in alike.items()
             ],
             betas=config.betas,
             eps=config.eps,
@@ -44,10 +59,7 @@ class Optimizer:
         """Update the weights, and return the norm before clipping and the learning rate."""
         norm = self._gradients.norm()
         if not math.isfinite(norm):
-            raise DivergenceError(
-                f"the gradient's norm is {norm} at iteration {iteration}, so the weights were "
-                "left as they were; resume with a lower --lr or a longer --lr-warmup-iters"
-            )
+            raise NonFiniteGradient(f"the gradient's norm is {norm} at iteration {iteration}")
         if 0 < self.config.clip_grad < norm:
             self._gradients.scale(self.config.clip_grad / norm)
         lr = self.config.schedule.at(iteration)

@@ -32,6 +32,7 @@ from ..groups import WAIT_SECONDS, CpGroups, ranks_per_node, require_process_gro
 from ..runtime import Runtime, set_up
 from .core import LoaderCore, ReadSamples
 from .cursor import load_cursor, save_cursor
+from .empty_steps import EmptySteps
 from .flags import LoaderConfig
 from .packing import Packer
 from .profile import profile_cost
@@ -112,6 +113,7 @@ class Loader:
         self._prefetch, self._vocab_size = prefetch, vocab_size
         self._skip, self.skipped = IterationSet.of(skip_iterations), Skipped()
         self._agreement = agreement = Agreement(timeout)
+        self._empty_steps = EmptySteps(is_speaker=agreement.rank == 0)
         self._owned = ExitStack()  # groups, which only an orderly end may destroy
         self._owned.callback(agreement.close)
 
@@ -255,6 +257,14 @@ class Loader:
 
     def __iter__(self) -> Iterator[Step]:
         """The steps from `iteration` on. After a `break`, iterating again carries on."""
+        with closing(self.with_skipped()) as steps:
+            yield from (step for step in steps if step is not None)
+
+    def with_skipped(self) -> Generator[Step | None, None, None]:
+        """Like iterating over the loader, but with a None for each iteration that is passed over.
+
+        So a loop gets a turn in which to answer a signal, however long the skipped span is.
+        """
         if self._resources is None:
             raise InputError("the loader is closed; make a new one")
         stop = sys.maxsize if self.iterations is None else self.iterations
@@ -270,7 +280,9 @@ class Loader:
                         "skipped iteration %d: %d samples, %d tokens",
                         *(step.iteration, step.summary.samples, step.tokens),
                     )
+                    yield None
                 else:
+                    self._empty_steps.count(step)
                     yield step
                 core.finish(step)
 
@@ -375,6 +387,7 @@ class Loader:
     def _close(self, patience: float) -> None:
         if self._resources is None:
             return
+        self._empty_steps.conclude()
         self._core.stop_prefetching(0)
         self._core.finish()
         self._resources.close()  # also ends a wait for a plan

@@ -1,0 +1,32 @@
+"""Another job, as far as the locks on its outputs go."""
+
+import multiprocessing
+import socket
+import time
+from contextlib import contextmanager
+from unittest import mock
+
+from trainer.output_locks import OutputLocks
+
+
+def _hold(place, host, ready):
+    with mock.patch("socket.gethostname", return_value=host), OutputLocks() as locks:
+        (locks.add_file if place.is_file() else locks.add_folder)("--theirs", place)
+        locks.acquire()
+        ready.set()
+        time.sleep(170)
+
+
+@contextmanager
+def held_elsewhere(place, host=None):
+    """Yields the holding process, which is killed at the end and so leaves its lock file."""
+    context = multiprocessing.get_context("fork")
+    ready = context.Event()
+    process = context.Process(target=_hold, args=(place, host or socket.gethostname(), ready))
+    process.start()
+    try:
+        assert ready.wait(60)
+        yield process
+    finally:
+        process.kill()
+        process.join()

@@ -1,0 +1,81 @@
+"""What a checkpoint records of the model that it belongs to, but does not hold itself.
+
+That is the config, and the frozen weights under a LoRA. A resume compares both.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch.distributed.tensor import DTensor
+
+from scheduler_service.job import first_difference
+
+from ..agreement import Agreement
+from .source import CONFIG, quietly
+
+# Keys of a config that say where it came from, or how to load, run or sample from the model.
+_INCIDENTAL = re.compile(
+    r"_.*|.*_version|.*_token_id|.*_implementation|output_.*|(torch_)?dtype|architectures|auto_map"
+    r"|use_cache|return_dict|initializer_range|id2label|label2id|transformers_weights"
+)
+
+
+def record_of(model: Any, agreement: Agreement) -> dict[str, Any]:
+    """As JSON, and the same on any layout. Collective over the world."""
+    return {"config": _as_json(model.config), "frozen_weights": _frozen_digest(model, agreement)}
+
+
+def config_difference(saved: Mapping[str, Any], config: Any) -> tuple[str, Any, Any] | None:
+    """The first key on which a recorded config and a live one differ, with both values.
+
+    Both pass through today's transformers, so that new keys and spellings are no difference.
+    """
+    if saved["model_type"] != config.model_type:
+        return "model_type", saved["model_type"], config.model_type
+    before, now = (_essential(_reread(values, config)) for values in (saved, _as_json(config)))
+    return first_difference(before, now)
+
+
+def _reread(values: Mapping[str, Any], like: Any) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder, quietly():
+        Path(folder, CONFIG).write_text(json.dumps(values))
+        return _as_json(type(like).from_pretrained(folder))
+
+
+def _as_json(config: Any) -> dict[str, Any]:
+    return dict(json.loads(config.to_json_string(use_diff=False)))
+
+
+def _essential(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _essential(value) if isinstance(value, Mapping) else value
+        for key, value in values.items()
+        if not _INCIDENTAL.fullmatch(key)
+    }
+
+
+@torch.no_grad()
+def _frozen_digest(model: Any, agreement: Agreement) -> str:
+    """Of every value, rounded to bfloat16 as a GPU holds it. Ranks share the hashing.
+
+    Names are left out, since wrappers change them. So are the originals of modules that peft
+    trains a copy of: nothing reads them, and their rows for new tokens are drawn at each launch.
+    """
+    named = model.named_parameters()
+    frozen = [p for name, p in named if not p.requires_grad and ".original_module." not in name]
+    digests = []
+    for number, weight in enumerate(frozen):
+        whole = weight.full_tensor() if isinstance(weight, DTensor) else weight.data
+        if number % agreement.size == agreement.rank:
+            values = whole.to(torch.bfloat16).cpu().flatten().view(torch.int16)
+            digests.append(xxhash.xxh3_64_hexdigest(values.numpy().data))
+    everyone = {each for own in agreement.gather(digests, wait_forever=True) for each in own}
+    return xxhash.xxh3_64_hexdigest(" ".join(sorted(everyone)).encode())
