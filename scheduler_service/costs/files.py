@@ -81,7 +81,13 @@ def shape_of(config: Mapping[str, Any], model: str | os.PathLike[str]) -> ModelS
 def load_model_config(model: str | os.PathLike[str]) -> Mapping[str, Any]:
     """A preset's own name on the hub needs no download."""
     if isinstance(model, str) and model in PRESETS:
-        return PRESETS[model].config
+        preset, local = PRESETS[model], Path(model, "config.json")
+        if local.exists() and load_model_shape(local) != shape_of(preset.config, model):
+            raise InputError(
+                f"{model} could mean the preset or the folder of that name, which holds another "
+                f"model; give ./{model} for the folder, or {preset.hub_name} for the preset"
+            )
+        return preset.config
     path = Path(model)
     if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
         adapter = _read_object(path / "adapter_config.json", "adapter config")

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from scheduler_service.costs import MODELS, load_cost_file, load_model_shape, save_cost_file
+from scheduler_service.costs.presets import PRESETS
 from scheduler_service.errors import InputError
 from scheduler_service.planning import CostModel
 
@@ -90,3 +91,14 @@ def test_a_model_is_read_from_the_hub():
     except InputError as error:
         pytest.skip(str(error))
     assert shape.decoder.parameters == pytest.approx(134.5e6, rel=1e-3)
+
+
+def test_a_folder_named_like_a_preset_must_hold_that_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name, preset = next(iter(PRESETS.items()))
+    (tmp_path / name).mkdir()
+    (tmp_path / name / "config.json").write_text(json.dumps(preset.config))
+    assert load_model_shape(name) == load_model_shape(preset.hub_name)
+    (tmp_path / name / "config.json").write_text(json.dumps({**preset.config, "vocab_size": 99}))
+    with pytest.raises(InputError, match=f"could mean the preset .* give ./{name} for the folder"):
+        load_model_shape(name)

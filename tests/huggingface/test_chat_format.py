@@ -60,6 +60,7 @@ def test_the_export_has_the_datas_template_and_stops_where_it_closes(ranks, base
         [user("Sum")], add_generation_prompt=True, return_tensors="pt"
     )
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
+    assert model.config.eos_token_id == tokenizer.eos_token_id == WORDS.index("<end>")
     (tokens,) = model.generate(prompt["input_ids"], max_new_tokens=8, do_sample=False)
     assert [WORDS[i] for i in tokens] == ["<user>", "Sum", "<end>", "<assistant>", "Nine", "<end>"]
 

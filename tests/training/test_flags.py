@@ -126,3 +126,13 @@ def test_iterations_to_skip():
     for text in ("5-3", "-1", "1;2"):
         with pytest.raises(InputError, match="write them as 120,300-310"):
             parse_args([f"--skip-iterations={text}"])
+
+
+def test_a_folder_named_like_the_built_in_model_is_not_passed_over(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert parse_args(["--model", "tiny"]).model.name == "tiny"
+    (tmp_path / "tiny").mkdir()
+    with pytest.raises(InputError, match=r"could mean the built-in .* --model \./tiny"):
+        parse_args(["--model", "tiny"])
+    assert parse_args(["--model", "./tiny"]).model.name == "./tiny"
+    assert parse_args([]).model.name == "tiny"

@@ -84,6 +84,7 @@ def parse_args(argv: Sequence[str] | None = None) -> TrainerConfig:
     _add_output_arguments(parser.add_argument_group("checkpoints and logs"))
     _add_megatron_arguments(parser.add_argument_group("accepted from Megatron"))
     args = parser.parse_args(list(with_files_read(sys.argv[1:] if argv is None else argv)))
+    _resolve_model(args)
     _resolve_megatron_flags(args)
     if args.train_iters is None and args.epochs is None:
         args.epochs = 1
@@ -127,7 +128,6 @@ def _add_model_arguments(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     add(
         "--model",
-        default=BUILT_IN,
         metavar="NAME_OR_PATH",
         help=f"{BUILT_IN}, the built-in (default), a Hugging Face causal LM, or a LoRA adapter",
     )
@@ -221,6 +221,16 @@ def _add_megatron_arguments(group: argparse._ArgumentGroup) -> None:
     add("--cuda-graph-impl", default="none", metavar="none")
     add("--sft", action="store_true", help="always so: a row is a sample, and masks are honoured")
     add("--mock-data", action="store_true", help="see --sft-mock-dataset-config-json")
+
+
+def _resolve_model(args: argparse.Namespace) -> None:
+    if args.model == BUILT_IN and Path(BUILT_IN).is_dir():
+        raise InputError(
+            f"--model {BUILT_IN} could mean the built-in model or the folder of that name; give "
+            f"--model ./{BUILT_IN} for the folder, or leave --model out for the built-in"
+        )
+    if args.model is None:
+        args.model = BUILT_IN
 
 
 def _resolve_megatron_flags(args: argparse.Namespace) -> None:

@@ -15,7 +15,7 @@ _log = logging.getLogger(__name__)
 
 
 def install_chat_format(chat: ChatFormat, folder: Path) -> None:
-    """Edits the tokenizer and the generation config that are saved in `folder`."""
+    """Edits the tokenizer, the config and the generation config that are saved in `folder`."""
     if not (folder / "tokenizer_config.json").exists():
         _log.warning("the export has no tokenizer, so it cannot have the data's chat template")
         return
@@ -43,9 +43,22 @@ def install_chat_format(chat: ChatFormat, folder: Path) -> None:
         # Some servers stop at this token alone. A template that prints it must find it unchanged.
         if added and stops[chat.stops[0]] == added[0] and "eos_token" not in str(chat.template):
             tokenizer.eos_token = chat.stops[0]
+            _set_models_eos(folder / "config.json", added[0])
         for stale in folder.glob("additional_chat_templates/*.jinja"):
             stale.unlink()
         tokenizer.save_pretrained(folder)
+
+
+def _set_models_eos(path: Path, token: int) -> None:
+    """An adapter has no config. A multimodal model may name its end twice."""
+    if config := _read(path):
+        text = config.get("text_config") or config
+        for part in (config, text) if "eos_token_id" in config else (text,):
+            ends = part.get("eos_token_id")
+            part["eos_token_id"] = (
+                list(dict.fromkeys([token, *ends])) if isinstance(ends, list) else token
+            )
+        path.write_text(json.dumps(config, indent=2) + "\n")
 
 
 def _read(path: Path) -> dict[str, Any]:
