@@ -83,8 +83,10 @@ def run_rank(rank: int, ranks: int, folder: Path, flags: list[str]) -> None:
     config = parse_args([*job, "--model", f"{folder}/model", "--export", f"{folder}/out", *flags])
     peaks = {"before": private_bytes()}
     job_context = assemble(config, torch.device("cpu"))
-    with peak(peaks, "loading and trial"):
+    started = time.monotonic()
+    with peak(peaks, "loading and checking"):
         run = job_context.__enter__()
+    peaks["seconds"] = round(time.monotonic() - started)
     with peak(peaks, "export"):
         run.engine.model.export(folder / "out")
     job_context.__exit__(None, None, None)
@@ -113,7 +115,8 @@ def main() -> None:
         peaks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(args.ranks)]
     whole = 4 * parameters
     print(f"{2 * parameters / MB:.0f} MB of files, {whole / MB:.0f} MB in float32")
-    for phase in ("loading and trial", "export"):
+    print(f"start-up took {max(p['seconds'] for p in peaks)} s")
+    for phase in ("loading and checking", "export"):
         added, total = max(p[phase] - p["before"] for p in peaks), max(p[phase] for p in peaks)
         print(
             f"{phase}: the worst rank adds {added / MB:.0f} MB, {added / whole:.0%} of the float32 "

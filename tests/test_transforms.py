@@ -19,8 +19,9 @@ from tests.rank_pool import shared_groups
 from tests.training.harness import make_documents, whole
 from trainer import transforms
 from trainer.agreement import Agreement
-from trainer.huggingface import adapter
+from trainer.huggingface import PackedCausalLM, adapter
 from trainer.losses.terms import RouterLossConfig
+from trainer.runtime import set_up
 
 
 def adapt(model=None, *, device="cpu", groups=None, agreement=None, **settings):
@@ -76,6 +77,17 @@ def test_the_check_leaves_modes_and_earlier_gradients_alone():
     assert model.model.layers[0].gradient_checkpointing and not model.model.layers[0].training
     assert model.lm_head.weight.grad is earlier and earlier.eq(1).all()
     assert model.model.norm.weight.grad is None
+
+
+def recomputes_in_an_own_loop():
+    model = make_model("llama")
+    with set_up(model, Settings(recompute=True)) as runtime:
+        PackedCausalLM(model, runtime=runtime)
+    return model.model.layers[0].gradient_checkpointing
+
+
+def test_an_own_loop_gets_what_its_runtime_was_set_up_for(ranks):
+    assert ranks.run(2, recomputes_in_an_own_loop) == [True, True]
 
 
 def fused_norms(fault):

@@ -9,7 +9,7 @@ import torch
 from tests.training.harness import Outcome, run_training, whole
 from trainer.app.assembly import assemble
 from trainer.app.flags import parse_args
-from trainer.app.parallel.mesh import local
+from trainer.sharding import local
 
 OPTIMIZER = "--use-distributed-optimizer"
 FSDP = "--use-torch-fsdp2"

@@ -76,7 +76,7 @@ class PackedCausalLM(nn.Module):
         groups: CpGroups | None = None,
         runtime: Runtime | None = None,
     ) -> None:
-        """Tries the model on a few tokens, and refuses it if packing would change its gradients.
+        """Checks the model on a few tokens, and refuses it if packing would change its gradients.
 
         Args:
             model: A causal language model, a multimodal one, or one for classification, with its
@@ -85,8 +85,9 @@ class PackedCausalLM(nn.Module):
             balance: Balance a mixture of experts over each document, each pack, or not at all.
             balance_weight: For each sparse layer; by default what the model's config implies.
             z_weight: For each sparse layer.
-            groups: The loader's, to try the model across ranks too. Every rank must then call.
-            runtime: The loader's, in place of `groups`. Its kernels are then checked on each kind
+            groups: The loader's, to check the model across ranks too. Every rank must then call.
+            runtime: The loader's, in place of `groups`. The model then gets the recompute, FP8
+                and compiling that its settings ask for, and its kernels are checked on each kind
                 of layer that the model turns out to have.
         """
         super().__init__()
@@ -95,10 +96,11 @@ class PackedCausalLM(nn.Module):
             if not 0 <= weight < math.inf:
                 raise InputError(f"{name} is {weight}; give a finite number of at least 0")
         losses = RouterLossConfig(balance, balance_weight, z_weight)
-        self._adapter = Adapter(
-            model, longest_sample, losses, runtime.groups if runtime else groups
-        )
-        if runtime is not None:
+        if runtime is None:
+            self._adapter = Adapter(model, longest_sample, losses, groups)
+        else:
+            job = runtime.groups, runtime.settings, runtime.agreement
+            self._adapter = Adapter(model, longest_sample, losses, *job)
             runtime.require_attention(self._adapter.layers)
         self.model = model
         self.training = model.training

@@ -70,6 +70,7 @@ from .routers import Routers
 # pair's tokens to other experts, but hardly those of all three.
 _PAIRS, _LONG, _SHORT = 3, 11, 6
 _SCAN_LENGTHS = (70, 1, 25)  # a scan kernel's chunk is 64 tokens
+_LOGIT_COLUMNS = 128  # each depends on the whole hidden state, so more would only take memory
 _NO_ATTENTION = "no layer that attends through transformers' AttentionInterface"
 
 _log = logging.getLogger(__name__)
@@ -270,9 +271,10 @@ class ModelCheck:
         return Difference("output", min(by_pair), own[0].limit)
 
     def _observe(self, run: Callable[[], Tensor]) -> Tensor:
-        """A language model's logits. A score is too narrow to judge by, so there its input."""
+        """Some columns of a language model's logits, or the input of a score, which has too few."""
         if output_layer(self._model) is not None:
-            return run()
+            logits = run()
+            return logits[..., :: max(logits.size(-1) // _LOGIT_COLUMNS, 1)].contiguous()
         return hidden_states(score_layer(self._model), run, keep_output=True)[0]
 
     def _call(self, tokens: Tensor, pack: PackContext, **keywords: Any) -> Tensor:
@@ -332,8 +334,10 @@ class RecordingPack(PackContext):
 
     Attributes:
         inexact: Modules whose rounding of one token depends on the other tokens.
-        record: The inputs and then the output of each attention, convolution and scan, and the
-            output of each inexact module, in the order in which they ran.
+        kept: `[T]`, the rows that a replay leaves as they are. One whole document is not among
+            them, and of the others neither the ends nor every second row.
+        record: For each attention, convolution, scan and inexact module in turn, the kept rows of
+            what a replay compares, and then the whole output.
         layers: What each call of attention asked for.
     """
 
@@ -349,6 +353,8 @@ class RecordingPack(PackContext):
         layout = PackLayout(lengths, lengths, ALONE, order.device)
         super().__init__(layout, positions.to(order)[order], documents.to(order)[order], reaches)
         self.order, self.inexact = order, inexact
+        is_inner = (self.documents > 0) & (self.positions > 0) & (self.positions < self.lengths - 1)
+        self.kept = is_inner & (is_inner.cumsum(0) % 2 == 0)
         self.record: list[list[Tensor]] = []
         self.layers: list[AttentionLayer] = []
 
@@ -361,7 +367,7 @@ class RecordingPack(PackContext):
         self.layers.append(kind)
         visible = causal_mask(self.positions, self.positions, kind)
         visible &= self.documents[:, None] == self.documents
-        return self._recorded(q, k, v, dense_attention(q, k, v, visible, kind, sinks))
+        return self._recorded((q, k, v), dense_attention(q, k, v, visible, kind, sinks))
 
     def enter(self, rows: Tensor) -> Tensor:
         """Yet another order, so that a recurrent layer cannot rely on the model's positions."""
@@ -372,14 +378,16 @@ class RecordingPack(PackContext):
     def recur(self, operation: Callable[..., Tensor], *rows: Tensor) -> Tensor:
         inputs = [each.flip(0) for each in rows]
         output = super().recur(operation, *(each[self.order.argsort()] for each in inputs))
-        return self._recorded(*inputs, output[self.order]).flip(0)
+        return self._recorded(inputs, output[self.order]).flip(0)
 
     def after_inexact_module(self, _module: nn.Module, _inputs: Any, output: Any) -> None:
-        self._recorded(_first(output).flatten(0, -2))
+        rows = _first(output).flatten(0, -2)
+        self._recorded([rows], rows)
 
-    def _recorded(self, *tensors: Tensor) -> Tensor:
-        self.record.append([each.clone() for each in tensors])  # the model may write to them
-        return tensors[-1]
+    def _recorded(self, compared: Sequence[Tensor], output: Tensor) -> Tensor:
+        # It keeps copies, since the model may write to the originals.
+        self.record.append([*(each[self.kept] for each in compared), output.clone()])
+        return output
 
 
 class ReplayingPack(PackContext):
@@ -395,13 +403,10 @@ class ReplayingPack(PackContext):
     """
 
     def __init__(self, recorded: RecordingPack) -> None:
-        # One whole document changes, and in the others both ends and every second remaining row.
-        positions, documents = recorded.positions, recorded.documents
-        is_inner = (documents > 0) & (positions > 0) & (positions < recorded.lengths - 1)
-        self.kept = is_inner & (is_inner.cumsum(0) % 2 == 0)
+        self.kept, positions = recorded.kept, recorded.positions
         positions = positions.where(self.kept, positions.max().clamp(max=1))
-        super().__init__(recorded.layout, positions, documents, {})
-        self.inexact, self._record = recorded.inexact, iter(recorded.record)
+        super().__init__(recorded.layout, positions, recorded.documents, {})
+        self.inexact, self._record = recorded.inexact, recorded.record
         self.differences: list[Difference] = []
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -424,11 +429,12 @@ class ReplayingPack(PackContext):
         self.differences.append(compare("output", found[self.kept], recorded[self.kept], IDENTICAL))
 
     def _replayed(self, tensors: Sequence[Tensor], *, is_exact: bool) -> Tensor:
-        entry, tolerance = next(self._record), IDENTICAL if is_exact else LOGITS
-        for found, recorded in zip(tensors, entry, strict=False):
-            pair, epsilon = (found[self.kept], recorded[self.kept]), torch.finfo(found.dtype).eps
-            self.differences.append(compare("hidden state", *pair, tolerance, epsilon))
-        return entry[-1]
+        *earlier, output = self._record.pop(0)
+        tolerance, epsilon = IDENTICAL if is_exact else LOGITS, torch.finfo(output.dtype).eps
+        for found, recorded in zip(tensors, earlier, strict=True):
+            difference = compare("hidden state", found[self.kept], recorded, tolerance, epsilon)
+            self.differences.append(difference)
+        return output
 
 
 class ScanCheckingPack(RecordingPack):

@@ -64,7 +64,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         self._runtime = runtime = self._set_up()
         # Backward starts below the model's result, whose hook would gather the root's weights.
         self.module.set_reshard_after_forward(False, recurse=False)
-        # The trial runs where it finds the embedding, and a shard may be offloaded to the host.
+        # The start-up check runs on the embedding's device, but shards may be on the host.
         embedding = self.module.get_input_embeddings()
         (embedding if isinstance(embedding, FSDPModule) else self.module).unshard()
         # The longest sample is unknown, so each pack is checked. verl has no balance loss.

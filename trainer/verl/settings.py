@@ -30,7 +30,7 @@ def check_configs(model: Any, engine: Any) -> None:
         ),
         (model.use_fused_kernels, "use_fused_kernels", "turn it off; logits are chunked anyway"),
         (engine.pad_to_length, "pad_to_length", "turn it off"),
-        # It counts layers up in forward and down in backward, and the trial has no backward.
+        # It counts layers up in forward and down in backward, and our model check has no backward.
         (model.enable_activation_offload, "enable_activation_offload", "lower the budget instead"),
     )
 

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from ...device import in_compute_dtype
 from ...losses.routers import Tally, tally
+from ...sharding import local
 from ..parallel.expert import through_experts
-from ..parallel.mesh import local
 from .layers import LayerInputs
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from ...attention import PackLayout, attention
 from ...device import in_compute_dtype
-from ..parallel.mesh import local
+from ...sharding import local
 from ..parallel.tensor import TensorPeers
 
 ROPE_BASE = 10_000.0

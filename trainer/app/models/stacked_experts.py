@@ -13,8 +13,9 @@ from scheduler_service.errors import InputError
 
 from ...device import in_compute_dtype
 from ...huggingface.parts import experts_of
+from ...sharding import local
 from ..parallel.expert import through_experts
-from ..parallel.mesh import Mesh, local, shard_parameter
+from ..parallel.mesh import Mesh, shard_parameter
 
 
 def take_over_experts(model: nn.Module, mesh: Mesh) -> None:

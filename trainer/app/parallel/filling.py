@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ...progress import progress
-from .mesh import local
+from ...sharding import local
 
 
 @torch.no_grad()

@@ -13,8 +13,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
 from ... import heap
-from ...sharding import sharded_modules, whole_weights
-from .mesh import Mesh, local, sharded_over
+from ...sharding import local, sharded_modules, whole_weights
+from .mesh import Mesh, sharded_over
 
 
 def shard_model(

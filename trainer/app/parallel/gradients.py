@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from .mesh import Mesh, local, parts_of, sharded_over, sum_over, under_fsdp
+from ...sharding import local
+from .mesh import Mesh, parts_of, sharded_over, sum_over, under_fsdp
 
 BUCKET_BYTES = 64 * 2**20
 

@@ -97,11 +97,6 @@ class Mesh:
                 warm(group, self.device, hops if sends else ())
 
 
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor that may be sharded. Gradients flow through."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
 def sharded_over(tensor: Tensor) -> tuple[str, ...]:
     """The names of the axes that a parameter is cut along."""
     if not isinstance(tensor, DTensor):

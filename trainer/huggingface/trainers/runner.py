@@ -59,7 +59,7 @@ class Runner:
         self._model: Any = model
         own = model.config._attn_implementation
         if isinstance(model, FSDPModule):
-            # The trial runs where it finds the embedding, and a shard may be offloaded to the host.
+            # The start-up check runs on the embedding's device, but shards may be on the host.
             embedding = self._model.get_input_embeddings()
             (embedding if isinstance(embedding, FSDPModule) else model).unshard()
         with _replaced(model.config.get_text_config(), "router_aux_loss_coef", 1.0):
