@@ -11,7 +11,6 @@ from __future__ import annotations
 import argparse
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -159,7 +158,6 @@ def fake_peak(config, setup: Setup) -> int:
     packs = [packer.pack([Row(np.zeros(n, np.int64), None)], group) for group, n in lengths.items()]
     with FakeTensorMode(allow_non_fake_inputs=True):
         widen(model.model, wide)
-        model.adapter._head = replace(model.adapter._head, vocabulary=wide.config.vocab_size)
         take_over_experts(model.model, mesh)
         shard_model(model.model, decoder_layers(model.model), mesh, ends=untied_ends(model.model))
         engine = Engine(model, mesh, overlap=False)

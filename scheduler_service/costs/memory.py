@@ -13,7 +13,10 @@ from scheduler_service.planning import Recompute
 
 USABLE_SHARE = 0.9  # the rest is for the driver, fragmentation and this estimate's error
 _COMMUNICATOR_BYTES = 2**29
-_CHUNK_LOGITS = {"gpu": 2**28, "cpu": 2**26}  # as the trainer's loss takes them
+# How many logits the trainer's head holds at a time, and how many of those it widens to float32.
+# On a GPU its kernel works in place.
+_CHUNK_LOGITS = {"gpu": 2**29, "cpu": 2**26}
+_WIDENED_LOGITS = {"gpu": 0, "cpu": 2**22}
 
 
 @dataclass(frozen=True)
@@ -258,15 +261,22 @@ def _ring(setup: Setup, layer: Layer) -> float:
 
 
 def _head(setup: Setup, tokens_per_rank: int) -> float:
+    """If every token is a target. Prompts get no logits, but no microbatch is sure to have any."""
     decoder, compute, master = setup.shape.described(), setup.compute_bytes, setup.master_bytes
     tokens = tokens_per_rank / setup.settings.sample_multiple
-    chunk = _CHUNK_LOGITS["gpu" if setup.hardware.kernel_flops else "cpu"]
-    logits = min(chunk, tokens * decoder.vocab_size) * (compute + master)
-    states = tokens * decoder.hidden_size * (master + 3 * _residual_bytes(setup))
+    device, whole = "gpu" if setup.hardware.kernel_flops else "cpu", tokens * decoder.vocab_size
+    logits = min(_CHUNK_LOGITS[device], whole) * compute
+    # Their log-softmax, its gradient, and their own gradient.
+    logits += min(_WIDENED_LOGITS[device], whole) * 3 * master
+    # The last norm's input and result, the head's input, its rows with targets and their gradient.
+    states = tokens * decoder.hidden_size * (master + 4 * _residual_bytes(setup))
     if setup.settings.lora:
         return logits + states
-    gradient = decoder.head_parameters  # with a chunk's share of it, or in backward a scaled copy
-    return states + gradient * master + max(logits + gradient * compute, gradient * master)
+    gradient = decoder.head_parameters * master
+    narrow = decoder.head_parameters * compute * (compute < master)
+    if setup.settings.sharding == "none":  # autocast's copy of the weight, and the head's own
+        return states + gradient + logits + 2 * narrow
+    return states + gradient + max(logits, narrow)  # in backward, FSDP takes a narrow gradient
 
 
 def _outer_gradients(setup: Setup) -> tuple[float, float]:

@@ -39,7 +39,7 @@ def test_the_trainers_peak_is_within_a_tenth(ranks, tmp_path, model, flags):
 @pytest.mark.timeout(600)
 def test_models_of_full_size_on_fake_tensors_are_within_a_tenth():
     """In a process of its own, which can have a fake process group."""
-    cases = ["llama3-8b, 32 ranks, sharding fsdp, recompute", "gpt-oss-20b"]
+    cases = ["llama3-8b, 32 ranks, sharding optimizer, recompute", "gpt-oss-20b"]
     command = [sys.executable, "-m", "benchmarks.memory", "full", *cases]
     root = Path(__file__).parents[2]
     output = subprocess.run(command, cwd=root, check=True, stdout=subprocess.PIPE, text=True).stdout

@@ -33,6 +33,7 @@ Result = Literal[
     "loss",
     "log_probs",
     "logits",
+    "log_sum_exp",
     "entropy",
     "correct",
     "divergence",
@@ -132,10 +133,13 @@ class Adapter:
     def read(
         self,
         microbatch: PackedMicrobatch,
-        names: Collection[Result],
+        names: Collection[str],
         reader: Reader = _DEFAULT_READER,
     ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """Several results of one pass, and this rank's sum of each router loss."""
+        """Several results of one pass, and this rank's sum of each router loss.
+
+        `names` are of `Result`, or any of the head's `READINGS`.
+        """
         self._check_request(set(names), reader)
         layout, model = microbatch.layout, self._model
         self._check_length(max(layout.lengths))
@@ -171,7 +175,7 @@ class Adapter:
     def _pad_token(self) -> int | None:
         return getattr(self._model.config.get_text_config(), "pad_token_id", None)
 
-    def _check_request(self, names: set[Result], reader: Reader) -> None:
+    def _check_request(self, names: set[str], reader: Reader) -> None:
         kind = type(self._model).__name__
         if self._head is None:
             if others := names - _SCORES - {"hidden_states"}:

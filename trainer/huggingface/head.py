@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -16,7 +17,10 @@ from scheduler_service.architectures import Unsupported
 from scheduler_service.errors import InputError
 
 from ..loader.packing import PackedMicrobatch
-from ..losses.head import READINGS, Distribution, Reader
+from ..losses.fast_paths import check_fast_paths
+from ..losses.head import ChunkedHead, Distribution, Reader
+from ..losses.output_layer import LinearLayer, OpaqueLayer, OutputLayer
+from ..losses.softmax import READINGS, Logits
 
 _SCALE_FIELDS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
 
@@ -60,6 +64,10 @@ def apply_gathered(model: nn.Module, layer: nn.Module, hidden: Tensor) -> Tensor
     """
     gather(model, layer)
     output: Tensor = layer.forward(hidden) if isinstance(layer, FSDPModule) else layer(hidden)
+    if (
+        output.requires_grad
+    ):  # another microbatch's backward may shard the weights before this one's
+        output.register_hook(lambda _: gather(model, layer))
     return output
 
 
@@ -67,10 +75,8 @@ def gather(model: nn.Module, layer: nn.Module) -> None:
     """Make the layer's weights whole, where FSDP has sharded them again after the forward pass."""
     if not _is_sharded(layer):
         return
-    path = next(name for name, module in model.named_modules() if module is layer).split(".")
-    for depth in range(len(path), -1, -1):
-        owner = model.get_submodule(".".join(path[:depth]))
-        if isinstance(owner, FSDPModule) and _is_sharded(layer):
+    for owner in _sharded_owners(model, layer):
+        if _is_sharded(layer):
             owner.unshard()
     if _is_sharded(layer):
         raise InputError(
@@ -79,8 +85,39 @@ def gather(model: nn.Module, layer: nn.Module) -> None:
         )
 
 
+def _gather_the_rest(model: nn.Module, layer: nn.Module) -> None:
+    """In backward, makes whole what FSDP shards with the model itself, such as its last norm.
+
+    FSDP would do that on meeting the model's logits, but the loss does not come from those. It
+    matters when another microbatch's backward has sharded the weights since this one's forward.
+    """
+    for owner in _sharded_owners(model, layer):
+        if owner is not layer:
+            owner.unshard()
+
+
+def _sharded_owners(model: nn.Module, layer: nn.Module) -> list[Any]:
+    """The layer and the modules around it that `fully_shard` was applied to, innermost first."""
+    path = next(name for name, module in model.named_modules() if module is layer).split(".")
+    around = (model.get_submodule(".".join(path[:depth])) for depth in range(len(path), -1, -1))
+    return [module for module in around if isinstance(module, FSDPModule)]
+
+
 def _is_sharded(layer: nn.Module) -> bool:
     return any(isinstance(parameter, DTensor) for parameter in layer.parameters())
+
+
+def _plain_linear(layer: nn.Module) -> Any:
+    """The `nn.Linear` whose product is all that the layer computes, or None."""
+    if "forward" in vars(layer) or (layer._forward_hooks and not isinstance(layer, FSDPModule)):
+        return None
+    if hasattr(layer, "modules_to_save"):  # peft's wrapper, whose `weight` is its active copy's
+        copies = (each for each in layer.modules() if isinstance(each, nn.Linear))
+        active = next((each for each in copies if each.weight is layer.weight), None)
+        return active and _plain_linear(active)
+    is_linear = type(layer).forward is nn.Linear.forward
+    # torchao leaves the module alone, and wraps its quantized weight in a subclass of Tensor.
+    return layer if is_linear and not hasattr(layer.weight, "__tensor_flatten__") else None
 
 
 @dataclass(frozen=True)
@@ -113,33 +150,43 @@ class Head:
         if len(ramps) == 1 and ramps[0].shape == theirs.shape:
             tolerance = max(4 * torch.finfo(ramps[0].dtype).eps, 1e-6)
             for scale, cap in itertools.product(scales, caps):
-                head = cls(model, len(theirs), scale, cap)
-                if torch.allclose(head._finish(ramps[0]).double(), theirs, tolerance, tolerance):
-                    return head
+                ours = Logits(ramps[0], scale, cap).values().double()
+                if torch.allclose(ours, theirs, tolerance, tolerance):
+                    # On a GPU, a model in float32 is trained under autocast.
+                    dtype = torch.bfloat16 if ramps[0].dtype == torch.float32 else ramps[0].dtype
+                    check_fast_paths(theirs.device, len(theirs), dtype)
+                    return cls(model, len(theirs), scale, cap)
         raise Unsupported("a step after its output layer that is neither a scale nor a soft cap")
 
     def read(
         self, hidden: Tensor, microbatch: PackedMicrobatch, names: Collection[str], reader: Reader
     ) -> dict[str, Any]:
         """At least those of `names` that come from the logits."""
-        own = Distribution(hidden, self._logits, self.vocabulary)
-        taught = Distribution(hidden.detach(), self._logits, self.vocabulary, microbatch.layout)
-        results: dict[str, Any] = {"distribution": taught}
-        if any(name in READINGS for name in names):
-            results |= reader.read(own, microbatch.labels, {*names, "log_probs"})
-            results["loss"] = -results["log_probs"].sum()
-            if "entropy" in results:
-                results["entropy"] = results["entropy"].masked_fill(microbatch.padding_mask, 0)
-        elif "loss" in names:
-            gather(self.model, layer := output_layer(self.model))
-            results["loss"] = reader.summed_loss(own, microbatch.labels, [*layer.parameters()])
+        if hidden.requires_grad:
+            hidden.register_hook(lambda _: _gather_the_rest(self.model, output_layer(self.model)))
+        results: dict[str, Any] = {}
+        if "distribution" in names:
+            head = self._chunked()
+            results["distribution"] = Distribution(hidden.detach(), head, microbatch.layout)
+        if any(name in names for name in ("loss", *READINGS)):
+            everywhere = reader.needs_all_rows(names)
+            rows = None if everywhere else microbatch.target_rows()
+            own = Distribution(hidden, self._chunked())
+            results |= reader.read(own, microbatch.labels, rows, names)
+            for name in READINGS if everywhere else ():
+                if name in results:
+                    results[name] = results[name].masked_fill(microbatch.padding_mask, 0)
         return results
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        return self._finish(apply_gathered(self.model, output_layer(self.model), hidden))
-
-    def _finish(self, logits: Tensor) -> Tensor:
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        if self.scale != 1:
-            logits = logits * self.scale
-        return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
+    def _chunked(self) -> ChunkedHead:
+        """Made anew for each call, since FSDP and peft exchange a model's parameters."""
+        module = output_layer(self.model)
+        gather(self.model, module)
+        layer: OutputLayer
+        if (linear := _plain_linear(module)) is not None:
+            layer = LinearLayer(linear.weight, linear.bias)
+        else:
+            function = functools.partial(apply_gathered, self.model, module)
+            layer = OpaqueLayer(function, [*module.parameters()], self.vocabulary)
+        regather = functools.partial(gather, self.model, module)
+        return ChunkedHead(layer, self.scale, self.cap, regather)

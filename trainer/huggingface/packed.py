@@ -43,6 +43,7 @@ class PackedOutput(ModelOutput):
         scores: `[T, labels]`, a classification model's score at each real token; 0 on padding.
         rewards: The same at each document's last token, and 0 elsewhere. As in transformers, a
             model for sequence classification skips trailing tokens that equal its pad token.
+        log_sum_exp: `[T]`, of each real token's logits, as a z-loss needs; 0 on padding.
     """
 
     loss: Tensor | None = None
@@ -56,6 +57,7 @@ class PackedOutput(ModelOutput):
     hidden_states: Tensor | None = None
     scores: Tensor | None = None
     rewards: Tensor | None = None
+    log_sum_exp: Tensor | None = None
 
 
 class PackedCausalLM(nn.Module):
@@ -118,6 +120,7 @@ class PackedCausalLM(nn.Module):
         temperature: float = 1.0,
         teacher: Distribution | None = None,
         beta: float = 0.0,
+        targets_only: bool = False,
         **others: Any,
     ) -> PackedOutput:
         """Every rank of the microbatch's group must call it. Only `"logits"` holds all logits.
@@ -128,6 +131,8 @@ class PackedCausalLM(nn.Module):
             teacher: For `"divergence"`: another model's `distribution` on this microbatch.
             beta: 0 gives KL(teacher ‖ model), 1 gives KL(model ‖ teacher), and between them lies
                 the generalised Jensen-Shannon divergence.
+            targets_only: Leave `"entropy"` and `"log_sum_exp"` 0 where there is no label, so that
+                those tokens need no logits.
         """
         if not isinstance(microbatch, PackedMicrobatch) or others:
             given = ", ".join(others) or type(microbatch).__name__
@@ -143,7 +148,8 @@ class PackedCausalLM(nn.Module):
             raise InputError(f"beta is {beta}; give a number from 0 to 1")
         if teacher is not None or "divergence" in names:
             _check_teacher(teacher, names, microbatch)
-        results, sums = self._adapter.read(microbatch, names, Reader(temperature, teacher, beta))
+        reader = Reader(temperature, teacher, beta, targets_only)
+        results, sums = self._adapter.read(microbatch, names, reader)
         router_loss = microbatch.tokens.new_zeros((), dtype=torch.float32)
         for name, weight in self._adapter.routers.weights.items():
             router_loss = router_loss + weight * sums[name]

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ...loader.packing import PackedMicrobatch
-from ...losses.head import Distribution, Reader
+from ...losses.fast_paths import check_fast_paths
+from ...losses.head import ChunkedHead, Distribution, Reader
+from ...losses.output_layer import LinearLayer
 from ...losses.routers import RouterLosses, Tally
 from ...losses.terms import LOSS, mtp_loss
 from ...transforms import Target, apply_transforms, patch
@@ -122,14 +124,13 @@ class BuiltinModel(LanguageModel):
         if not self._is_last_stage:
             return hidden, sums
 
-        sums[LOSS] = self._loss(self.norm(hidden), own(microbatch.labels))
-        futures = zip(microbatch.future_tokens, microbatch.future_labels, strict=True)
-        for number, (tokens, labels) in enumerate(futures):
+        sums[LOSS] = self._loss(self.norm(hidden), microbatch, depth=0)
+        for number, tokens in enumerate(microbatch.future_tokens):
             depth = self.depths[number]
             joined = depth(hidden, self.embedding(own(tokens)))
             hidden, _ = self._through(depth.get_submodule("block"), joined, pack)
             normed = depth.get_submodule("norm")(hidden)
-            sums[mtp_loss(number + 1)] = self._loss(normed, own(labels))
+            sums[mtp_loss(number + 1)] = self._loss(normed, microbatch, depth=number + 1)
         return None, sums
 
     def stage_loss(self, microbatch: PackedMicrobatch, dtype: torch.dtype) -> Tensor:
@@ -147,9 +148,13 @@ class BuiltinModel(LanguageModel):
             terms if output is None else [output.float().square().sum(), *terms]
         ).sum()
 
-    def _loss(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        weight = self.head.weight
-        return Reader().summed_loss(Distribution(hidden, self.head, len(weight)), labels, [weight])
+    def _loss(self, hidden: Tensor, microbatch: PackedMicrobatch, depth: int) -> Tensor:
+        labels = microbatch.future_labels[depth - 1] if depth else microbatch.labels
+        share = self._peers.share(len(labels))
+        own = Distribution(hidden, ChunkedHead(LinearLayer(self.head.weight)))
+        read = Reader().read(own, labels[share], microbatch.target_rows(depth, share), ["loss"])
+        loss: Tensor = read["loss"]
+        return loss
 
     def _through(
         self, block: nn.Module, hidden: Tensor, pack: LayerInputs
@@ -176,6 +181,8 @@ class BuiltinBlueprint(BuiltinShape):
             blocks = [module for module in model.modules() if isinstance(module, DecoderLayer)]
             shard_model(model, blocks, mesh)
             fill(model, _initial_values(model, self.seed), mesh.device)
+            if hasattr(model, "head"):
+                check_fast_paths(mesh.device, self.vocab_size, mesh.compute_dtype)
         parts = [module for block in blocks for module in block.modules()]
         hidden_dtype = mesh.weight_dtype if mesh.shards is None else mesh.compute_dtype
         target = Target(

@@ -50,9 +50,15 @@ class TensorPeers:
         self.splits_tokens = sequence_parallel
         self._index = axis.get_local_rank()
 
-    def own(self, tokens: Tensor, dim: int = 0) -> Tensor:
-        """This peer's share of something that is given for each of the place's tokens."""
-        return tokens.chunk(self.size, dim)[self._index] if self.splits_tokens else tokens
+    def share(self, tokens: int) -> slice:
+        """Which of the `tokens` of its DP×CP rank this peer holds between layers."""
+        size = tokens // self.size
+        own = slice(self._index * size, (self._index + 1) * size)
+        return own if self.splits_tokens else slice(None)
+
+    def own(self, values: Tensor) -> Tensor:
+        """This peer's share of something that is given for each token."""
+        return values[self.share(len(values))]
 
     def enter(self, hidden: Tensor) -> Tensor:
         """Before weights that are split by output: all of the place's tokens."""

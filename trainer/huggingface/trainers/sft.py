@@ -8,9 +8,8 @@ import torch
 import trl
 from torch import Tensor
 
-from ...loader.packing import IGNORED, PackedMicrobatch
+from ...loader.packing import PackedMicrobatch
 from ...loader.step import Step
-from ...losses.head import Distribution, Reader
 from ..packed import PackedCausalLM
 from .trainer import Trainer
 
@@ -27,18 +26,13 @@ class SFTTrainer(Trainer, _Original):  # type: ignore[misc]
         return self.router_aux_loss_coef if self.aux_loss_enabled else 0.0
 
     def _sums(self, packed: PackedCausalLM, microbatch: PackedMicrobatch) -> dict[str, Tensor]:
-        if self.args.loss_type == "dft":
-            output = packed(microbatch, returns=("log_probs", "distribution"))
-            loss = -(output.log_probs * output.log_probs.detach().exp()).sum()
-        else:
-            output = packed(microbatch, returns=("loss", "distribution"))
-            loss = output.loss
-        # Read apart from the loss, the metrics need no backward pass, and only the targets' rows.
-        is_target, whole = microbatch.labels != IGNORED, output.distribution
-        targets = Distribution(whole.hidden[is_target], whole.logits, whole.vocabulary)
-        with torch.no_grad():
-            read = Reader().read(targets, microbatch.labels[is_target], ("entropy", "correct"))
-        metrics = {name: values.sum() for name, values in read.items()}
+        is_dft = self.args.loss_type == "dft"
+        names = "log_probs" if is_dft else "loss", "entropy", "correct"
+        output = packed(microbatch, returns=names, targets_only=True)
+        loss = (
+            -(output.log_probs * output.log_probs.detach().exp()).sum() if is_dft else output.loss
+        )
+        metrics = {name: output[name].detach().sum() for name in ("entropy", "correct")}
         return {"loss": loss, "router_loss": output.router_loss, **metrics}
 
     def _log_step(self, step: Step, totals: dict[str, Tensor]) -> None:
