@@ -4,9 +4,11 @@ import itertools
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from trainer.attention import PackLayout, attention
+from trainer.attention.operators import IMPLEMENTATIONS
 from trainer.groups import CpGroup
 
 ALONE = CpGroup((0,), 0, None)
@@ -153,3 +155,19 @@ def recomputed(reentrant):
         return checkpoint(layer, q, k, v, sinks, use_reentrant=reentrant)
 
     return attend
+
+
+class InsideAttention(TorchDispatchMode):
+    """Calls `observe(operator, keywords, result)`, also for what the attention operators run."""
+
+    def __init__(self, observe):
+        super().__init__()
+        self._observe = observe
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function in IMPLEMENTATIONS:
+            with self:
+                return IMPLEMENTATIONS[function](*args)
+        result = function(*args, **kwargs or {})
+        self._observe(function, kwargs or {}, result)
+        return result

@@ -6,14 +6,13 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from scheduler_service.errors import InputError
 from tests.attention import signatures
 from tests.attention.flash_double import cuda_kernel_on_cpu
 from tests.attention.one_process import run_group, verify_group
-from tests.attention.reference import ALONE, Pack
-from trainer.attention import AttentionLayer, PackLayout, attention, kernels, ring
+from tests.attention.reference import ALONE, InsideAttention, Pack
+from trainer.attention import AttentionLayer, PackLayout, accumulate, attention, kernels
 from trainer.attention.kernels import cpu as cpu_kernel
 from trainer.attention.kernels import cuda as cuda_kernel
 
@@ -58,7 +57,7 @@ def test_simulated_ranks_are_exact_on_the_cpu_kernel(cp_size):
 
 
 def test_simulated_ranks_expose_a_wrong_ring():
-    with mock.patch.object(ring, "_merge"), pytest.raises(AssertionError, match="out: "):
+    with mock.patch.object(accumulate.PLAIN, "merge"), pytest.raises(AssertionError, match="out: "):
         verify_group(Pack([40], 2, dtype=torch.bfloat16), 2)
 
 
@@ -87,10 +86,8 @@ def operators_on_meta(documents, cp_size):
     def one_layer(group):
         counts = collections.Counter()
 
-        class Count(TorchDispatchMode):
-            def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-                counts[function.overloadpacket.__name__] += 1
-                return function(*args, **kwargs or {})
+        def count(function, kwargs, result):
+            counts[function.overloadpacket.__name__] += 1
 
         layout = PackLayout([20] * documents, [24] * documents, group, "meta")
         qkv = [
@@ -98,7 +95,7 @@ def operators_on_meta(documents, cp_size):
             for heads in (8, 2, 2)
         ]
         cuda_kernel._no_dropout_state(layout.device)
-        with Count():
+        with InsideAttention(count):
             out = attention(*(t.requires_grad_() for t in qkv), layout)
             gradients = torch.autograd.grad(out, qkv, out)
         assert [t.shape for t in gradients] == [t.shape for t in qkv]
@@ -124,16 +121,12 @@ def test_a_layout_makes_its_index_tensors_once_and_never_reads_the_device(window
         q = torch.empty(layout.local_tokens, 2, 8, dtype=torch.bfloat16, device="meta")
         counts = []
 
-        class Count(TorchDispatchMode):
-            def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-                counts[-1] += "device" in (kwargs or {}) and function.__name__.startswith(
-                    "_to_copy"
-                )
-                return function(*args, **kwargs or {})
+        def count(function, kwargs, result):
+            counts[-1] += "device" in kwargs and function.__name__.startswith("_to_copy")
 
         for _ in range(2):
             counts.append(0)
-            with Count():
+            with InsideAttention(count):
                 attention(q, q, q, layout, window=window)
         return counts
 

@@ -7,11 +7,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from scheduler_service.errors import InputError
-from tests.attention.reference import ALONE, Pack, recomputed
+from tests.attention.reference import ALONE, InsideAttention, Pack, recomputed
 from tests.rank_pool import shared_groups
 from trainer.attention import attention
 from trainer.attention.kernels.cpu import CpuKernel
@@ -207,14 +206,11 @@ def test_waiting_is_counted(ranks):
 def largest_tensor(cp_size, **options):
     sizes = []
 
-    class Sizes(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **kwargs or {})
-            sizes.extend(t.numel() for t in tree_leaves(result) if torch.is_tensor(t))
-            return result
+    def measure(function, kwargs, result):
+        sizes.extend(t.numel() for t in tree_leaves(result) if torch.is_tensor(t))
 
     pack, group = Pack([1000, 24], cp_size, **options), group_of(cp_size)
-    with Sizes():
+    with InsideAttention(measure):
         out, *_ = pack.run(group)
     return max(sizes) / out.numel()
 

@@ -21,7 +21,7 @@ from tests.attention.test_two_level import two_level_groups
 from tests.rank_pool import shared_groups
 from trainer.agreement import Agreement
 from trainer.app.config import CheckpointConfig, MetricsConfig
-from trainer.attention import ring, startup_check
+from trainer.attention import accumulate, startup_check
 from trainer.attention.selection import Choice
 from trainer.check import exactness, rates
 from trainer.check.flags import parse_check_args
@@ -104,7 +104,8 @@ def test_the_make_target_needs_no_installation(tmp_path):
 
 
 def compare_with_a_faulty_rank():
-    fault = mock.patch.object(ring, "_merge") if dist.get_rank() == 3 else contextlib.nullcontext()
+    no_merge = mock.patch.object(accumulate.PLAIN, "merge")
+    fault = no_merge if dist.get_rank() == 3 else contextlib.nullcontext()
     with fault, contextlib.closing(Agreement(60)) as agreement:
         backend = Choice("torch", "a test", "cpu")
         return list(exactness.compare_groups(two_level_groups(2), backend, ["full"], agreement))

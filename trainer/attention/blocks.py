@@ -11,20 +11,25 @@ from .sharding import Ints, Runs, Sharding, running_sum
 
 
 class Rows:
-    """Some non-empty runs of a tensor's rows, and their boundaries once gathered."""
+    """Some non-empty runs of a tensor's rows. A kernel takes each run as one sequence.
+
+    Attributes:
+        lengths, longest, count: The rows in each run, in the longest run, and in all of them.
+        boundaries: The kernel's `cu_seqlens` for the gathered rows.
+        first: The first row.
+        index: Every row, on the device. It is None if the runs have no gap between them, so that
+            they are a view. One long document alone in its ring then needs no copy.
+    """
 
     def __init__(self, runs: Runs, device: torch.device) -> None:
         starts, lengths = runs
         bounds = running_sum(lengths)
         self.lengths: list[int] = lengths.tolist()
-        self.longest = int(lengths.max())
+        self.longest, self.count, self.first = int(lengths.max()), int(bounds[-1]), int(starts[0])
         self.boundaries = upload(bounds.astype(np.int32), device)
-        # Runs with no gap between them are a view. That covers the costliest case, one long
-        # document alone in its ring, with no copy.
-        self._span = (int(starts[0]), int(bounds[-1]))
-        self._index: Tensor | None = None
+        self.index: Tensor | None = None
         if not np.array_equal(starts - starts[0], bounds[:-1]):
-            self._index = upload(runs.indices(), device)
+            self.index = upload(runs.indices(), device)
 
     @classmethod
     def end_to_end(cls, lengths: Ints, device: torch.device) -> "Rows":
@@ -32,21 +37,16 @@ class Rows:
 
     def take(self, tensor: Tensor) -> Tensor:
         """These rows of `tensor`, as a view if possible."""
-        if self._index is None:
-            return tensor.narrow(0, *self._span)
-        return tensor.index_select(0, self._index)
+        if self.index is None:
+            return tensor.narrow(0, self.first, self.count)
+        return tensor.index_select(0, self.index)
 
-    def put_back(self, tensor: Tensor, taken: Tensor) -> None:
-        """Make in-place changes to the result of `take` show in `tensor`."""
-        if self._index is not None:
-            tensor.index_copy_(0, self._index, taken)
-
-    def add_to(self, tensor: Tensor, values: Tensor) -> None:
-        """Add `values` to these rows of `tensor`."""
-        if self._index is None:
-            self.take(tensor).add_(values)
+    def put(self, tensor: Tensor, values: Tensor) -> None:
+        """Overwrite these rows of `tensor`. Writing back the view from `take` copies nothing."""
+        if self.index is None:
+            self.take(tensor).copy_(values)
         else:
-            tensor.index_add_(0, self._index, values.to(tensor.dtype))
+            tensor.index_copy_(0, self.index, values.to(tensor.dtype))
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ class Block:
     diagonal: bool
 
 
-def ring_blocks(sharding: Sharding, cp_rank: int, device: torch.device) -> tuple[Block, ...]:
-    """One member's block against the keys of each member.
+def ring_blocks(sharding: Sharding, cp_rank: int, device: torch.device) -> list[list[Block]]:
+    """For each member of the group, the blocks that `cp_rank` computes on that member's keys.
 
     A member holds two chunks of each document, one from its first half and one from its second.
     Against another member's keys, the causal mask leaves a plain rectangle per document:
@@ -74,15 +74,19 @@ def ring_blocks(sharding: Sharding, cp_rank: int, device: torch.device) -> tuple
         a later member      second chunk    both chunks
 
     Each is half of the square, so all members do equal work in whatever order the keys come.
+    The ring takes any number of blocks for a member, provided that the first block on this rank's
+    own keys has all of its queries and all of its keys.
     """
     padded = sharding.padded_lengths
     # No kernel may see an empty document: the CPU one divides by its length.
     lengths = padded[padded > 0] // sharding.cp_size
     starts, halves = running_sum(lengths)[:-1], lengths // 2
     both = Rows.end_to_end(lengths, device)
-    blocks = [Block(both, both, diagonal=True)]
+    blocks = [[Block(both, both, diagonal=True)]]
     if earlier := cp_rank:
-        blocks[:0] = [Block(both, Rows(Runs(starts, halves), device), diagonal=False)] * earlier
+        first_chunks = Rows(Runs(starts, halves), device)
+        blocks[:0] = [[Block(both, first_chunks, diagonal=False)]] * earlier
     if later := sharding.cp_size - 1 - cp_rank:
-        blocks += [Block(Rows(Runs(starts + halves, halves), device), both, diagonal=False)] * later
-    return tuple(blocks)
+        second_chunks = Rows(Runs(starts + halves, halves), device)
+        blocks += [[Block(second_chunks, both, diagonal=False)]] * later
+    return blocks

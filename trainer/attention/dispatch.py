@@ -1,21 +1,16 @@
-"""The call that a model's layers make: check the tensors, and choose how to attend."""
-
-from dataclasses import replace
-from typing import Any
+"""The call that a model's layers make. It goes to our operator, or to Transformer Engine."""
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch._functorch import config as partitioner
 
 from scheduler_service.errors import InputError
 
 from ..device import upload
-from .halo import Halo
-from .kernels import Kernel, kernel_for
-from .layer import AttentionLayer
+from .layer import AttentionLayer, check_options
 from .layout import PackLayout
-from .ring import Ring
+from .operators import ATTENTION, check_tensors
 from .te_backend import suits_transformer_engine
 
 
@@ -49,114 +44,37 @@ def attention(
         `[layout.local_tokens, heads, value_dim]`. Rows of padding are finite but meaningless, and
         must have no weight in the loss.
     """
-    device_type = q.device.type
-    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
-        q, k, v = (t if t.dtype == torch.float64 else t.to(dtype) for t in (q, k, v))
-    _check(q, k, v, sinks, layout)
-    sizes = q.size(1), k.size(1), q.size(2), v.size(2)
-    layer = AttentionLayer(*sizes, scale, window, chunk, softcap, sinks is not None)
-    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-
-    engine = layout.backend.engine if layout.backend else None
-    if engine and suits_transformer_engine(layer) and not layout.group.inner:  # its ring is flat
-        bounds = layout.cached("distinct bounds", lambda: _distinct_bounds(layout))
-        return engine.attend(q, k, v, layer, layout.group, bounds, layout.max_seqlen)
-    return attend(q, k, v, sinks, layout, layer, kernel_for(q.device, q.dtype, layer))
-
-
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    layout: PackLayout,
-    layer: AttentionLayer,
-    kernel: Kernel,
-) -> Tensor:
-    """Our own attention on a given kernel. The tensors are checked and contiguous."""
-    # A limit that no document exceeds hides nothing, and the ring is the faster way then.
-    window, chunk = (
-        n if n and n < layout.max_seqlen else None for n in (layer.window, layer.chunk)
-    )
-    layer = replace(layer, window=window, chunk=chunk)
-    scheme: Ring | Halo = Ring(layout)
-    if layer.is_local:
-        scheme = layout.cached((Halo, window, chunk), lambda: Halo(layout, layer))
-    out: Tensor = _Attention.apply(  # type: ignore[no-untyped-call]
-        q, k, v, sinks, scheme, kernel, layer
-    )
-    return out
-
-
-class _Attention(torch.autograd.Function):
-    """Keeps its own scheme, so backward uses forward's group whatever has run in between.
-
-    A sink only enlarges the softmax's denominator. Given the out and lse that result, the
-    kernels' backward needs no change.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        sinks: Tensor | None,
-        scheme: Ring | Halo,
-        kernel: Kernel,
-        layer: AttentionLayer,
-    ) -> Tensor:
-        out, lse = scheme.forward(q, k, v, kernel, layer)
-        if sinks is not None:
-            scores = sinks.to(lse.dtype)
-            out.mul_(torch.sigmoid(lse - scores).unsqueeze(-1))
-            lse = torch.logaddexp(lse, scores)
-        ctx.save_for_backward(q, k, v, out, lse, sinks)
-        ctx.arguments = scheme, kernel, layer
-        # `out` is a view for some packs only, and a compiled layer would be compiled for both.
-        return out.detach()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse, sinks = ctx.saved_tensors
-        scheme, kernel, layer = ctx.arguments
-        dq, dk, dv = scheme.backward(dout.contiguous(), (q, k, v, out, lse), kernel, layer)
-        dsinks = None
-        if ctx.needs_input_grad[3]:
-            pull = (dout.to(lse.dtype) * out).sum(-1)
-            dsinks = -((sinks - lse).exp() * pull).sum(0).to(sinks.dtype)
-        return dq, dk, dv, dsinks, None, None, None
-
-
-def _distinct_bounds(layout: PackLayout) -> Tensor:
-    """Without empty documents, which not all of Transformer Engine's kernels take."""
-    return upload(np.unique(layout.sharding.bounds).astype(np.int32), layout.device)
-
-
-def _check(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, layout: PackLayout) -> None:
-    if not (
-        q.dim() == k.dim() == v.dim() == 3
-        and len(q) == len(k) == len(v) == layout.local_tokens
-        and q.size(2) == k.size(2)
-        and k.size(1) == v.size(1)
+    # Compiled code must read nothing of the layout that differs from one pack to the next.
+    if torch.compiler.is_compiling() and (
+        layout.engine is not None or partitioner.activation_memory_budget < 1
     ):
-        rows = layout.local_tokens
-        raise InputError(
-            f"q, k and v have shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)}; pass "
-            f"this rank's shard as [{rows}, heads, head_dim], [{rows}, kv_heads, head_dim] and "
-            f"[{rows}, kv_heads, value_dim]"
-        )
-    if not q.dtype == k.dtype == v.dtype:
-        raise InputError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; use one dtype")
+        uncompiled = torch.compiler.disable(attention)  # this splits the caller's graph
+        options = {"scale": scale, "window": window, "chunk": chunk, "softcap": softcap}
+        return uncompiled(q, k, v, layout, sinks=sinks, **options)  # type: ignore[no-any-return]
+
+    check_options(window, chunk, softcap)
     if not q.device == k.device == v.device == layout.device:
         raise InputError(
             f"q, k and v are on {q.device}, {k.device} and {v.device}, and the layout is on "
             f"{layout.device}; make the layout with the model's device"
         )
-    if sinks is not None and (sinks.shape != q.shape[1:2] or sinks.device != q.device):
-        raise InputError(
-            f"sinks has shape {list(sinks.shape)} on {sinks.device}; give one score for each "
-            f"query head, [{q.size(1)}] on {q.device}"
-        )
+    device_type = q.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+        q, k, v = (t if t.dtype == torch.float64 else t.to(dtype) for t in (q, k, v))
+    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()  # here, so backward reuses the copies
+
+    if layout.engine is not None:
+        check_tensors(q, k, v, sinks, layout.local_tokens)
+        sizes = q.size(1), k.size(1), q.size(2), v.size(2)
+        layer = AttentionLayer(*sizes, scale, window, chunk, softcap, sinks is not None)
+        if suits_transformer_engine(layer):
+            bounds = layout.cached("distinct bounds", lambda: _distinct_bounds(layout))
+            return layout.engine.attend(q, k, v, layer, layout.group, bounds, layout.max_seqlen)
+    out: Tensor = ATTENTION(q, k, v, sinks, layout.handle, scale, window, chunk, softcap)[0]
+    return out
+
+
+def _distinct_bounds(layout: PackLayout) -> Tensor:
+    """Without empty documents, which not all of Transformer Engine's kernels take."""
+    return upload(np.unique(layout.sharding.bounds).astype(np.int32), layout.device)

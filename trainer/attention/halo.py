@@ -9,19 +9,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..device import Stopwatch
+from ..groups import CpGroup
 from .blocks import Block, Rows
 from .exchange import RowExchange
 from .kernels.base import Gradients, Kernel
 from .layer import AttentionLayer
-from .layout import PackLayout
 from .sharding import Runs, Sharding
 
 
 class Halo:
     """The keys that one rank's queries see in one microbatch, and how to fetch them."""
 
-    def __init__(self, layout: PackLayout, layer: AttentionLayer) -> None:
-        sharding, group, device = layout.sharding, layout.group, layout.device
+    def __init__(
+        self,
+        sharding: Sharding,
+        group: CpGroup,
+        device: torch.device,
+        waits: Stopwatch,
+        layer: AttentionLayer,
+    ) -> None:
         members = range(group.size)
         queries, keys = zip(*(_sequences(sharding, m, layer) for m in members), strict=True)
         self._block = Block(
@@ -29,10 +36,10 @@ class Halo:
             Rows.end_to_end(keys[group.index].lengths, device),
             diagonal=True,
         )
-        self._exchange = None  # alone, a rank's keys are the rows of its queries
+        self._exchange = None  # a group of one already holds every key
         if group.size > 1:
             held = [sharding.zigzag(member) for member in members]
-            self._exchange = RowExchange(held, keys, group, device, layout.waits)
+            self._exchange = RowExchange(held, keys, group, device, waits)
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel, layer: AttentionLayer
@@ -42,14 +49,14 @@ class Halo:
     def backward(
         self, dout: Tensor, saved: tuple[Tensor, ...], kernel: Kernel, layer: AttentionLayer
     ) -> Gradients:
-        # Fetched again: under a wide window, every layer's halo would outweigh its activations.
+        # The halo is fetched again. Saved, a wide window's would outweigh the layer's activations.
         q, k, v, out, lse = saved
         dq, dk, dv = kernel.backward(dout, q, *self._fetch(k, v), out, lse, self._block, layer)
         if self._exchange is None:
             return dq, dk, dv
         sums = self._exchange.sum_back(torch.cat([dk, dv], dim=-1).to(lse.dtype))
-        dk, dv = sums.to(q.dtype).split_with_sizes([k.size(-1), v.size(-1)], dim=-1)
-        return dq, dk, dv
+        dk, dv = sums.split_with_sizes([k.size(-1), v.size(-1)], dim=-1)
+        return dq, dk.to(q.dtype, copy=True), dv.to(q.dtype, copy=True)
 
     def _fetch(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if self._exchange is not None:

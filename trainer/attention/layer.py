@@ -38,15 +38,7 @@ class AttentionLayer:
         if min(sizes.values()) < 1 or self.heads % self.kv_heads:
             listed = ", ".join(f"{name}={size}" for name, size in sizes.items())
             raise InputError(f"{listed}: all must be positive, and kv_heads must divide heads")
-        for name, span in ("window", self.window), ("chunk", self.chunk):
-            whole = isinstance(span, Integral) and not isinstance(span, bool)
-            if span is not None and not (whole and span >= 1):
-                raise InputError(
-                    f"{name} is {span!r}; give a whole number of tokens from 1 up, which counts "
-                    "the query's own, or None"
-                )
-        if self.softcap is not None and not 0 < self.softcap < math.inf:
-            raise InputError(f"softcap is {self.softcap}; give a positive number, or None")
+        check_options(self.window, self.chunk, self.softcap)
 
     @property
     def score_scale(self) -> float:
@@ -54,10 +46,22 @@ class AttentionLayer:
 
     @property
     def width(self) -> int:
-        """The larger head size. Fused kernels take only one."""
+        """The larger of the two head sizes."""
         return max(self.head_dim, self.value_dim or 0)
 
     @property
     def is_local(self) -> bool:
         """Whether a query sees only keys near it."""
         return self.window is not None or self.chunk is not None
+
+
+def check_options(window: int | None, chunk: int | None, softcap: float | None) -> None:
+    for name, span in ("window", window), ("chunk", chunk):
+        whole = isinstance(span, Integral) and not isinstance(span, bool)
+        if span is not None and not (whole and span >= 1):
+            raise InputError(
+                f"{name} is {span!r}; give a whole number of tokens from 1 up, which counts "
+                "the query's own, or None"
+            )
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise InputError(f"softcap is {softcap}; give a positive number, or None")

@@ -10,7 +10,7 @@ from scheduler_service.errors import InputError
 
 from ..device import Stopwatch, upload
 from ..groups import CpGroup
-from .blocks import ring_blocks
+from .pack import PackAttention
 from .sharding import Ints, Lengths, Sharding, as_counts, running_sum
 from .te_backend import TransformerEngine
 
@@ -54,6 +54,8 @@ class PackLayout:
         max_seqlen: the longest padded document.
         cu_seqlens, cu_seqlens_padded: running sums of the two lengths; int32, on the device.
         waits: runs while this rank is blocked on the others.
+        handle: a small CPU tensor that stands for this layout in the attention operator.
+        engine: Transformer Engine, if it runs this pack's full attention.
     """
 
     def __init__(
@@ -78,7 +80,9 @@ class PackLayout:
         self.device = self.cu_seqlens.device  # "cuda" resolved to an index
         self.cu_seqlens_padded = upload(self.sharding.bounds.astype(np.int32), self.device)
         self.waits = Stopwatch(self.device)
-        self._blocks = ring_blocks(self.sharding, group.index, self.device)
+        self.handle = PackAttention(self.sharding, group, self.device, self.waits).register()
+        # Transformer Engine has only a flat ring.
+        self.engine = backend.engine if backend and not group.inner else None
         self._cache: dict[Hashable, Any] = {}
 
     @property

@@ -1,138 +1,213 @@
 """Zigzag ring attention on one or two levels, forward and backward.
 
-Queries stay where they are, and keys and values visit every member of the group. A rank attends to
-the keys it holds while the next ones arrive. `ring_blocks` says which rows take part.
+Queries stay where they are, and keys and values visit every member of the group. At each step a
+rank attends to the keys that it holds while the next ones arrive. `ring_blocks` says which rows
+take part.
 
-Keys make a *lap* round the inner ring, which lies in one node. During a lap, each member sends the
-keys that it began with to its counterpart in the next node, so every link between nodes is busy and
-has a whole lap to finish. A flat ring is the case of a single lap.
+A group that spans nodes has two rings. Keys make a *lap* round the inner ring, which lies in one
+node. During a lap, each member sends the keys that it began with over the outer ring, to its
+counterpart in the next node. So every link between nodes is busy, and has a whole lap to finish. A
+flat ring is the case of a single lap.
 
 Padding is treated as text. It comes last in its document, so the causal mask hides it from every
 real token, and no softmax is ever empty.
 """
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from ..device import Stopwatch
+from ..groups import CpGroup
+from .accumulate import Accumulator
 from .blocks import Block, Rows
 from .kernels.base import Gradients, Kernel
 from .layer import AttentionLayer
-from .layout import PackLayout
-from .transport import Link, Pair, links
+from .transport import Link, Pair, Transfer, links
 
 
 class Ring:
-    """Full causal attention over one microbatch."""
+    """Full causal attention over one microbatch. `blocks` is as `ring_blocks` returns it."""
 
-    def __init__(self, layout: PackLayout) -> None:
-        self._group, self._blocks, self._waits = layout.group, layout._blocks, layout.waits
+    def __init__(
+        self,
+        blocks: Sequence[Sequence[Block]],
+        group: CpGroup,
+        waits: Stopwatch,
+        accumulator: Accumulator,
+    ) -> None:
+        self._blocks, self._group, self._waits = blocks, group, waits
+        self._accumulator = accumulator
+        self._own_block = blocks[group.index][0]
+        self._block_count = sum(map(len, blocks))
 
-    def _block(self, lap: int, hop: int) -> Block:
+    def _blocks_at(self, lap: int, hop: int) -> Sequence[Block]:
         """For the keys that have crossed `lap` nodes, and then made `hop` hops inside this one."""
         group = self._group
         width = (group.inner or group).size
-        node, place = divmod(group.index, width)
-        return self._blocks[((node - lap) * width + (place - hop) % width) % group.size]
+        node, position = divmod(group.index, width)
+        return self._blocks[((node - lap) * width + (position - hop) % width) % group.size]
+
+    def _total_dtype(self, q: Tensor, lse: Tensor) -> torch.dtype:
+        """For out and dq. A sum of two blocks is rounded once, and so needs no wider storage."""
+        return q.dtype if self._block_count == 2 else lse.dtype
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel, layer: AttentionLayer
     ) -> tuple[Tensor, Tensor]:
-        if self._group.size == 1:
-            return kernel.forward(q, k, v, self._block(0, 0), layer)
+        if self._block_count == 1:
+            return kernel.forward(q, k, v, self._own_block, layer)
 
+        queries = _Gathered(q)
         with links(self._group, self._waits) as (inner, outer):
-            visits = (
-                (self._block(lap, hop), held)
+            work = (
+                (block, held)
                 for lap, first in enumerate(outer.circulate((k, v)))
                 for hop, held in enumerate(inner.circulate(first))
+                for block in self._blocks_at(lap, hop)
             )
-            own, _ = next(visits)
-            out, lse = kernel.forward(q, k, v, own, layer)
-            out = out.to(lse.dtype)  # partial results add up in float32 or better
-            for block, held in visits:
-                rows, (keys, values) = block.queries, map(block.keys.take, held)
-                _merge(out, lse, rows, *kernel.forward(rows.take(q), keys, values, block, layer))
+            next(work)  # this starts the first transfers, and yields the rank's own block
+            out, lse = kernel.forward(q, k, v, self._own_block, layer)
+            out = out.to(self._total_dtype(q, lse))
+            for block, held in work:
+                (its_q,), (its_k, its_v) = queries.of(block.queries), map(block.keys.take, held)
+                part = kernel.forward(its_q, its_k, its_v, block, layer)
+                self._accumulator.merge(out, lse, block.queries, *part)
+                del its_q, its_k, its_v, part  # free them before the next block allocates its own
+        queries.clear()
         return out.to(q.dtype), lse
 
     def backward(
         self, dout: Tensor, saved: tuple[Tensor, ...], kernel: Kernel, layer: AttentionLayer
     ) -> Gradients:
-        """Repeat the blocks with the final out and lse. dk and dv follow their keys, a lap behind.
+        """Keys go round again, and each block is differentiated with the final out and lse.
 
-        The node's own lap needs nothing from other nodes. So its start hides the first keys'
-        crossing, and its end hides the crossing that brings dk and dv home.
+        dq adds up where it is. The sums of dk and dv follow their keys one step behind, and every
+        rank adds its share. A lap ends on the keys that it began with, so that their sums arrive
+        during its last step.
+
+        Below is rank 0 in a group of three nodes: 0 1 2, 3 4 5 and 6 7 8. Time runs to the right.
+        K2 is rank 2's keys and values, and G2 the sums of their gradients. Each transfer that
+        rank 0 receives is drawn under the steps that hide it.
+
+                               own lap | lap 1          | lap 2          | own lap, continued
+            kernel runs on         K2  |     K8  K7  K6 |     K5  K4  K3 | K1  K0
+            inner ring, keys   K2  K1  | K8  K7         | K5  K4         |
+            inner ring, sums           | G1      G7  G6 |         G4  G3 |     G0
+            outer ring, keys   K6----- | K3------------ |                |
+            outer ring, sums           |                | G3------------ | G0----
+
+        The node's own lap needs no keys from other nodes, and so it is split in two. Its start
+        hides the first transfer between nodes, and the rest hides the last one. Only the first hop
+        of each lap, which stays inside the node, is hidden by nothing. A flat ring has the own lap
+        alone.
         """
         q, k, v, out, lse = saved
-        if self._group.size == 1:
-            return kernel.backward(dout, q, k, v, out, lse, self._block(0, 0), layer)
-        dq = torch.zeros_like(q, dtype=lse.dtype)
+        if self._block_count == 1:
+            return kernel.backward(dout, q, k, v, out, lse, self._own_block, layer)
+        dq = torch.zeros_like(q, dtype=self._total_dtype(q, lse))
+        queries, add = _Gathered(dout, q, out, lse), self._accumulator.add
 
-        def run_lap(inner: Link, lap: int, first: Pair) -> Iterator[Pair]:
-            """Yields after each block; the last time, the node's dk and dv for `first`.
+        def differentiate(block: Block, held: Pair, lap: _Lap) -> None:
+            its_dout, its_q, its_out, its_lse = queries.of(block.queries)
+            its_k, its_v = map(block.keys.take, held)
+            parts = kernel.backward(its_dout, its_q, its_k, its_v, its_out, its_lse, block, layer)
+            add(dq, block.queries, parts[0])
+            add(lap.sums()[0], block.keys, parts[1])
+            add(lap.sums()[1], block.keys, parts[2])
 
-            They follow their keys a hop behind. `first` comes last, to hide their last hop.
-            """
-            visitors = inner.circulate(first)
-            next(visitors)
-            following = None
-            for hop, held in enumerate(itertools.chain(visitors, [first]), start=1):
-                block = self._block(lap, hop)
-                rows, keys = block.queries, block.keys
-                part_dq, *parts = kernel.backward(
-                    rows.take(dout),
-                    rows.take(q),
-                    keys.take(held[0]),
-                    keys.take(held[1]),
-                    rows.take(out),
-                    rows.take(lse),
-                    block,
-                    layer,
-                )
-                rows.add_to(dq, part_dq)
-                sums = inner.swap(following) if following else _zeros(inner, held, lse.dtype)
-                keys.add_to(sums[0], parts[0])
-                keys.add_to(sums[1], parts[1])
-                del part_dq, parts  # or they would sit beside the next block's
-                if held is not first:
-                    following = inner.pass_on(sums)
-                yield sums
+        def run_steps(lap: _Lap, count: int) -> None:
+            for _ in range(count):
+                held = lap.next_keys()
+                for block in self._blocks_at(lap.number, lap.hop):
+                    differentiate(block, held, lap)
+                lap.pass_sums_on()
 
         with links(self._group, self._waits) as (inner, outer):
-            other_nodes = outer.circulate((k, v))
-            own_lap = run_lap(inner, 0, next(other_nodes))
-            # A third of it: keys in 16 bits take half as long to cross as their gradients in 32.
-            for _ in range(-(-inner.size // 3)):
-                next(own_lap)
-            laps = (run_lap(inner, lap, first) for lap, first in enumerate(other_nodes, start=1))
-            crossing = None
-            for steps in itertools.chain(laps, [own_lap]):
-                *_, sums = steps
-                if crossing:
-                    _absorb(outer, sums, outer.swap(crossing))
-                if steps is not own_lap:
-                    crossing = outer.pass_on(sums)
-            dk, dv = (t.to(q.dtype, copy=True) for t in sums)
-            inner.give_back(sums)
+            keys_of_each_node = outer.circulate((k, v))
+            own_lap = _Lap(0, inner, next(keys_of_each_node), lse.dtype)
+            # A third suffices, as keys in 16 bits cross twice as fast as their gradients in 32.
+            opening_steps = math.ceil(inner.size / 3)
+            run_steps(own_lap, opening_steps)
+
+            between_nodes = None
+            for number, first in enumerate(keys_of_each_node, start=1):
+                lap = _Lap(number, inner, first, lse.dtype)
+                run_steps(lap, inner.size)
+                _add_arriving(outer, between_nodes, lap.sums())
+                between_nodes = outer.pass_on(lap.sums())
+
+            run_steps(own_lap, inner.size - opening_steps)
+            _add_arriving(outer, between_nodes, own_lap.sums())
+            queries.clear()
+            dk, dv = (total.to(q.dtype, copy=True) for total in own_lap.sums())
+            inner.give_back(own_lap.sums())
         return dq.to(q.dtype), dk, dv
 
 
-def _merge(out: Tensor, lse: Tensor, rows: Rows, part_out: Tensor, part_lse: Tensor) -> None:
-    """Extend the softmax of `rows` over more keys, in place."""
-    rows_out, rows_lse = rows.take(out), rows.take(lse)
-    share = torch.sigmoid(part_lse - rows_lse)  # of the new keys in the joint denominator
-    rows.put_back(out, rows_out.lerp_(part_out.to(out.dtype), share.unsqueeze(-1)))
-    rows.put_back(lse, rows_lse.copy_(torch.logaddexp(rows_lse, part_lse)))
+class _Lap:
+    """The transfers of one lap of the backward pass. It may be paused between two steps.
+
+    `first` is the keys that this rank begins with. After the last step, `sums` is what the whole
+    node has added to their gradients.
+    """
+
+    def __init__(self, number: int, link: Link, first: Pair, dtype: torch.dtype) -> None:
+        self.number, self.hop = number, 0
+        self._link, self._first, self._dtype = link, first, dtype
+        visitors = link.circulate(first)
+        next(visitors)  # this sends `first` on its way
+        self._keys = itertools.chain(visitors, [first])
+        self._sums: Pair | None = None
+        self._arriving: Transfer | None = None
+
+    def next_keys(self) -> Pair:
+        self.hop += 1
+        return next(self._keys)
+
+    def sums(self) -> Pair:
+        """dk and dv so far, of this step's keys. It waits for them, so call it after the kernel."""
+        if self._sums is None:
+            if self._arriving:
+                self._sums = self._link.swap(self._arriving)
+            else:
+                keys, values = self._link.borrow(self._first, self._dtype)
+                self._sums = keys.zero_(), values.zero_()
+        return self._sums
+
+    def pass_sums_on(self) -> None:
+        """End a step. The last step's sums are those of `first`, and stay here."""
+        sums = self.sums()
+        if self.hop < self._link.size:
+            self._arriving, self._sums = self._link.pass_on(sums), None
 
 
-def _zeros(link: Link, like: Pair, dtype: torch.dtype) -> Pair:
-    keys, values = link.borrow(like, dtype)
-    return keys.zero_(), values.zero_()
+class _Gathered:
+    """Tensors with a row for each query. Consecutive blocks with equal queries share one gather."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self._tensors = tensors
+        self._rows: Rows | None = None
+        self._taken: list[Tensor] = []
+
+    def of(self, rows: Rows) -> list[Tensor]:
+        if rows is not self._rows:
+            self.clear()
+            self._rows, self._taken = rows, [rows.take(tensor) for tensor in self._tensors]
+        return self._taken
+
+    def clear(self) -> None:
+        """Free the gathered rows, so that they do not add to the next allocation's peak."""
+        self._rows, self._taken = None, []
 
 
-def _absorb(link: Link, sums: Pair, arrived: Pair) -> None:
-    for total, part in zip(sums, arrived, strict=True):
-        total.add_(part)
-    link.give_back(arrived)
+def _add_arriving(link: Link, transfer: Transfer | None, sums: Pair) -> None:
+    """Add what the earlier nodes found for the same keys."""
+    if transfer:
+        arrived = link.swap(transfer)
+        for total, part in zip(sums, arrived, strict=True):
+            total.add_(part)
+        link.give_back(arrived)

@@ -1,0 +1,44 @@
+"""Adds one block's results into a ring's running totals, in place."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .blocks import Rows
+
+
+class Accumulator(Protocol):
+    """A total has all of a rank's rows, and a part has only the block's `rows`.
+
+    The arithmetic is in float32 or wider, whatever type the total is stored in.
+    """
+
+    def merge(
+        self, out: Tensor, lse: Tensor, rows: Rows, part_out: Tensor, part_lse: Tensor
+    ) -> None:
+        """Extend the softmax of `rows` over the keys of one more block."""
+
+    def add(self, total: Tensor, rows: Rows, part: Tensor) -> None:
+        """Add one block's share of a gradient."""
+
+
+class PlainAccumulator:
+    """In PyTorch operations, each of which is a pass over the rows."""
+
+    def merge(
+        self, out: Tensor, lse: Tensor, rows: Rows, part_out: Tensor, part_lse: Tensor
+    ) -> None:
+        old_out, old_lse = rows.take(out).to(lse.dtype), rows.take(lse)
+        share = torch.sigmoid(part_lse - old_lse)  # of the new keys in the joint denominator
+        rows.put(out, old_out.lerp_(part_out.to(lse.dtype), share.unsqueeze(-1)))
+        rows.put(lse, torch.logaddexp(old_lse, part_lse))
+
+    def add(self, total: Tensor, rows: Rows, part: Tensor) -> None:
+        if rows.index is None:
+            rows.take(total).add_(part)
+        else:
+            total.index_add_(0, rows.index, part.to(total.dtype))
+
+
+PLAIN = PlainAccumulator()
