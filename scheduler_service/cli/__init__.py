@@ -6,7 +6,7 @@ import argparse
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
 from scheduler_service.errors import DyncpError
@@ -36,10 +36,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
+    return exit_status(args.command, lambda: args.run(args))
+
+
+def exit_status(command: str, run: Callable[[], int]) -> int:
+    """Run a command, and report a fault that the user can fix in one line."""
     try:
-        return int(args.run(args))
+        return int(run())
     except DyncpError as error:
-        print(f"dyncp {args.command}: error: {error}", file=sys.stderr)
+        print(f"dyncp {command}: error: {error}", file=sys.stderr)
         return 1
     except BrokenPipeError:  # piped into `head`; keep the flush at exit quiet too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,9 @@ from torch.distributed.tensor import DTensor
 
 from scheduler_service.job import first_difference
 
+from .. import heap
 from ..agreement import Agreement
+from .skeleton import Skeleton
 from .source import CONFIG, quietly
 
 # Keys of a config that say where it came from, or how to load, run or sample from the model.
@@ -75,7 +77,26 @@ def _frozen_digest(model: Any, agreement: Agreement) -> str:
     for number, weight in enumerate(frozen):
         whole = weight.full_tensor() if isinstance(weight, DTensor) else weight.data
         if number % agreement.size == agreement.rank:
-            values = whole.to(torch.bfloat16).cpu().flatten().view(torch.int16)
-            digests.append(xxhash.xxh3_64_hexdigest(values.numpy().data))
-    everyone = {each for own in agreement.gather(digests, wait_forever=True) for each in own}
-    return xxhash.xxh3_64_hexdigest(" ".join(sorted(everyone)).encode())
+            digests.append(_digest_of(whole))
+    return _combined(each for own in agreement.gather(digests, wait_forever=True) for each in own)
+
+
+def frozen_digest_in_files(skeleton: Skeleton) -> str:
+    """What `record_of` would give as `frozen_weights` once the model was loaded."""
+    tensors, digests = skeleton.tensors(), []
+    frozen = {id(each) for each in skeleton.model.parameters() if not each.requires_grad}
+    for entry in skeleton.translation.entries:
+        if names := [name for name in entry.shapes if id(tensors[name]) in frozen]:
+            values = skeleton.translation.read(entry)
+            digests += [_digest_of(values.pop(name)) for name in names]
+            heap.trim()
+    return _combined(digests)
+
+
+def _digest_of(weight: torch.Tensor) -> str:
+    values = weight.to(torch.bfloat16).cpu().flatten().view(torch.int16)
+    return xxhash.xxh3_64_hexdigest(values.numpy().data)
+
+
+def _combined(digests: Iterable[str]) -> str:
+    return xxhash.xxh3_64_hexdigest(" ".join(sorted(set(digests))).encode())

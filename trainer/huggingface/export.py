@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import logging
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +40,8 @@ _COPIED = (
 
 Finish = Callable[[Path], None]
 """Edits the files of an export that is complete but not yet in its place."""
+Wanted = Mapping[str, tuple[Tensor, torch.dtype]]
+"""Parameters of the model by name, each with the type that its value is wanted in."""
 
 _log = logging.getLogger(__name__)
 
@@ -50,11 +53,14 @@ class Exporter:
         self._tokenizer: Any = None
         self._copied: dict[str, bytes] = {}
 
+    def refuse_to_overwrite_model(self, folder: Path) -> None:
+        if folder.resolve() in [Path(name).resolve() for name in self._source.places]:
+            raise InputError(f"an export to {folder} would overwrite --model; give another folder")
+
     def prepare(self, folder: Path) -> None:
         """On rank 0, before training: refuse now what would fail after it."""
         source = self._source
-        if folder.resolve() in [Path(name).resolve() for name in source.places]:
-            raise InputError(f"--export {folder} would overwrite --model; give another folder")
+        self.refuse_to_overwrite_model(folder)
         with _writing(folder):
             (folder / _PARTIAL).mkdir(parents=True, exist_ok=True)
             shutil.rmtree(folder / _PARTIAL)
@@ -69,27 +75,37 @@ class Exporter:
             self._copied.setdefault(_GENERATION, generation.to_json_string().encode())
 
     def write(
-        self, skeleton: Skeleton, folder: Path, agreement: Agreement, finish: Finish | None = None
+        self,
+        skeleton: Skeleton,
+        folder: Path,
+        agreement: Agreement | None,
+        finish: Finish | None = None,
+        read: Callable[[Wanted], dict[str, Tensor]] | None = None,
     ) -> None:
-        """Collective over the world. Rank 0 writes, and its fault is raised on every rank."""
-        partial, writes = folder / _PARTIAL, agreement.rank == 0
+        """Rank 0 writes. With an `agreement` all ranks call this, and its fault is raised on all.
+
+        `read` gives the whole values of trained parameters, if the live model does not hold them.
+        """
+        partial, writes = folder / _PARTIAL, agreement is None or agreement.rank == 0
+        read = read or functools.partial(_gather, keep=writes)
 
         @contextmanager
         def together() -> Iterator[None]:
             # Writing may outlast any deadline, and a rank that dies ends the wait.
-            with agreement.together(wait_forever=True), _writing(folder), quietly():
+            shared = agreement.together(wait_forever=True) if agreement else nullcontext()
+            with shared, _writing(folder), quietly():
                 yield
 
         with together():
             if writes:
                 partial.mkdir(parents=True, exist_ok=True)
         live = self._adapters.factors() if self._adapters else {}
-        factors = _gather({key: (factor, factor.dtype) for key, factor in live.items()}, writes)
+        factors = read({key: (factor, factor.dtype) for key, factor in live.items()})
         files = {} if self._adapter_alone else _plan_files(skeleton)
         dtypes = self._dtypes(skeleton)
         sizes: dict[str, dict[str, int]] = {}
         for file, entries in files.items():
-            trained = _gather(_trained_tensors(skeleton, entries, dtypes), writes)
+            trained = read(_trained_tensors(skeleton, entries, dtypes))
             with together():
                 if writes:
                     stored = self._as_stored(skeleton, entries, trained, factors, dtypes)
@@ -184,7 +200,7 @@ def _plan_files(skeleton: Skeleton) -> dict[str, list[Entry]]:
 
 def _trained_tensors(
     skeleton: Skeleton, entries: Sequence[Entry], dtypes: Mapping[str, torch.dtype]
-) -> dict[str, tuple[Tensor, torch.dtype]]:
+) -> Wanted:
     tensors, names = skeleton.tensors(), (name for entry in entries for name in entry.shapes)
     return {name: (tensors[name], dtypes[name]) for name in names if tensors[name].requires_grad}
 
@@ -196,7 +212,7 @@ def _save(tensors: dict[str, Tensor], path: Path) -> dict[str, int]:
     return {key: tensor.nbytes for key, tensor in tensors.items()}
 
 
-def _gather(tensors: Mapping[str, tuple[Tensor, torch.dtype]], keep: bool) -> dict[str, Tensor]:
+def _gather(tensors: Wanted, keep: bool) -> dict[str, Tensor]:
     """Collective. One tensor at a time passes through the devices, to the host that keeps it."""
     kept = {}
     for name, (tensor, dtype) in tensors.items():
@@ -225,6 +241,6 @@ def _writing(folder: Path) -> Iterator[None]:
         yield
     except Exception as error:  # safetensors reports a full disk with a type of its own
         raise InputError(
-            f"cannot export to {folder} ({summary(error)}); give --export a writable folder with "
-            "room for the model"
+            f"cannot export to {folder} ({summary(error)}); give a writable folder with room for "
+            "the model"
         ) from error

@@ -79,21 +79,21 @@ class PretrainedBlueprint:
     mtp_depths = 0
 
     def __init__(self, config: ModelConfig, lora: Lora | None, seed: int) -> None:
-        self._source = source = Source(config.name, config.overrides)
+        self.source = source = Source(config.name, config.overrides)
         self._config = source.config
         self._text = source.config.get_text_config()
         self._router_losses = config.router_losses
         limits.check_before_data(source.config)
         self.vocab_size: int = self._text.vocab_size
-        self._adapters = _adapters(lora, source, seed)
-        self.lora = self._adapters.settings if self._adapters else None
+        self.adapters = _adapters(lora, source, seed)
+        self.lora = self.adapters.settings if self.adapters else None
         self._frozen_weights: str | None = None
-        if config.export_merged and self._adapters is None:
+        if config.export_merged and self.adapters is None:
             raise InputError("--export-merged is for LoRA; drop it, or give --lora-rank")
-        self._exporter = Exporter(source, self._adapters, merged=config.export_merged)
+        self._exporter = Exporter(source, self.adapters, merged=config.export_merged)
         if config.export is not None and dist.get_rank() == 0:
             self._exporter.prepare(config.export)
-            if self._adapters and config.overrides and not config.export_merged:
+            if self.adapters and config.overrides and not config.export_merged:
                 _log.warning("an adapter holds no config: load it with the same --model-config")
 
     @property
@@ -110,9 +110,17 @@ class PretrainedBlueprint:
         fields |= {"kv_heads": shape.kv_heads, "head_dim": shape.head_dim}
         if self._text is not self._config:
             fields["model_type"] = self._config.model_type
-        if self._adapters is not None:
-            fields |= self._adapters.identity() | {"frozen_weights": self._frozen_weights}
+        if self.adapters is not None:
+            fields |= self.adapters.identity() | {"frozen_weights": self._frozen_weights}
         return fields
+
+    def skeleton(self, dtype: torch.dtype) -> Skeleton:
+        """The model with its adapters, if it has any, and no memory behind its parameters."""
+        skeleton = Skeleton(self.source, dtype)
+        if self.adapters is not None:
+            self.adapters.add_to(skeleton.model, dtype)
+            self._frozen_weights = skeleton.translation.files.fingerprint()
+        return skeleton
 
     def build(self, site: Site) -> LanguageModel:
         mesh, agreement = site.mesh, site.agreement
@@ -122,7 +130,7 @@ class PretrainedBlueprint:
             if mesh.settings.fp8_recipe:
                 check_fp8(mesh.settings.fp8_recipe, mesh.device)
             with progress("fetching and opening the model's files"):
-                skeleton = Skeleton(self._source, mesh.weight_dtype)
+                skeleton = self.skeleton(mesh.weight_dtype)
             self._load(skeleton, mesh)
         model = skeleton.model
         with quietly(), one_at_a_time(model):
@@ -142,10 +150,7 @@ class PretrainedBlueprint:
 
     def _load(self, skeleton: Skeleton, mesh: Mesh) -> None:
         """Shards first, so that this rank only ever holds its part and one stored entry."""
-        model, adapters = skeleton.model, self._adapters
-        if adapters is not None:
-            adapters.add_to(model, mesh.weight_dtype)
-            self._frozen_weights = skeleton.translation.files.fingerprint()
+        model, adapters = skeleton.model, self.adapters
         take_over_experts(model, mesh)
         precise = {*skeleton.precise_parameters()} if mesh.compute_dtype.itemsize < 4 else set()
         for parameter in set(model.parameters()) - precise:
