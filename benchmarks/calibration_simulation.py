@@ -27,7 +27,7 @@ from scheduler_service.planning import (
     plan_batch,
     step_seconds,
 )
-from scheduler_service.planning.cost import microbatch_load
+from scheduler_service.planning.packs import microbatch_load
 
 ADOPTION_DELAY = 4  # iterations: the report, two prefetched steps and the announcement
 

@@ -6,12 +6,17 @@ import argparse
 import resource
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from statistics import median
 
 from plan_inputs import COST, HAS_MEGATRON, draw_batches, megatron_scheduler, topology_for
 
-from scheduler_service.planning import plan_batch, warm_up
+from scheduler_service.costs import HARDWARE, MODELS, Settings
+from scheduler_service.costs.derivation import cost_of
+from scheduler_service.costs.fitting import largest_budget, with_recompute_choices
+from scheduler_service.costs.setup import Setup
+from scheduler_service.planning import Topology, plan_batch, warm_up
 
 SYNCS = ("free", "lockstep", "pipeline")
 
@@ -23,6 +28,15 @@ def seconds(plan: Callable[[list[int]], object], batches: list[list[int]]) -> fl
         plan(lengths)
         times.append(time.perf_counter() - start)
     return median(times)
+
+
+def with_planned_recompute(topology: Topology):
+    """With the budgets of an 8B Llama that fills an H100 under FSDP, in whichever sync mode."""
+    settings = Settings(sharding="fsdp", recompute_policy="planned")
+    setup = Setup(MODELS["llama3-8b"], HARDWARE["h100"], settings, topology, "cudnn")
+    setup = with_recompute_choices(largest_budget(setup))
+    cost = cost_of(replace(setup, settings=replace(settings, sharding="none")))
+    return partial(plan_batch, topology=setup.topology, cost=cost)
 
 
 def main() -> None:
@@ -47,20 +61,27 @@ def main() -> None:
             args.dataset, ranks * args.samples_per_rank, args.iterations, longest
         )
         planners = [partial(plan_batch, topology=t, cost=COST) for t in topologies]
-        rows.append((ranks, batches, [seconds(plan, batches) for plan in planners]))
+        variants = {"one budget": planners}
+        variants["planned recompute"] = list(map(with_planned_recompute, topologies))
+        times = {name: [seconds(plan, batches) for plan in each] for name, each in variants.items()}
+        rows.append((ranks, batches, times))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # before torch is loaded
     print(f"peak memory of the process: {peak:.0f} MiB\n")
 
-    print(f"| ranks | samples | {' | '.join(SYNCS)} | Megatron | ÷ our slowest |")
-    print("| --- " * 7 + "|")
-    for ranks, batches, ours in rows:
-        cells = [f"{ranks:,}", f"{len(batches[0]):,}", *(f"{s * 1e3:,.0f} ms" for s in ours)]
+    print(f"| ranks | samples | with | {' | '.join(SYNCS)} | Megatron | ÷ our slowest |")
+    print("| --- " * 8 + "|")
+    for ranks, batches, times in rows:
+        theirs = None
         if HAS_MEGATRON and ranks <= args.megatron_up_to:
             theirs = seconds(megatron_scheduler(ranks, args.tokens_per_rank), batches)
-            cells += [f"{theirs * 1e3:,.0f} ms", f"{theirs / max(ours):.1f}×"]
-        else:
-            cells += ["not run", ""]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        for name, ours in times.items():
+            cells = [f"{ranks:,}", f"{len(batches[0]):,}", name]
+            cells += [f"{each * 1e3:,.0f} ms" for each in ours]
+            if theirs:
+                cells += [f"{theirs * 1e3:,.0f} ms", f"{theirs / max(ours):.1f}×"]
+            else:
+                cells += ["not run", ""]
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

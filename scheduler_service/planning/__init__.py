@@ -3,8 +3,9 @@
 Nothing here does I/O, and the compiled search is loaded only when the first plan is made.
 """
 
-from scheduler_service.planning.cost import CostModel, microbatch_seconds
+from scheduler_service.planning.cost import CostModel
 from scheduler_service.planning.geometry import Ring
+from scheduler_service.planning.packs import microbatch_seconds
 from scheduler_service.planning.plan import PLANNER_VERSION, Microbatch, Plan
 from scheduler_service.planning.planner import plan_batch, warm_up
 from scheduler_service.planning.recompute import Recompute

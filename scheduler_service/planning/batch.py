@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scheduler_service.errors import InputError
-from scheduler_service.planning.cost import Ints, Load, sample_loads
+from scheduler_service.planning.cost import Ints, Load, Repeats, sample_loads
 from scheduler_service.planning.topology import Topology
 
 Integers = Sequence[int] | NDArray[np.integer]
@@ -23,15 +24,17 @@ class Batch:
         lengths: Of the samples.
         item_of: Each sample's item.
         row_of: Each item's row.
+        rows: How many there are.
         bare: The rows' loads with no padding.
         loads: The rows' loads on a group of each of `topology.cp_sizes`.
-        fits: By size and row, whether such a group holds it.
+        choice: By size and row, its `least_choice` as a pack of its own.
+        fits: By size and row, whether such a group holds it under any choice.
     """
 
     def __init__(
         self, lengths: Integers, topology: Topology, window: int, ties: Integers | None = None
     ) -> None:
-        self.topology, self.lengths = topology, _checked_lengths(lengths, topology)
+        self.lengths = _checked_lengths(lengths, topology)
         tie_of = _checked_ties(ties, len(self.lengths))
         if tie_of is None:
             members, row_of = np.unique(self.lengths, return_inverse=True)
@@ -40,20 +43,47 @@ class Batch:
             members, owner, row_of = self.lengths, tie_of, np.arange(tie_of.max() + 1)
 
         def load(cp_size: int, unit: int) -> Load:
-            return sample_loads(members, cp_size, unit, window).summed(owner, row_of.max() + 1)
+            return sample_loads(members, cp_size, unit, window).summed(owner, self.rows)
 
-        sizes = topology.cp_sizes
+        self.rows = int(row_of.max()) + 1
         self.bare = load(1, 1)
-        self.loads = [load(size, topology.sample_unit(size)) for size in sizes]
-        capacities = np.array([[topology.capacity(size)] for size in sizes])
-        self.fits = np.array([load.tokens for load in self.loads]) <= capacities
-        if not (held := self.fits.any(axis=0)).all():
+        self.loads = [load(size, topology.sample_unit(size)) for size in topology.cp_sizes]
+        self._tie_of, self._row_of_tie = tie_of, row_of
+        if not (held := self._fit(topology)).all():
             raise self._unfit(np.flatnonzero(row_of[tie_of] == held.argmin()))
+        self._number_items()
 
+    def on(self, topology: Topology) -> Batch:
+        """The same items on a topology that differs only in its budgets, and still holds them."""
+        other = copy.copy(self)
+        other._fit(topology)
+        other._number_items()
+        return other
+
+    def repeats(self, choices: Ints) -> Repeats | None:
+        """For some indices into `topology.recompute_choices`; None if recompute is not planned."""
+        return self._repeats.take(choices) if self.topology.recompute_choices else None
+
+    def _fit(self, topology: Topology) -> NDArray[np.bool_]:
+        """Moves to `topology`, and says of each row whether some group holds it."""
+        self.topology = topology
+        recomputes = [choice.recompute for choice in topology.recompute_choices]
+        self._repeats = Repeats.of(recomputes, topology.layers)
+        self.choice: Ints = np.array(
+            [
+                least_choice(load.padded(topology.pack_unit(size)), size, topology)
+                for size, load in zip(topology.cp_sizes, self.loads, strict=True)
+            ]
+        )
+        self.fits = self.choice < len(topology.budgets)
+        return np.asarray(self.fits.any(axis=0))
+
+    def _number_items(self) -> None:
         # Padding can make a tie need a larger group than a longer item does; it then goes first.
-        order = np.lexsort((-self.bare.tokens[row_of], -self.fits.argmax(axis=0)[row_of]))
-        self.row_of: Ints = row_of[order]
-        self.item_of: Ints = np.argsort(order, kind="stable")[tie_of]
+        rows = self._row_of_tie
+        order = np.lexsort((-self.bare.tokens[rows], -self.fits.argmax(axis=0)[rows]))
+        self.row_of: Ints = rows[order]
+        self.item_of: Ints = np.argsort(order, kind="stable")[self._tie_of]
 
     def _unfit(self, samples: Ints) -> InputError:
         topology, lengths = self.topology, self.lengths[samples].tolist()
@@ -64,6 +94,11 @@ class Batch:
             f"tokens, which pad to {topology.pack_length(lengths, size):,} on {size} ranks that "
             f"hold {topology.capacity(size):,}; shorten or untie them, or raise max_tokens_per_rank"
         )
+
+
+def least_choice(load: Load, cp_size: int | Ints, topology: Topology) -> Ints:
+    """The first of `topology.budgets` that holds each pack, or their number if none does."""
+    return np.asarray(np.searchsorted(topology.budgets, load.tokens / cp_size), np.int64)
 
 
 def _checked_lengths(lengths: Integers, topology: Topology) -> Ints:

@@ -8,7 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from scheduler_service.planning.batch import Batch
-from scheduler_service.planning.cost import CostModel, Floats, pack_seconds
+from scheduler_service.planning.cost import CostModel, Floats, Load, pack_seconds
+
+_TRAFFIC_WEIGHTS = (0.0, 0.1, 0.2, 0.35, 0.5, 0.75)
 
 
 def lower_bound_seconds(batch: Batch, cost: CostModel) -> float:
@@ -17,10 +19,10 @@ def lower_bound_seconds(batch: Batch, cost: CostModel) -> float:
     The work leaves out transfers between a group's members, and a pipeline's bubble.
     """
     topology = batch.topology
-    if choices := topology.recompute_choices:
-        cost = cost.with_recompute(choices[0].recompute, topology.layers)
-    # NumPy's own sum may round differently from CPU to CPU.
-    work = math.fsum(_least_work(batch, cost)[batch.row_of].tolist())
+    if topology.recompute_choices:
+        work = _least_work_of_any_recompute(batch, cost)
+    else:
+        work = _total(_least_work(batch, cost), batch)
     traffic = cost.weight_traffic * int(batch.lengths.sum()) / topology.max_tokens_per_rank
     alone = [
         seconds_alone(batch, level, inner, cost)
@@ -31,11 +33,22 @@ def lower_bound_seconds(batch: Batch, cost: CostModel) -> float:
     return max(spread, float(np.min(alone, axis=0).max()))
 
 
+def least_arithmetic_seconds(batch: Batch, cost: CostModel) -> float:
+    """A looser bound, which is quick to find and holds for any token budget."""
+    work = pack_seconds(batch.bare, 1, 1, replace(cost, per_microbatch=0, weight_traffic=0))
+    return _total(work, batch) / (batch.topology.ranks * batch.topology.pipeline_stages)
+
+
 def seconds_alone(batch: Batch, level: int, inner: int, cost: CostModel) -> Floats:
     """Each row's time as a pack of its own on `cp_sizes[level]` ranks; infinite if too long."""
-    size, load = batch.topology.cp_sizes[level], batch.loads[level]
-    load = load._replace(tokens=load.tokens + -load.tokens % batch.topology.pack_unit(size))
-    return np.where(batch.fits[level], pack_seconds(load, size, inner, cost), np.inf)
+    size = batch.topology.cp_sizes[level]
+    load = batch.loads[level].padded(batch.topology.pack_unit(size))
+    seconds = pack_seconds(load, size, inner, cost, batch.repeats(batch.choice[level]))
+    return np.where(batch.fits[level], seconds, np.inf)
+
+
+def _total(by_row: Floats, batch: Batch) -> float:
+    return math.fsum(by_row[batch.row_of].tolist())  # NumPy's sum may differ from CPU to CPU
 
 
 def _least_work(batch: Batch, cost: CostModel) -> Floats:
@@ -49,3 +62,37 @@ def _least_work(batch: Batch, cost: CostModel) -> Floats:
     fixed = pack_seconds(batch.bare.times(0), sizes, sizes, cost)
     arithmetic = pack_seconds(batch.bare, 1, 1, replace(cost, per_microbatch=0))
     return arithmetic + fixed * batch.bare.tokens / batch.topology.max_tokens_per_rank
+
+
+def _least_work_of_any_recompute(batch: Batch, cost: CostModel) -> float:
+    """The sum of `_least_work`, with each row on its cheapest size and choice of recompute.
+
+    More recompute makes arithmetic dearer, but shares the fixed costs among more tokens. A pack
+    also lasts at least `weight_traffic`, and so at least any weighted mean of that and its own
+    work. Each weight gives a bound, and one above 0 is the best where small packs wait for weights.
+    """
+    topology, tokens = batch.topology, batch.bare.tokens
+    own = replace(cost.without_transfers(), weight_traffic=0)
+    budgets, repeats = np.array(topology.budgets), batch.repeats(np.arange(len(topology.budgets)))
+    sizes = np.array(topology.cp_sizes)[:, None]
+    nothing = Load(*np.zeros((4, 1)))
+    fixed = pack_seconds(nothing, sizes, sizes, own, repeats) / budgets
+    own = replace(own, per_microbatch=0)
+    linear = pack_seconds(nothing._replace(tokens=np.ones(1)), 1, 1, own, repeats)
+    per_token = fixed + linear  # by level and choice
+
+    # Attention costs the same under all choices but the last.
+    own, ends = replace(own, per_token=0), (np.array([0]), np.array([len(budgets) - 1]))
+    kept, repeated = (pack_seconds(batch.bare, 1, 1, own, batch.repeats(end)) for end in ends)
+    attention = np.where(batch.choice < len(budgets) - 1, kept, repeated)
+
+    def bound(weight: float) -> float:
+        mean = (1 - weight) * per_token + weight * cost.weight_traffic / budgets
+        # A row may ride in a pack with any choice from its own up. Past the last it does not fit.
+        mean = np.pad(mean, [(0, 0), (0, 1)], constant_values=np.inf)
+        cheapest = np.minimum.accumulate(mean[:, ::-1], axis=1)[:, ::-1]
+        work = np.take_along_axis(cheapest, batch.choice, 1) * tokens + (1 - weight) * attention
+        return _total(work.min(axis=0), batch)
+
+    waits = cost.weight_traffic > per_token[0, 0] * budgets[0]
+    return max(map(bound, _TRAFFIC_WEIGHTS if waits else [0.0]))

@@ -6,7 +6,7 @@ compiled search has its only mirror, `search.problem.seconds_with`.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from types import SimpleNamespace
@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 
 from scheduler_service.errors import InputError
 from scheduler_service.planning.recompute import Recompute
-from scheduler_service.planning.topology import Topology
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -116,7 +115,7 @@ class CostModel:
 
     def with_recompute(self, recompute: Recompute, model_layers: int) -> CostModel:
         """The costs of a job in which every microbatch has this recompute."""
-        rates = _rates(self, Repeats.of([recompute], model_layers))
+        rates = rates_of(self, Repeats.of([recompute], model_layers))
         fixed: dict[str, Any] = {name: np.asarray(getattr(rates, name)).item() for name in RATES}
         return replace(self, **fixed, **dict.fromkeys(RECOMPUTE_SHARES, 0))
 
@@ -153,20 +152,25 @@ class Repeats(NamedTuple):
 
     @classmethod
     def of(cls, recomputes: Sequence[Recompute | None], model_layers: int) -> Repeats:
-        """None stands for the recompute that the cost's rates describe, whatever that is."""
-        shares = [
-            (each.layers / model_layers, each.attention * each.layers / model_layers)
-            if each and model_layers
-            else (1.0, 1.0)
-            for each in recomputes
-        ]
+        shares = [repeated_shares(each, model_layers) for each in recomputes]
         return cls(*np.array(shares).reshape(-1, 2).T)
 
     def take(self, indices: Ints) -> Repeats:
-        return Repeats(self.layers[indices], self.attention[indices])
+        """An index past the end stands for the last entry."""
+        return Repeats(
+            self.layers.take(indices, mode="clip"), self.attention.take(indices, mode="clip")
+        )
 
 
-def _rates(cost: CostModel, repeats: Repeats | None) -> CostModel:
+def repeated_shares(recompute: Recompute | None, model_layers: int) -> tuple[float, float]:
+    """One pack's `Repeats`. None stands for the recompute that the cost's rates describe."""
+    if recompute is None or not model_layers:
+        return 1.0, 1.0
+    share = recompute.layers / model_layers
+    return share, share * recompute.attention
+
+
+def rates_of(cost: CostModel, repeats: Repeats | None) -> CostModel:
     """A stand-in for `cost` with an array for each rate: each pack's, less what it saves."""
     if repeats is None or not cost.prices_recompute:
         return cost
@@ -195,6 +199,10 @@ class Load(NamedTuple):
     def take(self, indices: Ints) -> Load:
         return Load(*(part[indices] for part in self))
 
+    def padded(self, pack_unit: int | Ints) -> Load:
+        """With each entry's tokens rounded up, as those of a whole pack are."""
+        return self._replace(tokens=self.tokens + -self.tokens % pack_unit)
+
     def summed(self, owner: Ints, owners: int) -> Load:
         """Adds up the entries that have the same `owner`, in order."""
         return Load(*(np.bincount(owner, part, owners).astype(np.float64) for part in self))
@@ -207,17 +215,6 @@ def sample_loads(lengths: Ints, cp_size: int | Ints, unit: int | Ints, window: i
     # Each of a member's two chunks needs the window before it, as far as others hold the sample.
     halo = np.minimum(2.0 * window, tokens - tokens / cp_size)
     return Load(tokens, tokens * tokens, tokens * tokens - outside * outside, halo)
-
-
-def pack_loads(
-    lengths: Ints, pack_of: Ints, cp_sizes: Ints, topology: Topology, window: int
-) -> Load:
-    """The load of packs on groups of `cp_sizes`, given each sample's length and pack."""
-    sizes, level = np.unique(cp_sizes, return_inverse=True)
-    units = np.array([(topology.sample_unit(n), topology.pack_unit(n)) for n in sizes.tolist()])
-    samples = sample_loads(lengths, cp_sizes[pack_of], units[level[pack_of], 0], window)
-    load = samples.summed(pack_of, len(cp_sizes))
-    return load._replace(tokens=load.tokens + -load.tokens % units[level, 1])
 
 
 def pack_seconds(
@@ -233,7 +230,7 @@ def pack_seconds(
     travel inside the node meanwhile, and those for the next lap across nodes; a step or a lap
     lasts as long as the slower of the two. Halos and exchanges are not hidden.
     """
-    cost = _rates(cost, repeats)
+    cost = rates_of(cost, repeats)
     tokens, hops, across = load.tokens / cp_size, cp_size - 1, inner < cp_size
     step = cost.per_token_squared * load.squares / (cp_size * cp_size)
     lap = step + (inner - 1) * np.maximum(step, cost.hop_per_token_in_node * tokens)
@@ -248,45 +245,17 @@ def pack_seconds(
     return np.asarray(np.maximum(busy, cost.weight_traffic))
 
 
-def window_seconds(load: Load, cp_size: int | Ints, inner: int | Ints, cost: CostModel) -> Floats:
-    """The window layers' part of `pack_seconds`, which adds up over a pack's samples."""
-    halo = np.where(inner < cp_size, cost.halo_per_token_across_nodes, cost.halo_per_token_in_node)
-    return cost.window_per_token_squared * load.window_squares / cp_size + halo * load.halo_tokens
-
-
-def placed_seconds(
+def window_seconds(
     load: Load,
-    groups: Sequence[tuple[int, int]],
-    topology: Topology,
+    cp_size: int | Ints,
+    inner: int | Ints,
     cost: CostModel,
     repeats: Repeats | None = None,
 ) -> Floats:
-    """`pack_seconds` for packs on these groups, each a first rank and a size."""
-    inner = np.array([topology.inner_ring_size(*group) for group in groups], np.int64)
-    return pack_seconds(
-        load, np.array([size for _, size in groups], np.int64), inner, cost, repeats
-    )
-
-
-def microbatch_load(lengths: Iterable[int], cp_size: int, topology: Topology, window: int) -> Load:
-    """The load of one pack, given its samples' lengths."""
-    samples = np.fromiter(lengths, np.int64)
-    return pack_loads(samples, np.zeros_like(samples), np.array([cp_size]), topology, window)
-
-
-def microbatch_seconds(
-    lengths: Iterable[int],
-    first_rank: int,
-    cp_size: int,
-    topology: Topology,
-    cost: CostModel,
-    *,
-    recompute: Recompute | None = None,
-) -> float:
-    """Predicted time of one pack on one group, given its samples' unpadded lengths."""
-    load = microbatch_load(lengths, cp_size, topology, cost.window)
-    repeats = Repeats.of([recompute], topology.layers)
-    return float(placed_seconds(load, [(first_rank, cp_size)], topology, cost, repeats)[0])
+    """The window layers' part of `pack_seconds`, which adds up over a pack's samples."""
+    cost = rates_of(cost, repeats)
+    halo = np.where(inner < cp_size, cost.halo_per_token_across_nodes, cost.halo_per_token_in_node)
+    return cost.window_per_token_squared * load.window_squares / cp_size + halo * load.halo_tokens
 
 
 def _is_between(value: Any, kind: type, most: float) -> bool:

@@ -11,6 +11,7 @@ from scheduler_service.planning.topology import Topology
 
 _SPARE = 4  # packs and rounds, over what full ones would need: rounds ramp, and packs have gaps
 _FEW_ROUNDS = 16  # which any batch may get, to even it out
+_RECOMPUTE_SEARCHES = 4  # one after another: one that chooses, and one for each single policy
 
 
 class Demand(NamedTuple):
@@ -27,7 +28,7 @@ def planning_demand(samples: int, tokens: int, topology: Topology) -> Demand:
     long = min(samples, max(tokens - samples, 0) // max(topology.capacity(sizes[0]), 1))
     padding = samples * (topology.sample_unit(sizes[0]) - 1)
     padding += long * topology.sample_unit(sizes[-1])
-    full_packs = (tokens + padding) // topology.max_tokens_per_rank
+    full_packs = (tokens + padding) // topology.budgets[0]
     rounds = min(samples, _FEW_ROUNDS + _SPARE * full_packs // ranks)
     packs = min(samples, rounds * ranks // sizes[0])
     timed_rounds = rounds + topology.round_multiple + stages
@@ -45,7 +46,8 @@ def planning_demand(samples: int, tokens: int, topology: Topology) -> Demand:
         (timed_rounds * stages, 2e-6, 0),
         (timed_rounds * columns, 1e-7 * stages, 20),
     ]
+    searches = _RECOMPUTE_SEARCHES if topology.recompute_choices else 1
     return Demand(
-        sum(count * seconds for count, seconds, _ in counts_and_rates),
+        searches * sum(count * seconds for count, seconds, _ in counts_and_rates),
         sum(count * size for count, _, size in counts_and_rates),
     )

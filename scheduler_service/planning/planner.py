@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, get_args
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple, get_args
 
 import numpy as np
 
-from scheduler_service.planning.batch import Batch, Integers
-from scheduler_service.planning.bound import lower_bound_seconds
-from scheduler_service.planning.cost import CostModel, Repeats, pack_loads, placed_seconds
-from scheduler_service.planning.plan import Microbatch, Plan
+from scheduler_service.planning.batch import Batch, Integers, least_choice
+from scheduler_service.planning.bound import least_arithmetic_seconds, lower_bound_seconds
+from scheduler_service.planning.cost import CostModel, Floats, Load
+from scheduler_service.planning.packs import Packs
+from scheduler_service.planning.plan import Plan
 from scheduler_service.planning.recompute import Recompute
 from scheduler_service.planning.simulation import finish_seconds
 from scheduler_service.planning.topology import Sync, Topology
 
 if TYPE_CHECKING:
     from scheduler_service.planning.search.problem import Packing
+
+# Under planned recompute several searches compete. In a small batch luck decides between them by a
+# percent or so. In a large one luck evens out, and planning time begins to count.
+_LARGE_BATCH = 2048  # samples or ties
+_SIDE_EFFORT = 0.2  # of a whole search
 
 
 def plan_batch(
@@ -37,21 +45,14 @@ def plan_batch(
 
 def plan_tuned(batch: Batch, cost: CostModel, **tuning: float) -> Plan:
     """`plan_batch`, with other values for some fields of `search.tuning.Tuning`."""
-    # Imported late: they load Numba, which those who only read plans should not pay for.
-    from scheduler_service.planning.search import free, lockstep, pipeline
-    from scheduler_service.planning.search.problem import make_problem
-
-    bound, sync = lower_bound_seconds(batch, cost), batch.topology.sync
-    problem = make_problem(batch, cost, bound, **tuning)
-    if sync == "pipeline":
-        return _describe(pipeline.search(problem, batch), batch, cost, bound)
-    plans = []
-    if sync == "free":
-        plans.append(_describe(free.search(problem), batch, cost, bound))
-    # Ranks that need not wait can still follow a lockstep plan, and are then no slower.
-    if not plans or plans[0].predicted_seconds > bound:
-        plans.append(_describe(lockstep.search(problem), batch, cost, bound))
-    return min(plans, key=lambda plan: plan.predicted_seconds)
+    fastest = _FastestPlan(batch, cost, tuning)
+    if not batch.topology.recompute_choices:
+        fastest.search(batch, cost)
+    elif cost.prices_recompute:
+        _search_with_recompute(fastest, batch, cost)
+    else:  # as for a forward pass, which gains nothing from small packs
+        fastest.search(batch.on(batch.topology.with_budget(batch.topology.budgets[-1])), cost)
+    return fastest.plan()
 
 
 def warm_up(sync: Sync | None = None) -> None:
@@ -65,39 +66,119 @@ def warm_up(sync: Sync | None = None) -> None:
         plan_batch([1, 1, 1], Topology(ranks=2, sync=mode), cost)
 
 
-def _describe(packing: Packing, batch: Batch, cost: CostModel, bound: float) -> Plan:
-    """The packs that hold samples as a plan, timed by the cost formula itself."""
-    topology, packs = batch.topology, packing.packs
-    order = np.lexsort((packs["first_rank"], packs["round_number"]))
-    order = order[packs["count"][order] > 0]
-    position = np.zeros(len(packs), np.int64)
-    position[order] = np.arange(len(order))
-    packs, pack_of = packs[order], position[packing.pack_of[batch.item_of]]
+def _search_with_recompute(fastest: _FastestPlan, batch: Batch, cost: CostModel) -> None:
+    """One search chooses each pack's recompute, and one for each single policy competes with it."""
+    topology, policies = batch.topology, list(_single_policies(batch, cost))
+    is_large = len(batch.row_of) > _LARGE_BATCH
+    # If nothing has to be recomputed, most of the effort goes to the policy that does not.
+    effort = _SIDE_EFFORT if is_large and policies[0][0] == topology.budgets[0] else 1.0
+    choosing = batch
+    if topology.sync == "lockstep":
+        # Under FSDP, ranks also wait for each other in every layer, so packs that take equally
+        # long with different recompute would hold each other up. Each round is therefore filled
+        # for one choice, and a pack that turns out to need less is given less afterwards.
+        choosing = batch.on(replace(topology, recompute_by_round=True))
+    fastest.search(choosing, cost, effort)
 
-    load = pack_loads(batch.lengths, pack_of, packs["cp_size"], topology, cost.window)
-    groups = list(zip(packs["first_rank"].tolist(), packs["cp_size"].tolist(), strict=True))
-    recomputes: list[Recompute | None] = [None] * len(packs)
-    if choices := topology.recompute_choices:
-        budgets = [choice.max_tokens_per_rank for choice in choices]
-        chosen = np.searchsorted(budgets, load.tokens / packs["cp_size"])
-        if topology.recompute_by_round:
-            most = np.zeros(packs["round_number"].max() + 1, np.int64)
-            np.maximum.at(most, packs["round_number"], chosen)
-            chosen = most[packs["round_number"]]
-        recomputes = [choices[index].recompute for index in chosen.tolist()]
-    repeats = Repeats.of(recomputes, topology.layers) if choices else None
-    seconds = placed_seconds(load, groups, topology, cost, repeats).tolist()
-    samples = np.argsort(pack_of, kind="stable").tolist()
-    edges = [0, *np.bincount(pack_of).cumsum().tolist()]
-    microbatches = tuple(
-        Microbatch(
-            number, *groups[n], tuple(samples[edges[n] : edges[n + 1]]), seconds[n], recomputes[n]
-        )
-        for n, number in enumerate(packs["round_number"].tolist())
+    if is_large and topology.sync == "pipeline":
+        del policies[1:]  # the bound leaves out the bubble, so it would not rule these out
+    for budget, its_cost in policies:
+        if not fastest.has_reached(least_arithmetic_seconds(batch, its_cost)):
+            fastest.search(batch.on(topology.with_budget(budget)), its_cost)
+
+
+def _single_policies(batch: Batch, cost: CostModel) -> Iterator[tuple[int, CostModel]]:
+    """The budget and the cost of no recompute, keep-attention and full, if they hold the batch."""
+    topology, needed = batch.topology, int(batch.choice.min(axis=0).max())
+    for policy in (Recompute(0), Recompute(topology.layers), Recompute(topology.layers, True)):
+        # A policy that is not among the choices holds no more than one that recomputes less.
+        offered = sum(choice.recompute <= policy for choice in topology.recompute_choices)
+        if offered > needed:
+            yield topology.budgets[offered - 1], cost.with_recompute(policy, topology.layers)
+
+
+class _Timed(NamedTuple):
+    step_seconds: float
+    packs: Packs
+    load: Load
+    seconds: Floats
+    rounds: int
+
+
+class _FastestPlan:
+    """Keeps the fastest result of one or more searches, timed by the cost formula itself."""
+
+    def __init__(self, batch: Batch, cost: CostModel, tuning: dict[str, float]) -> None:
+        self._batch, self._cost, self._tuning = batch, cost, tuning
+        self._best: _Timed | None = None
+        self._bound = lower_bound_seconds(batch, cost)
+
+    def search(self, batch: Batch, cost: CostModel, effort: float = 1.0) -> None:
+        """Searches a form of the problem, unless its bound shows that it cannot win."""
+        # Imported late: they load Numba, which those who only read plans should not pay for.
+        from scheduler_service.planning.search import free, lockstep, pipeline
+        from scheduler_service.planning.search.problem import make_problem
+
+        bound = self._bound if cost is self._cost else lower_bound_seconds(batch, cost)
+        if self.has_reached(bound):
+            return
+        problem = make_problem(batch, cost, bound, effort, **self._tuning)
+        sync = batch.topology.sync
+        if sync == "pipeline":
+            self._enter(pipeline.search(problem, batch), batch)
+            return
+        if sync == "free":
+            self._enter(free.search(problem), batch)
+        # Ranks that need not wait can still follow a lockstep plan, and are then no slower.
+        if not self.has_reached(bound):
+            self._enter(lockstep.search(problem), batch)
+
+    def plan(self) -> Plan:
+        assert self._best is not None
+        predicted, packs, load, seconds, rounds = self._best
+        padding = int(load.tokens.astype(np.int64).sum() - self._batch.lengths.sum())
+        bound = min(self._bound, predicted)  # where a plan meets it, rounding must not put it below
+        layers = self._batch.topology.layers
+        return Plan(packs.microbatches(seconds), rounds, predicted, bound, padding, layers)
+
+    def has_reached(self, seconds: float) -> bool:
+        """Whether a plan has been found that takes no longer than this."""
+        return self._best is not None and self._best.step_seconds <= seconds
+
+    def _enter(self, packing: Packing, searched: Batch) -> None:
+        topology, cost = self._batch.topology, self._cost
+        packs = _packs_of(packing, searched)
+        load = packs.load(searched.lengths, topology, cost.window)
+        packs = _with_least_recompute(packs, load, topology)
+        seconds, rounds = packs.seconds(load, topology, cost), int(packs.round[-1]) + 1
+        rounds += -rounds % topology.round_multiple
+        step = finish_seconds(packs, seconds, rounds, topology, cost)
+        if not self.has_reached(step):
+            self._best = _Timed(step, packs, load, seconds, rounds)
+
+
+def _packs_of(packing: Packing, batch: Batch) -> Packs:
+    """Those of the search's packs that hold samples."""
+    found = packing.packs
+    order = np.lexsort((found["first_rank"], found["round_number"]))
+    order = order[found["count"][order] > 0]
+    position = np.zeros(len(found), np.int64)
+    position[order] = np.arange(len(order))
+    pack_of = position[packing.pack_of[batch.item_of]]
+    samples = np.argsort(pack_of, kind="stable")
+    rounds, first_ranks, sizes = (
+        found[n][order] for n in ("round_number", "first_rank", "cp_size")
     )
-    rounds = microbatches[-1].round + 1
-    rounds += -rounds % topology.round_multiple
-    predicted = finish_seconds(microbatches, seconds, rounds, topology, cost)
-    padding = int(load.tokens.astype(np.int64).sum() - batch.lengths.sum())
-    # min: where a plan meets the bound, rounding must not put it below.
-    return Plan(microbatches, rounds, predicted, min(bound, predicted), padding, topology.layers)
+    return Packs(rounds, first_ranks, sizes, samples, pack_of[samples])
+
+
+def _with_least_recompute(packs: Packs, load: Load, topology: Topology) -> Packs:
+    """Each pack repeats no more than it must to fit, or than its round must if that agrees."""
+    if not (choices := topology.recompute_choices):
+        return packs
+    chosen = least_choice(load, packs.cp_size, topology)
+    if topology.recompute_by_round:
+        most = np.zeros(packs.round[-1] + 1, np.int64)
+        np.maximum.at(most, packs.round, chosen)
+        chosen = most[packs.round]
+    return replace(packs, recompute=[choices[index].recompute for index in chosen.tolist()])

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from scheduler_service.planning.batch import Integers
-from scheduler_service.planning.cost import (
-    CostModel,
-    Floats,
-    Ints,
-    Repeats,
-    pack_loads,
-    placed_seconds,
-)
-from scheduler_service.planning.plan import Microbatch, Plan
+from scheduler_service.planning.cost import CostModel, Floats, Ints
+from scheduler_service.planning.packs import Packs
+from scheduler_service.planning.plan import Plan
 from scheduler_service.planning.topology import Topology
 
 Direction = Literal["forward", "backward", "both"]
@@ -48,38 +41,23 @@ def one_forward_one_backward(tick: int, stage: Stage, stages: int) -> tuple[Stag
 
 def step_seconds(plan: Plan, lengths: Integers, topology: Topology, cost: CostModel) -> float:
     """Simulated step time of a plan under `cost`, which need not be the one it was made with."""
-    packs = plan.microbatches
-    samples = np.fromiter(itertools.chain.from_iterable(mb.samples for mb in packs), np.int64)
-    pack_of = np.repeat(np.arange(len(packs)), [len(mb.samples) for mb in packs])
-    own, sizes = np.asarray(lengths, np.int64)[samples], np.array([mb.cp_size for mb in packs])
-    load = pack_loads(own, pack_of, sizes, topology, cost.window)
-    groups = [(mb.first_rank, mb.cp_size) for mb in packs]
-    repeats = Repeats.of([mb.recompute for mb in packs], topology.layers)
-    seconds = placed_seconds(load, groups, topology, cost, repeats)
-    return finish_seconds(packs, seconds.tolist(), plan.rounds, topology, cost)
+    packs = Packs.of(plan.microbatches)
+    load = packs.load(np.asarray(lengths, np.int64), topology, cost.window)
+    return finish_seconds(packs, packs.seconds(load, topology, cost), plan.rounds, topology, cost)
 
 
 def finish_seconds(
-    microbatches: Sequence[Microbatch],
-    seconds: Sequence[float],
-    rounds: int,
-    topology: Topology,
-    cost: CostModel,
+    packs: Packs, seconds: Floats, rounds: int, topology: Topology, cost: CostModel
 ) -> float:
-    """When the last rank finishes, if each microbatch takes its entry of `seconds`."""
-    (last,) = deque(_Grid(microbatches, seconds, rounds, topology, cost).play(), maxlen=1)
+    """When the last rank finishes, if each pack takes its entry of `seconds`."""
+    (last,) = deque(_Grid(packs, seconds, rounds, topology, cost).play(), maxlen=1)
     return float(last.ends.max())
 
 
-def passes(
-    microbatches: Sequence[Microbatch],
-    seconds: Sequence[float],
-    rounds: int,
-    topology: Topology,
-    cost: CostModel,
-) -> Iterator[Pass]:
-    """Every pass, after those that it waits for."""
-    grid = _Grid(microbatches, seconds, rounds, topology, cost)
+def passes(plan: Plan, topology: Topology, cost: CostModel) -> Iterator[Pass]:
+    """Every pass of a plan as it was predicted, each after those that it waits for."""
+    seconds = np.array([mb.predicted_seconds for mb in plan.microbatches])
+    grid = _Grid(Packs.of(plan.microbatches), seconds, plan.rounds, topology, cost)
     column_of = np.repeat(np.arange(len(grid.edges) - 1), np.diff(grid.edges))
     for tick in grid.play():
         for number, stage, thirds, starts, ends in zip(*tick, strict=True):
@@ -102,15 +80,9 @@ class _Grid:
     """A plan as rounds by columns. A column is a run of ranks that no group's edge divides."""
 
     def __init__(
-        self,
-        microbatches: Sequence[Microbatch],
-        seconds: Sequence[float],
-        rounds: int,
-        topology: Topology,
-        cost: CostModel,
+        self, packs: Packs, seconds: Floats, rounds: int, topology: Topology, cost: CostModel
     ) -> None:
-        places = [(mb.round, mb.first_rank, mb.first_rank + mb.cp_size) for mb in microbatches]
-        numbers, *ranks = np.array(places, np.int64).reshape(-1, 3).T
+        numbers, ranks = packs.round, [packs.first_rank, packs.first_rank + packs.cp_size]
         self.edges = np.unique(np.concatenate([[0, topology.ranks], *ranks]))
         firsts, stops = np.searchsorted(self.edges, ranks)
         idle = 0.0 if topology.sync == "free" else cost.idle_seconds

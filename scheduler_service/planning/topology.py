@@ -140,6 +140,12 @@ class Topology:
                 least = tokens + 1
         return tuple(choices)
 
+    @cached_property
+    def budgets(self) -> tuple[int, ...]:
+        """The tokens per rank of each of `recompute_choices`, or else the one budget."""
+        planned = tuple(choice.max_tokens_per_rank for choice in self.recompute_choices)
+        return planned or (self.max_tokens_per_rank,)
+
     def with_budget(self, max_tokens_per_rank: int) -> Topology:
         """The same ranks with one budget for all microbatches, and so no choice of recompute."""
         return replace(

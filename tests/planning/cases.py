@@ -1,6 +1,7 @@
 """Seeded inputs. They use only `random()`, whose sequence Python keeps from release to release."""
 
 import random
+from dataclasses import replace
 
 from scheduler_service.errors import InputError
 from scheduler_service.planning import CostModel, Topology
@@ -64,3 +65,18 @@ def odd_case(seed, sync):
         lambda: top, lambda: 1, lambda: top * draw(), lambda: top * draw() * draw() * draw()
     )
     return [max(1, int(shape())) for _ in range(pick(1, 2, 3, 5, 9, 17, 30))], topology, cost
+
+
+def odd_recompute_case(seed, sync):
+    """An `odd_case` with any budgets, also useless and unordered ones, and any shares."""
+    lengths, topology, cost = odd_case(seed, sync)
+    draw, most = random.Random(-seed - 1).random, topology.max_tokens_per_rank
+    budgets = [min(int(1.2 * most * draw()), most) * (draw() < 0.9) for _ in range(2 + seed % 5)]
+    topology = replace(
+        topology,
+        recompute_budgets=sorted(budgets) if draw() < 0.7 else budgets,
+        recompute_by_round=sync != "free" and draw() < 0.5,
+    )
+    parts, unpriced = ("layer", "attention", "transfer", "hop"), draw() < 0.1
+    shares = {f"recompute_{part}_share": min(1.1 * draw(), 1) * (not unpriced) for part in parts}
+    return lengths, topology, replace(cost, **shares)

@@ -3,10 +3,20 @@
 import functools
 import itertools
 import math
+from dataclasses import replace
 
-from scheduler_service.planning import CostModel
+from scheduler_service.planning import CostModel, Recompute
 
 LLAMA = CostModel(9e-5, 1.67e-9, 0.01, 0.003, 2e-6, 9.8e-6)
+# Full recompute of a model of four layers, and the budgets of repeating 0 to 4 of them.
+RECOMPUTING = replace(
+    CostModel(1.2e-4, 2.1e-9, 0.01, 0.004, 2.5e-6, 1.2e-5),
+    recompute_layer_share=0.25,
+    recompute_attention_share=0.22,
+    recompute_transfer_share=0.2,
+    recompute_hop_share=0.25,
+)
+BUDGETS = {"max_tokens_per_rank": 32768, "recompute_budgets": (4096, 5500, 8192, 12000, 20000)}
 
 
 def round_up(number, multiple):
@@ -23,10 +33,43 @@ def padded_pack(lengths, size, topology):
     return samples, total
 
 
-def pack_seconds(lengths, first, size, topology, cost):
+def budget_of(recompute, topology):
+    if recompute is None or recompute.attention:
+        return topology.max_tokens_per_rank
+    return topology.recompute_budgets[recompute.layers]
+
+
+def least_recompute(lengths, size, topology):
+    """The least under which a pack fits, or else full recompute. None unless it is planned."""
+    if not topology.recompute_budgets:
+        return None
+    layers, total = len(topology.recompute_budgets) - 1, padded_pack(lengths, size, topology)[1]
+    fitting = (k for k, budget in enumerate(topology.recompute_budgets) if total <= size * budget)
+    return next(map(Recompute, fitting), Recompute(layers, True))
+
+
+def cost_under(recompute, topology, cost):
+    """Takes off the rates of full recompute what each layer and each attention does not repeat."""
+    if recompute is None:
+        return cost
+    skipped = 1 - recompute.layers / (len(topology.recompute_budgets) - 1)
+    kept = not recompute.attention
+    saved = {"per_token": skipped * cost.recompute_layer_share}
+    for link in ("in_node", "across_nodes"):
+        saved[f"exchange_per_token_{link}"] = saved["per_token"]
+        saved[f"hop_per_token_{link}"] = kept * cost.recompute_transfer_share
+        saved[f"halo_per_token_{link}"] = kept * cost.recompute_transfer_share
+    for name in ("per_token_squared", "window_per_token_squared"):
+        saved[name] = kept * cost.recompute_attention_share
+    saved["per_hop"] = saved["per_exchange"] = kept * cost.recompute_hop_share
+    return replace(cost, **{name: getattr(cost, name) * (1 - saved[name]) for name in saved})
+
+
+def pack_seconds(lengths, first, size, topology, cost, recompute=None):
     samples, total = padded_pack(lengths, size, topology)
-    if total > size * topology.max_tokens_per_rank:
+    if total > size * budget_of(recompute, topology):
         return math.inf
+    cost = cost_under(recompute, topology, cost)
     nodes = [rank // topology.ranks_per_node for rank in range(first, first + size)]
     link = "in_node" if len(set(nodes)) == 1 else "across_nodes"
     seconds = cost.per_microbatch + cost.per_token * total / size + (size - 1) * cost.per_hop
@@ -111,14 +154,25 @@ def check_plan(plan, lengths, topology, cost):
         assert not slots & taken
         taken |= slots
         own = [lengths[i] for i in mb.samples]
-        seconds = pack_seconds(own, mb.first_rank, mb.cp_size, topology, cost)
+        seconds = pack_seconds(own, mb.first_rank, mb.cp_size, topology, cost, mb.recompute)
         assert math.isclose(mb.predicted_seconds, seconds, rel_tol=1e-9)  # so it fits, too
         packs.append((mb.round, mb.first_rank, mb.cp_size, seconds))
         tokens += padded_pack(own, mb.cp_size, topology)[1]
+    _check_recompute(plan, lengths, topology)
     assert plan.padding_tokens == tokens - sum(lengths)
     expected = finish(packs, plan.rounds, topology, cost)
     assert math.isclose(plan.predicted_seconds, expected, rel_tol=1e-9)
     assert 0 <= plan.lower_bound_seconds <= plan.predicted_seconds
+
+
+def _check_recompute(plan, lengths, topology):
+    """A pack repeats no more than it must, or than its round must where a round has to agree."""
+    for _, together in itertools.groupby(plan.microbatches, lambda mb: mb.round):
+        chosen, needed = [], []
+        for mb in together:
+            chosen.append(mb.recompute)
+            needed.append(least_recompute([lengths[i] for i in mb.samples], mb.cp_size, topology))
+        assert chosen == ([max(needed)] * len(needed) if topology.recompute_by_round else needed)
 
 
 def best_possible(lengths, topology, cost):
@@ -130,7 +184,8 @@ def best_possible(lengths, topology, cost):
             [
                 (number, *group, seconds)
                 for group in groups
-                if (seconds := pack_seconds(pack, *group, topology, cost)) < math.inf
+                for recompute in [least_recompute(pack, group[1], topology)]
+                if (seconds := pack_seconds(pack, *group, topology, cost, recompute)) < math.inf
                 for number in range(len(packs))
             ]
             for pack in packs

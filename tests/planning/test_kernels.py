@@ -9,10 +9,9 @@ import numba
 import numpy as np
 import pytest
 
-from scheduler_service.planning import CostModel, Topology
+from scheduler_service.planning import CostModel, Topology, microbatch_seconds
 from scheduler_service.planning.batch import Batch
 from scheduler_service.planning.bound import lower_bound_seconds
-from scheduler_service.planning.cost import microbatch_seconds
 from scheduler_service.planning.search import (
     balancing,
     climbing,
@@ -26,8 +25,8 @@ from scheduler_service.planning.search import (
 from scheduler_service.planning.search import problem as problems
 from scheduler_service.planning.search.problem import Pack, Packing, make_problem, new_seed
 from scheduler_service.planning.search.records import record, table
-from tests.planning.cases import long_tailed, odd_case
-from tests.planning.reference import LLAMA, finish
+from tests.planning.cases import long_tailed, odd_case, odd_recompute_case
+from tests.planning.reference import LLAMA, finish, least_recompute
 
 TOKENS = CostModel(1, 0, 0, 0, 0, 0)  # a second for each token on a rank
 HOPS = replace(TOKENS, per_hop=1)
@@ -68,24 +67,32 @@ def filled(problem, **task):
     return contents(problem, Packing(draft.packing().packs, np.where(packed, draft.pack_of, -1)))
 
 
-def test_the_compiled_mirror_agrees_with_the_cost_formula():
-    @numba.njit
-    def mirror(price, tokens, squares, window_seconds):
-        return problems.seconds_with(price, tokens, squares, window_seconds)
-
+@pytest.mark.parametrize("case", [odd_case, odd_recompute_case])
+def test_the_compiled_mirror_agrees_with_the_cost_formula(case):
     for seed in range(100):
-        lengths, topology, cost = odd_case(seed, "free")
+        lengths, topology, cost = case(seed, "free")
         lengths = [1 + n // 4 for n in lengths[:4]]
         problem = problem_of(lengths, topology, cost)
         for level, size in enumerate(topology.cp_sizes):
+            recompute = least_recompute(lengths, size, topology)
             for first in range(0, topology.ranks, size):
-                price = problem.price_at[level, first % topology.ranks_per_node]
-                pieces = problem.pieces[price, problem.row_of]
-                sums = [pieces[name].sum() for name in ("tokens", "squares", "window_seconds")]
-                expected = microbatch_seconds(lengths, first, size, topology, cost)
+                group = first, size, topology, cost
+                expected = microbatch_seconds(lengths, *group, recompute=recompute)
                 if topology.pack_length(lengths, size) > topology.capacity(size):
                     expected = math.inf
-                assert mirror(problem.prices[price], *sums) == pytest.approx(expected, rel=1e-12)
+                found = all_in_one_pack(problem, record(Pack), level, first)
+                assert found == pytest.approx((expected, expected), rel=1e-12)
+
+
+@numba.njit
+def all_in_one_pack(problem, pack, level, first_rank):
+    """The time as it is foreseen before the last item goes in, and as it is afterwards."""
+    problems.place(problem, pack, level, first_rank)
+    for item in range(len(problem.lengths)):
+        foreseen = problems.seconds_adding(problem, pack, item, problem.facts.one_choice)
+        problems.add(problem, pack, item, 1)
+    problems.retime(problem, pack)
+    return foreseen, pack.seconds
 
 
 def test_numbas_private_option_still_turns_its_runtime_off():

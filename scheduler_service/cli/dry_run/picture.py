@@ -38,8 +38,7 @@ def _spans(plan: Plan, job: Candidate) -> Iterator[_TimeSpan]:
     by_round = defaultdict(list)
     for mb in plan.microbatches:
         by_round[mb.round].append(mb)
-    seconds = [mb.predicted_seconds for mb in plan.microbatches]
-    for run in passes(plan.microbatches, seconds, plan.rounds, job.topology, job.cost):
+    for run in passes(plan, job.topology, job.cost):
         for mb in by_round[run.round]:
             start, end = float(run.starts[mb.first_rank]), float(run.ends[mb.first_rank])
             yield _TimeSpan(mb, run.stage, run.direction, start, end)

@@ -75,6 +75,8 @@ def balance(problem: Problem, start: Packing, effort: float, *, free: bool) -> P
     ranks, items, given = problem.facts.ranks, len(start.pack_of), start.packs
     packs = table(Pack, len(given) + (2 + len(given) // _PACKS_PER_SPARE if free else 0))
     packs[: len(given)] = given
+    if free:  # the greedy step held each pack to the recompute of its first item
+        packs["last_price"][:] = packs["price"] + problem.facts.choices - 1
     cells = table(_Cell, ranks if free else len(given))
     cells["round_number"][:] = 0 if free else given["round_number"]
     cells["ranks"][:] = 1 if free else given["cp_size"]

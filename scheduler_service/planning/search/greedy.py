@@ -15,17 +15,21 @@ import numpy as np
 from scheduler_service.planning.cost import Floats, Ints
 from scheduler_service.planning.search.compiling import inlined, kernel
 from scheduler_service.planning.search.problem import (
+    NO,
     NONE,
+    YES,
     ZERO,
     Pack,
     Packing,
     Problem,
     add,
+    detail_of,
+    kind_of,
     piece_of,
     place,
-    price_of,
     retime,
     seconds_adding,
+    seconds_alone_under,
 )
 from scheduler_service.planning.search.records import Table, record, table
 
@@ -44,6 +48,7 @@ class Task:
     limit: float
     smallest_level: int
     stack: bool  # whether a rank takes any number of packs, or one
+    choice: int  # of recompute, if the round's packs must agree on it; otherwise 0
     quota: int  # after this many packs, leave the level at hand; 0 for no such limit
 
 
@@ -119,9 +124,15 @@ def fill_level(problem: Problem, draft: Draft, level: int) -> None:
                 return
             pack = draft.packs[draft.tally.packs]
             place(problem, pack, level, first)
+            if problem.facts.by_round:
+                pack.price = pack.last_price = pack.price + task.choice
             item = _largest_fitting(problem, draft, pack, largest, room)
             if item == NONE or (item != largest and _suits_smaller(problem, task, item, level)):
                 break
+            if task.stack:
+                # The rank has time for more packs, so fillers must not make this one recompute.
+                needed = detail_of(problem, pack.kind, item).choice
+                pack.last_price = pack.price + max(needed, problem.prices[pack.price].usual)
             while item != NONE:
                 _pack(problem, draft, pack, item)
                 item = _largest_fitting(problem, draft, pack, item, room)
@@ -137,10 +148,23 @@ def fill_level(problem: Problem, draft: Draft, level: int) -> None:
 
 @inlined
 def _suits_smaller(problem: Problem, task: Task, item: int, level: int) -> bool:
-    """Whether a lower level can run the item within the limit."""
+    """Whether a lower level can run the item within the limit.
+
+    Where packs stack, it must also not be dearer there for the recompute that it would need.
+    """
     for smaller in range(level - 1, task.smallest_level - 1, -1):
-        alone = piece_of(problem, price_of(problem, smaller, task.first_rank), item).alone
-        if alone <= task.limit and task.width % problem.cp_sizes[smaller] == 0:
+        kind = kind_of(problem, smaller, task.first_rank)
+        alone = piece_of(problem, kind, item).alone
+        if alone > task.limit or task.width % problem.cp_sizes[smaller]:
+            continue
+        if problem.facts.one_choice:
+            return True
+        here = detail_of(problem, kind_of(problem, level, task.first_rank), item)
+        there = detail_of(problem, kind, item)
+        if problem.facts.by_round:
+            if seconds_alone_under(problem, kind, item, task.choice) <= task.limit:
+                return True
+        elif not (task.stack and there.choice > here.choice and there.work > here.work):
             return True
     return False
 
@@ -156,21 +180,31 @@ def _pack(problem: Problem, draft: Draft, pack: Pack, item: int) -> None:
 @inlined
 def _largest_fitting(problem: Problem, draft: Draft, pack: Pack, start: int, room: float) -> int:
     """The largest unpacked item from `start` on that `pack` can take."""
+    # The search spends most of its time here, so a search with one choice gets a copy of its own.
+    if problem.facts.one_choice:
+        return _find_fitting(problem, draft, pack, start, room, YES)
+    return _find_fitting(problem, draft, pack, start, room, NO)
+
+
+@inlined
+def _find_fitting(
+    problem: Problem, draft: Draft, pack: Pack, start: int, room: float, one_choice: bool
+) -> int:
     task, items = draft.task, len(problem.lengths)
     item, stride = _unpacked_from(draft.onward, start), 0
     draft.tally.steps += 1
-    if item < items and seconds_adding(problem, pack, item) > room:
-        if seconds_adding(problem, pack, items - 1) > room:
+    if item < items and seconds_adding(problem, pack, item, one_choice) > room:
+        if seconds_adding(problem, pack, items - 1, one_choice) > room:
             return NONE
         span = items - item
         while span > 1:  # bisects for the last item that is too large
             half = span >> 1
-            item += half * (seconds_adding(problem, pack, item + half) > room)
+            item += half * (seconds_adding(problem, pack, item + half, one_choice) > room)
             span -= half
         item = _unpacked_from(draft.onward, item + 1)
         draft.tally.steps += _BISECTION_STEPS
     # That is nearly always the answer. Where it is too dear, growing strides look further.
-    while item < items and not _suits(problem, task, pack, item, room):
+    while item < items and not _suits(problem, task, pack, item, room, one_choice):
         stride += 1 + stride // 2
         item = _unpacked_from(draft.onward, min(item + stride, items))
         draft.tally.steps += 1
@@ -178,12 +212,16 @@ def _largest_fitting(problem: Problem, draft: Draft, pack: Pack, start: int, roo
 
 
 @inlined
-def _suits(problem: Problem, task: Task, pack: Pack, item: int, room: float) -> bool:
+def _suits(
+    problem: Problem, task: Task, pack: Pack, item: int, room: float, one_choice: bool
+) -> bool:
     """Where packs stack, spare time is of use later, so a filler must cost no more than usual."""
-    seconds = seconds_adding(problem, pack, item)
-    if seconds > room or not (task.stack and pack.count and pack.level > task.smallest_level):
+    seconds = seconds_adding(problem, pack, item, one_choice)
+    if seconds > room or not (task.stack and pack.count):
         return seconds <= room
-    price, tokens = problem.prices[pack.price], piece_of(problem, pack.price, item).tokens
+    price, tokens = problem.prices[pack.price], piece_of(problem, pack.kind, item).tokens
+    if pack.level <= task.smallest_level and pack.last_price <= pack.price + price.usual:
+        return True  # there is no cheaper kind of pack
     rounding = _ROUNDING
     if price.pack_unit:
         rounding *= np.ceil(tokens / price.pack_unit) * price.pack_unit / tokens

@@ -39,8 +39,9 @@ def search(problem: Problem) -> Packing:
 
     def openings() -> Iterator[_Part]:
         effort = tuning.opening_effort / len(_OPENINGS)
+        capacity = problem.price(0, problem.prices[0].usual).capacity
         for ratio in _OPENINGS:
-            long = np.count_nonzero(lengths > max(lengths[0] / ratio, problem.prices[0].capacity))
+            long = np.count_nonzero(lengths > max(lengths[0] / ratio, capacity))
             yield _find_part(problem, None, effort, seed, int(long))
         for items, seconds in long_rounds(problem):
             start = plain_recipe(problem)

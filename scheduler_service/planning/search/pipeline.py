@@ -58,10 +58,12 @@ def _race(problem: Problem, runners: list[Recipe]) -> Result:
 def _starts(problem: Problem, batch: Batch) -> Iterator[Recipe]:
     """Gentle to steep ramps, for each width of lane that holds every item."""
     tuning, ranks = problem.tuning, batch.topology.ranks
+    # Lanes make their rounds apart from each other, so they could not agree on a round's recompute.
+    most_lanes = 1 if problem.facts.by_round else MAX_LANES
     for ramp in _RAMPS:
         for width in sorted({*batch.topology.cp_sizes, ranks}, reverse=True):
             inside = batch.fits[width % problem.cp_sizes == 0]
-            if ranks <= MAX_LANES * width and inside.any(axis=0).all():
+            if ranks <= most_lanes * width and inside.any(axis=0).all():
                 recipe = plain_recipe(problem)
                 recipe.lanes, recipe.ramp_share = ranks // width, ramp * tuning.first_ramp_share
                 full_round = min(recipe.round_seconds, problem.facts.bound)

@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from scheduler_service.planning.batch import Batch
 from scheduler_service.planning.bound import seconds_alone
-from scheduler_service.planning.cost import CostModel, Floats, Ints, pack_seconds, window_seconds
-from scheduler_service.planning.search.compiling import inlined
+from scheduler_service.planning.cost import (
+    CostModel,
+    Floats,
+    Ints,
+    pack_seconds,
+    rates_of,
+    window_seconds,
+)
+from scheduler_service.planning.search.compiling import inlined, kernel
 from scheduler_service.planning.search.records import Table, record, table
 from scheduler_service.planning.search.tuning import Tuning, effort
-from scheduler_service.planning.topology import Topology
 
 NONE = -1
-# Numba compiles a kernel once more for each plain constant that it is called with.
+# Numba compiles a kernel once more for each one_choice constant that it is called with.
 ZERO = cast(int, np.int64(0))
+YES, NO = cast(bool, np.True_), cast(bool, np.False_)
 _ROUNDING = 1 + 1e-12  # the formula and its mirror may differ in their last digits
 
 
 class Price:
-    """The cost model for one kind of group: a size, in a node or not. Tokens are a whole pack's."""
+    """The cost model for one kind of group under one choice of recompute.
+
+    A kind of group is a size with an inner ring. Tokens are those of a whole pack.
+    """
 
     capacity: float
     pack_unit: float  # 0 if padded samples always add up to a multiple of it
@@ -33,6 +44,8 @@ class Price:
     outer_hops: float
     outer_per_token: float
     least: float
+    is_last: bool  # whether this is the kind's last choice, which `Detail.last_seconds` is for
+    usual: int  # the kind's choice under which a full pack of typical items costs least per token
 
 
 class Piece:
@@ -44,45 +57,69 @@ class Piece:
     alone: float  # seconds as a pack of its own; infinite if it does not fit
 
 
+class Detail:
+    """The rest of a `Piece`. A search with one choice never reads it, so it stays out of cache."""
+
+    last_seconds: float  # added to `window_seconds` under the last choice, which repeats attention
+    choice: int  # the least that holds it
+    work: float  # its share of the rank-seconds of a pack full of its like
+
+
 class Pack:
-    """A microbatch in the making, with the sums of its pieces."""
+    """A microbatch in the making, with the sums of its pieces.
+
+    It takes the cheapest of its prices that holds its tokens.
+    """
 
     round_number: int
     level: int
     cp_size: int
     first_rank: int
-    price: int  # index into `Problem.prices`
+    kind: int
+    price: int  # the index into `Problem.prices` of its first choice,
+    last_price: int  # and of its last
     count: int
     tokens: float
     squares: float
     window_seconds: float
+    last_seconds: float
     seconds: float
 
 
 class Facts:
     ranks: int
     ranks_per_node: int
-    tokens_per_rank: int
+    tokens_per_rank: int  # under the usual choice
     stages: int
     round_multiple: int
     idle_seconds: float
     bound: float
     effort: int  # steps of search to spend
+    choices: int  # of recompute; 1 unless it is planned
+    by_round: bool  # whether all packs of a round must take the same choice
+    one_choice: bool  # whether `choices` is 1, so that a pack has a single price
 
 
 class Problem(NamedTuple):
     lengths: Floats  # by item
     work: Floats  # by item: the rank-seconds that it should cost
     row_of: Ints
-    pieces: Table[Piece]  # by price and row
-    prices: Table[Price]
-    price_at: Ints  # by level, and by the place of the group's first rank in its node
+    pieces: Table[Piece]  # by kind and row, with a last row that adds nothing to a pack
+    details: Table[Detail]  # likewise
+    prices: Table[Price]  # each kind's choices, one kind after another
+    kind_at: Ints  # by level, and by the index of the group's first rank in its node
     cp_sizes: Ints  # by level
+    empty: Pack
     facts: Facts
     tuning: Tuning
 
     def subset(self, items: Ints) -> Problem:
         return Problem(self.lengths[items], self.work[items], self.row_of[items], *self[3:])
+
+    def price(self, level: int, choice: int) -> Price:
+        """Of the level's first group. Choice -1 is the last."""
+        choices = self.facts.choices
+        return self.prices[int(self.kind_at[level, 0] * choices + choice % choices)]
 
 
 class Packing(NamedTuple):
@@ -92,65 +129,101 @@ class Packing(NamedTuple):
     pack_of: Ints  # by item
 
 
-def make_problem(batch: Batch, cost: CostModel, bound: float, **tuning: float) -> Problem:
-    topology = batch.topology
+def make_problem(
+    batch: Batch, cost: CostModel, bound: float, effort_share: float = 1.0, **tuning: float
+) -> Problem:
+    """The search will spend `effort_share` of the effort that a batch of this size deserves."""
+    topology, rows = batch.topology, batch.row_of
     kinds: dict[tuple[int, int], int] = {}  # by level and inner ring
-    places = min(topology.ranks, topology.ranks_per_node)
-    price_at = np.zeros((len(topology.cp_sizes), places), np.int64)
+    per_node = min(topology.ranks, topology.ranks_per_node)
+    kind_at = np.zeros((len(topology.cp_sizes), per_node), np.int64)
     for level, size in enumerate(topology.cp_sizes):
-        for place, inner in topology.inner_ring_sizes(size).items():
-            price_at[level, place] = kinds.setdefault((level, inner), len(kinds))
+        for index, inner in topology.inner_ring_sizes(size).items():
+            kind_at[level, index] = kinds.setdefault((level, inner), len(kinds))
 
-    prices, pieces = table(Price, len(kinds)), table(Piece, len(kinds), len(batch.bare.tokens))
-    work = np.full(len(batch.bare.tokens), np.inf)
-    for (level, inner), index in kinds.items():
-        size, load = topology.cp_sizes[level], batch.loads[level]
-        prices[index] = _price(size, inner, topology, cost)
-        pieces["tokens"][index], pieces["squares"][index] = load.tokens, load.squares
-        pieces["window_seconds"][index] = window_seconds(load, size, inner, cost)
-        pieces["alone"][index] = seconds_alone(batch, level, inner, cost) * _ROUNDING
-        # An item should cost its share of a pack full of its like, on the best group for that.
-        copies = np.maximum(topology.capacity(size) / load.tokens, 1)
-        share = size * pack_seconds(load.times(copies), size, inner, cost) / copies
-        work = np.where(batch.fits[level], np.minimum(work, share), work)
+    choices = len(topology.budgets)
+    prices = table(Price, len(kinds) * choices)
+    pieces = table(Piece, len(kinds), batch.rows + 1)
+    details = table(Detail, len(kinds), batch.rows + 1)
+    for (level, inner), kind in kinds.items():
+        own = prices[kind * choices : (kind + 1) * choices]
+        _fill_prices(own, batch, level, inner, cost)
+        for name, values in _piece_columns(own, batch, level, inner, cost).items():
+            (pieces if name in Piece.__annotations__ else details)[name][kind, :-1] = values
 
     facts = record(
         Facts,
         ranks=topology.ranks,
         ranks_per_node=topology.ranks_per_node,
-        tokens_per_rank=topology.max_tokens_per_rank,
+        tokens_per_rank=topology.budgets[prices[0].usual],
         stages=topology.pipeline_stages,
         round_multiple=topology.round_multiple,
         idle_seconds=cost.idle_seconds,
         bound=bound,
-        effort=effort(len(batch.row_of)),
+        effort=effort_share * effort(len(rows)),
+        choices=choices,
+        by_round=topology.recompute_by_round and choices > 1,
+        one_choice=choices == 1,
     )
-    rows, sizes = batch.row_of, np.array(topology.cp_sizes)
-    items = (batch.bare.tokens[rows], work[rows], rows)
-    return Problem(*items, pieces, prices, price_at, sizes, facts, record(Tuning, **tuning))
+    items = batch.bare.tokens[rows], details["work"].min(axis=0)[rows], rows
+    tables = pieces, details, prices, kind_at, np.array(topology.cp_sizes)
+    return Problem(*items, *tables, record(Pack), facts, record(Tuning, **tuning))
 
 
-def _price(size: int, inner: int, topology: Topology, cost: CostModel) -> Price:
-    unit, hops = topology.pack_unit(size), size - 1
-    moved = (cost.exchange_per_token_in_node, cost.exchange_per_token_across_nodes)[inner < size]
-    return record(
-        Price,
-        capacity=topology.capacity(size),
-        pack_unit=0 if unit == topology.sample_unit(size) else unit,
-        fixed=cost.per_microbatch + hops * cost.per_hop + (hops > 0) * cost.per_exchange,
-        per_token=(cost.per_token + moved * hops / size) / size,
-        per_square=cost.per_token_squared / (size * size),
-        inner_hops=inner - 1,
-        inner_per_token=cost.hop_per_token_in_node / size,
-        outer_hops=size // inner - 1,
-        outer_per_token=cost.hop_per_token_across_nodes / size,
-        least=cost.weight_traffic,
-    )
+def _fill_prices(
+    prices: Table[Price], batch: Batch, level: int, inner: int, cost: CostModel
+) -> None:
+    topology, size = batch.topology, batch.topology.cp_sizes[level]
+    unit, hops, choices = topology.pack_unit(size), size - 1, np.arange(len(prices))
+    capacity = size * np.array(topology.budgets) // unit * unit
+    rates = rates_of(cost, batch.repeats(choices))
+    moved = (rates.exchange_per_token_in_node, rates.exchange_per_token_across_nodes)[inner < size]
+    columns = {
+        "capacity": capacity,
+        "pack_unit": 0 if unit == topology.sample_unit(size) else unit,
+        "fixed": rates.per_microbatch + hops * rates.per_hop + (hops > 0) * rates.per_exchange,
+        "per_token": (rates.per_token + moved * hops / size) / size,
+        "per_square": rates.per_token_squared / (size * size),
+        "inner_hops": inner - 1,
+        "inner_per_token": rates.hop_per_token_in_node / size,
+        "outer_hops": size // inner - 1,
+        "outer_per_token": rates.hop_per_token_across_nodes / size,
+        "least": rates.weight_traffic,
+        "is_last": choices == choices[-1],
+    }
+    for name, values in columns.items():
+        prices[name][:] = values
+    if len(prices) > 1:
+        typical = batch.loads[level].take(batch.row_of[[len(batch.row_of) // 2]])
+        copies = np.maximum(capacity, 1) / typical.tokens
+        full = pack_seconds(typical.times(copies), size, inner, cost, batch.repeats(choices))
+        prices["usual"][:] = np.argmin(np.where(capacity > 0, full / copies, np.inf))
+
+
+def _piece_columns(
+    prices: Table[Price], batch: Batch, level: int, inner: int, cost: CostModel
+) -> dict[str, NDArray[Any]]:
+    """The fields of `Piece` and `Detail`, for each row."""
+    size, load = batch.topology.cp_sizes[level], batch.loads[level]
+    choice = np.clip(batch.choice[level], prices["usual"][0], len(prices) - 1)
+    copies = np.maximum(prices["capacity"][choice] / load.tokens, 1)
+    full = pack_seconds(load.times(copies), size, inner, cost, batch.repeats(choice))
+    first, last = (batch.repeats(np.array([end])) for end in (0, len(prices) - 1))
+    windows = window_seconds(load, size, inner, cost, first)
+    return {
+        "tokens": load.tokens,
+        "squares": load.squares,
+        "window_seconds": windows,
+        "alone": seconds_alone(batch, level, inner, cost) * _ROUNDING,
+        "last_seconds": window_seconds(load, size, inner, cost, last) - windows,
+        "choice": batch.choice[level],
+        "work": np.where(batch.fits[level], size * full / copies, np.inf),
+    }
 
 
 @inlined
 def seconds_with(price: Price, tokens: float, squares: float, window_seconds: float) -> float:
-    """The mirror of `cost.pack_seconds`, with `_price`. Infinite if the tokens do not fit."""
+    """The mirror of `cost.pack_seconds`, with `_fill_prices`. Infinite if the tokens do not fit."""
     if tokens > price.capacity:
         return np.inf
     if price.pack_unit:
@@ -161,46 +234,93 @@ def seconds_with(price: Price, tokens: float, squares: float, window_seconds: fl
     return max(price.fixed + price.per_token * tokens + window_seconds + ring, price.least)
 
 
-@inlined
-def piece_of(problem: Problem, price: int, item: int) -> Piece:
-    return problem.pieces[price, problem.row_of[item]]
+@kernel
+def _seconds_choosing(
+    prices: Table[Price], first: int, last: int, pack: Pack, piece: Piece, detail: Detail
+) -> float:
+    """Of a pack with one more piece, at the first of these prices that holds it.
+
+    It is a real call, so that the inner loops of a search with one choice stay small.
+    """
+    tokens = pack.tokens + piece.tokens
+    if tokens > prices[first].capacity:
+        while first < last:
+            middle = (first + last) >> 1
+            is_over = tokens > prices[middle].capacity
+            first, last = (middle + 1 if is_over else first), (last if is_over else middle)
+    price, windows = prices[first], pack.window_seconds + piece.window_seconds
+    windows += price.is_last * (pack.last_seconds + detail.last_seconds)
+    return seconds_with(price, tokens, pack.squares + piece.squares, windows)
 
 
 @inlined
-def price_of(problem: Problem, level: int, first_rank: int) -> int:
-    return int(problem.price_at[level, first_rank % problem.facts.ranks_per_node])
+def seconds_adding(problem: Problem, pack: Pack, item: int, one_choice: bool) -> float:
+    """The time of `pack` with an item in it too; infinite if that does not fit.
+
+    `one_choice` is that of `Facts`. An inner loop passes a constant, to spare the test.
+    """
+    piece = piece_of(problem, pack.kind, item)
+    if one_choice:
+        tokens, squares = pack.tokens + piece.tokens, pack.squares + piece.squares
+        windows = pack.window_seconds + piece.window_seconds
+        return seconds_with(problem.prices[pack.price], tokens, squares, windows)
+    detail = detail_of(problem, pack.kind, item)
+    return _seconds_choosing(problem.prices, pack.price, pack.last_price, pack, piece, detail)
+
+
+@inlined
+def seconds_alone_under(problem: Problem, kind: int, item: int, choice: int) -> float:
+    """`Piece.alone`, if the pack must take this choice of recompute."""
+    piece, detail = piece_of(problem, kind, item), detail_of(problem, kind, item)
+    price = kind * problem.facts.choices + choice
+    return _seconds_choosing(problem.prices, price, price, problem.empty, piece, detail) * _ROUNDING
+
+
+@inlined
+def piece_of(problem: Problem, kind: int, item: int) -> Piece:
+    return problem.pieces[kind, problem.row_of[item]]
+
+
+@inlined
+def detail_of(problem: Problem, kind: int, item: int) -> Detail:
+    return problem.details[kind, problem.row_of[item]]
+
+
+@inlined
+def kind_of(problem: Problem, level: int, first_rank: int) -> int:
+    return int(problem.kind_at[level, first_rank % problem.facts.ranks_per_node])
 
 
 @inlined
 def place(problem: Problem, pack: Pack, level: int, first_rank: int) -> None:
-    """Makes `pack` an empty pack on this group."""
+    """Makes `pack` an empty pack on this group, free to take any choice of recompute."""
     pack.level, pack.cp_size, pack.first_rank = level, problem.cp_sizes[level], first_rank
-    pack.price, pack.count = price_of(problem, level, first_rank), 0
-    pack.tokens = pack.squares = pack.window_seconds = pack.seconds = 0.0
-
-
-@inlined
-def seconds_adding(problem: Problem, pack: Pack, item: int) -> float:
-    piece = piece_of(problem, pack.price, item)
-    tokens, squares = pack.tokens + piece.tokens, pack.squares + piece.squares
-    windows = pack.window_seconds + piece.window_seconds
-    return seconds_with(problem.prices[pack.price], tokens, squares, windows)
+    pack.kind, pack.count = kind_of(problem, level, first_rank), 0
+    pack.price = pack.kind * problem.facts.choices
+    pack.last_price = pack.price + problem.facts.choices - 1
+    pack.tokens = pack.squares = pack.window_seconds = pack.last_seconds = pack.seconds = 0.0
 
 
 @inlined
 def add(problem: Problem, pack: Pack, item: int, sign: int) -> None:
     """Puts an item in (`sign` 1) or takes it out (-1). The pack's time is left to `retime`."""
-    piece = piece_of(problem, pack.price, item)
+    piece = piece_of(problem, pack.kind, item)
     pack.count += sign
     pack.tokens += sign * piece.tokens
     pack.squares += sign * piece.squares
     pack.window_seconds += sign * piece.window_seconds
+    if not problem.facts.one_choice:
+        pack.last_seconds += sign * detail_of(problem, pack.kind, item).last_seconds
 
 
 @inlined
 def retime(problem: Problem, pack: Pack) -> None:
-    price = problem.prices[pack.price]
-    seconds = seconds_with(price, pack.tokens, pack.squares, pack.window_seconds)
+    prices = problem.prices
+    if problem.facts.one_choice:
+        seconds = seconds_with(prices[pack.price], pack.tokens, pack.squares, pack.window_seconds)
+    else:
+        piece, detail = problem.pieces[0, -1], problem.details[0, -1]
+        seconds = _seconds_choosing(prices, pack.price, pack.last_price, pack, piece, detail)
     pack.seconds = seconds if pack.count else 0.0
 
 

@@ -32,6 +32,7 @@ class Recipe:
     stretch: Annotated[Floats, TWEAKS]  # a factor on the limit
     smallest_level: Annotated[Ints, TWEAKS]  # these two are as in `greedy.Task`
     quota: Annotated[Ints, TWEAKS]
+    least_choice: Annotated[Ints, TWEAKS]  # of recompute, if the round's packs must agree on it
 
     # What came of following it:
     rounds: int
@@ -46,7 +47,8 @@ def plain_recipe(problem: Problem) -> Recipe:
     tokens = problem.pieces[0, problem.row_of[typical]].tokens
     seconds = problem.work[typical] / tokens * problem.facts.tokens_per_rank * SLACK
     ones = dict.fromkeys(("ramp_share", "lanes", "overhead_weight", "stretch"), 1)
-    return record(Recipe, round_seconds=seconds, ramp_floor=seconds, **ones)
+    usual = problem.prices[0].usual
+    return record(Recipe, round_seconds=seconds, ramp_floor=seconds, least_choice=usual, **ones)
 
 
 def long_rounds(problem: Problem) -> Iterator[tuple[int, float]]:
@@ -57,7 +59,7 @@ def long_rounds(problem: Problem) -> Iterator[tuple[int, float]]:
     """
     sizes, facts = problem.cp_sizes, problem.facts
     for level in range(1, len(sizes)):
-        smaller, price = (problem.prices[int(problem.price_at[n, 0])] for n in (level - 1, level))
+        smaller, price = problem.price(level - 1, -1), problem.price(level, 0)
         long = problem.lengths > smaller.capacity
         if sizes[level] > 2 * sizes[level - 1] and long.sum() > 1:
             tokens, work = (math.fsum(x[long].tolist()) for x in (problem.lengths, problem.work))
@@ -80,6 +82,8 @@ def vary(problem: Problem, recipe: Recipe, pipeline: bool, seed: Ints) -> None:
         elif pipeline and uniform(seed) < tuning.ramp_odds:
             recipe.ramp_share *= factor if coin else 1.0
             recipe.ramp_floor *= 1.0 if coin else factor
+        elif problem.facts.by_round and uniform(seed) < tuning.choice_odds:
+            recipe.least_choice[tweak] = coin * below(seed, problem.facts.choices)
         elif uniform(seed) < shared_odds:
             if uniform(seed) < tuning.shared_level_odds:
                 for every in range(TWEAKS):

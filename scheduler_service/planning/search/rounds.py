@@ -18,7 +18,14 @@ from scheduler_service.planning.search.greedy import (
     largest_unpacked,
     restart,
 )
-from scheduler_service.planning.search.problem import NONE, Problem, piece_of, price_of
+from scheduler_service.planning.search.problem import (
+    NONE,
+    Problem,
+    detail_of,
+    kind_of,
+    piece_of,
+    seconds_alone_under,
+)
 from scheduler_service.planning.search.recipes import SLACK, TWEAKS, Recipe
 from scheduler_service.planning.search.records import Table
 
@@ -85,22 +92,26 @@ def _neediest_lane(lanes: Table[Lane], count: int, work: float) -> tuple[int, fl
 
 @inlined
 def _set_limit(problem: Problem, recipe: Recipe, draft: Draft, tweak: int, work: float) -> None:
-    """Sets the task's limit and smallest level so that the largest item fits."""
+    """Sets the task's limit, smallest level and recompute so that the largest item fits."""
     task, head, smallest = draft.task, largest_unpacked(draft), recipe.smallest_level[tweak]
-    price = problem.prices[price_of(problem, smallest, task.first_rank)]
+    price = problem.prices[kind_of(problem, smallest, task.first_rank) * problem.facts.choices]
     closing = max(work * SLACK + price.fixed, price.least)
     most = min(max(recipe.ramp_share * work + recipe.ramp_floor, price.least), closing)
     wanted = min(recipe.round_seconds, most)
 
     lowest, alone, chosen = np.inf, np.inf, NONE
     for level, size in enumerate(problem.cp_sizes):
-        seconds = piece_of(problem, price_of(problem, level, task.first_rank), head).alone
+        kind = kind_of(problem, level, task.first_rank)
+        seconds, choice = piece_of(problem, kind, head).alone, 0
         if seconds == np.inf or task.width % size:
             continue
+        if problem.facts.by_round:
+            choice = max(detail_of(problem, kind, head).choice, recipe.least_choice[tweak])
+            seconds = seconds_alone_under(problem, kind, head, choice)
         overhead = seconds * size - problem.work[head]
         score = max(seconds, wanted) + recipe.overhead_weight[tweak] * overhead / task.width
         if score < lowest or chosen < smallest:
-            lowest, alone, chosen = score, seconds, level
+            lowest, alone, chosen, task.choice = score, seconds, level, choice
 
     task.limit = max(alone, max(alone, wanted) * recipe.stretch[tweak])
     task.smallest_level = min(smallest, chosen)

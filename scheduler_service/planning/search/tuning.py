@@ -45,6 +45,7 @@ class Tuning:
     again_odds: float = 0.5  # of one more change, since some only pay in pairs
     lane_odds: float = 0.2
     ramp_odds: float = 0.25
+    choice_odds: float = 0.15
     shared_odds_per_round: float = 0.0125  # among many rounds, a single one counts little,
     most_shared_odds: float = 0.6  # but the first few always do
     shared_level_odds: float = 0.2

@@ -1,0 +1,105 @@
+"""A plan's microbatches as arrays, which is the form in which they are timed."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from scheduler_service.planning.cost import (
+    CostModel,
+    Floats,
+    Ints,
+    Load,
+    Repeats,
+    pack_seconds,
+    sample_loads,
+)
+from scheduler_service.planning.plan import Microbatch
+from scheduler_service.planning.recompute import Recompute
+from scheduler_service.planning.topology import Topology
+
+
+@dataclass(frozen=True)
+class Packs:
+    """Sorted by round, then by first rank.
+
+    Attributes:
+        round, first_rank, cp_size: Of each pack.
+        samples: Those of all packs, one pack after another.
+        pack_of: For each entry of `samples`.
+        recompute: Of each pack; empty unless it is planned.
+    """
+
+    round: Ints
+    first_rank: Ints
+    cp_size: Ints
+    samples: Ints
+    pack_of: Ints
+    recompute: Sequence[Recompute | None] = ()
+
+    @classmethod
+    def of(cls, microbatches: Sequence[Microbatch]) -> Packs:
+        places = [(mb.round, mb.first_rank, mb.cp_size, len(mb.samples)) for mb in microbatches]
+        rounds, first_ranks, cp_sizes, counts = np.array(places, np.int64).reshape(-1, 4).T
+        samples = itertools.chain.from_iterable(mb.samples for mb in microbatches)
+        pack_of = np.repeat(np.arange(len(counts)), counts)
+        recompute = [mb.recompute for mb in microbatches]
+        return cls(
+            rounds, first_ranks, cp_sizes, np.fromiter(samples, np.int64), pack_of, recompute
+        )
+
+    def microbatches(self, seconds: Floats) -> tuple[Microbatch, ...]:
+        samples, edges = self.samples.tolist(), [0, *np.bincount(self.pack_of).cumsum().tolist()]
+        columns = (
+            *(column.tolist() for column in (self.round, self.first_rank, self.cp_size)),
+            (tuple(samples[start:stop]) for start, stop in itertools.pairwise(edges)),
+            seconds.tolist(),
+            self.recompute or itertools.repeat(None),
+        )
+        return tuple(map(Microbatch, *columns))
+
+    def load(self, lengths: Ints, topology: Topology, window: int) -> Load:
+        """Of each pack, with its padding. `lengths` are the whole batch's."""
+        sizes, level = np.unique(self.cp_size, return_inverse=True)
+        units = np.array([(topology.sample_unit(n), topology.pack_unit(n)) for n in sizes.tolist()])
+        own_size, own_unit = self.cp_size[self.pack_of], units[level[self.pack_of], 0]
+        samples = sample_loads(lengths[self.samples], own_size, own_unit, window)
+        return samples.summed(self.pack_of, len(self.cp_size)).padded(units[level, 1])
+
+    def seconds(self, load: Load, topology: Topology, cost: CostModel) -> Floats:
+        """The predicted time of each pack, given its load."""
+        per_node = topology.ranks_per_node
+        # A group's ring depends only on its size and on where it starts in its node.
+        kinds, kind_of = np.unique(
+            self.cp_size * per_node + self.first_rank % per_node, return_inverse=True
+        )
+        inner = [topology.inner_ring_size(n % per_node, n // per_node) for n in kinds.tolist()]
+        is_planned = self.recompute and topology.layers
+        repeats = Repeats.of(self.recompute, topology.layers) if is_planned else None
+        return pack_seconds(load, self.cp_size, np.array(inner)[kind_of], cost, repeats)
+
+
+def microbatch_load(lengths: Iterable[int], cp_size: int, topology: Topology, window: int) -> Load:
+    """The load of one pack, given its samples' lengths."""
+    own = np.fromiter(lengths, np.int64)
+    pack = Packs.of([Microbatch(0, 0, cp_size, tuple(range(len(own))), 0.0)])
+    return pack.load(own, topology, window)
+
+
+def microbatch_seconds(
+    lengths: Iterable[int],
+    first_rank: int,
+    cp_size: int,
+    topology: Topology,
+    cost: CostModel,
+    *,
+    recompute: Recompute | None = None,
+) -> float:
+    """Predicted time of one pack on one group, given its samples' unpadded lengths."""
+    load = microbatch_load(lengths, cp_size, topology, cost.window)
+    inner = topology.inner_ring_size(first_rank, cp_size)
+    repeats = Repeats.of([recompute], topology.layers)
+    return float(pack_seconds(load, cp_size, inner, cost, repeats)[0])
