@@ -5,6 +5,8 @@ find the slopes of the function that rules each duration, by nudging each consta
 own formula, then solve the linear problem that results. Errors are relative, and large ones lose
 their weight. A weak pull towards the prior settles whatever the data leaves open, such as the
 speed of a link whose transfers were always hidden.
+
+Under planned recompute, the shares of the rates that recompute takes are fitted along with them.
 """
 
 from __future__ import annotations
@@ -17,10 +19,12 @@ from scipy.optimize import nnls
 
 from scheduler_service.calibration.observations import Observation, shape_seconds
 from scheduler_service.planning import CostModel
-from scheduler_service.planning.cost import MAX_SECONDS, RATES, TRANSFERS, Floats
+from scheduler_service.planning.cost import MAX_SECONDS, RATES, RECOMPUTE_SHARES, TRANSFERS, Floats
 
 _PASSES = 10
 _PULL = 0.001  # the prior's weight, in observations: too little to outvote even a doubted one
+_SHARE_PULL = 0.1  # a share of recompute follows from a count of passes, so its prior is better
+_MOST_SHARE = 0.9  # at 1, a microbatch with no recompute would cost nothing
 _OUTLIER_WIDTHS = 4.685  # Tukey's: a residual of this many deviations has no weight left
 _LEAST_DEVIATION = 0.02
 _NUDGE = 1e-7  # of a typical duration: far above rounding, and seldom across a change of ruler
@@ -36,14 +40,14 @@ class CostFit:
 
 
 def fitted_rates(prior: CostModel) -> list[str]:
-    """The constants of the kinds of layer that the model has, by `prior`.
+    """The constants of the kinds of layer that the model has, by `prior`, and its recompute shares.
 
     Noise would give a model with no full attention a term that grows with the square of length.
     """
     needed = {field.name for field in fields(CostModel) if field.default is MISSING}
     if not prior.per_token_squared and (prior.window or prior.per_exchange):
         needed -= _OF_FULL_ATTENTION
-    return [name for name in RATES if name in needed or getattr(prior, name)]
+    return [name for name in (*RATES, *RECOMPUTE_SHARES) if name in needed or getattr(prior, name)]
 
 
 def fit_cost(
@@ -57,7 +61,8 @@ def fit_cost(
     problem = _Regression(_Durations(observations), prior, rates)
     believed = np.array([getattr(prior, name) for name in rates])
     if problem.model(believed).all():  # only the prior's proportions are trusted
-        believed = believed * np.exp(np.median(problem.log_errors(believed)))
+        scale = np.exp(np.median(problem.log_errors(believed)))
+        believed = np.where(problem.is_share, believed, believed * scale)
 
     # A constant that is always hidden has no slope, so start on both sides of that edge.
     overlapped = np.isin(rates, _OVERLAPPED)
@@ -104,14 +109,15 @@ class _Regression:
 
     def __init__(self, durations: _Durations, prior: CostModel, rates: Sequence[str]) -> None:
         self._durations, self._prior, self._rates = durations, prior, rates
-        # In these units, a constant of 1 would explain a typical duration on its own.
-        shares = [self.model(alone) / durations.seconds for alone in np.eye(len(rates))]
-        typical = np.array([np.median(each[each > 0]) if each.any() else 0.0 for each in shares])
-        self.seen = typical > 0
-        self.units = 1 / np.where(self.seen, typical, 1.0)
+        self.is_share = np.isin(rates, list(RECOMPUTE_SHARES))
+        # In these units, a rate of 1 would explain a typical duration on its own.
+        parts = [self.model(alone) / durations.seconds for alone in np.eye(len(rates))]
+        typical = np.array([np.median(each[each > 0]) if each.any() else 0.0 for each in parts])
+        self.seen = (typical > 0) | self.is_share
+        self.units = 1 / np.where(typical > 0, typical, 1.0)
 
     def cost(self, constants: Floats) -> CostModel:
-        values = np.minimum(constants, MAX_SECONDS).tolist()
+        values = np.minimum(constants, np.where(self.is_share, 1, MAX_SECONDS)).tolist()
         return replace(self._prior, **dict(zip(self._rates, values, strict=True)))
 
     def model(self, constants: Floats) -> Floats:
@@ -121,7 +127,8 @@ class _Regression:
         return self._log_errors(self.model(constants))
 
     def descend(self, constants: Floats, prior: Floats) -> Floats:
-        seconds, pull = self._durations.seconds, np.sqrt(_PULL) * np.eye(len(constants))
+        seconds, is_share = self._durations.seconds, self.is_share
+        pull = np.diag(np.sqrt(np.where(is_share, _SHARE_PULL, _PULL)))
         for done in range(_PASSES):
             predicted = self.model(constants)
             errors = self._log_errors(predicted)
@@ -135,8 +142,11 @@ class _Regression:
             nudged = [self.model(constants + nudge) for nudge in np.diag(_NUDGE * self.units)]
             slopes = (np.array(nudged) - predicted) / _NUDGE
             rows = np.vstack([(slopes * scale).T, pull])
-            wanted = np.concatenate([seconds * scale, pull @ (prior / self.units)])
+            # A duration is the sum of the rates times their slopes. Of a share, only a change adds.
+            offset = constants[is_share] @ slopes[is_share]
+            wanted = np.concatenate([(seconds + offset) * scale, pull @ (prior / self.units)])
             constants = nnls(rows, wanted, maxiter=100 * len(constants))[0] * self.units
+            constants[is_share] = np.minimum(constants[is_share], _MOST_SHARE)
         return constants
 
     def _log_errors(self, predicted: Floats) -> Floats:

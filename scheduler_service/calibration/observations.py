@@ -11,7 +11,7 @@ import numpy as np
 
 from scheduler_service.job import MicrobatchTiming
 from scheduler_service.planning import CostModel, Topology
-from scheduler_service.planning.cost import Floats, Load, pack_seconds
+from scheduler_service.planning.cost import Floats, Load, Repeats, pack_seconds, repeated_shares
 
 _TELLING_WAIT = 0.02  # of a microbatch's work; a shorter wait does not mask its attention
 
@@ -23,7 +23,7 @@ class Report(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """What the cost formula needs to know of one microbatch: its group, then its `Load`."""
+    """What the cost formula needs to know of one microbatch: its group, `Load` and `Repeats`."""
 
     cp_size: int
     inner_ring_size: int
@@ -31,6 +31,8 @@ class Shape(NamedTuple):
     squares: float
     window_squares: float
     halo_tokens: float
+    repeated_layers: float = 1.0
+    repeated_attention: float = 1.0
 
 
 class Observation(NamedTuple):
@@ -44,13 +46,14 @@ class Observation(NamedTuple):
 def shape_of(timing: MicrobatchTiming, topology: Topology) -> Shape:
     inner = topology.inner_ring_size(timing.first_rank, timing.cp_size)
     load = (timing.tokens, timing.squared_tokens, timing.window_squares, timing.halo_tokens)
-    return Shape(timing.cp_size, inner, *load)
+    return Shape(timing.cp_size, inner, *load, *repeated_shares(timing.recompute, topology.layers))
 
 
 def shape_seconds(shapes: Sequence[Shape] | Floats, cost: CostModel) -> Floats:
     """The predicted time of each shape; in an array, a shape is a row."""
-    sizes, inner, *load = np.asarray(shapes, np.float64).reshape(-1, len(Shape._fields)).T
-    return pack_seconds(Load(*load), sizes.astype(np.int64), inner.astype(np.int64), cost)
+    columns = np.asarray(shapes, np.float64).reshape(-1, len(Shape._fields)).T
+    sizes, inner = columns[:2].astype(np.int64)
+    return pack_seconds(Load(*columns[2:-2]), sizes, inner, cost, Repeats(*columns[-2:]))
 
 
 def observe(reports: Iterable[Report], topology: Topology) -> list[Observation]:

@@ -8,27 +8,28 @@ import pytest
 from benchmarks.calibration_simulation import calibrate, mean_step, misstated, simulated_timings
 from scheduler_service.calibration import Calibrator, Report, fit_cost, observe
 from scheduler_service.job import MicrobatchTiming, Progress
-from scheduler_service.planning import CostModel, Topology, plan_batch
-from scheduler_service.planning.cost import microbatch_load
+from scheduler_service.planning import CostModel, Recompute, Topology, plan_batch
+from scheduler_service.planning.packs import microbatch_load
 from tests.planning.reference import LLAMA as TRUTH
-from tests.planning.reference import pack_seconds
+from tests.planning.reference import RECOMPUTING, pack_seconds
 
 TOPOLOGY = Topology(32)
 
 
-def random_reports(random, truth=TRUTH, count=300, topology=TOPOLOGY):
+def random_reports(random, truth=TRUTH, count=300, topology=TOPOLOGY, choices=(None,)):
     """One microbatch in each round, of any shape, timed by the reference formula."""
     timings = [[] for _ in range(TOPOLOGY.ranks)]
     for number in range(count):
         size = int(random.choice([1, 2, 4, 8, 16, 32]))
         samples = int(random.choice([1, 3, 60]))
         lengths = [64 * int(random.integers(1, size * 128 // samples + 1))] * samples
-        seconds = pack_seconds(lengths, 0, size, topology, truth)
+        recompute = choices[number % len(choices)]
+        seconds = pack_seconds(lengths, 0, size, topology, truth, recompute)
         shape = (number, 0, size, sum(lengths), float(sum(n * n for n in lengths)))
         load = microbatch_load(lengths, size, topology, truth.window)
         windows = (load.window_squares[0], load.halo_tokens[0])
         for rank in range(size):
-            timings[rank].append(MicrobatchTiming(*shape, seconds, 0.0, *windows))
+            timings[rank].append(MicrobatchTiming(*shape, seconds, 0.0, *windows, recompute))
     return [Report(rank, rank, own) for rank, own in enumerate(timings)]
 
 
@@ -67,6 +68,30 @@ def test_each_kind_of_layer_is_fitted_on_a_two_level_ring(terms):
     reports = random_reports(np.random.default_rng(5), truth, topology=topology)
     fit = fit_cost(observe(reports, topology), replace(misstated(truth, 0.5), **wrong))
     assert asdict(fit.cost) == pytest.approx(asdict(truth), rel=0.02)
+
+
+PLANNED = replace(TOPOLOGY, recompute_budgets=(8192,) * 5)
+MISPRICED = replace(
+    misstated(RECOMPUTING, 2), recompute_layer_share=0.1, recompute_attention_share=0.4
+)
+
+
+@pytest.mark.parametrize("sync", ["free", "lockstep"])
+def test_the_price_of_recompute_is_fitted(sync):
+    topology, choices = replace(PLANNED, sync=sync), [*map(Recompute, range(5)), Recompute(4, True)]
+    reports = random_reports(np.random.default_rng(7), RECOMPUTING, 600, topology, choices)
+    fit = fit_cost(observe(reports, topology), MISPRICED)
+    assert asdict(fit.cost) == pytest.approx(asdict(RECOMPUTING), rel=0.05)
+    assert fit.error < 0.005
+
+
+@pytest.mark.parametrize("choice", [Recompute(0), Recompute(4), Recompute(4, True), None])
+def test_a_single_choice_of_recompute_leaves_its_shares_alone(choice):
+    reports = random_reports(np.random.default_rng(8), RECOMPUTING, 100, PLANNED, [choice])
+    fit = fit_cost(observe(reports, PLANNED), MISPRICED)
+    shares = fit.cost.recompute_layer_share, fit.cost.recompute_attention_share
+    assert shares == pytest.approx((0.1, 0.4), abs=0.01)
+    assert fit.error < 0.005
 
 
 def test_noise_gives_no_full_attention_to_a_model_that_has_none():
