@@ -46,7 +46,6 @@ class Launch:
     refs: Sequence[DatasetRef]
     datasets: Sequence[Dataset]
     train_iters: int | None = None
-    stage_name: str = ""
     cache_dir: CacheDir = None
 
     @cached_property
@@ -76,7 +75,8 @@ class StageRecord:
     """One stage, as its latest launch left it.
 
     Attributes:
-        name: None for a stage that an earlier release saved.
+        settings: What else the training loop defines it by, such as its schedule. None for a stage
+            that an earlier release saved.
         first_ends: The `epochs` and `train_tokens` that it began with. A resume may raise them.
         used: For each of its datasets. None if an earlier release, or its service, did not count.
         ended_short: `epochs` cut its last batch short.
@@ -86,7 +86,7 @@ class StageRecord:
     weights: tuple[float, ...]
     streams: tuple[int, ...]
     first_iteration: int = 0
-    name: str | None = None
+    settings: Mapping[str, Any] | None = None
     train_iters: int | None = None
     first_ends: tuple[int | None, ...] = ()
     used: tuple[DatasetUse, ...] | None = None
@@ -95,7 +95,8 @@ class StageRecord:
     @classmethod
     def begun(cls, launch: Launch, streams: Sequence[int], first_iteration: int) -> Self:
         return cls(
-            *(launch.batch, launch.weights, tuple(streams), first_iteration, launch.stage_name),
+            *(launch.batch, launch.weights, tuple(streams), first_iteration),
+            settings={},
             train_iters=launch.train_iters,
             first_ends=_ends(launch.batch),
             used=(DatasetUse(),) * len(streams),
@@ -198,8 +199,8 @@ class History:
                 raise InputError(
                     f"an earlier release trained stage {index + 1} and did not record how far it "
                     "read each dataset; finding that takes all of that stage's datasets. Keep them "
-                    "all in this stage, or first run that stage's command with this release and "
-                    "another --save folder, which writes its checkpoint anew and trains nothing"
+                    "all in this stage (a weight such as 1e-6 all but leaves one out), or first "
+                    "train one more iteration of that stage with this release"
                 )
             use = stage.used[stage.streams.index(stream)]
             if use.taken or use.long_taken:
@@ -210,25 +211,27 @@ class History:
         """With one more iteration trained. `uses` is empty if the service is too old to say."""
         before = self.current.used if iteration == self.iteration else None
         used = tuple(map(DatasetUse.then, before, uses)) if before else tuple(uses)
-        return self._with_current(iteration + 1, used=used or None, ended_short=short)
+        return self.with_current(iteration + 1, used=used or None, ended_short=short)
 
     def moved_to(self, iteration: int) -> History:
         """For a loop that has set its loader's iteration itself."""
         if iteration == self.iteration:
             return self
-        return self._with_current(iteration, used=None, ended_short=False)
+        return self.with_current(iteration, used=None, ended_short=False)
 
-    def index_of(self, launch: Launch, *, new_stage: bool) -> int | None:
+    def index_of(
+        self, launch: Launch, settings: Mapping[str, Any], *, new_stage: bool
+    ) -> int | None:
         """The stage that this launch has trained before, if any."""
         streams, found = tuple(self.streams_of(launch)), []
         for index, stage in enumerate(self.stages):
-            # A stage of an earlier release has no name to tell it from the one that should follow.
-            unnamed = stage.name is None and not (new_stage and launch.stage_name)
+            # A stage of an earlier release has no settings to tell it from the one to follow.
+            unknown = stage.settings is None and not (new_stage and settings)
             if (
                 (stage.streams, stage.weights) == (streams, launch.weights)
                 and _endless(stage.batch) == _endless(launch.batch)
                 and _ends(launch.batch) in (_ends(stage.batch), stage.first_ends)
-                and (unnamed or stage.name == launch.stage_name)
+                and (unknown or stage.settings == settings)
             ):
                 found.append(index)
         for index in reversed(found):
@@ -265,8 +268,8 @@ class History:
         for number, stream in enumerate(stage.streams):
             if known[number] != stream and known[number] in stage.streams:
                 raise InputError(
-                    f"{launch.path(number)} had another place in the saved job's blend; name the "
-                    f"datasets in the saved order, or {_NEW_STAGE}"
+                    f"{launch.path(number)} had another position in the saved job's blend; name "
+                    f"the datasets in the saved order, or {_NEW_STAGE}"
                 )
             earlier = self.taken(stream, len(self.stages) - 1)
             if change := launch.change(number, records[stream], launch.batch, earlier):
@@ -290,10 +293,9 @@ class History:
                 f"the saved job had {field} = {before} and this one has {now}, which would skip or "
                 f"repeat samples; resume with the saved value, or {_NEW_STAGE}"
             )
-        return replace(self, datasets=tuple(records))._with_current(
+        return replace(self, datasets=tuple(records)).with_current(
             self.iteration,
             batch=launch.batch,
-            name=launch.stage_name if stage.name is None else stage.name,
             train_iters=launch.train_iters,
             first_ends=stage.first_ends or _ends(stage.batch),
         )
@@ -350,7 +352,7 @@ class History:
         )
         return tuple(replace(use, samples=0, tokens=0) for use in batches.batch(end - 1).datasets)
 
-    def _with_current(self, iteration: int, **changes: Any) -> History:
+    def with_current(self, iteration: int, **changes: Any) -> History:
         stages = (*self.stages[:-1], replace(self.current, **changes))
         return History(stages, self.datasets, iteration)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any
 
 
@@ -29,6 +30,12 @@ def distinct(names: Sequence[str]) -> list[str]:
         seen[name] += 1
         found.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
     return found
+
+
+def dataset_names(served: Sequence[str], paths: Sequence[str]) -> list[str]:
+    """The service's names, or else the last parts of the paths if those tell them apart."""
+    last = [PurePath(path).name or path or "mock" for path in paths]
+    return distinct(served or (last if len(set(last)) == len(set(paths)) else paths))
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -240,13 +240,13 @@ def test_a_launch_finds_the_stage_that_it_trained(datasets):
         (long, 1),
         (again, 2),
         (replace(again, train_iters=12), 2),
-        (replace(again, stage_name="decay"), None),
         (launch(datasets[:2], [], BatchSpec(2, train_tokens=200)), None),
         (launch(datasets[1::-1], [], long.batch), None),
     ]
-    assert [history.index_of(job, new_stage=True) for job, _ in expected] == [
+    assert [history.index_of(job, {}, new_stage=True) for job, _ in expected] == [
         index for _, index in expected
     ]
+    assert history.index_of(again, {"schedule": "decay"}, new_stage=True) is None
     assert [history.index_at(iteration) for iteration in (1, 2, 3, 4, 99)] == [0, 1, 1, 2, 2]
 
 

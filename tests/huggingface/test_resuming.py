@@ -86,3 +86,34 @@ def test_weight_decay_spares_what_transformers_trainer_spares(family, config):
     matrices = {name for name, weight in model.named_parameters() if weight.ndim > 1}
     theirs = matrices & set(Trainer.get_decay_parameter_names(None, model))
     assert decayed_names(model) == theirs != matrices
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_new_stage_may_change_rope_and_nothing_else_of_the_model(ranks, tmp_path, kind):
+    """The first stage is a checkpoint of the second release."""
+    theta = "--model-config rope_theta=50.0"
+
+    def stage(name, load, *flags):
+        outputs = "--save", tmp_path / name, "--metrics-file", tmp_path / f"{name}.jsonl"
+        return job(kind, STORED / "model", "--load", load, *outputs, *flags)
+
+    later = "--new-stage --train-iters 6 --seq-length 999"
+    cases = [
+        (stage("same", STORED / kind, "--new-stage"), None),
+        (stage("other", STORED / kind, theta), "in a --new-stage"),
+        (stage("other", STORED / kind, theta, "--new-stage"), None),
+        (stage("third", tmp_path / "other", later), "this stage leaves that out"),
+        (
+            stage("third", tmp_path / "other", later, theta, "--model-config rms_norm_eps=0.1"),
+            "eps",
+        ),
+    ]
+    (faults,) = ranks.run(1, train_on_nodes, *(argv for argv, _ in cases))
+    for fault, (_, expected) in zip(faults, cases, strict=True):
+        assert fault is None if expected is None else expected in fault, fault
+    same, other = (
+        [record["loss"] for record in read_metrics(tmp_path / f"{name}.jsonl")]
+        for name in ("same", "other")
+    )
+    expected = json.loads((STORED / kind / "later_losses.json").read_text())
+    assert same == pytest.approx(expected, rel=1e-6) and other[0] != same[0]

@@ -50,6 +50,9 @@ def test_batches_do_not_depend_on_the_hardware():
         ("--eval-interval 5", "validation needs"),
         ("--adam-eps 0", "above 0"),
         ("--finetune --load a --save b/../a", "a folder other than"),
+        ("--new-stage", "needs --load"),
+        ("--new-stage --finetune --load a", "drop one"),
+        ("--lr-decay-style WSD --lr-decay-iters 5 --lr-wsd-decay-iters 6", "do not fit"),
         ("--lr 0.1 --min-lr 0.2", "above --lr"),
     ],
 )
@@ -76,6 +79,13 @@ def test_blends():
 def test_cosine_decay():
     schedule = ScheduleConfig(1.0, 0.2, 2, "cosine", 6)
     assert [schedule.at(n) for n in (0, 1, 2, 4, 6, 9)] == pytest.approx([0.5, 1, 1, 0.6, 0.2, 0.2])
+
+
+def test_warmup_stable_decay():
+    flags = "--lr 1 --min-lr 0.2 --lr-warmup-iters 2 --lr-decay-style wsd"
+    schedule = parse_args(flags.split()).optimizer.schedule.over(100, 140)
+    rates = [schedule.at(n) for n in (100, 101, 135, 136, 137, 139, 140, 150)]
+    assert rates == pytest.approx([0.5, 1, 1, 1, 0.8, 0.4, 0.2, 0.2])
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from ..groups import ranks_per_node, wait_seconds, warm_world
 from ..loader import Loader
 from ..output_locks import OutputLocks
 from ..runtime import Runtime, set_up
-from . import checkpoint_files, performance
+from . import checkpoint_files, performance, staging
 from .checkpoint import Checkpointer
 from .config import TrainerConfig
 from .engine import Engine
@@ -107,8 +107,10 @@ def _assemble(
             "timeout": agreement.timeout,
         }
         loader = stack.enter_context(Loader.from_config(config.loader, spec, **options))
+        staging.position_loader(loader, config, resumed, agreement)
+        schedule = staging.schedule_of(loader, config, resumed)
         validation = {}
-        one_pass = JobSpec(replace(spec.batch, epochs=1), spec.topology, runtime.forward_cost)
+        one_pass = JobSpec(spec.batch.one_pass(), spec.topology, runtime.forward_cost)
         for number, (name, source) in enumerate(config.validation.loaders.items()):
             run_id = f"{loader.run_id}/validation{f'-{number + 1}' if number else ''}"
             validation[name] = stack.enter_context(
@@ -121,7 +123,7 @@ def _assemble(
         )
 
         engine = _engine(config, blueprint, mesh, [loader, *validation.values()], runtime)
-        optimizer_config = config.optimizer.over(loader.iterations)
+        optimizer_config = replace(config.optimizer, schedule=schedule)
         optimizer = Optimizer(engine.model, engine.gradients, optimizer_config)
         record = RunRecord(
             *(config, engine.model, blueprint.identity(), optimizer_config.schedule),

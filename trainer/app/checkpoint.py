@@ -26,6 +26,7 @@ from .checkpoint_files import DIVERGED, Found, Writer, path_of, reporting, saved
 from .config import CheckpointConfig
 from .optimizer import Optimizer
 from .resuming import RunRecord
+from .staging import begins_stage
 
 _log = logging.getLogger(__name__)
 
@@ -116,17 +117,9 @@ class Checkpointer:
                 self._in_background = None
 
     def load(self, found: Found) -> None:
+        """The tensors. The loader has its state by now, from `staging.position_loader`."""
         path = found.path
-        self.record.compare(found)
-        with self.agreement.together():
-            if not found.weights_only:
-                self.loader.load_state_dict(
-                    found.manifest["loader"], allow_changed_data=self.config.allow_changed_data
-                )
-        self.agreement.require_same(
-            {"the checkpoint's iteration": self.loader.iteration},
-            fix="--load must be a folder that all ranks share",
-        )
+        self.record.compare(found, self.loader.iteration, begins_stage=begins_stage(self.loader))
         tensors = {"model": self.model.state_dict()} if found.weights_only else self._tensors()
         with reporting(f"read {path}"):
             dcp.load(tensors, checkpoint_id=path, process_group=self._group)

@@ -71,8 +71,9 @@ class Found:
 def find(config: CheckpointConfig, agreement: Agreement) -> Found | None:
     """What `--load` means: the folder itself, or the newest sound checkpoint in it. Collective."""
     with agreement.together():
-        # Once a fine-tune has saved, a restart of the same command must carry on from there.
-        restarted = bool(config.finetune and config.save and saved_in(config.save))
+        # Once a fine-tune or a new stage has saved, the same command must carry on from there.
+        begins = config.finetune or config.new_stage
+        restarted = bool(begins and config.save and saved_in(config.save))
         load = config.save if restarted else config.load
         candidates = _candidates(load) if load else []
     agreement.require_same(
@@ -85,6 +86,8 @@ def find(config: CheckpointConfig, agreement: Agreement) -> Found | None:
     if load is None:
         return None
     requeued = config.save is not None and load.resolve() == config.save.resolve()
+    if not candidates and config.new_stage:
+        raise InputError(f"no checkpoint in {load} for --new-stage to go on from; correct --load")
     if not candidates and requeued:
         _log.info("no checkpoint in %s yet, so training starts from iteration 0", load)
         return None

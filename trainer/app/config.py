@@ -75,21 +75,44 @@ class ScheduleConfig:
     lr: float
     min_lr: float = 0.0
     lr_warmup_iters: int = 0
-    lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
+    lr_decay_style: Literal["constant", "linear", "cosine", "WSD"] = "constant"
     lr_decay_iters: int | None = None  # counts the warm-up too
+    lr_wsd_decay_iters: int | None = None  # None is a tenth of `lr_decay_iters`
+    start: int = 0  # the iteration that all of these count from
 
     def __post_init__(self) -> None:
         if self.min_lr > self.lr:
             raise InputError(f"--min-lr {self.min_lr} is above --lr {self.lr}; lower it")
+        length, decay = self.lr_decay_iters, self.lr_wsd_decay_iters
+        if length and decay and self.lr_warmup_iters + decay > length:
+            raise InputError(
+                f"--lr-warmup-iters {self.lr_warmup_iters} and --lr-wsd-decay-iters {decay} do not "
+                f"fit in the schedule's {length} iterations; lower them"
+            )
+
+    def over(self, start: int, stop: int | None) -> ScheduleConfig:
+        """With a decay that spans these iterations, unless it has a length of its own."""
+        length = self.lr_decay_iters or (None if stop is None else stop - start)
+        decays = self.lr_decay_style != "constant"
+        return replace(self, start=start, lr_decay_iters=length if decays else None)
+
+    @property
+    def decay(self) -> range | None:
+        """The iterations over which the rate falls."""
+        length, first = self.lr_decay_iters, self.lr_warmup_iters
+        if self.lr_decay_style == "constant" or length is None:
+            return None
+        if self.lr_decay_style == "WSD":
+            first = max(first, length - (self.lr_wsd_decay_iters or math.ceil(length / 10)))
+        return range(self.start + first, self.start + max(length, first + 1))
 
     def at(self, iteration: int) -> float:
-        if iteration < self.lr_warmup_iters:
-            return self.lr * (iteration + 1) / self.lr_warmup_iters
-        if self.lr_decay_style == "constant" or self.lr_decay_iters is None:
+        if iteration - self.start < self.lr_warmup_iters:
+            return self.lr * (iteration - self.start + 1) / self.lr_warmup_iters
+        if (decay := self.decay) is None or iteration < decay.start:
             return self.lr
-        span = max(self.lr_decay_iters - self.lr_warmup_iters, 1)
-        done = min((iteration - self.lr_warmup_iters) / span, 1.0)
-        left = 1 - done if self.lr_decay_style == "linear" else (1 + math.cos(math.pi * done)) / 2
+        done = min((iteration - decay.start) / len(decay), 1.0)
+        left = (1 + math.cos(math.pi * done)) / 2 if self.lr_decay_style == "cosine" else 1 - done
         return self.min_lr + (self.lr - self.min_lr) * left
 
 
@@ -108,12 +131,6 @@ class OptimizerConfig:
         if not all(0 <= beta < 1 for beta in self.betas):
             raise InputError(f"Adam's betas must be at least 0 and below 1, got {self.betas}")
 
-    def over(self, iterations: int | None) -> OptimizerConfig:
-        """With a decay that spans the run, unless it has a length of its own."""
-        decays = self.schedule.lr_decay_style != "constant"
-        length = (self.schedule.lr_decay_iters or iterations) if decays else None
-        return replace(self, schedule=replace(self.schedule, lr_decay_iters=length))
-
 
 @dataclass(frozen=True)
 class ValidationConfig:
@@ -131,6 +148,7 @@ class CheckpointConfig:
     allow_changed_data: bool = False
     keep: int | None = None
     background: bool = False
+    new_stage: bool = False
 
     def __post_init__(self) -> None:
         for flag, given in (
@@ -140,6 +158,13 @@ class CheckpointConfig:
         ):
             if given and not self.save:
                 raise InputError(f"{flag} needs --save DIR")
+        if self.new_stage and not self.load:
+            raise InputError("--new-stage needs --load DIR, with the stage before it")
+        if self.new_stage and self.finetune:
+            raise InputError(
+                "--new-stage carries on the optimizer and the data, and --finetune starts them "
+                "anew; drop one"
+            )
         if self.finetune and (
             not self.load or self.load.resolve() == (self.save and self.save.resolve())
         ):

@@ -86,7 +86,7 @@ def parse_args(argv: Sequence[str] | None = None) -> TrainerConfig:
     args = parser.parse_args(list(with_files_read(sys.argv[1:] if argv is None else argv)))
     _resolve_model(args)
     _resolve_megatron_flags(args)
-    if args.train_iters is None and args.epochs is None:
+    if args.train_iters is None and args.epochs is None and args.train_tokens is None:
         args.epochs = 1
     config = _trainer_config(args)
     _warn_of_idle_flags(args, parser)
@@ -168,8 +168,15 @@ def _add_optimizer_arguments(group: argparse._ArgumentGroup) -> None:
     )
     add("--min-lr", default=0.0, **_NUMBER)
     add("--lr-warmup-iters", type=non_negative_int, default=0, metavar="N")
-    add("--lr-decay-style", choices=["constant", "linear", "cosine"], default="constant")
-    add("--lr-decay-iters", help="(default: the whole run)", **_COUNT)
+    add(
+        "--lr-decay-style",
+        type=lambda text: "WSD" if text == "wsd" else text,
+        choices=["constant", "linear", "cosine", "WSD"],
+        default="constant",
+        help="WSD is warmup-stable-decay: constant, and linear at the end",
+    )
+    add("--lr-decay-iters", help="(default: the whole run, or stage)", **_COUNT)
+    add("--lr-wsd-decay-iters", help="the length of WSD's decay (default: a tenth)", **_COUNT)
     add("--weight-decay", default=OptimizerConfig.weight_decay, help="(default 0.01)", **_NUMBER)
     add("--adam-beta1", default=OptimizerConfig.betas[0], help="(default 0.9)", **_NUMBER)
     add("--adam-beta2", default=OptimizerConfig.betas[1], help="(default 0.95)", **_NUMBER)
@@ -200,6 +207,11 @@ def _add_output_arguments(group: argparse._ArgumentGroup) -> None:
     add("--exit-duration-in-mins", help="save and exit after this long", **_MINUTES)
     add("--load", type=Path, metavar="DIR", help="resume from the newest checkpoint here")
     add("--allow-changed-data", action="store_true", help="resume on data that was repaired")
+    add(
+        "--new-stage",
+        action="store_true",
+        help="go on from --load with another length, blend, batch size, schedule or RoPE",
+    )
     add("--finetune", action="store_true", help="take only the weights from --load, and start at 0")
     add("--export", type=Path, metavar="DIR", help="save_pretrained a Hugging Face model here")
     add("--export-merged", action="store_true", help="with LoRA: the whole model, not an adapter")
@@ -271,6 +283,7 @@ def _warn_of_idle_flags(args: argparse.Namespace, parser: argparse.ArgumentParse
     routers = "moe_router_topk moe_router_load_balancing_type moe_aux_loss_coeff moe_z_loss_coeff"
     for names, idle, why in (
         ("lr_decay_iters min_lr", args.lr_decay_style == "constant", "without --lr-decay-style"),
+        ("lr_wsd_decay_iters", args.lr_decay_style != "WSD", "without --lr-decay-style WSD"),
         (routers, args.model == BUILT_IN and not args.num_experts, "without --num-experts"),
         ("mtp_loss_scaling_factor", not args.mtp_num_layers, "without --mtp-num-layers"),
         ("override_opt_param_scheduler allow_changed_data", not args.load, "without --load"),
@@ -308,6 +321,7 @@ def _trainer_config(args: argparse.Namespace) -> TrainerConfig:
             allow_changed_data=args.allow_changed_data,
             keep=args.keep_checkpoints,
             background=args.async_save,
+            new_stage=args.new_stage,
         ),
         metrics=_metrics_config(args),
         device=args.device,
@@ -343,6 +357,7 @@ def _optimizer_config(args: argparse.Namespace) -> OptimizerConfig:
         lr_warmup_iters=args.lr_warmup_iters,
         lr_decay_style=args.lr_decay_style,
         lr_decay_iters=args.lr_decay_iters,
+        lr_wsd_decay_iters=args.lr_wsd_decay_iters if args.lr_decay_style == "WSD" else None,
     )
     return OptimizerConfig(
         schedule,

@@ -7,6 +7,7 @@ import logging
 import math
 import signal
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,10 @@ from ..loader.skipping import IterationSet
 from .assembly import Run, assemble
 from .checkpoint_files import saved_in
 from .config import TrainerConfig
-from .metrics import step_record
+from .metrics import blend_record, step_record
 from .optimizer import NonFiniteGradient
 from .performance import garbage_collection
+from .staging import StageIsPast
 from .stopping import StopRequests
 from .usage import peak_memory_bytes, utilisation
 
@@ -37,7 +39,11 @@ _log = logging.getLogger(__name__)
 
 def train(config: TrainerConfig, device: torch.device, stop: StopRequests | None = None) -> None:
     stop = stop or StopRequests()
-    with assemble(config, device) as run, garbage_collection(config.performance_mode) as collect:
+    with (
+        suppress(StageIsPast),
+        assemble(config, device) as run,
+        garbage_collection(config.performance_mode) as collect,
+    ):
         finish_export = _chat_format_installer(config, run) if config.model.export else None
         if config.loader.calibrate:
             _profile(config, run)
@@ -98,8 +104,8 @@ class _Loop:
         checkpoints = self.config.checkpoints
         if not checkpoints.save:
             advice = "without --save, nothing is kept"
-        elif checkpoints.finetune or loader.iteration == first:  # --save may hold nothing yet
-            advice = "resume with the same command"
+        elif checkpoints.finetune or checkpoints.new_stage or loader.iteration == first:
+            advice = "resume with the same command"  # --save may hold nothing yet
         else:
             advice = f"resume with --load {checkpoints.save}"
         _log.warning(
@@ -255,6 +261,7 @@ def _train_step(run: Run, step: Step) -> dict[str, Any]:
     update = run.optimizer.step(step.iteration)
     peak = peak_memory_bytes(run.loader.device)  # a collective, so the step's time includes it
     record = step_record(step, step.finish(), losses | update) | {"peak_memory_bytes": peak}
+    record |= {"stage": run.loader.stage} | blend_record(run.loader.dataset_use)
     record |= utilisation(run.setup, step, step.finish())
     if (skipped := run.loader.skipped).iterations:
         record |= {"skipped_iterations": len(skipped.iterations), "skipped_tokens": skipped.tokens}

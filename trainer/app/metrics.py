@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
+from scheduler_service.data.sampling.batches import DatasetUse
 from scheduler_service.errors import InputError
 
 from ..loader.step import Step
@@ -43,6 +44,16 @@ def step_record(step: Step, seconds: float, values: Mapping[str, float]) -> dict
         "wait_seconds": step.wait_seconds,
         "cost_revision": step.cost_revision,
     }
+
+
+def blend_record(uses: Mapping[str, DatasetUse]) -> dict[str, float]:
+    """Each dataset's share of the stage's tokens so far, and its epochs in the whole run."""
+    record, total = {}, sum(use.tokens for use in uses.values())
+    for name, use in uses.items():
+        record |= {f"{name}/token_share": use.tokens / total, f"{name}/epochs": use.epochs}
+        if use.long_epochs is not None:
+            record[f"{name}/long_epochs"] = use.long_epochs
+    return record
 
 
 class Metrics:

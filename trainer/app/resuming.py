@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from scheduler_service.errors import InputError
@@ -15,6 +16,7 @@ from scheduler_service.job import first_difference
 from ..agreement import Agreement
 from .checkpoint_files import Found
 from .config import BUILT_IN, ScheduleConfig, TrainerConfig
+from .staging import saved_schedule
 
 # They change the updates, and yet there are good reasons to change them in mid-run.
 _REPORTED_FLAGS = (
@@ -22,6 +24,8 @@ _REPORTED_FLAGS = (
     *("--moe-router-load-balancing-type", "--moe-aux-loss-coeff", "--moe-z-loss-coeff"),
     "--mtp-loss-scaling-factor",
 )
+# The keys of a model's config that a new stage may change.
+_ROPE_KEY = re.compile(r"(.*_)?(rope|rotary)(_.*)?|(original_)?max_position_embeddings")
 
 _log = logging.getLogger(__name__)
 
@@ -44,11 +48,13 @@ class RunRecord:
     ) -> None:
         """`identity` is the blueprint's, and `budget` lets a resume keep its tokens per rank."""
         self.config, self._model, self._agreement = config, model, agreement
+        self._schedule = schedule
         settings, checkpoints = config.settings, config.checkpoints
         flags = {flag: config.shared_flags[flag] for flag in _REPORTED_FLAGS}
         self.as_json: dict[str, Any] = {
             "model": dict(identity),
-            "schedule": asdict(schedule),
+            "schedule": _flags_of(schedule),
+            "schedule_start": schedule.start,
             "budget": dict(budget),
             "model_config": config.model.recorded_overrides,
             "flags": flags | {"precision": settings.precision, "--fp8-recipe": settings.fp8_recipe},
@@ -58,7 +64,7 @@ class RunRecord:
 
             self.as_json["base_model"] = record_of(model.model, agreement)
 
-    def compare(self, found: Found) -> None:
+    def compare(self, found: Found, iteration: int, *, begins_stage: bool) -> None:
         """Refuses another model, and reports other settings.
 
         Earlier releases recorded neither `base_model` nor `flags`.
@@ -66,8 +72,9 @@ class RunRecord:
         with self._agreement.together():
             self._check_model(found)
             if not found.weights_only:
-                self._check_config(found)
-                self._check_schedule(found)
+                self._check_config(found, begins_stage)
+                if not begins_stage:
+                    self._check_schedule(found, iteration)
                 self._report_flags(found)
 
     def _check_model(self, found: Found) -> None:
@@ -84,36 +91,52 @@ class RunRecord:
                 f"{self.config.model.name}; resume with the base model that it was trained on"
             )
 
-    def _check_config(self, found: Found) -> None:
+    def _check_config(self, found: Found, begins_stage: bool) -> None:
         changed = None
         if base := found.manifest.get("base_model"):
             from ..huggingface.base_model import config_difference
 
-            if (changed := config_difference(base["config"], self._model.model.config)) is None:
+            config = self._model.model.config
+            if (changed := config_difference(base["config"], config)) is None:
                 return
-        fix = "give the saved value, or --finetune to start anew from its weights"
-        overrides = found.manifest.get("model_config", {})
-        if difference := first_difference(overrides, self.as_json["model_config"]):
+        before, overrides = found.manifest.get("model_config", {}), self.as_json["model_config"]
+        if begins_stage:
+            _require_rope_overrides(found, before, overrides)
+            before = _with_rope_of(overrides, before)
+            if base and changed:
+                only_rope = _with_rope_of(self.as_json["base_model"]["config"], base["config"])
+                if (other := config_difference(only_rope, config)) is None:
+                    _log.info("this stage changes RoPE: %s was %s and is now %s", *changed)
+                    return
+                changed = other
+        if difference := first_difference(before, overrides):
             key, saved, now = difference
             raise InputError(
                 f"{found.path} was trained with --model-config {key} = {saved or 'nothing'}, and "
-                f"this run has {now or 'nothing'}; {fix}"
+                f"this run has {now or 'nothing'}; {_how_to_change(key)}"
             )
         if changed:
             key, saved, now = changed
             raise InputError(
                 f"{found.path} was trained with {key} = {json.dumps(saved)} in the model's config, "
                 f"and --model {self.config.model.name} has {json.dumps(now)}; with --model or "
-                f"--model-config, {fix}"
+                f"--model-config, {_how_to_change(key)}"
             )
 
-    def _check_schedule(self, found: Found) -> None:
-        difference = first_difference(found.manifest["schedule"], self.as_json["schedule"])
+    def _check_schedule(self, found: Found, iteration: int) -> None:
+        before, ours = saved_schedule(found), self._schedule
+        decays = [each.decay for each in (before, ours)]
+        if ours.lr_decay_style == "WSD" and all(d and iteration <= d.start for d in decays):
+            # Until it begins, the decay can move: no step so far would have been different.
+            lengths = {n: getattr(ours, n) for n in ("lr_decay_iters", "lr_wsd_decay_iters")}
+            before = replace(before, **lengths) if before.lr_decay_style == "WSD" else before
+        difference = first_difference(_flags_of(before), _flags_of(ours))
         if difference and not self.config.checkpoints.override_schedule:
             field, saved, now = difference
             raise InputError(
                 f"{found.path} was trained with {flag_of(field)} {saved}, and this run has {now}; "
-                "give the saved value, or --override-opt-param-scheduler to change it"
+                "give the saved value, --override-opt-param-scheduler to change this schedule, or "
+                "--new-stage to begin another"
             )
 
     def _report_flags(self, found: Found) -> None:
@@ -125,6 +148,41 @@ class RunRecord:
         ]
         if changes:
             _log.warning("resuming %s with other settings: %s", found.path, "; ".join(changes))
+
+
+def _flags_of(schedule: ScheduleConfig) -> dict[str, Any]:
+    return {name: value for name, value in asdict(schedule).items() if name != "start"}
+
+
+def _is_rope(key: str) -> bool:
+    return any(map(_ROPE_KEY.fullmatch, key.split(".")))
+
+
+def _require_rope_overrides(found: Found, saved: Mapping[str, str], now: Mapping[str, str]) -> None:
+    """A stage that leaves one out would go back to the published RoPE unasked."""
+    for key, value in saved.items():
+        if _is_rope(key) and key not in now:
+            raise InputError(
+                f"{found.path} was trained with --model-config {key} = {value}, and this stage "
+                "leaves that out; give it again, with that value or a new one"
+            )
+
+
+def _with_rope_of(ours: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved config, or its overrides, with our RoPE at every depth."""
+    merged = {key: value for key, value in saved.items() if not _is_rope(key)}
+    for key, value in ours.items():
+        if _is_rope(key):
+            merged[key] = value
+        elif isinstance(value, Mapping) and isinstance(merged.get(key), Mapping):
+            merged[key] = _with_rope_of(value, merged[key])
+    return merged
+
+
+def _how_to_change(key: str) -> str:
+    if _is_rope(key):
+        return "give the saved value, or change it with --model-config in a --new-stage"
+    return "give the saved value, or --finetune to start anew from its weights"
 
 
 def _shown(value: object) -> object:

@@ -1,23 +1,18 @@
-"""A loader's place in its job, as plain JSON that checkpoints keep."""
+"""How far a loader has read, through all stages of its run, as plain JSON that checkpoints keep."""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from scheduler_service.data import BatchSpec, Dataset, DatasetRef, check_same_data
-from scheduler_service.data.changes import Change, change_since, record_of
 from scheduler_service.errors import InputError
-from scheduler_service.job import JobInfo, JobSpec, first_difference
+from scheduler_service.job import PlanSummary
 from scheduler_service.planning import CostModel
-from scheduler_service.text import plain
+from scheduler_service.stages import History, Launch, StageRecord
 
 from .revisions import Revision, Revisions
-from .skipping import Skipped
 
-CURSOR_VERSION = 1
 CURSOR_KEYS = frozenset(
     (
         "version",
@@ -30,105 +25,75 @@ CURSOR_KEYS = frozenset(
         "revisions",
     )
 )
-_ORDER = {
-    True: "Every iteration keeps its rows",
-    False: "The order is drawn anew, so this epoch repeats some rows and misses others",
-    None: "Unless the rows line up, this epoch repeats some of them and misses others",
-}
-
-_log = logging.getLogger(__name__)
 
 
-def save_cursor(
-    iteration: int,
-    spec: JobSpec,
-    info: JobInfo,
-    datasets: Sequence[Dataset],
-    revisions: Revisions,
-    skipped: Skipped,
-    *,
-    last_batch_full: bool,
-) -> dict[str, Any]:
-    return {
-        "version": CURSOR_VERSION,
-        "iteration": iteration,
-        "at_end_of_data": iteration == info.iterations and not last_batch_full,
-        "batch": spec.batch.to_json(),
-        "weights": list(spec.weights),
-        "datasets": [record_of(dataset) for dataset in datasets]
-        or [  # a rank that fetches its own rows knows only what the service told it
-            {"fingerprint": ref.fingerprint, "files": [list(file) for file in ref.files]}
-            for ref in info.datasets
-        ],
-        "skipped": skipped.to_json(),
-        "first_cost": asdict(spec.cost),
-        "revisions": [revision.to_json() for revision in revisions.since(iteration)],
-    }
+class Cursor:
+    """Keeps a run's history up to date as its loader yields steps.
 
-
-def load_cursor(
-    state: Mapping[str, Any],
-    spec: JobSpec,
-    info: JobInfo,
-    datasets: Sequence[Dataset],
-    *,
-    allow_changed_data: bool,
-) -> tuple[int, Revisions | None]:
-    """The next iteration, and the revisions to go on with if they still apply.
-
-    Refuses a job whose batches would not continue the saved one's. Its topology is free.
+    Attributes:
+        history: Until a state is loaded it has no records of datasets, which take time to make.
+        past_stage: The index of this launch's stage, if the run has gone on to a later one.
     """
-    if state.get("version") != CURSOR_VERSION:
-        raise InputError(
-            f"the loader's state has version {state.get('version')}, and this release reads "
-            f"version {CURSOR_VERSION}; upgrade dyncp"
-        )
-    if missing := CURSOR_KEYS - set(state):
-        raise InputError(f"the loader's state has no {min(missing)!r}; pass a whole state_dict()")
-    if len(state["datasets"]) != len(info.datasets):
-        raise InputError(
-            f"the saved job read {len(state['datasets'])} datasets and this one reads "
-            f"{len(info.datasets)}; resume on the same data"
-        )
-    for number, (saved, ref) in enumerate(zip(state["datasets"], info.datasets, strict=True)):
-        dataset = datasets[number] if datasets else None
-        _check_data(saved, ref, dataset, spec.batch, allow_changed_data)
 
-    batch = BatchSpec(**state["batch"])
-    if not state["at_end_of_data"]:  # otherwise the last batch was short, and more would skip rows
-        batch = replace(batch, epochs=spec.batch.epochs)
-    ours = asdict(spec.batch) | {"weights": list(spec.weights)}
-    if difference := first_difference(ours, asdict(batch) | {"weights": state["weights"]}):
-        field, now, before = difference
-        raise InputError(
-            f"the saved job had {field} = {before} and this one has {now}, which would skip or "
-            "repeat samples; resume with the saved value, or start a new job from the saved "
-            "weights (--finetune, in the trainer)"
-        )
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+        self.past_stage: int | None = None
+        first = StageRecord.begun(launch, range(len(launch.refs)), 0)
+        self.history = self._before = History((first,), (), 0)
 
-    # Constants that were fitted for another model or hardware would only mislead.
-    if CostModel(**state["first_cost"]) != spec.cost:
-        return state["iteration"], None
-    return state["iteration"], Revisions(*map(Revision.from_json, state["revisions"]))
+    def advance(self, iteration: int, summary: PlanSummary, *, short: bool) -> None:
+        self._before = self._at(iteration)
+        self.history = self._before.after(iteration, summary.datasets, short=short)
 
+    def to_json(self, iteration: int, settings: Mapping[str, Any]) -> dict[str, Any]:
+        history = self._at(iteration)
+        if self.past_stage is None:
+            records = history.datasets or tuple(self.launch.records)
+            history = replace(history, datasets=records).counted(self.launch)
+            history = history.with_current(iteration, settings=dict(settings))
+        return history.to_json()
 
-def _check_data(
-    saved: Mapping[str, Any],
-    ref: DatasetRef,
-    dataset: Dataset | None,
-    batch: BatchSpec,
-    allow_change: bool,
-) -> None:
-    files = tuple((name, digest) for name, digest in saved["files"])
-    try:
-        check_same_data(DatasetRef(ref.source, saved["fingerprint"], files), ref)
-    except InputError as error:
-        change = change_since(saved, dataset, batch) if dataset is not None else None
-        change = change or Change(None, "it is not the data that the checkpoint was trained on")
-        outcome = f"{plain(ref.source.path)}: {change.description}. {_ORDER[change.keeps_order]}"
-        if not allow_change:
+    def loaded(
+        self,
+        state: Mapping[str, Any],
+        settings: Mapping[str, Any],
+        *,
+        new_stage: bool,
+        allow_changed_data: bool,
+    ) -> Cursor:
+        """The cursor that goes on from a state. The topology is free to differ from the saved one.
+
+        Without `new_stage`, it refuses a launch whose batches would not continue the saved ones.
+        """
+        saved = History.from_json(state)
+        if missing := CURSOR_KEYS - set(state):
             raise InputError(
-                f"the data has changed. {outcome}; restore it, or accept that with "
-                "--allow-changed-data"
-            ) from error
-        _log.warning("resuming on changed data. %s", outcome)
+                f"the loader's state has no {min(missing)!r}; pass a whole state_dict()"
+            )
+        cursor, launch = Cursor(self.launch), self.launch
+        index = saved.index_of(launch, settings, new_stage=new_stage)
+        if index is None and new_stage:
+            history = saved.with_new_stage(launch, allow_changed_data=allow_changed_data)
+        elif index in (None, len(saved.stages) - 1):
+            history = saved.resumed(launch, allow_changed_data=allow_changed_data)
+        else:
+            history, cursor.past_stage = saved, index
+        cursor.history = cursor._before = history
+        return cursor
+
+    def _at(self, iteration: int) -> History:
+        """A loop may set its loader's iteration, most often to take back the latest step."""
+        if iteration == self._before.iteration:
+            return self._before
+        return self.history.moved_to(iteration)
+
+
+def revisions_to_json(first_cost: CostModel, revisions: list[Revision]) -> dict[str, Any]:
+    return {"first_cost": asdict(first_cost), "revisions": [each.to_json() for each in revisions]}
+
+
+def saved_revisions(state: Mapping[str, Any], first_cost: CostModel) -> Revisions | None:
+    """None if they were fitted for another model or hardware, and so would only mislead."""
+    if CostModel(**state["first_cost"]) != first_cost:
+        return None
+    return Revisions(*map(Revision.from_json, state["revisions"]))

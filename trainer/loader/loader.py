@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import logging
 import socket
 import sys
@@ -20,18 +21,21 @@ from scheduler_service.calibration import CostFit
 from scheduler_service.client import SchedulerClient
 from scheduler_service.costs import DEFAULT_COST, Settings, load_cost_file
 from scheduler_service.data import Dataset, DataSource, open_dataset, reopen_dataset
+from scheduler_service.data.sampling.batches import DatasetUse
 from scheduler_service.errors import InputError, OutdatedServiceError
 from scheduler_service.flags import JobConfig, job_spec
 from scheduler_service.job import Job, JobSpec, Member, PlanSlice
 from scheduler_service.planning import CostModel, Sync
 from scheduler_service.schedule import LocalJob, Schedule
+from scheduler_service.stages import Launch
+from scheduler_service.text import dataset_names
 
 from ..agreement import Agreement, RankError
 from ..attention import Backend
 from ..groups import WAIT_SECONDS, CpGroups, ranks_per_node, require_process_group
 from ..runtime import Runtime, set_up
 from .core import LoaderCore, ReadSamples
-from .cursor import load_cursor, save_cursor
+from .cursor import Cursor, revisions_to_json, saved_revisions
 from .empty_steps import EmptySteps
 from .flags import LoaderConfig
 from .packing import Packer
@@ -53,6 +57,8 @@ class Loader:
 
     Attributes:
         iteration: The next iteration to train. A step counts as trained once it is yielded.
+        stage_settings: JSON of what defines a stage besides its batches, such as the schedule.
+            States record it, and `load_state_dict` takes a change in it for a new stage.
         skipped: The iterations passed over so far, with their samples and tokens.
         runtime: The groups, the kernel and the estimates that the job runs with.
     """
@@ -107,9 +113,12 @@ class Loader:
         require_process_group()
         if prefetch < 1:
             raise InputError(f"prefetch must be at least 1, got {prefetch}")
+        if spec.stage is not None:
+            raise InputError("a loader takes its stage from load_state_dict; give it stage=None")
         if groups := runtime.groups if runtime else groups:
             spec = replace(spec, topology=groups.priced(spec.topology))
-        self.iteration, self._last_batch_full = 0, False
+        self.iteration = 0
+        self.stage_settings: Mapping[str, Any] = {}
         self._prefetch, self._vocab_size = prefetch, vocab_size
         self._skip, self.skipped = IterationSet.of(skip_iterations), Skipped()
         self._agreement = agreement = Agreement(timeout)
@@ -142,7 +151,7 @@ class Loader:
                         reopen_dataset(ref, path_map=path_map, cache_dir=cache_dir)
                         for ref in self.info.datasets
                     ]
-                self._datasets, self._reader = datasets, RowReader(datasets, vocab_size, read_row)
+                self._reader = RowReader(datasets, vocab_size, read_row)
             for dataset in datasets if agreement.rank == 0 else ():
                 for line in dataset.passed_over:
                     _log.warning("%s", line)
@@ -183,8 +192,11 @@ class Loader:
         )
         self._stream: Generator[PlanSlice, None, None] | None = None
         self._streamed_revision: Revision | None = None
-        ends = [end for end in (train_iters, self.info.iterations) if end is not None]
-        self.iterations: int | None = min(ends, default=None)
+        refs = self.info.datasets
+        self._cursor = Cursor(
+            Launch(spec.batch, spec.weights, refs, datasets, train_iters, cache_dir)
+        )
+        self.iterations = _earlier(train_iters, self.info.iterations)
 
     @classmethod
     def from_args(
@@ -272,8 +284,7 @@ class Loader:
         with closing(core.steps(iterations, self._plan, self._prefetch, self._end_stream)) as steps:
             for step in steps:
                 self.iteration = step.iteration + 1
-                size = step.summary.samples // (1 + self.info.paired)
-                self._last_batch_full = size == self.spec.batch.global_batch_size
+                self._cursor.advance(step.iteration, step.summary, short=self._is_cut_short(step))
                 if step.iteration in self._skip:
                     self.skipped = self.skipped.including(step.iteration, step.summary)
                     _log.warning(
@@ -304,30 +315,79 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The cursor, as JSON. Take it after the optimizer's step; any rank's will do."""
-        return save_cursor(
-            self.iteration,
-            self.spec,
-            self.info,
-            self._datasets,
-            self._core.revisions,
-            self.skipped,
-            last_batch_full=self._last_batch_full,
+        return (
+            self._cursor.to_json(self.iteration, self._settings_as_stored())
+            | {"iterations": self.iterations, "skipped": self.skipped.to_json()}
+            | revisions_to_json(self.spec.cost, self._core.revisions.since(self.iteration))
         )
 
     def load_state_dict(
-        self, state: Mapping[str, Any], *, allow_changed_data: bool = False
+        self, state: Mapping[str, Any], *, allow_changed_data: bool = False, new_stage: bool = False
     ) -> None:
-        """Carry on from a `state_dict`, on any number of ranks. Call it before iterating."""
-        iteration, revisions = load_cursor(
-            state, self.spec, self.info, self._datasets, allow_changed_data=allow_changed_data
+        """Carry on from a `state_dict`, on any number of ranks. Call it before iterating.
+
+        With `new_stage`, this job's datasets, weights and batches may differ from the saved ones,
+        and each dataset goes on from its cursor. If the state is of this stage already, the stage
+        resumes. If it is of a later stage, the loader yields nothing.
+        """
+        cursor = self._cursor.loaded(
+            state,
+            self._settings_as_stored(),
+            new_stage=new_stage,
+            allow_changed_data=allow_changed_data,
         )
-        if self.iterations is not None and iteration > self.iterations:
-            raise InputError(
-                f"the saved job has trained {iteration} iterations, and this one ends at "
-                f"{self.iterations}; --train-iters and --epochs are totals, so raise them"
-            )
-        self.iteration, self._core.revisions = iteration, revisions or self._core.revisions
+        history, train_iters = cursor.history, cursor.launch.train_iters
+        iteration = history.iteration
+        if cursor.past_stage is not None:
+            self.iterations = iteration
+            if self._agreement.rank == 0:
+                _log.warning(
+                    "this job is stage %d, which ended before iteration %d; the saved run is at "
+                    "stage %d, so there is nothing to train",
+                    *(cursor.past_stage + 1, history.end_of(cursor.past_stage)),
+                    len(history.stages),
+                )
+        else:
+            if (stage := history.stage()) != self.spec.stage:
+                self._core.require_idle()
+                self._job.begin(stage)
+                self.spec, self.info = replace(self.spec, stage=stage), self._job.info
+            self.iterations = end = _earlier(train_iters, self.info.iterations)
+            is_empty = stage is not None and end == stage.first_iteration
+            if end is not None and (iteration > end or is_empty):
+                raise InputError(
+                    f"the saved job has trained {iteration} iterations, and this one ends at "
+                    f"{end}; --train-iters is the run's total, and --epochs and --train-tokens "
+                    "are the stage's, so raise them"
+                )
+        self._cursor, self.iteration = cursor, iteration
+        self._core.revisions = saved_revisions(state, self.spec.cost) or self._core.revisions
         self.skipped = Skipped.from_json(state.get("skipped"))
+
+    @property
+    def stage(self) -> int:
+        """The stage that the run is at, counted from 1."""
+        return len(self._cursor.history.stages)
+
+    @property
+    def stage_start(self) -> int:
+        """That stage's first iteration."""
+        return self._cursor.history.current.first_iteration
+
+    @property
+    def stage_is_past(self) -> bool:
+        """Whether the loaded state is of a later stage than this job, which so has no steps."""
+        return self._cursor.past_stage is not None
+
+    @property
+    def dataset_use(self) -> dict[str, DatasetUse]:
+        """For each dataset, in the job's order: its tokens in this stage, and its epochs so far.
+
+        Empty if the service is too old to count them.
+        """
+        paths = [ref.source.path for ref in self.info.datasets]
+        used = None if self.stage_is_past else self._cursor.history.current.used
+        return dict(zip(dataset_names(self.spec.datasets, paths), used or (), strict=False))
 
     @property
     def revision(self) -> Revision:
@@ -379,6 +439,15 @@ class Loader:
             raise RankError(f"the stream of plans ended before iteration {iteration}")
         return plan, None if iteration in self._skip else self._reader.read
 
+    def _settings_as_stored(self) -> dict[str, Any]:
+        return dict(json.loads(json.dumps(dict(self.stage_settings))))
+
+    def _is_cut_short(self, step: Step) -> bool:
+        """Whether the step's batch might have been larger with more epochs."""
+        batch, is_last = self.spec.batch, step.iteration + 1 == self.info.iterations
+        size = step.summary.samples // (1 + self.info.paired)
+        return is_last and batch.epochs is not None and size != batch.global_batch_size
+
     def _end_stream(self) -> None:
         if self._stream is not None:
             self._stream.close()
@@ -394,6 +463,10 @@ class Loader:
         self._resources = None
         if self._core.stop_prefetching(patience) and patience > _CLOSE_AFTER_FAULT_SECONDS:
             self._owned.close()
+
+
+def _earlier(*ends: int | None) -> int | None:
+    return min((end for end in ends if end is not None), default=None)
 
 
 def _check_pairs(held: bool, wanted: bool) -> None:

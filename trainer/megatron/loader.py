@@ -134,9 +134,9 @@ class MegatronLoader:
         """The cursor, exactly as `Loader` stores it."""
         return self._loader.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Carry on from a `state_dict`, under any layout. Call it before iterating."""
-        self._loader.load_state_dict(state)
+    def load_state_dict(self, state: Mapping[str, Any], *, new_stage: bool = False) -> None:
+        """Carry on from a `state_dict`, under any layout, as `Loader` does."""
+        self._loader.load_state_dict(state, new_stage=new_stage)
 
     def close(self) -> None:
         self._loader.close()

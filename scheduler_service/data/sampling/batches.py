@@ -88,6 +88,11 @@ class BatchSpec:
         policy = self.seq_length, self.overlong
         return Taken(samples, long_samples, self.seed, self.shuffle, *policy, self.long_rows_above)
 
+    def one_pass(self) -> BatchSpec:
+        """The same batch size and length policy, over each sample once, as for validation."""
+        plain_order = replace(self, blend_by="samples", long_rows_above=None, long_rows_weight=1.0)
+        return replace(plain_order, epochs=1, train_tokens=None)
+
     def to_json(self) -> dict[str, Any]:
         """Leaves out later settings that have their defaults, so that any release can read it."""
         later: dict[str, Any] = {"train_tokens": None, "blend_by": "samples"}
