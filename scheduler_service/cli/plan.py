@@ -16,10 +16,11 @@ from scheduler_service.cli.dry_run.flags import (
     training_command,
 )
 from scheduler_service.cli.dry_run.picture import perfetto_trace, svg_picture
-from scheduler_service.cli.dry_run.report import make_report, print_report
+from scheduler_service.cli.dry_run.report import blend_report, make_report, print_report
 from scheduler_service.data import open_dataset
 from scheduler_service.errors import InputError
 from scheduler_service.schedule import Schedule
+from scheduler_service.text import dataset_names
 
 __all__ = ["add_arguments", "run"]
 
@@ -35,7 +36,8 @@ def run(args: argparse.Namespace) -> int:
         architectures.check(config.model_config, longest)
         if warning := architectures.context_warning(config.model_config, longest):
             print(f"dyncp plan: warning: {warning}", file=sys.stderr)
-    count = min(filter(None, (args.iterations, args.train_iters, schedule.info.iterations)))
+    end = min(filter(None, (args.train_iters, schedule.info.iterations)), default=args.iterations)
+    count = min(args.iterations, end)
     batches = [schedule.batches.batch(iteration) for iteration in range(count)]
     pairs = (tuple(sides.tolist()) for sides, _ in schedule.batches.pairs_above(longest))
     lengths, ties = [b.samples.lengths for b in batches], [b.ties for b in batches]
@@ -48,6 +50,8 @@ def run(args: argparse.Namespace) -> int:
             _write(path, render(comparison, iteration))
             print(f"wrote iteration {iteration} to {path}", file=sys.stderr)
     report = make_report(comparison, batches, longest, sum(work.longest))
+    names = dataset_names((), [dataset.ref.source.path for dataset in datasets])
+    report["blend"] = blend_report(schedule.batches, names, end)
     faster = comparison.dynamic if comparison.speedup > 0.995 else comparison.fixed
     if config.recommend and faster.setup:
         report["command"] = training_command(args, faster.setup)

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from itertools import pairwise
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 from scheduler_service.cli import main
@@ -193,3 +194,20 @@ def test_an_adapter_is_answered_with_the_flags_that_describe_it(plan, tmp_path):
     (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "a/b", "r": 4}')
     refusal = plan([100], "--ranks", 2, "--model", tmp_path, fails=True)
     assert "give --model a/b --lora-rank 4" in refusal
+
+
+def test_a_blend_shows_each_datasets_share_and_epochs_over_the_whole_job(tmp_path, capsys):
+    for name, lengths in (("web", [10] * 90), ("books", [100] * 3 + [300])):
+        np.save(tmp_path / f"{name}.npy", lengths)
+    blend = ["plan", "3", str(tmp_path / "web.npy"), "1", str(tmp_path / "books.npy")]
+    flags = "--ranks 1 --iterations 1 --global-batch-size 8"
+
+    def shown(more):
+        assert main([*blend, *flags.split(), *more.split()]) == 0
+        return capsys.readouterr().out
+
+    web, books = json.loads(shown("--train-iters 30 --json"))["blend"]["datasets"]
+    assert (web["name"], web["tokens"], web["epochs"]) == ("web.npy", 1800, 2)
+    assert (books["token_share"], books["epochs"]) == (9000 / 10800, 15)
+    table = shown("--blend-by tokens --weight-long-rows 100 3 --train-tokens 4.8e6")
+    assert re.search(r"books.npy +1,2\d\d,\d+ +25.0% +1,000.\d\d +3,000.\d\d", table)

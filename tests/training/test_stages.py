@@ -69,8 +69,10 @@ def test_the_same_commands_resume_their_stages_and_pass_over_those_that_are_done
     for path in sorted((tmp_path / "saved").iterdir())[second[0]["iteration"] + 1 :]:
         shutil.rmtree(path)  # as if it had been killed after the second stage's first step
     assert "stage 2 stopped before iteration 3 of" in run(*stages[2])
-    for flags in stages:
-        again = run(*flags)
+    for flags in stages[:2]:
+        run(*flags)
+    assert "stage 3 was stopped before its first" in run(*stages[2], "--exit-duration-in-mins 1e-7")
+    again = run(*stages[2])
     for key in ("loss", "lr", "stage", "data.arrow/epochs"):
         assert column(again, key) == column(unbroken, key)
 
@@ -90,6 +92,8 @@ def test_a_stage_in_its_own_folder_branches_from_any_checkpoint_and_resumes_ther
     again = run(slower, "--override-opt-param-scheduler", **branch)
     assert column(again, "lr") == [0.003, 0.001, 0.001] and column(again, "stage") == [2] * 3
     assert again[1]["loss"] == first[1]["loss"] and run(slower, **branch) == again
+    run(SHORT, "--train-iters 3 --metrics-file", tmp_path / "branch.jsonl")  # which is done
+    assert read_metrics(tmp_path / "branch.jsonl") == again
 
 
 def test_a_stable_rate_may_go_on_for_longer_until_its_decay_has_begun(run):

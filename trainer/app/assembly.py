@@ -141,6 +141,8 @@ def _assemble(
         with agreement.together():
             if agreement.rank == 0:
                 locks.confirm()
+            # A stage that is done must not cut off what later stages wrote to the same files.
+            if agreement.rank == 0 and loader.iteration != loader.iterations:
                 metrics = Metrics(config.metrics, loader.iteration, loader.iterations)
                 stack.callback(metrics.close)
         yield Run(

@@ -28,7 +28,7 @@ from .config import TrainerConfig
 from .metrics import blend_record, step_record
 from .optimizer import NonFiniteGradient
 from .performance import garbage_collection
-from .staging import StageIsPast
+from .staging import StageIsPast, require_saved_stage
 from .stopping import StopRequests
 from .usage import peak_memory_bytes, utilisation
 
@@ -102,6 +102,7 @@ class _Loop:
         if loader.iteration == loader.iterations:
             return True
         checkpoints = self.config.checkpoints
+        require_saved_stage(loader, checkpoints)
         if not checkpoints.save:
             advice = "without --save, nothing is kept"
         elif checkpoints.finetune or checkpoints.new_stage or loader.iteration == first:

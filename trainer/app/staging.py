@@ -11,7 +11,7 @@ from scheduler_service.errors import InputError
 from ..agreement import Agreement
 from ..loader import Loader
 from .checkpoint_files import Found
-from .config import ScheduleConfig, TrainerConfig
+from .config import CheckpointConfig, ScheduleConfig, TrainerConfig
 
 _log = logging.getLogger(__name__)
 
@@ -73,6 +73,16 @@ def position_loader(
 def begins_stage(loader: Loader) -> bool:
     """Before the first step: whether the loader's stage is a later one than its checkpoint's."""
     return loader.stage > 1 and loader.iteration == loader.stage_start
+
+
+def require_saved_stage(loader: Loader, config: CheckpointConfig) -> None:
+    """After a stop. With exit status 0, a script would start its next stage in place of this."""
+    shared = config.load and config.save and config.load.resolve() == config.save.resolve()
+    if shared and begins_stage(loader):
+        raise InputError(
+            f"stage {loader.stage} was stopped before its first iteration, so {config.save} has "
+            "no record of it; run the same command again before any later stage"
+        )
 
 
 def schedule_of(loader: Loader, config: TrainerConfig, found: Found | None) -> ScheduleConfig:

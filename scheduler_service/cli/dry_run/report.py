@@ -16,7 +16,7 @@ from scheduler_service.costs.fitting import NO_REMEDY, flags_of, what_would_fit
 from scheduler_service.costs.hardware import GIB
 from scheduler_service.costs.memory import fits, memory_of, usable_bytes
 from scheduler_service.costs.setup import Setup
-from scheduler_service.data import Batch
+from scheduler_service.data import Batch, Batches
 from scheduler_service.data.length_counts import LengthCounts
 from scheduler_service.data.sampling.batches import OVERLONG_COUNTS
 
@@ -62,6 +62,18 @@ def make_report(
         "speedup": comparison.speedup,
         "worthwhile": comparison.speedup >= _WORTHWHILE,
     }
+
+
+def blend_report(batches: Batches, names: Sequence[str], iterations: int) -> Report:
+    """What so many iterations take from each dataset."""
+    uses, exact = batches.usage(iterations)
+    total = sum(use.tokens for use in uses)
+    datasets = [
+        {"name": name, "token_share": use.tokens / total}
+        | {key: getattr(use, key) for key in ("samples", "tokens", "epochs", "long_epochs")}
+        for name, use in zip(names, uses, strict=True)
+    ]
+    return {"iterations": iterations, "exact": exact, "datasets": datasets}
 
 
 def _figures(comparison: CpComparison, run: Candidate) -> Report:
@@ -122,8 +134,8 @@ def _choices(setup: Setup) -> Report:
 
 def print_report(report: Report) -> None:
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-    parts = [_heading(report), _lengths(report["lengths"]), _mix(report), _times(report)]
-    for part in (*parts, *_memory_tables(report)):
+    parts = [_heading(report), *_blend(report["blend"]), _lengths(report["lengths"])]
+    for part in (*parts, _mix(report), _times(report), *_memory_tables(report)):
         console.print(part)
         console.print()
     console.print(_verdict(report))
@@ -169,6 +181,24 @@ def _heading(report: Report) -> RenderableType:
     if losses := [f"{lengths[n]:,} {n.replace('_', ' ')}" for n in OVERLONG_COUNTS if lengths[n]]:
         lines.append(f"too long {', '.join(losses)}")
     return "\n".join(lines)
+
+
+def _blend(blend: Report) -> Iterator[Table]:
+    """Left out for one dataset whose rows all have one weight."""
+    datasets = blend["datasets"]
+    weighted = any(each["long_epochs"] is not None for each in datasets)
+    if len(datasets) == 1 and not weighted:
+        return
+    header = [f"in {blend['iterations']:,} iterations", "tokens" if blend["exact"] else "≈ tokens"]
+    header += ["share", "epochs", *["of long rows"] * weighted]
+    rows = (
+        [
+            *(each["name"], f"{each['tokens']:,}", f"{each['token_share']:.1%}"),
+            *("" if n is None else f"{n:,.2f}" for n in (each["epochs"], each["long_epochs"])),
+        ][: len(header)]
+        for each in datasets
+    )
+    yield _table(header, rows)
 
 
 def _lengths(lengths: Report) -> Table:
