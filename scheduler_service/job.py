@@ -87,6 +87,17 @@ class MicrobatchTiming:
 
 
 @dataclass(frozen=True)
+class RunStatus:
+    """What a trainer knows of its run after an iteration. scheduler.proto explains each field."""
+
+    loss: float | None = None
+    valid_loss: float | None = None
+    tokens: int | None = None
+    iterations: int | None = None
+    seconds_left: float | None = None
+
+
+@dataclass(frozen=True)
 class Progress:
     """A rank has finished training `iteration`."""
 
@@ -95,6 +106,7 @@ class Progress:
     wait_seconds: float  # blocked on plans and rows
     microbatches: tuple[MicrobatchTiming, ...] = ()
     summary: PlanSummary | None = None  # sent only to a service that has not made the job's slices
+    status: RunStatus | None = None
 
 
 class Job(Protocol):

@@ -9,7 +9,7 @@ import argparse
 import json
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -138,8 +138,12 @@ def _table(left: Sequence[str], right: Sequence[str]) -> Table:
 
 
 def _overview(jobs: Sequence[_Json]) -> Table:
-    table = _table(["job", "state"], ["ranks", "queue", "planned", "completed", "tokens/s"])
+    # Only our trainer reports a status, and only a service of this release passes it on.
+    has_status = any(job["status"] for job in jobs)
+    numbers = ["ranks", "queue", "planned", "completed", "tokens/s"]
+    table = _table(["job", "state"], numbers + ["loss", "left"] * has_status)
     for job in jobs:
+        status = _status(job)
         speed = job["tokens_per_second"]
         present = job["world_size"] - _missing_count(job)
         table.add_row(
@@ -150,8 +154,22 @@ def _overview(jobs: Sequence[_Json]) -> Table:
             f"{job['planned_iterations']:,}",
             f"{job['completed_iterations']:,}",
             "-" if speed is None else f"{speed:,.0f}",
+            *[status.get("loss", "-"), status.get("seconds_left", "-")] * has_status,
         )
     return table
+
+
+def _status(job: _Json) -> dict[str, str]:
+    """The fields that the trainer has reported, as text."""
+    formats: dict[str, Callable[[Any], str]] = {
+        "loss": "{:.4f}".format,
+        "valid_loss": "{:.4f}".format,
+        "tokens": "{:,}".format,
+        "iterations": "{:,}".format,
+        "seconds_left": _duration,
+    }
+    reported = (job["status"] or {}).items()
+    return {name: formats[name](value) for name, value in reported if value is not None}
 
 
 def _details(job: _Json) -> Table:
@@ -185,7 +203,18 @@ def _facts(job: _Json) -> dict[str, list[str]]:
             f"{totals['dropped_tokens']:,} dropped",
         ]
         mix = [f"cp{n['cp_size']} {n['tokens'] / total:.0%}" for n in totals["tokens_by_cp_size"]]
+    status = _status(job)
+
+    def phrases(**texts: str) -> list[str]:
+        return [text.format(status[name]) for name, text in texts.items() if name in status]
+
     return {
+        "loss": phrases(loss="{} in training", valid_loss="{} in validation"),
+        "progress": phrases(
+            iterations=f"{job['completed_iterations']:,} of {{}} iterations",
+            tokens="{} tokens so far",
+            seconds_left="{} left",
+        ),
         "step": step,
         "warning": warning,
         "planning": planning,

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from scheduler_service.data.sampling.batches import DatasetUse
-from scheduler_service.job import Member, PlanSummary, Progress
+from scheduler_service.job import Member, PlanSummary, Progress, RunStatus
 
 _RECENT_ITERATIONS = 128
 
@@ -53,9 +53,10 @@ class Ledger:
         self.tokens_by_cp_size: Counter[int] = Counter()
         self.tokens_by_recompute: Counter[str] = Counter()
         self.datasets: tuple[DatasetUse, ...] = ()
+        self.status: RunStatus | None = None
         self.has_reports = False
         self.progressed = self.heard = time.monotonic()
-        self._counted_to = 0
+        self._counted_to = self._status_iteration = 0
 
     def join(self, member: Member) -> RankRecord:
         record = self.ranks.setdefault(member.world_rank, RankRecord(member))
@@ -93,6 +94,8 @@ class Ledger:
         record.busy_seconds = sum(t.seconds for t in timings) if timings else progress.step_seconds
         record.wait_seconds += progress.wait_seconds
         self.has_reports = True
+        if progress.status and progress.iteration >= self._status_iteration:
+            self.status, self._status_iteration = progress.status, progress.iteration
         self.touch(record)
         self.progressed = self.heard
         step = self._step(progress.iteration)

@@ -44,6 +44,13 @@ _RECENT_GAUGES = {
     "predicted_step_seconds": "Mean predicted time of the same steps",
     "bound_ratio": "Predicted step time over its lower bound",
 }
+_STATUS_GAUGES = {  # by the field of RunStatus
+    "loss": ("loss", "Training loss of the latest iteration"),
+    "valid_loss": ("valid_loss", "Loss of the latest validation"),
+    "tokens": ("trained_tokens", "Tokens trained on since iteration 0, in all launches and stages"),
+    "iterations": ("total_iterations", "The iteration at which the run, or its stage, ends"),
+    "seconds_left": ("seconds_left", "Time until then, at this launch's pace"),
+}
 _JOB_COUNTERS = {
     "planned_iterations": "Plans made",
     "wait_seconds": "The most that any rank has waited for plans and rows",
@@ -86,6 +93,9 @@ class _Snapshot:
         for name, meaning in _RECENT_GAUGES.items():
             if job.HasField(name):
                 self._gauge(f"job_{name}", meaning, getattr(job, name), **run)
+        for field, (name, meaning) in _STATUS_GAUGES.items():
+            if job.status.HasField(field):  # type: ignore[arg-type]
+                self._gauge(f"job_{name}", meaning, getattr(job.status, field), **run)
         for name, meaning in _JOB_COUNTERS.items():
             self._counter(f"job_{name}", meaning, getattr(job, name), **run)
         for name, meaning in _TOTALS.items():

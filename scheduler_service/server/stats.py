@@ -85,6 +85,10 @@ def _job_stats(job: ServedJob, records: Sequence[RankRecord], stall_seconds: flo
         p50, p90, p99 = np.percentile(queue.planning_seconds, [50, 90, 99])
         stats.planning_seconds.CopyFrom(pb.Percentiles(p50=p50, p90=p90, p99=p99))
     _add_step_times(stats, ledger)
+    if ledger.status:
+        stats.status.CopyFrom(convert.write(pb.RunStatus, ledger.status))
+        if state in ("finished", "abandoned", "failed"):
+            stats.status.ClearField("seconds_left")
     if (calibration := job.fitting.calibration).fit:
         stats.fit.CopyFrom(convert.write(pb.CostFit, calibration.fit))
         for rank, slowdown in calibration.slow_ranks.items():

@@ -26,6 +26,7 @@ from scheduler_service.job import (
     MicrobatchTiming,
     PlanSummary,
     Progress,
+    RunStatus,
 )
 from scheduler_service.planning import CostModel, Microbatch, Recompute, Topology
 from scheduler_service.planning.recompute import RECOMPUTE_KINDS
@@ -59,6 +60,7 @@ _NESTED = {
         MicrobatchTiming,
         PlanSummary,
         Recompute,
+        RunStatus,
         Stage,
         Taken,
     )
@@ -213,7 +215,7 @@ def read_member(message: pb.Member, ranks: int) -> Member:
 
 def read_progress(message: pb.Progress) -> Progress:
     check_limit("the iteration", message.iteration, limits.MAX_ITERATION)
-    for part in (message, message.summary, *message.microbatches):
+    for part in (message, message.summary, message.status, *message.microbatches):
         for field, value in part.ListFields():
             if isinstance(value, float) and not 0 <= value <= _MAX_REPORTED:
                 raise InputError(

@@ -13,7 +13,7 @@ import yaml
 
 from scheduler_service.client import SchedulerClient
 from scheduler_service.errors import ServiceError
-from scheduler_service.job import Member, MicrobatchTiming, Progress
+from scheduler_service.job import Member, MicrobatchTiming, Progress, RunStatus
 from scheduler_service.wire.v1.scheduler_pb2_grpc import SchedulerStub
 from tests.service.support import ROOT, channel, eventually, make_spec, opening
 from tests.service.test_failover import FAULTY_PLANNER, NEXT_PLANNER
@@ -86,7 +86,7 @@ def step(ranks):
             )
             for mb in plan.microbatches
         )
-        job.report(Progress(plan.iteration, 0.01, 1.0, timings))
+        job.report(Progress(plan.iteration, 0.01, 1.0, timings, status=RunStatus(2, 3, 4, 5, 6)))
 
 
 def test_every_panel_has_data_and_every_alert_answers_to_its_own_fault(rows, tmp_path):

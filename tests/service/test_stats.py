@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from scheduler_service.cli import main
-from scheduler_service.job import Member, MicrobatchTiming, Progress
+from scheduler_service.job import Member, MicrobatchTiming, Progress, RunStatus
 from tests.service.support import (
     LENGTHS,
     ROOT,
@@ -55,6 +56,28 @@ def train(client, run_id, steps_by_rank):
         for iteration in range(steps):
             job.report(Progress(iteration, step_seconds=0.01, wait_seconds=0))
     return streams
+
+
+def test_the_trainers_latest_status_is_shown_and_a_job_that_left_has_no_time_left(
+    service, client, run_id, capsys
+):
+    ahead, behind = (client.open_job(make_spec(2), member(run_id, rank, 2)) for rank in range(2))
+    latest = RunStatus(loss=0.0, tokens=7_000_000_000, iterations=900, seconds_left=3 * 3600)
+    ahead.report(Progress(5, 0.1, 0, status=latest))
+    eventually(lambda: jobs_of(client)[run_id]["status"])
+    behind.report(Progress(4, 0.1, 0, status=RunStatus(loss=9.0, valid_loss=9.0)))
+    eventually(lambda: jobs_of(client)[run_id]["completed_iterations"] == 5)
+    assert jobs_of(client)[run_id]["status"] == vars(latest)
+    metrics = scrape(service, run_id)
+    names = "loss", "valid_loss", "trained_tokens", "total_iterations", "seconds_left"
+    assert [metrics.get((f"dyncp_job_{name}",)) for name in names] == list(vars(latest).values())
+    shown = table(capsys, service, "--ranks")
+    assert re.search(rf"(?m)^{run_id} .* 0\.0000 +3 h *$", shown), shown
+    assert "5 of 900 iterations, 7,000,000,000 tokens so far, 3 h left" in shown
+
+    ahead.close()
+    behind.close()
+    assert jobs_of(client)[run_id]["status"] == vars(latest) | {"seconds_left": None}
 
 
 def test_the_figures_follow_from_the_plans_and_the_reports(service, client, rows, run_id):

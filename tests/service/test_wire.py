@@ -22,6 +22,7 @@ from scheduler_service.job import (
     PlanSlice,
     PlanSummary,
     Progress,
+    RunStatus,
 )
 from scheduler_service.planning import CostModel, Microbatch, Plan, Topology
 from scheduler_service.wire import convert
@@ -30,7 +31,7 @@ from tests.service.support import channel
 
 CARRIED = [BatchSpec, DatasetRef, DataSource, Samples, JobInfo, JobSpec, Member, MicrobatchTiming]
 CARRIED += [Progress, CostModel, Microbatch, Plan, Topology, Assignment, PlanSlice, PlanSummary]
-CARRIED += [DatasetCursor, DatasetUse, Stage, Taken]
+CARRIED += [DatasetCursor, DatasetUse, RunStatus, Stage, Taken]
 
 
 def contract(file):

@@ -65,7 +65,7 @@ class Adoption:
     def record(self, progress: Progress) -> None:
         """From the training thread."""
         if self._job is None:
-            self._unshared.append(replace(progress, summary=None))
+            self._unshared.append(replace(progress, summary=None, status=None))
 
     def outgoing(self, latest: CostModel) -> dict[str, Any]:
         """What this rank has to send to the others, as JSON; empty if it has none."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from scheduler_service.job import MicrobatchTiming, PlanSlice, Progress
+from scheduler_service.job import MicrobatchTiming, PlanSlice, Progress, RunStatus
 from scheduler_service.planning.cost import sample_loads
 
 from ..device import Stopwatch
@@ -47,6 +47,7 @@ class Step:
         self.wait_seconds = 0.0
         self.cost_revision = 0
         self.cost_window = 0  # `CostModel.window`, by which the timings describe their packs
+        self.status: RunStatus | None = None  # the trainer sets it, for `dyncp stats`
         self._plan = plan
         self._stopwatches = {mb.round: Stopwatch(mb.tokens.device) for mb in microbatches}
         self._started = time.perf_counter()
@@ -106,4 +107,6 @@ class Step:
                 )
             )
         seconds = self.finish()
-        return Progress(self.iteration, seconds, self.wait_seconds, tuple(timings), self.summary)
+        return Progress(
+            self.iteration, seconds, self.wait_seconds, tuple(timings), self.summary, self.status
+        )

@@ -458,18 +458,34 @@ class ReportProgressResponse(_message.Message):
     def __init__(self, proposed_cost: _Optional[_Union[CostModel, _Mapping]] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("iteration", "step_seconds", "wait_seconds", "microbatches", "summary")
+    __slots__ = ("iteration", "step_seconds", "wait_seconds", "microbatches", "summary", "status")
     ITERATION_FIELD_NUMBER: _ClassVar[int]
     STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MICROBATCHES_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
     iteration: int
     step_seconds: float
     wait_seconds: float
     microbatches: _containers.RepeatedCompositeFieldContainer[MicrobatchTiming]
     summary: PlanSummary
-    def __init__(self, iteration: _Optional[int] = ..., step_seconds: _Optional[float] = ..., wait_seconds: _Optional[float] = ..., microbatches: _Optional[_Iterable[_Union[MicrobatchTiming, _Mapping]]] = ..., summary: _Optional[_Union[PlanSummary, _Mapping]] = ...) -> None: ...
+    status: RunStatus
+    def __init__(self, iteration: _Optional[int] = ..., step_seconds: _Optional[float] = ..., wait_seconds: _Optional[float] = ..., microbatches: _Optional[_Iterable[_Union[MicrobatchTiming, _Mapping]]] = ..., summary: _Optional[_Union[PlanSummary, _Mapping]] = ..., status: _Optional[_Union[RunStatus, _Mapping]] = ...) -> None: ...
+
+class RunStatus(_message.Message):
+    __slots__ = ("loss", "valid_loss", "tokens", "iterations", "seconds_left")
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    VALID_LOSS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ITERATIONS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    loss: float
+    valid_loss: float
+    tokens: int
+    iterations: int
+    seconds_left: float
+    def __init__(self, loss: _Optional[float] = ..., valid_loss: _Optional[float] = ..., tokens: _Optional[int] = ..., iterations: _Optional[int] = ..., seconds_left: _Optional[float] = ...) -> None: ...
 
 class MicrobatchTiming(_message.Message):
     __slots__ = ("round", "first_rank", "cp_size", "tokens", "squared_tokens", "seconds", "wait_seconds", "window_squares", "halo_tokens", "recompute")
@@ -530,7 +546,7 @@ class DatasetStats(_message.Message):
     def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[str] = ..., rows: _Optional[int] = ..., skipped_rows: _Optional[int] = ...) -> None: ...
 
 class JobStats(_message.Message):
-    __slots__ = ("run_id", "state", "reason", "datasets", "revision", "world_size", "seconds_since_progress", "queue_depth", "queue_capacity", "planned_iterations", "completed_iterations", "planning_seconds", "wait_seconds", "ranks", "missing_ranks", "slowest_ranks", "tokens_per_second", "measured_step_seconds", "predicted_step_seconds", "bound_ratio", "totals", "fit", "slow_ranks", "run_name", "missing_rank_count", "stage")
+    __slots__ = ("run_id", "state", "reason", "datasets", "revision", "world_size", "seconds_since_progress", "queue_depth", "queue_capacity", "planned_iterations", "completed_iterations", "planning_seconds", "wait_seconds", "ranks", "missing_ranks", "slowest_ranks", "tokens_per_second", "measured_step_seconds", "predicted_step_seconds", "bound_ratio", "totals", "fit", "slow_ranks", "run_name", "missing_rank_count", "stage", "status")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -557,6 +573,7 @@ class JobStats(_message.Message):
     RUN_NAME_FIELD_NUMBER: _ClassVar[int]
     MISSING_RANK_COUNT_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     state: str
     reason: str
@@ -583,7 +600,8 @@ class JobStats(_message.Message):
     run_name: str
     missing_rank_count: int
     stage: int
-    def __init__(self, run_id: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., datasets: _Optional[_Iterable[str]] = ..., revision: _Optional[int] = ..., world_size: _Optional[int] = ..., seconds_since_progress: _Optional[float] = ..., queue_depth: _Optional[int] = ..., queue_capacity: _Optional[int] = ..., planned_iterations: _Optional[int] = ..., completed_iterations: _Optional[int] = ..., planning_seconds: _Optional[_Union[Percentiles, _Mapping]] = ..., wait_seconds: _Optional[float] = ..., ranks: _Optional[_Iterable[_Union[RankStats, _Mapping]]] = ..., missing_ranks: _Optional[_Iterable[int]] = ..., slowest_ranks: _Optional[_Iterable[int]] = ..., tokens_per_second: _Optional[float] = ..., measured_step_seconds: _Optional[float] = ..., predicted_step_seconds: _Optional[float] = ..., bound_ratio: _Optional[float] = ..., totals: _Optional[_Union[PlanSummary, _Mapping]] = ..., fit: _Optional[_Union[CostFit, _Mapping]] = ..., slow_ranks: _Optional[_Iterable[_Union[SlowRank, _Mapping]]] = ..., run_name: _Optional[str] = ..., missing_rank_count: _Optional[int] = ..., stage: _Optional[int] = ...) -> None: ...
+    status: RunStatus
+    def __init__(self, run_id: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., datasets: _Optional[_Iterable[str]] = ..., revision: _Optional[int] = ..., world_size: _Optional[int] = ..., seconds_since_progress: _Optional[float] = ..., queue_depth: _Optional[int] = ..., queue_capacity: _Optional[int] = ..., planned_iterations: _Optional[int] = ..., completed_iterations: _Optional[int] = ..., planning_seconds: _Optional[_Union[Percentiles, _Mapping]] = ..., wait_seconds: _Optional[float] = ..., ranks: _Optional[_Iterable[_Union[RankStats, _Mapping]]] = ..., missing_ranks: _Optional[_Iterable[int]] = ..., slowest_ranks: _Optional[_Iterable[int]] = ..., tokens_per_second: _Optional[float] = ..., measured_step_seconds: _Optional[float] = ..., predicted_step_seconds: _Optional[float] = ..., bound_ratio: _Optional[float] = ..., totals: _Optional[_Union[PlanSummary, _Mapping]] = ..., fit: _Optional[_Union[CostFit, _Mapping]] = ..., slow_ranks: _Optional[_Iterable[_Union[SlowRank, _Mapping]]] = ..., run_name: _Optional[str] = ..., missing_rank_count: _Optional[int] = ..., stage: _Optional[int] = ..., status: _Optional[_Union[RunStatus, _Mapping]] = ...) -> None: ...
 
 class CostFit(_message.Message):
     __slots__ = ("cost", "error", "observations")
