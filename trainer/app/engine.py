@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ..loader.packing import PackedMicrobatch
 from ..loader.step import Step
-from ..losses.terms import LOSS, mtp_loss
+from ..losses.terms import LOSS, TOKEN_LOSSES, mtp_loss
+from .loss_breakdown import Breakdown, LossBins
 from .models.interface import LanguageModel
 from .parallel import fsdp
 from .parallel.gradients import Gradients
@@ -22,9 +23,16 @@ from .parallel.pipeline import Pipeline
 
 
 class Engine:
-    """Each loss term is summed over all ranks' tokens and divided by its global count."""
+    """Each loss term is summed over all ranks' tokens and divided by its global count.
 
-    def __init__(self, model: LanguageModel, mesh: Mesh, *, overlap: bool) -> None:
+    Attributes:
+        breakdown: Of the loss that `forward_backward` or `evaluate` last returned.
+    """
+
+    def __init__(
+        self, model: LanguageModel, mesh: Mesh, *, overlap: bool, datasets: int = 0
+    ) -> None:
+        """`datasets` is the size of the blend, if the loss is wanted for each of its datasets."""
         self.model, self.mesh = model, mesh
         self.gradients = Gradients(model, mesh)
         self._bf16 = mesh.compute_dtype == torch.bfloat16
@@ -32,7 +40,10 @@ class Engine:
         self._hidden_dtype = mesh.weight_dtype if mesh.shards is None else mesh.compute_dtype
         self._overlap = overlap
         self._counts: dict[str, int] = {}
-        self._sums = torch.zeros(len(model.loss_weights), dtype=torch.float64, device=mesh.device)
+        terms = len(model.loss_weights)
+        size = terms + LossBins.size(datasets)
+        self._sums = torch.zeros(size, dtype=torch.float64, device=mesh.device)
+        self._bins, self.breakdown = LossBins(self._sums[terms:]), Breakdown({}, {})
         self._pipeline = None
         if mesh.pipeline.size() > 1:
             self._pipeline = Pipeline(mesh.pipeline, self._forward, self._stage_buffer)
@@ -92,6 +103,8 @@ class Engine:
         with torch.autocast(self.mesh.device.type, torch.bfloat16, enabled=self._bf16):
             given = None if hidden is None else hidden.to(self._hidden_dtype)
             output, sums = self.model(microbatch, given)
+        if TOKEN_LOSSES in sums:
+            self._bins.add(microbatch, sums[TOKEN_LOSSES])
         loss = None
         for index, (name, weight) in enumerate(self.model.loss_weights.items()):
             if name in sums:
@@ -110,7 +123,9 @@ class Engine:
             dist.all_reduce(self._sums)
         settings = self.mesh.settings
         copies = 1 if settings.sequence_parallel else settings.tensor
-        return dict(zip(self.model.loss_weights, (self._sums / copies).tolist(), strict=True))
+        names, sums = self.model.loss_weights, self._sums.tolist()
+        self.breakdown = LossBins.read(sums[len(names) :], copies, settings.tensor)
+        return {name: total / copies for name, total in zip(names, sums, strict=False)}
 
     def _stage_buffer(self, microbatch: PackedMicrobatch) -> Tensor:
         settings = self.mesh.settings

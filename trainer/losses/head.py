@@ -27,6 +27,7 @@ from ..loader.packing import IGNORED
 from .fast_paths import softmax_for
 from .output_layer import OutputLayer
 from .softmax import READINGS, Chunk, Logits
+from .terms import TOKEN_LOSSES
 
 CHUNK_LOGITS = 2**26  # 256 MB in float32: about 500 tokens of a 128,000-token vocabulary
 # Each chunk reads and rewrites the weight's whole gradient. On a GPU that takes as long as
@@ -101,7 +102,8 @@ class Reader:
 
         `labels` is `[T]`, with -100 for no target. Logits are made for `rows`, which are distinct
         and include every target, or for all rows if it is None or if `needs_all_rows(names)`.
-        Nothing here waits for the device.
+        Nothing here waits for the device. `token_losses` in `names` is `-log_probs` without a
+        gradient, and so costs no second pass over the logits.
         """
         everywhere, is_target = self.needs_all_rows(names), labels != IGNORED
         if rows is None or everywhere:
@@ -137,12 +139,16 @@ class Reader:
         )
         results = {"loss": loss}
         for name, values in zip(wanted, columns, strict=True):
-            if name in names:
+            is_logged = name == "log_probs" and TOKEN_LOSSES in names
+            if name in names or is_logged:
                 if name in _NEED_A_LABEL or not everywhere:
                     values = values.masked_fill(~counted, 0)
                 if rows is not None:
                     values = values.new_zeros(len(labels)).index_copy(0, rows, values)
-                results[name] = values
+                if name in names:
+                    results[name] = values
+                if is_logged:
+                    results[TOKEN_LOSSES] = -values.detach()
         return results
 
 

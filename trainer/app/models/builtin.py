@@ -14,7 +14,7 @@ from ...losses.fast_paths import check_fast_paths
 from ...losses.head import ChunkedHead, Distribution, Reader
 from ...losses.output_layer import LinearLayer
 from ...losses.routers import RouterLosses, Tally
-from ...losses.terms import LOSS, mtp_loss
+from ...losses.terms import LOSS, TOKEN_LOSSES, mtp_loss
 from ...transforms import Target, apply_transforms, patch
 from ..parallel.filling import fill
 from ..parallel.fsdp import shard_model
@@ -124,13 +124,16 @@ class BuiltinModel(LanguageModel):
         if not self._is_last_stage:
             return hidden, sums
 
-        sums[LOSS] = self._loss(self.norm(hidden), microbatch, depth=0)
+        read = self._read(self.norm(hidden), microbatch, 0, [LOSS, TOKEN_LOSSES])
+        sums[LOSS] = read[LOSS]
+        sums[TOKEN_LOSSES] = read[TOKEN_LOSSES].new_zeros(len(microbatch.tokens))
+        own(sums[TOKEN_LOSSES]).copy_(read[TOKEN_LOSSES])
         for number, tokens in enumerate(microbatch.future_tokens):
             depth = self.depths[number]
             joined = depth(hidden, self.embedding(own(tokens)))
             hidden, _ = self._through(depth.get_submodule("block"), joined, pack)
             normed = depth.get_submodule("norm")(hidden)
-            sums[mtp_loss(number + 1)] = self._loss(normed, microbatch, depth=number + 1)
+            sums[mtp_loss(number + 1)] = self._read(normed, microbatch, number + 1, [LOSS])[LOSS]
         return None, sums
 
     def stage_loss(self, microbatch: PackedMicrobatch, dtype: torch.dtype) -> Tensor:
@@ -143,18 +146,20 @@ class BuiltinModel(LanguageModel):
             )
             hidden.requires_grad_()
         output, sums = self(microbatch, hidden)
-        terms = [self.loss_weights[name] * value for name, value in sums.items()]
+        terms = [weight * sums[name] for name, weight in self.loss_weights.items() if name in sums]
         return torch.stack(
             terms if output is None else [output.float().square().sum(), *terms]
         ).sum()
 
-    def _loss(self, hidden: Tensor, microbatch: PackedMicrobatch, depth: int) -> Tensor:
+    def _read(
+        self, hidden: Tensor, microbatch: PackedMicrobatch, depth: int, names: list[str]
+    ) -> dict[str, Tensor]:
         labels = microbatch.future_labels[depth - 1] if depth else microbatch.labels
         share = self._peers.share(len(labels))
         own = Distribution(hidden, ChunkedHead(LinearLayer(self.head.weight)))
-        read = Reader().read(own, labels[share], microbatch.target_rows(depth, share), ["loss"])
-        loss: Tensor = read["loss"]
-        return loss
+        rows = microbatch.target_rows(depth, share)
+        read: dict[str, Tensor] = Reader().read(own, labels[share], rows, names)
+        return read
 
     def _through(
         self, block: nn.Module, hidden: Tensor, pack: LayerInputs

@@ -39,7 +39,8 @@ class LanguageModel(nn.Module):
         """The input for the next stage, if there is one, and this rank's sum of each loss term.
 
         The trainer divides each sum by the step's global count: of targets for a cross-entropy,
-        and of tokens for a router's loss.
+        and of tokens for a router's loss. Beside the sums, the last stage may give `TOKEN_LOSSES`,
+        with an entry for each of the microbatch's tokens.
         """
         raise NotImplementedError
 

@@ -24,7 +24,7 @@ from ...huggingface.export import Exporter, Finish
 from ...huggingface.skeleton import Skeleton
 from ...huggingface.source import Source, quietly
 from ...loader.packing import PackedMicrobatch
-from ...losses.terms import LOSS
+from ...losses.terms import LOSS, TOKEN_LOSSES
 from ...progress import progress
 from ...transforms import check_fp8
 from ..config import ModelConfig
@@ -66,8 +66,8 @@ class PretrainedModel(LanguageModel):
     def forward(
         self, microbatch: PackedMicrobatch, hidden: Tensor | None = None
     ) -> tuple[Tensor | None, dict[str, Tensor]]:
-        loss, sums = self._adapter.run(microbatch, "loss")
-        return None, {LOSS: loss, **sums}
+        losses, router_sums = self._adapter.read(microbatch, [LOSS, TOKEN_LOSSES])
+        return None, losses | router_sums
 
     def export(self, folder: Path, finish: Finish | None = None) -> None:
         self._export(folder, finish)
