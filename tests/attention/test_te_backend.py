@@ -118,3 +118,17 @@ def test_the_real_package_matches_the_reference_on_one_gpu():
     for padded in [300, 1, 37, 8], [304, 8, 40, 8]:
         pack = Pack([300, 1, 37, 0], 1, padded=padded, widths=(64, 64), device="cuda", **BF16)
         pack.verify(ALONE, backend)
+
+
+@pytest.mark.parametrize("how", ["variable", "torch"])
+def test_deterministic_mode_on_hopper_is_refused_before_a_real_pack(monkeypatch, how):
+    if how == "variable":
+        monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
+    else:
+        monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    monkeypatch.setattr("trainer.attention.te_backend._capability", lambda _: (10, 0))
+    with double() as backend:
+        assert backend.name == "te"
+    monkeypatch.setattr("trainer.attention.te_backend._capability", lambda _: (9, 0))
+    with pytest.raises(ValueError, match="deterministic mode on Hopper"), double():
+        pass

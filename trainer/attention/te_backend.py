@@ -5,6 +5,7 @@ Arguments go by keyword, since their positions differ between releases.
 
 import contextlib
 import importlib
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -36,6 +37,11 @@ class TransformerEngine:
         if tuple(map(int, re.findall(r"\d+", self.version)[:2])) < _OLDEST_VERSION:
             raise InputError(
                 f"version {self.version} is older than {'.'.join(map(str, _OLDEST_VERSION))}"
+            )
+        if _drops_cudnn_on_long_packs(device):
+            raise InputError(
+                "in deterministic mode on Hopper, it turns cuDNN off once a pack's documents × "
+                "heads × longest² reach 2³⁰, so it would pass the check and fail on a real pack"
             )
         self._module_type = importlib.import_module(
             "transformer_engine.pytorch"
@@ -101,6 +107,18 @@ class TransformerEngine:
             yield module
         finally:
             module.set_context_parallel_group(cp_group=None, cp_global_ranks=None, cp_stream=None)
+
+
+def _drops_cudnn_on_long_packs(device: torch.device) -> bool:
+    """cuDNN's deterministic backward would need a workspace of 128 GiB or more there."""
+    is_deterministic = torch.are_deterministic_algorithms_enabled() or not int(
+        os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "1")
+    )
+    return is_deterministic and _capability(device) == (9, 0)
+
+
+def _capability(device: torch.device) -> tuple[int, int] | None:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
 
 
 def _plain(tensor: Tensor) -> Tensor:
