@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM
 
 from dyncp import Loader, PackedMicrobatch, add_loader_arguments
-from dyncp.huggingface import PackedCausalLM
+from dyncp.huggingface import PackedCausalLM, save_with_tokenizer
 
 
 def answer_log_probs(model: nn.Module, mb: PackedMicrobatch) -> Tensor:
@@ -66,7 +66,7 @@ def train(args: argparse.Namespace, device: str) -> None:
             if dist.get_rank() == 0:
                 print(f"iteration {step.iteration} loss {loss:.6f} accuracy {accuracy:.2f}")
     if args.export and dist.get_rank() == 0:
-        model.save_pretrained(args.export)
+        save_with_tokenizer(model, args.export, loader)
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:

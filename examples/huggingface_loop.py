@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM
 
 from dyncp import Loader, add_loader_arguments
-from dyncp.huggingface import PackedCausalLM
+from dyncp.huggingface import PackedCausalLM, save_with_tokenizer
 
 
 def train(args: argparse.Namespace, device: str) -> None:
@@ -37,10 +37,10 @@ def train(args: argparse.Namespace, device: str) -> None:
             optimizer.step()
             optimizer.zero_grad()
             dist.all_reduce(total)
-            if dist.get_rank() == 0:
+            if dist.get_rank() == 0 and step.supervised_tokens:  # or else it has no loss
                 print(f"iteration {step.iteration} loss {total:.6f}", flush=True)
     if args.export and dist.get_rank() == 0:
-        model.save_pretrained(args.export)
+        save_with_tokenizer(model, args.export, loader)
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:

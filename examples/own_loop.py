@@ -49,7 +49,7 @@ def train(args: argparse.Namespace, model: DistributedDataParallel) -> None:
             optimizer.step()
             optimizer.zero_grad()
             dist.all_reduce(total)
-            if dist.get_rank() == 0:
+            if dist.get_rank() == 0 and step.supervised_tokens:  # or else it has no loss
                 print(f"iteration {step.iteration} loss {total:.6f}", flush=True)
 
 

@@ -47,7 +47,7 @@ def train(args: argparse.Namespace, device: str) -> torch.nn.Module:
             optimizer.step()
             optimizer.zero_grad()
             dist.all_reduce(total)
-            if dist.get_rank() == 0:
+            if dist.get_rank() == 0 and step.supervised_tokens:  # or else it has no loss
                 print(f"iteration {step.iteration} loss {total:.6f}", flush=True)
     return model
 

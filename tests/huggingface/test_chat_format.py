@@ -6,6 +6,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
+from examples import dpo
 from scheduler_service.cli import main
 from scheduler_service.errors import InputError
 from scheduler_service.prepare.chat_format import ChatFormat, chat_format_of
@@ -14,6 +15,7 @@ from tests.huggingface.models import save_model
 from tests.prepare.templates import PLAIN, assistant, user
 from tests.service_process import ServiceProcess
 from tests.training.harness import run_training, words
+from trainer.huggingface import save_with_tokenizer
 from trainer.huggingface.chat_format import install_chat_format
 
 WORDS = ["?", "</s>", "<user>", "<assistant>", "<end>", "Sum", "Nine"]
@@ -29,9 +31,9 @@ def base(tmp_path):
     return folder
 
 
-def prepared(base, output, template=PLAIN):
+def prepared(base, output, template=PLAIN, row=None):
     source, file = base.with_name("chats.jsonl"), base.with_name("chat.jinja")
-    source.write_text(json.dumps({"messages": [user("Sum"), assistant("Nine")]}))
+    source.write_text(json.dumps(row or {"messages": [user("Sum"), assistant("Nine")]}))
     file.write_text(template)
     assert not main(
         words("prepare", source, "--tokenizer", base, "--chat-template", file, "-o", output)
@@ -63,6 +65,28 @@ def test_the_export_has_the_datas_template_and_stops_where_it_closes(ranks, base
     assert model.config.eos_token_id == tokenizer.eos_token_id == WORDS.index("<end>")
     (tokens,) = model.generate(prompt["input_ids"], max_new_tokens=8, do_sample=False)
     assert [WORDS[i] for i in tokens] == ["<user>", "Sum", "<end>", "<assistant>", "Nine", "<end>"]
+
+
+def run_dpo_example(flags):
+    dpo.train(dpo.parse_args(flags), "cpu")
+
+
+def test_an_own_loops_export_has_the_tokenizer_and_the_template_too(ranks, base, tmp_path):
+    pair = {"prompt": [user("Sum")], "chosen": [assistant("Nine")], "rejected": [assistant("Sum")]}
+    data, tuned = prepared(base, tmp_path / "pairs.arrow", row=pair), tmp_path / "tuned"
+    job = words("--model", base, "--data-path", data, "--global-batch-size 1 --train-iters 1")
+    ranks.run(1, run_dpo_example, [*job, "--export", str(tuned)])
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(tuned),
+        AutoModelForCausalLM.from_pretrained(tuned),
+    )
+    assert tokenizer.chat_template == PLAIN
+    assert model.config.eos_token_id == tokenizer.eos_token_id == WORDS.index("<end>")
+
+    model.model.norm.weight.data[0] = float("nan")
+    with pytest.raises(ArithmeticError, match=r"norm\.weight is not finite"):
+        save_with_tokenizer(model, tmp_path / "ruined")
+    assert not (tmp_path / "ruined").exists()
 
 
 def test_the_record_is_no_part_of_the_data_and_two_must_agree(base, tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import logging
 import socket
@@ -26,6 +27,7 @@ from scheduler_service.errors import InputError, OutdatedServiceError
 from scheduler_service.flags import JobConfig, job_spec
 from scheduler_service.job import Job, JobSpec, Member, PlanSlice
 from scheduler_service.planning import CostModel, Sync
+from scheduler_service.prepare.chat_format import chat_format_of
 from scheduler_service.schedule import LocalJob, Schedule
 from scheduler_service.stages import Launch
 from scheduler_service.text import dataset_names
@@ -152,6 +154,9 @@ class Loader:
                         for ref in self.info.datasets
                     ]
                 self._reader = RowReader(datasets, vocab_size, read_row)
+            self._chat_format = functools.partial(
+                chat_format_of, self.info.datasets, path_map, cache_dir
+            )
             for dataset in datasets if agreement.rank == 0 else ():
                 for line in dataset.passed_over:
                     _log.warning("%s", line)
