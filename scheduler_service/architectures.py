@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from . import advice
 from .costs.configs import text_config
 from .errors import InputError
 
@@ -86,7 +87,7 @@ class LengthLimit:
         elif longest_sample > self.tokens:
             yield Obstacle(
                 f"{feature}, and a sample has {longest_sample}",
-                f"use --seq-length {self.tokens} with --overlong truncate, split or drop",
+                advice.current().shorten.format(tokens=self.tokens),
             )
 
     def check(self, longest_sample: int | None) -> None:
@@ -158,17 +159,19 @@ def context_warning(config: Config, longest_sample: int | None) -> str | None:
     context = trained_context(config)
     if context is None or longest_sample is None or longest_sample <= context:
         return None
+    words = advice.current()
     return (
         f"a sample has {longest_sample} tokens, beyond the model's trained context of {context}; "
-        f"extend its RoPE (--model-config rope_parameters=...), or use --seq-length {context} "
-        "with --overlong truncate, split or drop"
+        f"extend its RoPE ({words.set_config.format(key='rope_parameters', value='...')}), or "
+        + words.shorten.format(tokens=context)
     )
 
 
 def _randomness(text: Config, fields: Mapping[str, str]) -> Iterator[Obstacle]:
     for name, feature in fields.items():
         if value := text.get(name):
-            fix = f"set {name} to 0 in its config (--model-config {name}=0.0)"
+            how = advice.current().set_config.format(key=name, value=0.0)
+            fix = f"set {name} to 0 in its config ({how})"
             yield Obstacle(f"{feature} of {value}", fix)
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils.generic import ModelOutput
 
+from scheduler_service import advice
 from scheduler_service.errors import InputError
 
 from ..attention import AttentionLayer
@@ -67,6 +68,7 @@ class PackedCausalLM(nn.Module):
         model: The model itself, for `save_pretrained`. Calling it directly is now an error.
     """
 
+    @advice.worded_for(advice.OWN_LOOP)
     def __init__(
         self,
         model: Any,
@@ -149,7 +151,8 @@ class PackedCausalLM(nn.Module):
         if teacher is not None or "divergence" in names:
             _check_teacher(teacher, names, microbatch)
         reader = Reader(temperature, teacher, beta, targets_only)
-        results, sums = self._adapter.read(microbatch, names, reader)
+        with advice.worded_for(advice.OWN_LOOP):  # a pack may be too long for the model
+            results, sums = self._adapter.read(microbatch, names, reader)
         router_loss = microbatch.tokens.new_zeros((), dtype=torch.float32)
         for name, weight in self._adapter.routers.weights.items():
             router_loss = router_loss + weight * sums[name]

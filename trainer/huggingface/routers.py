@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, logsigmoid
 from torch.overrides import TorchFunctionMode
 
+from scheduler_service import advice
 from scheduler_service.architectures import Obstacle, Unsupported
 from scheduler_service.errors import InputError
 
@@ -54,7 +55,7 @@ class Routers:
         self._losses = RouterLosses(config, layers, default)
         self.weights = self._losses.weights if self._routers else {}
         if gates and not self._routers and any(self._losses.weights.values()):
-            fix = "train it with --moe-router-load-balancing-type none and no z-loss"
+            fix = advice.current().drop_router_losses
             raise Unsupported(Obstacle("routers whose logits cannot be read", fix))
 
     @contextmanager

@@ -6,6 +6,7 @@ verl's loss runs on whole samples and on its own data, and their gradients go ba
 
 from __future__ import annotations
 
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ from verl.utils.metric import AggregationType, Metric
 from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 from verl.workers.engine.utils import postprocess_batch_func
 
+from scheduler_service import advice
 from scheduler_service.costs import Lora, Settings
 
 from ..groups import ranks_per_node
@@ -36,6 +38,8 @@ COST_FILE = "DYNCP_COST_FILE"
 
 Loss = Callable[..., tuple[Tensor, dict[str, Any]]]
 Report = dict[str, Any]  # of one call of the loss, as verl's `forward_step` makes it
+
+_log = logging.getLogger(__name__)
 
 
 def register() -> None:
@@ -59,6 +63,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         super().__init__(model_config, engine_config, *args, **kwargs)
         self._loaders: dict[int, RolloutLoader] = {}
 
+    @advice.worded_for(advice.VERL)
     def _build_model_optimizer(self) -> None:
         super()._build_model_optimizer()
         self._runtime = runtime = self._set_up()
@@ -93,6 +98,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         PackedEngine._first_runtime = first or runtime
         return runtime
 
+    @advice.worded_for(advice.VERL)
     def forward_backward_batch(
         self, data: Any, loss_function: Loss | None, forward_only: bool = False
     ) -> Any:
@@ -103,6 +109,8 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         counts, targets = np.transpose(
             agreement.gather([len(data), data["loss_mask"].sum().item()])
         )
+        if loss_function is not None and agreement.rank == 0 and not targets.any():
+            _log.warning("this batch's loss_mask is all 0, so it has no loss and teaches nothing")
         tu.assign_non_tensor(
             data, sp_size=1, dp_size=agreement.size, batch_num_tokens=targets.sum().item()
         )
