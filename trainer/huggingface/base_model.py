@@ -10,7 +10,7 @@ import re
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import xxhash
@@ -68,15 +68,21 @@ def _essential(values: Mapping[str, Any]) -> dict[str, Any]:
 def _frozen_digest(model: Any, agreement: Agreement) -> str:
     """Of every value, rounded to bfloat16 as a GPU holds it. Ranks share the hashing.
 
-    Names are left out, since wrappers change them. So are the originals of modules that peft
-    trains a copy of: nothing reads them, and their rows for new tokens are drawn at each launch.
+    Names are left out, since wrappers change them. So is what peft trains a copy of, be it a module
+    or a token's row: nothing reads the original, and new tokens' rows are drawn at each launch.
     """
-    named = model.named_parameters()
-    frozen = [p for name, p in named if not p.requires_grad and ".original_module." not in name]
+    named = model.named_parameters(remove_duplicate=False)
+    read = dict.fromkeys(p for name, p in named if ".original_module." not in name)
+    copied_rows = _trainable_token_rows(model)
     digests = []
-    for number, weight in enumerate(frozen):
-        whole = weight.full_tensor() if isinstance(weight, DTensor) else weight.data
+    for number, weight in enumerate(p for p in read if not p.requires_grad):
+        whole = weight.data
+        if isinstance(weight, DTensor):  # its shard may be offloaded to the host
+            whole = cast(DTensor, weight.to(weight.device_mesh.device_type)).full_tensor()
         if number % agreement.size == agreement.rank:
+            if weight in copied_rows:
+                whole = whole.clone()
+                whole[copied_rows[weight]] = 0
             digests.append(_digest_of(whole))
     return _combined(each for own in agreement.gather(digests, wait_forever=True) for each in own)
 
@@ -100,3 +106,14 @@ def _digest_of(weight: torch.Tensor) -> str:
 
 def _combined(digests: Iterable[str]) -> str:
     return xxhash.xxh3_64_hexdigest(" ".join(sorted(set(digests))).encode())
+
+
+def _trainable_token_rows(model: Any) -> dict[torch.Tensor, list[int]]:
+    """By weight, the rows that peft's `trainable_token_indices` replaces."""
+    return {
+        weight: [row for rows in layer.token_indices.values() for row in rows]
+        for layer in model.modules()
+        if "trainable_tokens_delta" in dict(layer.named_children())
+        for weight in layer.base_layer.parameters()
+        if weight.ndim == 2
+    }

@@ -139,15 +139,18 @@ def train(folder, *, ours=True, resume=None, budget=16, given=None, **settings):
 
         trainer.model.get_decoder().register_forward_pre_hook(note, with_kwargs=True)
         trainer.train(resume_from_checkpoint=resume)
-    state = trainer.model.state_dict()
-    is_sharded = any(isinstance(value, DTensor) for value in state.values())
-    weights = {
+    is_sharded = any(isinstance(value, DTensor) for value in trainer.model.state_dict().values())
+    weights = whole_weights(trainer.model)
+    return Outcome(weights, trainer.state.log_history, spy.events, cp_sizes, is_sharded)
+
+
+def whole_weights(model):
+    return {
         name.replace("._checkpoint_wrapped_module", ""): (
             value.full_tensor() if isinstance(value, DTensor) else value
         )
-        for name, value in state.items()
+        for name, value in model.state_dict().items()
     }
-    return Outcome(weights, trainer.state.log_history, spy.events, cp_sizes, is_sharded)
 
 
 def fault(folder, **settings):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,10 +14,14 @@ from torch.utils.data import RandomSampler
 from scheduler_service.errors import InputError
 
 from ... import host_exchange as exchange
+from .records import read_record
 from .rows import Lengths
 
 RECORD = "dyncp_batches.json"
-_VERSION = 1
+_FIELDS = {
+    **dict.fromkeys(("ranks", "global_batch_size", "asked_batch_size", "rows_per_epoch"), int),
+    **dict.fromkeys(("lengths", "order"), str),
+}
 _RESTART = "or set ignore_data_skip=True to start the epoch again"
 
 _log = logging.getLogger(__name__)
@@ -77,25 +80,19 @@ class TrainerBatches:
 
     def record(self) -> dict[str, Any]:
         return {
-            "version": _VERSION,
             "ranks": self.ranks,
             "global_batch_size": self.size,
             "asked_batch_size": self.asked,
             "rows_per_epoch": self.rows,
             "lengths": self.lengths.digest,
+            "contents": f"{self.lengths.contents:016x}",
             "order": exchange.digest(torch.cat(self.epoch(0))),
         }
 
     def resumed(self, checkpoint: Path) -> Self:
         """The saved run's batches. One that the original trainer saved has nothing to compare."""
-        if not (checkpoint / RECORD).exists():
+        if (saved := read_record(checkpoint / RECORD, _FIELDS)) is None:
             return self
-        saved = json.loads((checkpoint / RECORD).read_text())
-        if saved["version"] != _VERSION:
-            raise InputError(
-                f"{checkpoint / RECORD} has version {saved['version']}, and this release reads "
-                f"version {_VERSION}; upgrade dyncp"
-            )
         size = saved["global_batch_size"]
         if saved["ranks"] == self.ranks and self.asked not in (size, saved["asked_batch_size"]):
             raise InputError(
@@ -107,6 +104,11 @@ class TrainerBatches:
         record = batches.record()
         if record["lengths"] != saved["lengths"]:
             raise InputError(f"train_dataset is not the checkpoint's; restore it, {_RESTART}")
+        if saved.get("contents", record["contents"]) != record["contents"]:  # older ones lack it
+            raise InputError(
+                "train_dataset is not the checkpoint's: its rows have the same lengths, but other "
+                f"tokens or labels; restore it, {_RESTART}"
+            )
         if record["order"] != saved["order"]:
             raise InputError(
                 "the order of the rows is not the checkpoint's; restore seed, data_seed and "

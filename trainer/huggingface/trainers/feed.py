@@ -180,5 +180,27 @@ class PlannedDataLoader:
             yield _item(tokens, step, len(batch))
 
 
+class DeferredDataLoader:
+    """The original's data loader, for callbacks. It is made only if one of them reads it."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._make = make
+
+    @functools.cached_property
+    def _loader(self) -> Any:
+        return self._make()
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._loader
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+
 def _item(tokens: Tensor, step: Step | None, rows: int) -> dict[str, Any]:
     return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), STEP: step, ROWS: rows}

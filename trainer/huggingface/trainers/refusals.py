@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -30,7 +30,12 @@ _ARGUMENTS = {
 
 def check(trainer: Any) -> None:
     """Names all of them at once."""
-    found = [*_arguments(trainer.args), *_parallelism(trainer), *_loss(trainer)]
+    found = [
+        *_arguments(trainer.args),
+        *_parallelism(trainer),
+        *_loss(trainer),
+        *_adapters(trainer),
+    ]
     if found:
         lines = "".join(f"\n  {name}: {reason}" for name, reason in found)
         raise InputError(f"dyncp's {type(trainer).__name__} cannot honour:{lines}")
@@ -108,6 +113,32 @@ def _loss(trainer: Any) -> Iterator[tuple[str, str]]:
     model = trainer.model
     if model.get_output_embeddings() is None or model.config.is_encoder_decoder:
         yield "model", f"{type(model).__name__} is no causal language model; use the original"
-    for config in getattr(model, "peft_config", {}).values():
+
+
+def _adapters(trainer: Any) -> Iterator[tuple[str, str]]:
+    model = trainer.model
+    if not (configs := getattr(model, "peft_config", {})):
+        return
+    head = model.get_output_embeddings()
+    parts = {name.rpartition(".")[2] for name, _ in head.named_modules()} if head else set()
+    if {"token_adapter", "modules_to_save"} <= parts:
+        yield (
+            "trainable_token_indices with the head in modules_to_save",
+            "peft cannot run both on a tied head, which learns through the embedding's rows; "
+            "remove the head from modules_to_save",
+        )
+    is_tied = any(getattr(config, "target_modules_to_tie", None) for config in configs.values())
+    if is_tied and (trainer.is_fsdp_enabled or not _share_memory(model.parameters())):
+        yield (
+            "ensure_weight_tying with the embedding in target_modules",
+            "peft ties these factors through shared memory, which FSDP and a move to another "
+            "device untie; turn it off, or move the embedding to modules_to_save",
+        )
+    for config in configs.values():
         if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
             yield "peft_config", "this method needs each sample whole on one rank; use plain LoRA"
+
+
+def _share_memory(parameters: Iterable[torch.Tensor]) -> bool:
+    addresses = [parameter.data_ptr() for parameter in parameters if parameter.requires_grad]
+    return len(set(addresses)) < len(addresses)

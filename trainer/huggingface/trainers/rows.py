@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 import torch
+import xxhash
 from numpy.typing import NDArray
 from transformers.utils.import_utils import is_datasets_available
 
@@ -30,10 +31,15 @@ _ROWS_AT_A_TIME = 1000
 
 @dataclass(frozen=True)
 class Lengths:
-    """Of every sample in a dataset. A row that TRL has packed holds several."""
+    """Of every sample in a dataset. A row that TRL has packed holds several.
+
+    Attributes:
+        contents: The sum of the rows' hashes, so that it is the same however ranks share them.
+    """
 
     tokens: NDArray[np.int64]
     samples_per_row: NDArray[np.int64]
+    contents: int = 0
 
     @cached_property
     def _ends(self) -> NDArray[np.int64]:
@@ -108,7 +114,7 @@ class Rows:
         return samples
 
     def measure(self, agreement: Agreement) -> Lengths:
-        """Collective. Each rank measures its share of the rows."""
+        """Collective. Each rank measures and hashes its share of the rows."""
         count, rank, ranks = len(self.dataset), agreement.rank, agreement.size
         agreement.require_same({f"len({self.name})": count}, fix="give every rank the same data")
         first, last = count * rank // ranks, count * (rank + 1) // ranks
@@ -123,7 +129,8 @@ class Rows:
             own = np.concatenate([np.zeros(0, np.int64), *(getattr(part, name) for part in parts)])
             sizes = agreement.gather(len(own))
             columns.append(exchange.concatenate(agreement, torch.from_numpy(own), sizes, ["int64"]))
-        return Lengths(*(column.numpy() for column in columns))
+        contents = sum(agreement.gather(sum(part.contents for part in parts))) % 2**64
+        return Lengths(columns[0].numpy(), columns[1].numpy(), contents)
 
     def _check_repeatable(self, row: int) -> None:
         once, again = (
@@ -137,10 +144,16 @@ class Rows:
             )
 
     def _measure(self, rows: range) -> Lengths:
-        if (stored := self._stored_lengths(rows)) is not None and stored.tokens.all():
+        if (stored := self._stored_lengths(rows)) is not None:
             return stored
-        lengths = [[len(sample.tokens) for sample in self.read(row).values()] for row in rows]
-        return Lengths(np.concatenate(lengths), np.array([len(each) for each in lengths]))
+        lengths, contents = [], 0
+        for row in rows:
+            samples = self.read(row).values()
+            lengths.append([len(sample.tokens) for sample in samples])
+            tokens = np.concatenate([sample.tokens for sample in samples])
+            is_target = np.concatenate([np.asarray(sample.loss_mask) for sample in samples])
+            contents += _hash(row, tokens, is_target, lengths[-1])
+        return Lengths(np.concatenate(lengths), np.array([len(each) for each in lengths]), contents)
 
     def _stored_lengths(self, rows: range) -> Lengths | None:
         """From Arrow's offsets, if the collator is a stock one, which changes no length."""
@@ -155,8 +168,27 @@ class Rows:
         if "attention_mask" in columns and not _flat(table["attention_mask"]).all():
             return None
         if "seq_lengths" in columns:
-            return Lengths(_flat(table["seq_lengths"]), _sizes(table["seq_lengths"]))
-        return Lengths(_sizes(table["input_ids"]), np.ones(len(rows), np.int64))
+            lengths = Lengths(_flat(table["seq_lengths"]), _sizes(table["seq_lengths"]))
+        else:
+            lengths = Lengths(_sizes(table["input_ids"]), np.ones(len(rows), np.int64))
+        if not lengths.tokens.all():
+            return None  # reading the rows will name the empty one
+        labels = table["labels" if "labels" in columns else "input_ids"]
+        contents = sum(
+            _hash(row, np.asarray(ids.values), np.asarray(own.values) != IGNORED, lengths.of(index))
+            for index, (row, ids, own) in enumerate(
+                zip(rows, table["input_ids"], labels, strict=True)
+            )
+        )
+        return replace(lengths, contents=contents)
+
+
+def _hash(row: int, tokens: NDArray[Any], is_target: NDArray[np.bool_], lengths: list[int]) -> int:
+    """Nothing predicts a sample's first token, so its label is left out."""
+    digest = xxhash.xxh3_64(tokens.astype(np.int64).data, seed=row)
+    for start, stop in itertools.pairwise([0, *itertools.accumulate(lengths)]):
+        digest.update(np.ascontiguousarray(is_target[start + 1 : stop]).data)
+    return digest.intdigest()
 
 
 def _flat(lists: Any) -> NDArray[np.int64]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
@@ -19,6 +19,7 @@ from ...runtime import Runtime, set_up
 from ..interface import IMPLEMENTATION, implemented_by
 from ..limits import check_before_data
 from ..packed import PackedCausalLM
+from .patching import replaced
 
 
 def set_up_for(trainer: Any) -> Runtime:
@@ -62,7 +63,7 @@ class Runner:
             # The start-up check runs on the embedding's device, but shards may be on the host.
             embedding = self._model.get_input_embeddings()
             (embedding if isinstance(embedding, FSDPModule) else model).unshard()
-        with _replaced(model.config.get_text_config(), "router_aux_loss_coef", 1.0):
+        with replaced(model.config.get_text_config(), "router_aux_loss_coef", 1.0):
             self.packed = PackedCausalLM(
                 model,
                 longest_sample=longest_sample,
@@ -83,21 +84,9 @@ def through(wrapper: nn.Module, tokens: Tensor, forward: Callable[[], Tensor]) -
     model, own = wrapper.module, wrapper.module.forward
 
     def diverted(_tokens: Tensor) -> Tensor:
-        with _replaced(model, "forward", own):
+        with replaced(model, "forward", own):
             return forward()
 
-    with _replaced(model, "forward", diverted):
+    with replaced(model, "forward", diverted):
         loss: Tensor = wrapper(tokens)
     return loss
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)

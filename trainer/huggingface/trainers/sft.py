@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import copy
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import trl
-from torch import Tensor
+from torch import Tensor, nn
 
-from ...loader.packing import PackedMicrobatch
+from scheduler_service import advice
+
+from ...loader.packing import IGNORED, PackedMicrobatch
 from ...loader.step import Step
 from ..packed import PackedCausalLM
+from .feed import STEP
+from .patching import replaced
 from .trainer import Trainer
 
 _Original: Any = trl.SFTTrainer  # type: ignore[attr-defined]
@@ -20,10 +29,34 @@ class SFTTrainer(Trainer, _Original):  # type: ignore[misc]
     """Takes the original's arguments, and `max_tokens_per_rank` and `scheduler_addr`."""
 
     _takes_models_loss = False  # TRL computes its own from the hidden states
+    _advice = advice.SFT_TRAINER
+
+    def _constructing(self, keywords: dict[str, Any]) -> AbstractContextManager[None]:
+        asked, home = keywords.get("peft_config"), sys.modules[_Original.__module__]
+        if asked is None:
+            return nullcontext()
+        wrap = functools.partial(_with_adapters, home.get_peft_model, copy.deepcopy(asked))
+        return replaced(home, "get_peft_model", wrap)
 
     @property
     def _balance_weight(self) -> float:
         return self.router_aux_loss_coef if self.aux_loss_enabled else 0.0
+
+    def prediction_step(
+        self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """On a padded batch without targets, TRL gives 0 where transformers gives no loss."""
+        loss, *others = super().prediction_step(model, inputs, *args, **kwargs)
+        if STEP in inputs or "labels" not in inputs:
+            return loss, *others
+        targets = (inputs["labels"][..., 1:] != IGNORED).sum().to(loss.device)
+        if not self.accelerator.reduce(targets, "sum"):
+            metrics = self._metrics["eval"]
+            for name in ("entropy", "mean_token_accuracy"):
+                metrics[name].pop()
+                if not metrics[name]:
+                    del metrics[name]
+        return loss if targets else torch.full_like(loss, torch.nan), *others
 
     def _sums(self, packed: PackedCausalLM, microbatch: PackedMicrobatch) -> dict[str, Tensor]:
         is_dft = self.args.loss_type == "dft"
@@ -39,10 +72,28 @@ class SFTTrainer(Trainer, _Original):  # type: ignore[misc]
         own = torch.stack([totals[name].float() for name in ("entropy", "correct", "router_loss")])
         entropy, correct, router_loss = self.accelerator.reduce(own, "sum").tolist()
         metrics = self._metrics["train" if self.model.training else "eval"]
-        metrics["entropy"].append(entropy / step.targets)
-        metrics["mean_token_accuracy"].append(correct / step.targets)
+        if step.supervised_tokens:
+            metrics["entropy"].append(entropy / step.targets)
+            metrics["mean_token_accuracy"].append(correct / step.targets)
         if self.model.training:
             self._total_train_tokens += step.tokens
         metrics["num_tokens"] = [self._total_train_tokens]
         if self.aux_loss_enabled:
             metrics["aux_loss"].append(router_loss / step.tokens)
+
+
+def _with_adapters(
+    get_peft_model: Callable[..., Any], asked: Any, model: Any, config: Any, **options: Any
+) -> Any:
+    """Takes back what TRL has added to the `asked` config, where peft could not run with it.
+
+    For the new tokens of `chat_template_path`, TRL has peft train their rows of the embedding, and
+    a copy of the whole head. A tied head learns through those rows, and cannot have a copy too.
+    """
+    if getattr(config, "trainable_token_indices", None):
+        whole = asked.modules_to_save or []
+        if "embed_tokens" in whole and not asked.trainable_token_indices:
+            config.trainable_token_indices = None  # all rows are trained anyway
+        elif "lm_head" not in whole and model.config.get_text_config().tie_word_embeddings:
+            config.modules_to_save = asked.modules_to_save
+    return get_peft_model(model, config, **options)

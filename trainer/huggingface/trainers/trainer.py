@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import functools
-import json
+import logging
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
-import transformers
 from torch import Tensor, nn
-from transformers.trainer_utils import get_last_checkpoint
 from transformers.utils.versions import require_version
 
+from scheduler_service import advice
 from scheduler_service.costs import load_cost_file, save_cost_file
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Topology
 
+from ...agreement import Agreement
 from ...loader.packing import PackedMicrobatch
 from ...loader.step import Step
+from ...transforms import leaving_no_trace
 from ..limits import check_config
 from ..packed import PackedCausalLM
-from . import refusals
+from . import fsdp, refusals
 from .batches import RECORD, TrainerBatches
-from .feed import ROWS, STEP, Feed, PlannedDataLoader
+from .checkpoints import SafeCheckpoints
+from .feed import ROWS, STEP, DeferredDataLoader, Feed, PlannedDataLoader
+from .logged_loss import LoggedLoss
+from .records import write_record
 from .rows import Lengths, Rows, is_arrow, without_padding
 from .runner import Runner, set_up_for, through
 
@@ -35,10 +40,11 @@ require_version("transformers>=5.27", "dyncp's trainers rely on hooks of that re
 
 COST_FILE = "dyncp-cost.json"
 _MICROBATCH = "dyncp_microbatch"
-_Original: Any = transformers.Trainer
+
+_log = logging.getLogger(__name__)
 
 
-class Trainer(_Original):  # type: ignore[misc]
+class Trainer(SafeCheckpoints):
     """Takes the original's arguments, and trains on the batches that it would draw.
 
     Args:
@@ -52,6 +58,7 @@ class Trainer(_Original):  # type: ignore[misc]
 
     loss_is_scaled_for_ga = True
     _takes_models_loss = True
+    _advice = advice.TRAINER
 
     def __init__(
         self,
@@ -77,46 +84,44 @@ class Trainer(_Original):  # type: ignore[misc]
         self._feed: Feed | None = None
         self._runner: Runner | None = None
         self._batches: TrainerBatches | None = None
-        self._checkpoint: str | None = None
         self._step: Step | None = None  # trained, and not yet reported
+        self._latest: Step | None = None  # that was trained and had targets
+        self._logged_loss: LoggedLoss | None = None
         self._is_running = self._made_process_group = False
+        self._loop_wants_loader = False
         self._totals: dict[str, Tensor] = {}
-        super().__init__(*args, **kwargs)
+        with self._constructing(kwargs):
+            super().__init__(*args, **kwargs)
         refusals.check(self)
+
+    def _constructing(self, keywords: dict[str, Any]) -> AbstractContextManager[None]:
+        """Surrounds the original's constructor, which gets these keywords."""
+        return nullcontext()
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
-        from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+        fsdp.adapt_accelerator(self)
 
-        state, settings = self.accelerator.state, self.args.fsdp_plugin_args
-        # On CPUs, accelerate would fall back to DDP without a word. FSDP2 itself runs there.
-        if settings and state.distributed_type == DistributedType.MULTI_CPU:
-            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-            state.fsdp_plugin = FullyShardedDataParallelPlugin(**settings)
-            if state.mixed_precision != "no":
-                state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
-            self.is_fsdp_enabled = True
-
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        checkpoint = resume_from_checkpoint
-        self._checkpoint = (
-            get_last_checkpoint(self.args.output_dir) if checkpoint is True else checkpoint
-        )
+    def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.args.world_size > 1 and not self.is_fsdp_enabled:
             # An earlier `evaluate` leaves this mark, and accelerate would then skip DDP.
             self.model.__dict__.pop("_is_accelerate_prepared", None)
         with self._running():
-            output = super().train(checkpoint, *args, **kwargs)
+            self._logged_loss = LoggedLoss(is_speaker=self.is_world_process_zero())
+            output = super().train(*args, **kwargs)
             if self.calibrate and self._feed and self.args.should_save:
                 cost = self._feed.training.revisions.latest.cost
                 save_cost_file(Path(self.args.output_dir, COST_FILE), cost)
-            return output
+            return output._replace(training_loss=output.metrics["train_loss"])
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         with self._running():
             return super().evaluate(*args, **kwargs)
 
-    def get_train_dataloader(self) -> PlannedDataLoader:
+    def get_train_dataloader(self) -> Any:
+        """The loop gets planned steps. Any other caller gets the original's padded batches."""
+        if not self._is_loop_asking():
+            return super().get_train_dataloader()
         if self.train_dataset is None:
             raise InputError("there is no train_dataset; give the trainer one")
         rows, lengths = self._measured("train_dataset", self.train_dataset)
@@ -126,12 +131,17 @@ class Trainer(_Original):  # type: ignore[misc]
         )
         batches = TrainerBatches.of(self.args, sampler, lengths, self._train_batch_size, passes)
         if self._checkpoint and not self.args.ignore_data_skip:
-            batches = batches.resumed(Path(self._checkpoint))
+            batches = batches.resumed(self._checkpoint)
         self._batches = batches
         self._opened().show_in_stats(batches.size)
         return PlannedDataLoader(
             rows.dataset, batches, functools.partial(self._steps, rows, lengths, True), passes
         )
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **kwargs)
+        self.callback_handler.train_dataloader = DeferredDataLoader(self.get_train_dataloader)
+        return prepared
 
     def get_resumed_dataloader(
         self, dataloader: PlannedDataLoader, num_batches: int
@@ -143,8 +153,9 @@ class Trainer(_Original):  # type: ignore[misc]
         return self._batches.size if self._batches else size
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        """The original's padded batches if `compute_metrics` needs their logits."""
-        if self.compute_metrics is not None and not self.args.prediction_loss_only:
+        """As for training, but the loop too gets padded batches if it needs their logits."""
+        needs_logits = self.compute_metrics is not None and not self.args.prediction_loss_only
+        if not self._is_loop_asking() or needs_logits:
             return super().get_eval_dataloader(eval_dataset)
         if isinstance(eval_dataset, str):
             eval_dataset = self.eval_dataset[eval_dataset]
@@ -158,6 +169,19 @@ class Trainer(_Original):  # type: ignore[misc]
         return PlannedDataLoader(
             rows.dataset, batches, functools.partial(self._steps, rows, lengths, False)
         )
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        output = super().evaluation_loop(dataloader, *args, **kwargs)
+        name = f"{kwargs.get('metric_key_prefix', 'eval')}_loss"
+        if isinstance(dataloader, PlannedDataLoader):
+            padded = functools.partial(self.get_eval_dataloader, dataloader.dataset)
+            self.callback_handler.eval_dataloader = DeferredDataLoader(padded)
+            output.metrics.setdefault(name, math.nan)
+        if math.isnan(output.metrics.get(name, 0)) and self.is_world_process_zero():
+            _log.warning(
+                "%s is NaN: no row has a target, or the model's output is not finite", name
+            )
+        return output
 
     def training_step(
         self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None
@@ -178,6 +202,11 @@ class Trainer(_Original):  # type: ignore[misc]
                 with nullcontext() if reduces else self.accelerator.no_sync(model):
                     total += super().training_step(model, {STEP: step, _MICROBATCH: microbatch})
         self._step = step
+        if self._logged_loss is not None:
+            self._logged_loss.count(step)
+        if not step.supervised_tokens:
+            return torch.zeros_like(total)  # without the routers' loss too
+        self._latest = step
         loss: Tensor = self.accelerator.reduce(total, "mean")
         return loss
 
@@ -188,6 +217,11 @@ class Trainer(_Original):  # type: ignore[misc]
             self._step = None
         return super()._maybe_log_save_evaluate(*args, **kwargs)
 
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._logged_loss is not None:
+            self._logged_loss.correct(logs)
+        super().log(logs, *args, **kwargs)
+
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
@@ -196,6 +230,8 @@ class Trainer(_Original):  # type: ignore[misc]
         step = inputs[STEP]
         with torch.no_grad(), self._stepping(step):
             losses = [self._loss(step, microbatch) for microbatch in step]
+        if not step.supervised_tokens:
+            return None, None, None  # the mean leaves this batch out
         loss = self.accelerator.reduce(torch.stack(losses).sum(), "mean")
         return loss.expand(inputs[ROWS]), None, None  # so each batch weighs as much as its rows
 
@@ -210,8 +246,29 @@ class Trainer(_Original):  # type: ignore[misc]
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
         if _internal_call and output_dir and self._batches and self.args.should_save:
-            Path(output_dir).mkdir(parents=True, exist_ok=True)
-            Path(output_dir, RECORD).write_text(json.dumps(self._batches.record(), indent=2))
+            write_record(Path(output_dir, RECORD), self._batches.record())
+
+    @property
+    def _agreement(self) -> Agreement:
+        return self._opened().runtime.agreement
+
+    def _gives_finite_loss(self) -> bool:
+        if self._latest is None:
+            return True
+        runner = self._started()
+        with (
+            leaving_no_trace(self.model, self.args.device, training=False),
+            torch.no_grad(),
+            runner.packing(),
+            self.accelerator.autocast(),
+        ):
+            losses = [runner.packed(microbatch).loss for microbatch in self._latest.microbatches]
+        return bool(self.accelerator.reduce(torch.stack(losses).sum(), "sum").isfinite())
+
+    def _is_loop_asking(self) -> bool:
+        """The first data loader that `train` or `evaluate` asks for is its loop's."""
+        is_loop, self._loop_wants_loader = self._loop_wants_loader, False
+        return is_loop
 
     @property
     def _balance_weight(self) -> float:
@@ -247,21 +304,24 @@ class Trainer(_Original):  # type: ignore[misc]
     @contextmanager
     def _running(self) -> Iterator[None]:
         """Groups and threads last as long as the outermost `train` or `evaluate`."""
+        if not self._is_running:
+            refusals.check(self)
+        self._loop_wants_loader = True
         if self._is_running:
             yield
             return
-        refusals.check(self)
         self._is_running, failed = True, True
         try:
-            yield
+            with advice.worded_for(self._advice):
+                yield
             failed = False
         finally:
             if self._feed is not None:
                 self._feed.close(after_fault=failed)
             if self._made_process_group:
                 dist.destroy_process_group()
-            self._is_running = self._made_process_group = False
-            self._feed = self._runner = self._checkpoint = self._step = None
+            self._is_running = self._made_process_group = self._loop_wants_loader = False
+            self._feed = self._runner = self._step = self._latest = self._logged_loss = None
 
     def _opened(self) -> Feed:
         if self._feed is None:

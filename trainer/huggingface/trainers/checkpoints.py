@@ -1,0 +1,216 @@
+"""Keeps a trainer's work safe from a second job, a divergence and a resume on another model."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import transformers
+from accelerate.utils import gather_object
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from scheduler_service.errors import InputError, ServiceError
+
+from ...agreement import Agreement, describe_fault, raise_fault
+from ...divergence import DivergenceError, weights_are_finite
+from ...output_locks import OutputLocks
+from . import fsdp, records
+from .patching import replaced
+
+_STATE = "trainer_state.json"  # the last file of a checkpoint to be written
+_AFTER_DIVERGENCE = "train with a lower learning_rate or more warmup_steps"
+_Original: Any = transformers.Trainer
+
+_log = logging.getLogger(__name__)
+
+
+class SafeCheckpoints(_Original):  # type: ignore[misc]
+    """The part of our `Trainer` that guards its checkpoints. Every rank runs each method."""
+
+    control: Any
+    current_flos: float
+    _checkpoint: Path | None = None  # that this call of `train` resumes
+    _total_train_tokens = 0  # TRL's name for what it logs as `num_tokens`
+    _locks: OutputLocks | None = None
+    _run_record: dict[str, Any] | None = None
+
+    @property
+    def _agreement(self) -> Agreement:
+        raise NotImplementedError
+
+    def _gives_finite_loss(self) -> bool:
+        """Whether the weights do, on the latest batch."""
+        raise NotImplementedError
+
+    def train(
+        self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._trial, folder = trial, Path(self._get_output_dir(trial))
+        with OutputLocks() as locks:
+            with _together():
+                if self._saves and self.is_world_process_zero():
+                    locks.add_folder("output_dir", folder)
+                    locks.acquire()
+            self._known_steps = set(_checkpoints_in(folder))
+            locks.is_overtaken = lambda: not self._known_steps.issuperset(_checkpoints_in(folder))
+            checkpoint = resume_from_checkpoint
+            if checkpoint is True:
+                checkpoint = _last_whole_checkpoint(Path(self.args.output_dir))
+            self._latest_checkpoint = self._checkpoint = Path(checkpoint) if checkpoint else None
+            self._locks = locks
+            try:
+                return super().train(
+                    str(checkpoint) if checkpoint else None, trial, *args, **kwargs
+                )
+            finally:
+                self._locks = self._checkpoint = self._run_record = None
+
+    @property
+    def _saves(self) -> bool:
+        return bool(self.args.save_strategy != "no")
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        """Compares after loading, since a checkpoint may hold frozen weights of its own."""
+        checkpoint = self._checkpoint
+        with _together():
+            saved = records.read_run(checkpoint) if checkpoint else None
+        prepared = super()._prepare_for_training(*args, **kwargs)
+        self._saved_step = self._tried_step = self.state.global_step
+        if self._saves or checkpoint:
+            self._run_record = records.describe_run(self.model, self.args, self._agreement)
+        if checkpoint and saved and self._run_record:
+            records.require_same_model(checkpoint, saved, self._run_record, self.model.config)
+            if self.is_world_process_zero():
+                records.report_arguments(checkpoint, saved, self._run_record)
+            self._total_train_tokens = saved["tokens"]
+        elif checkpoint:
+            logged = (line.get("num_tokens", 0) for line in self.state.log_history)
+            self._total_train_tokens = int(max(logged, default=0))
+        return prepared
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        with fsdp.saving_shared_modules_once(self):  # under FSDP, this saves the model too
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        asked = records.optimizer_settings(self.optimizer)
+        with fsdp.loading_stateless_optimizer(self):
+            super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint and self.is_world_process_zero():
+            records.report_optimizer(Path(checkpoint), asked, self.optimizer)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """Each step starts here."""
+        self._counts = self.state.num_input_tokens_seen, self.current_flos, self._total_train_tokens
+        with self._saving_after_fault():
+            return super().get_batch_samples(*args, **kwargs)
+
+    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._saving_after_fault():
+            return super()._evaluate(*args, **kwargs)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        """The original calls this just before each update."""
+        norm = super()._get_grad_norm(model, grad_norm)
+        value = float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
+        if math.isfinite(value):
+            return norm
+        model.zero_grad()
+        self.state.num_input_tokens_seen, self.current_flos, self._total_train_tokens = self._counts
+        fault = f"the gradient's norm is {value} in step {self.state.global_step + 1}"
+        if not weights_are_finite(self.model, self._agreement):
+            raise self._divergence(f"{fault}, and the weights are not finite")
+        self._save_good_steps()
+        raise self._divergence(f"{fault}, so that step is not applied")
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        if self._locks is None:  # called by hand, after training
+            super()._save_checkpoint(model, trial)
+            return
+        # Finite weights can be ruined too, so they are tried before they become the only ones.
+        is_final = self.args.save_total_limit == 1 or self.control.should_training_stop
+        self._require_sound_weights(try_them=is_final)
+        with _together():
+            self._locks.confirm()
+        super()._save_checkpoint(model, trial)
+        self._saved_step = step = self.state.global_step
+        self._known_steps.add(step)
+        self._latest_checkpoint = Path(self._get_output_dir(trial), f"checkpoint-{step}")
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        if _internal_call and output_dir and self._run_record and self.args.should_save:
+            record = self._run_record | {"tokens": int(self._total_train_tokens)}
+            records.write_record(Path(output_dir, records.RUN_RECORD), record)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        """After the last update, no further step would show that it has ruined the weights."""
+        self._require_sound_weights(try_them=True)
+        return super()._finalize_training(*args, **kwargs)
+
+    def _require_sound_weights(self, *, try_them: bool) -> None:
+        step = self.state.global_step
+        if not weights_are_finite(self.model, self._agreement):
+            raise self._divergence(f"after step {step} the weights are not finite")
+        if try_them and step != self._tried_step:
+            if not self._gives_finite_loss():
+                raise self._divergence(f"after step {step} the loss is not finite")
+            self._tried_step = step
+
+    def _divergence(self, fault: str) -> DivergenceError:
+        path = self._latest_checkpoint
+        kept = f"the latest checkpoint is {path}" if path else "there is no checkpoint"
+        return DivergenceError(f"{fault}; {kept}; {_AFTER_DIVERGENCE}")
+
+    @contextmanager
+    def _saving_after_fault(self) -> Iterator[None]:
+        """All ranks raise these faults between the same two steps, so the work can be kept."""
+        try:
+            yield
+        except (InputError, ServiceError):
+            if self._save_good_steps() and self.is_world_process_zero():
+                _log.warning("the steps before the fault are saved as %s", self._latest_checkpoint)
+            raise
+
+    def _save_good_steps(self) -> bool:
+        """These weights may be the cause of the fault, so they displace no checkpoint."""
+        if self._locks is None or not self._saves or self.state.global_step == self._saved_step:
+            return False
+        with replaced(self.args, "save_total_limit", None):
+            self._save_checkpoint(self.model_wrapped, self._trial)
+        self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+        return True
+
+
+@contextmanager
+def _together() -> Iterator[None]:
+    """As `Agreement.together`, on the trainer's own group, which exists before ours do."""
+    error = None
+    try:
+        yield
+    except Exception as caught:
+        error = caught
+    raise_fault(gather_object([describe_fault(error)]), error)
+
+
+def _checkpoints_in(folder: Path) -> dict[int, Path]:
+    steps = {path.name.removeprefix("checkpoint-"): path for path in folder.glob("checkpoint-*")}
+    return {int(step): path for step, path in steps.items() if step.isdecimal() and path.is_dir()}
+
+
+def _last_whole_checkpoint(folder: Path) -> Path:
+    for _, path in sorted(_checkpoints_in(folder).items(), reverse=True):
+        with suppress(FileNotFoundError, ValueError):
+            json.loads((path / _STATE).read_bytes())
+            return path
+        _log.warning("passing over %s, whose save was cut short: it has no whole %s", path, _STATE)
+    raise InputError(
+        f"No valid checkpoint found in output directory ({folder}); correct output_dir, or train "
+        "without resume_from_checkpoint"
+    )

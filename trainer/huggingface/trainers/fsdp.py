@@ -1,0 +1,93 @@
+"""The cases in which accelerate's FSDP2 needs help."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate.utils import parse_flag_from_env
+from torch import nn
+
+from .patching import replaced
+
+
+def adapt_accelerator(trainer: Any) -> None:
+    """Call it right after the trainer has made its accelerator."""
+    accelerator, settings = trainer.accelerator, trainer.args.fsdp_plugin_args
+    state = accelerator.state
+    # `accelerate launch` passes the settings of its YAML file in the environment.
+    is_asked = bool(settings) or parse_flag_from_env("ACCELERATE_USE_FSDP")
+    # On CPUs, accelerate would fall back to DDP without a word. FSDP2 itself runs there.
+    if is_asked and state.distributed_type == DistributedType.MULTI_CPU:
+        state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+        state.fsdp_plugin = FullyShardedDataParallelPlugin(**settings or {})
+        if state.mixed_precision != "no":
+            state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
+        trainer.is_fsdp_enabled = True
+    if trainer.is_fsdp_enabled:
+        accelerator.prepare = functools.partial(_prepare, accelerator.prepare)
+
+
+def _prepare(prepare: Callable[..., Any], *objects: Any, **options: Any) -> Any:
+    """Keeps a tied embedding and head in one FSDP group, also inside peft's wrappers.
+
+    accelerate compares their `weight`, which a wrapper redirects, and then shards them apart. If it
+    finds neither of them, both are sharded with the root.
+    """
+    with ExitStack() as stack:
+        for model in objects:
+            if isinstance(model, nn.Module) and _is_tied_inside_wrappers(model):
+                for getter in ("get_input_embeddings", "get_output_embeddings"):
+                    stack.enter_context(replaced(model, getter, lambda: None))
+        return prepare(*objects, **options)
+
+
+def _is_tied_inside_wrappers(model: Any) -> bool:
+    if not hasattr(model, "peft_config"):
+        return False
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    return not set(embedding.parameters()).isdisjoint(head.parameters())
+
+
+@contextmanager
+def saving_shared_modules_once(trainer: Any) -> Iterator[None]:
+    """torch cannot load a sharded model's state under the second name of a module that has two.
+
+    peft gives a tied head the very module that holds the embedding's trainable tokens.
+    """
+    model = trainer.model
+    names = {name for name, _ in model.named_modules(remove_duplicate=False)}
+    second_names = names - {name for name, _ in model.named_modules()}
+
+    def drop(_module: nn.Module, state: dict[str, Any], *_: object) -> None:
+        for key in [key for key in state if key.rpartition(".")[0] in second_names]:
+            del state[key]
+
+    with ExitStack() as stack:
+        if trainer.is_fsdp_enabled and hasattr(model, "peft_config"):
+            stack.enter_context(model.register_state_dict_post_hook(drop))
+        yield
+
+
+@contextmanager
+def loading_stateless_optimizer(trainer: Any) -> Iterator[None]:
+    """Gives a sharded SGD without momentum a placeholder of state while it is loaded.
+
+    torch takes the device from the optimizer's state, and fails if there is none.
+    """
+    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+    groups = optimizer.param_groups
+    is_stateless = type(optimizer) is torch.optim.SGD and not any(g["momentum"] for g in groups)
+    if not (is_stateless and trainer.is_fsdp_enabled):
+        yield
+        return
+    first = next(parameter for group in groups for parameter in group["params"])
+    optimizer.state[first]["placeholder"] = torch.zeros(1, device=trainer.args.device)
+    try:
+        yield
+    finally:
+        optimizer.state.clear()

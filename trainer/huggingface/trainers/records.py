@@ -1,0 +1,141 @@
+"""The two files that we add to a trainer's checkpoint, and what a resume compares with them."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from scheduler_service.errors import InputError
+from scheduler_service.job import first_difference
+from scheduler_service.text import plain
+
+from ...agreement import Agreement
+from ..base_model import config_difference, record_of
+
+RUN_RECORD = "dyncp_run.json"
+_VERSION = 1
+_RUN_FIELDS = {"arguments": dict, "adapters": dict, "base_model": dict, "tokens": int}
+# A resume takes these from the new arguments, and there are good reasons to change them.
+_REPORTED_ARGUMENTS = (
+    *("max_grad_norm", "optim", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
+    *("max_steps", "num_train_epochs", "bf16", "loss_type", "router_aux_loss_coef"),
+)
+# It takes the optimizer's settings from the checkpoint. These have other names as arguments.
+_ARGUMENT_OF = {
+    "initial_lr": "learning_rate",
+    "betas": "(adam_beta1, adam_beta2)",
+    "eps": "adam_epsilon",
+}
+_OPTIMIZER_SETTINGS = (*_ARGUMENT_OF, "weight_decay", "momentum")
+# With another value of one of these, the saved factors would make another model.
+_ADAPTER_FIELDS = ("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
+_START_ANEW = "or load the checkpoint with from_pretrained and train without resuming"
+
+_log = logging.getLogger(__name__)
+
+
+def write_record(path: Path, record: Mapping[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"version": _VERSION, **record}, indent=2))
+
+
+def read_record(path: Path, fields: Mapping[str, type]) -> dict[str, Any] | None:
+    """None if there is no such file, as in a checkpoint of the original trainer."""
+    if not path.exists():
+        return None
+
+    def damaged(how: object) -> InputError:
+        return InputError(
+            f"{path} is damaged ({plain(str(how))}); resume from an earlier checkpoint, or delete "
+            "that file to resume without its checks"
+        )
+
+    try:
+        saved = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise damaged(error) from error
+    if not isinstance(saved, dict) or type(saved.get("version")) is not int:
+        raise damaged("it has no version")
+    if saved["version"] != _VERSION:
+        raise InputError(
+            f"{path} has version {saved['version']}, and this release reads version {_VERSION}; "
+            "upgrade dyncp"
+        )
+    for name, kind in fields.items():
+        if type(saved.get(name)) is not kind or (kind is int and saved[name] < 0):
+            raise damaged(f"it has no valid {name}")
+    return saved
+
+
+def read_run(checkpoint: Path) -> dict[str, Any] | None:
+    return read_record(checkpoint / RUN_RECORD, _RUN_FIELDS)
+
+
+def describe_run(model: Any, args: Any, agreement: Agreement) -> dict[str, Any]:
+    """All of the run's record but its count of tokens. Collective over the world."""
+    record = {
+        "arguments": {name: getattr(args, name, None) for name in _REPORTED_ARGUMENTS},
+        "adapters": {
+            adapter: {name: getattr(config, name, None) for name in _ADAPTER_FIELDS}
+            for adapter, config in getattr(model, "peft_config", {}).items()
+        },
+        "base_model": record_of(model, agreement),
+    }
+    return dict(json.loads(json.dumps(record, default=lambda value: type(value).__name__)))
+
+
+def require_same_model(
+    checkpoint: Path, saved: Mapping[str, Any], now: Mapping[str, Any], config: Any
+) -> None:
+    """`saved` and `now` are records of runs, and `config` is the live model's."""
+    for owner, difference in (
+        ("the model's config", config_difference(saved["base_model"]["config"], config)),
+        ("peft_config", first_difference(saved["adapters"], now["adapters"])),
+    ):
+        if difference:
+            key, before, after = difference
+            raise InputError(
+                f"{checkpoint} was trained with {key} = {json.dumps(before)} in {owner}, and this "
+                f"run has {json.dumps(after)}; restore the saved value, {_START_ANEW}"
+            )
+    if saved["base_model"]["frozen_weights"] != now["base_model"]["frozen_weights"]:
+        raise InputError(
+            f"{checkpoint} was trained on frozen weights other than this model's; give the trainer "
+            "the same base model, and call set_seed before anything that draws new weights, such "
+            f"as resize_token_embeddings, {_START_ANEW}"
+        )
+
+
+def report_arguments(checkpoint: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    changes = [
+        f"{name} was {json.dumps(saved['arguments'][name])} and is now {json.dumps(value)}"
+        for name, value in now["arguments"].items()
+        if saved["arguments"].get(name, value) != value
+    ]
+    if changes:
+        _log.warning("resuming %s with other settings: %s", checkpoint, "; ".join(changes))
+
+
+def optimizer_settings(optimizer: Any) -> list[dict[str, Any]]:
+    """Those of each group that holds parameters."""
+    groups = (group for group in optimizer.param_groups if group["params"])
+    return [{key: group[key] for key in _OPTIMIZER_SETTINGS if key in group} for group in groups]
+
+
+def report_optimizer(checkpoint: Path, asked: list[dict[str, Any]], optimizer: Any) -> None:
+    """Names each of the `optimizer_settings` that loading the checkpoint has replaced."""
+
+    def replaced() -> Iterator[str]:
+        for before, after in zip(asked, optimizer_settings(optimizer), strict=False):
+            for key, value in before.items():
+                if (kept := after.get(key, value)) != value:
+                    yield f"{_ARGUMENT_OF.get(key, key)} stays {kept} and not {value}"
+
+    if changes := "; ".join(dict.fromkeys(replaced())):
+        _log.warning(
+            "resuming %s with its own optimizer settings, as transformers does: %s",
+            *(checkpoint, changes),
+        )
