@@ -2,6 +2,8 @@
 
 python benchmarks/loading.py [--ranks 4] [--experts] [trainer flags, by default --use-torch-fsdp2]
 
+It ends with `dyncp export` of the ranks' checkpoint, in a process of its own.
+
 The model is a random Llama, or Qwen3 mixture of experts, of over 1 GB in bfloat16. Memory is the
 anonymous part of the resident set, which leaves out mapped files, sampled every millisecond. It is
 counted from just before the job, when Python and its libraries are loaded, and is also given whole.
@@ -29,6 +31,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 import trainer.app.models.pretrained  # noqa: F401  (so that importing it is not counted)
 from trainer.app.assembly import assemble
+from trainer.app.exporting import export_checkpoint
 from trainer.app.flags import parse_args
 
 SIZES = {"hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 4}
@@ -80,6 +83,7 @@ def peak(peaks: dict[str, int], phase: str) -> Iterator[None]:
 def run_rank(rank: int, ranks: int, folder: Path, flags: list[str]) -> None:
     dist.init_process_group("gloo", f"file://{folder}/store", world_size=ranks, rank=rank)
     job = ["--mock-data", "--seq-length", "16", "--global-batch-size", "4", "--train-iters", "1"]
+    job += ["--save", f"{folder}/saved"]
     config = parse_args([*job, "--model", f"{folder}/model", "--export", f"{folder}/out", *flags])
     peaks = {"before": private_bytes()}
     job_context = assemble(config, torch.device("cpu"))
@@ -89,9 +93,18 @@ def run_rank(rank: int, ranks: int, folder: Path, flags: list[str]) -> None:
     peaks["seconds"] = round(time.monotonic() - started)
     with peak(peaks, "export"):
         run.engine.model.export(folder / "out")
+    run.loader.iteration = 1  # as if a step had been trained, so that there is something to save
+    run.checkpointer.save()
     job_context.__exit__(None, None, None)
     (folder / f"{rank}.json").write_text(json.dumps(peaks))
     dist.destroy_process_group()
+
+
+def export_alone(folder: Path) -> None:
+    peaks = {"before": private_bytes()}
+    with peak(peaks, "dyncp export"):
+        export_checkpoint(folder / "saved", folder / "later")
+    (folder / "alone.json").write_text(json.dumps(peaks))
 
 
 def main() -> None:
@@ -110,12 +123,20 @@ def main() -> None:
             process.start()
         for process in ranks:
             process.join()
-        if any(process.exitcode for process in ranks):
-            raise SystemExit("a rank failed")
+        alone = context.Process(target=export_alone, args=(folder,))
+        alone.start()
+        alone.join()
+        if any(process.exitcode for process in (*ranks, alone)):
+            raise SystemExit("a process failed")
+        later = json.loads((folder / "alone.json").read_text())
         peaks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(args.ranks)]
     whole = 4 * parameters
     print(f"{2 * parameters / MB:.0f} MB of files, {whole / MB:.0f} MB in float32")
     print(f"start-up took {max(p['seconds'] for p in peaks)} s")
+    print(
+        f"dyncp export: adds {(later['dyncp export'] - later['before']) / MB:.0f} MB; with Python "
+        f"and its libraries, {later['dyncp export'] / MB:.0f} MB"
+    )
     for phase in ("loading and checking", "export"):
         added, total = max(p[phase] - p["before"] for p in peaks), max(p[phase] for p in peaks)
         print(

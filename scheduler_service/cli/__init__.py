@@ -19,6 +19,7 @@ _COMMANDS = {
     "cache": "show or prune the cache",
     "plan": "predict a job's step time, with no service and no GPU",
     "prepare": "tokenize text or chats into Arrow",
+    "export": "write a checkpoint as a Hugging Face model",
 }
 
 

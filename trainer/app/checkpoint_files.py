@@ -118,6 +118,18 @@ def find(config: CheckpointConfig, agreement: Agreement) -> Found | None:
     return Found(path, manifest, weights_only=config.finetune and not restarted)
 
 
+def find_alone(given: Path) -> Found:
+    """In one process: `given` itself, or the newest checkpoint in it. It changes nothing."""
+    with reporting(f"read {given}"):
+        if not (candidates := _candidates(given)):
+            raise InputError(f"no checkpoint in {given}; give a --save folder, or an iter_N in it")
+        manifest, damage = _check_part(candidates[0], slice(None))
+    if damage is not None:
+        fix = f"the one before is {candidates[1]}" if candidates[1:] else "restore it from a copy"
+        raise InputError(f"{candidates[0]} is damaged: {damage}; {fix}")
+    return Found(candidates[0], manifest, weights_only=True)
+
+
 def _candidates(load: Path) -> list[Path]:
     """Newest first."""
     if any((load / name).exists() for name in (MANIFEST, _METADATA)):
@@ -132,21 +144,24 @@ def _set_aside(path: Path) -> str:
 
 def _check(path: Path, agreement: Agreement) -> tuple[dict[str, Any], str | None]:
     """The manifest, and what is wrong if anything is. Ranks share the reading."""
-    manifest, damage = {}, None
-    mine = slice(agreement.rank, None, agreement.size)
     with agreement.together(), reporting(f"read {path}"):
-        try:
-            manifest = _read_manifest(path)
-            if manifest["format_version"] == 1:
-                _check_archives(path, mine)
-            for name, checksum in list(manifest.get("checksums", {}).items())[mine]:
-                if _checksum(path / name) != checksum:
-                    raise _Damaged(f"{name} does not match its checksum")
-        except FileNotFoundError as error:
-            damage = f"{Path(error.filename).name} is missing"
-        except _Damaged as error:
-            damage = str(error)
+        manifest, damage = _check_part(path, slice(agreement.rank, None, agreement.size))
     return manifest, next(filter(None, agreement.gather(damage)), None)
+
+
+def _check_part(path: Path, mine: slice) -> tuple[dict[str, Any], str | None]:
+    try:
+        manifest = _read_manifest(path)
+        if manifest["format_version"] == 1:
+            _check_archives(path, mine)
+        for name, checksum in list(manifest.get("checksums", {}).items())[mine]:
+            if _checksum(path / name) != checksum:
+                raise _Damaged(f"{name} does not match its checksum")
+    except FileNotFoundError as error:
+        return {}, f"{Path(error.filename).name} is missing"
+    except _Damaged as error:
+        return {}, str(error)
+    return manifest, None
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:
