@@ -205,6 +205,7 @@ class JobConfig:
         fixed = args.sequence_packing_scheduler == "dp_balanced"
         budget = args.max_seqlen_per_dp_cp_rank
         only_flat = getattr(args, "attention_backend", None) == "te"
+        only_flat |= getattr(args, "attention_kernel", None) == "cudnn"
         given: Ring | None = getattr(args, "ring", None)
         ring: Ring = given or ("flat" if only_flat else "two_level")
         tokens = None if budget == "auto" else budget

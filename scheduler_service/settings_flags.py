@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from scheduler_service.costs.settings import (
     SHARDING_FLAGS,
+    AttentionKernel,
     Fp8Recipe,
     Lora,
     RecomputePolicy,
@@ -44,6 +45,12 @@ def add_settings_arguments(parser: argparse.ArgumentParser) -> None:
     precision("--fp64", action="store_true", help="compute in float64, on a CPU")
     group.add_argument("--fp8-recipe", choices=get_args(Fp8Recipe), help="linear layers in FP8")
     group.add_argument("--compile", action="store_true", help="compile each layer")
+    group.add_argument(
+        "--attention-kernel",
+        choices=get_args(AttentionKernel),
+        help="force FlashAttention 2, 3, 3 from the Hugging Face hub, or 4, or Transformer Engine "
+        "(cudnn). By default a job takes the fastest that is installed, and a dry run prices fa2",
+    )
 
     add = parser.add_argument_group("LoRA").add_argument
     add("--lora-rank", help="freeze the model, and train adapters of this rank", **_COUNT)
@@ -70,6 +77,7 @@ def settings_from_args(args: argparse.Namespace) -> Settings:
         fp8_recipe=args.fp8_recipe,
         compile=args.compile,
         precision="fp64" if args.fp64 else "bf16" if args.bf16 else "auto",
+        attention_kernel=args.attention_kernel,
     )
 
 

@@ -65,6 +65,7 @@ class Tolerance:
 
 # A kernel in bfloat16 is off by about 1% if it is right, and by tens if its mask or layout is not.
 KERNEL = Tolerance(_worst_tile, 0.05)
+ACCUMULATION = Tolerance(_worst_row, 1e-5, roundings=2)  # of a block into the ring's totals
 RECURRENT_KERNEL = Tolerance(_norm, 0.03)
 BROKEN_RECURRENT_KERNEL = Tolerance(_norm, 0.1)  # no rounding explains more
 # `dyncp.check`, by the type that attention runs in.

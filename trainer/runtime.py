@@ -23,6 +23,7 @@ from scheduler_service.planning import CostModel, Topology
 from . import sizing
 from .agreement import Agreement, collective_timeout
 from .attention import AttentionLayer, Backend, expected_kernel, select_backend
+from .attention.selection import backend_for_kernel
 from .groups import WAIT_SECONDS, CpGroups, current_device, ranks_per_node, require_process_group
 
 
@@ -32,7 +33,7 @@ class Runtime:
 
     Attributes:
         topology: The ranks and their token budget, with the ring that `groups` run.
-        cost: Of a pass with backward, on the kernel that was chosen.
+        cost: Of a pass with backward, on the kernel that was chosen, at its measured rate.
         groups: This rank's CP groups, all built and warmed.
         backend: What attention runs on. None is our ring on PyTorch's own kernel.
         settings: How the job trains, which also says how a model is to be transformed.
@@ -49,6 +50,11 @@ class Runtime:
     _dtype: torch.dtype
     _owned: ExitStack
     _layers: list[AttentionLayer] = field(default_factory=list)
+    _unmeasured_cost: CostModel | None = None
+
+    def comparable(self, cost: CostModel) -> CostModel:
+        """`cost` without what this launch measured, so that it is equal to another launch's."""
+        return self._unmeasured_cost if self._unmeasured_cost and cost == self.cost else cost
 
     @property
     def device(self) -> torch.device:
@@ -78,7 +84,7 @@ class Runtime:
         """
         known = {replace(layer, scale=None) for layer in self._layers}
         new = [layer for layer in layers if replace(layer, scale=None) not in known]
-        if new and self._backend_name is not None:
+        if self._backend_name is not None and any(self.agreement.gather(bool(new))):
             self._layers += new
             self.backend = select_backend(
                 self._backend_name,
@@ -86,6 +92,8 @@ class Runtime:
                 dtype=self._dtype,
                 layers=self._layers,
                 agreement=self.agreement,
+                kernel=self.settings.attention_kernel,
+                _earlier=self.backend,
             )
 
     def close(self) -> None:
@@ -149,6 +157,7 @@ def set_up(
         owned.callback(agreement.close)
 
     with agreement.together():
+        attention_backend = attention_backend and _backend_for(attention_backend, settings)
         shape = None if model is None else shape_of(model)
         ranks = len(_domains[0]) if _domains else dist.get_world_size()
         wanted = _topology(settings, max_tokens_per_rank, {"ranks": ranks, **topology})
@@ -205,13 +214,15 @@ def set_up(
     )
     if setup is not None:
         runtime.require_attention(_attention_layers(setup))
-        # A model that attends by other means is Megatron's, on Transformer Engine.
-        kernel = runtime.backend.kernel if runtime.backend else "cudnn"
-        runtime.setup = _with_kernel(replace(setup, topology=runtime.topology), kernel)
+        setup = replace(setup, topology=runtime.topology)
+        runtime.setup = sizing.on_backend(setup, runtime.backend, groups)
         if not wanted.recompute_budgets:
             runtime.setup = with_recompute_choices(runtime.setup)
             runtime.topology = runtime.setup.topology
         runtime.cost = adapted_cost(cost, runtime.setup) if cost else cost_of(runtime.setup)
+        if cost is None:
+            unmeasured = replace(runtime.setup, measured_flops=None, measured_window_flops=None)
+            runtime._unmeasured_cost = cost_of(unmeasured)
     return runtime
 
 
@@ -241,7 +252,7 @@ def shape_of(model: Any) -> ModelShape:
 def _topology(settings: Settings, budget: int | str | None, given: Mapping[str, Any]) -> Topology:
     fields = {
         "ranks_per_node": ranks_per_node(),
-        "ring": "two_level",
+        "ring": "flat" if settings.attention_kernel == "cudnn" else "two_level",
         "sync": settings.sync,
         "pipeline_stages": settings.pipeline,
         "sample_multiple": settings.sample_multiple,
@@ -269,8 +280,16 @@ def _attention_layers(setup: Setup) -> list[AttentionLayer]:
     ]
 
 
-def _with_kernel(setup: Setup, kernel: str) -> Setup:
-    return replace(setup, kernel=kernel if kernel in setup.hardware.kernel_flops else None)
+def _backend_for(name: str, settings: Settings) -> str:
+    """Only our attention is an operator, which a layer can keep, or compile into its one graph."""
+    name = backend_for_kernel(name, settings.attention_kernel)
+    keeps_attention = settings.policy in ("keep-attention", "planned")
+    if name == "te" and keeps_attention:
+        raise InputError(
+            f"--recompute-policy {settings.policy} cannot keep the output of Transformer Engine's "
+            "attention; use --recompute-policy full, or our attention"
+        )
+    return "torch" if name == "auto" and (keeps_attention or settings.compile) else name
 
 
 def _on_faster_ring(setup: Setup, backend: str, device: torch.device) -> Setup:
@@ -278,4 +297,4 @@ def _on_faster_ring(setup: Setup, backend: str, device: torch.device) -> Setup:
     ours = expected_kernel(backend, device, setup.topology.ring != "flat")
     if ours == expected_kernel(backend, device):
         return setup
-    return sizing.faster_ring(_with_kernel(setup, ours))
+    return sizing.faster_ring(sizing.with_known_kernel(setup, ours))

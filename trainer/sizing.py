@@ -21,7 +21,11 @@ from scheduler_service.planning import microbatch_seconds
 from scheduler_service.planning.geometry import groups_of
 
 from .agreement import Agreement
+from .attention import Backend
 from .attention.kernels.cuda import MAX_WIDTH
+from .attention.layout import Choice
+from .attention.selection import TE_KERNEL, own_kernel
+from .groups import CpGroups
 
 _log = logging.getLogger(__name__)
 
@@ -70,6 +74,30 @@ def choose_budget(setup: Setup, saved: Mapping[str, Any] | None) -> Setup:
     return chosen
 
 
+def with_known_kernel(setup: Setup, kernel: str) -> Setup:
+    """A kernel that the hardware's preset does not list is priced as the preset's first."""
+    return setup.with_kernel(kernel if kernel in setup.hardware.kernel_flops else None)
+
+
+def on_backend(setup: Setup, backend: Backend | None, groups: CpGroups) -> Setup:
+    """With the kernel and the ring that run the longest samples, and the kernels' measured rates.
+
+    Without a backend the model attends by other means. It is Megatron's, on Transformer Engine.
+    """
+    if not isinstance(backend, Choice):
+        return with_known_kernel(setup, TE_KERNEL)
+    rates = {kind: chosen.flops for kind, chosen in backend.kernels.items() if chosen.flops}
+    if backend.engine and not groups.two_level:
+        setup, rates = with_known_kernel(setup, TE_KERNEL), rates | dict(backend.engine_flops)
+    else:
+        setup = with_known_kernel(setup, own_kernel(backend.kernels, groups.device))
+    full, window = (
+        min((rate for kind, rate in rates.items() if kind.has_window == wanted), default=None)
+        for wanted in (False, True)
+    )
+    return replace(setup, measured_flops=full, measured_window_flops=window)
+
+
 def faster_ring(setup: Setup) -> Setup:
     """Our two-level `setup`, or else Transformer Engine's flat ring, if its kernel makes up for it.
 
@@ -78,7 +106,7 @@ def faster_ring(setup: Setup) -> Setup:
     """
     topology, hardware = setup.topology, setup.hardware
     layers = [layer.attention for layer in setup.shape.each_layer if layer.attention]
-    if hardware.kernel_flops.get("cudnn", 0) <= hardware.attention_rate(setup.kernel) or any(
+    if hardware.kernel_flops.get("cudnn", 0) <= setup.attention_flops() or any(
         layer.window or max(layer.head_dim, layer.value_dim) > MAX_WIDTH for layer in layers
     ):
         return setup
@@ -89,7 +117,7 @@ def faster_ring(setup: Setup) -> Setup:
         if 1 < topology.inner_ring_size(group.start, size) < size
     )
     length = 1 + max((topology.capacity(n) for n in topology.cp_sizes if n < size), default=0)
-    theirs = replace(setup, topology=replace(topology, ring="flat"), kernel="cudnn")
+    theirs = replace(setup, topology=replace(topology, ring="flat")).with_kernel("cudnn")
 
     def seconds(each: Setup) -> float:
         return microbatch_seconds([length], first, size, each.topology, cost_of(each))

@@ -38,9 +38,8 @@ def derive_cost(
     settings = settings or Settings()
     if tensor_parallel_size != 1:
         settings = replace(settings, tensor=tensor_parallel_size)
-    return cost_of(
-        Setup(shape, hardware_named(hardware), settings, topology or Topology(1), kernel)
-    )
+    setup = Setup(shape, hardware_named(hardware), settings, topology or Topology(1))
+    return cost_of(setup.with_kernel(kernel or settings.attention_kernel))
 
 
 def cost_of(setup: Setup) -> CostModel:
@@ -82,11 +81,11 @@ def _fixed_policy_cost(setup: Setup) -> CostModel:
     device, layers = setup.hardware, setup.shape.each_layer
     attending = [layer.attention for layer in layers if layer.attention]
     full = [attention for attention in attending if not attention.window]
-    ring_bytes = _key_bytes(setup, full)
+    ring_bytes = _key_bytes(setup, full, te_ring=setup.te_ring)
     gathers, unhidden = _weight_traffic(setup)
     cost = CostModel(
         per_token=_token_seconds(setup) + _dispatch_seconds(setup),
-        per_token_squared=_attention_seconds(setup, full),
+        per_token_squared=_attention_seconds(setup, full, setup.attention_flops()),
         per_microbatch=len(layers) * device.microbatch_seconds_per_layer + unhidden,
         per_hop=len(full) * device.hop_seconds_per_layer * _attention_passes(setup) / 3,
         hop_per_token_in_node=ring_bytes / device.in_node_bandwidth,
@@ -189,23 +188,22 @@ def _token_seconds(setup: Setup) -> float:
     return flops / (setup.hardware.matmul_flops * settings.tensor)
 
 
-def _attention_seconds(setup: Setup, layers: Iterable[Attention]) -> float:
+def _attention_seconds(setup: Setup, layers: Iterable[Attention], rate: float) -> float:
     """For each squared token: two operations a value, over the causal half of the square.
 
     Forward multiplies once by a key head and once by a value head, and backward 3 and 2 times.
     """
     forwards = _attention_passes(setup) - 2
     flops = sum((3 + forwards) * a.query_width + (2 + forwards) * a.output_width for a in layers)
-    return flops / (setup.hardware.attention_rate(setup.kernel) * setup.settings.tensor)
+    return flops / (rate * setup.settings.tensor)
 
 
-def _key_bytes(setup: Setup, layers: Iterable[Attention], *, ours: bool = False) -> float:
+def _key_bytes(setup: Setup, layers: Iterable[Attention], *, te_ring: bool = False) -> float:
     """A token's keys and values travel in each pass, and their gradients in backward.
 
     Transformer Engine sends those in the compute type, and our ring in float32.
     """
-    narrow = setup.kernel == "cudnn" and not ours
-    gradient = setup.compute_bytes if narrow else setup.master_bytes
+    gradient = setup.compute_bytes if te_ring else setup.master_bytes
     each = (_attention_passes(setup) - 1) * setup.compute_bytes + gradient
     return each * sum(attention.kv_width(setup.settings.tensor) for attention in layers)
 
@@ -213,11 +211,11 @@ def _key_bytes(setup: Setup, layers: Iterable[Attention], *, ours: bool = False)
 def _window_terms(setup: Setup, layers: Sequence[Attention]) -> dict[str, Any]:
     if not layers:
         return {}
-    device, halo_bytes = setup.hardware, _key_bytes(setup, layers, ours=True)
-    own_kernel = replace(setup, kernel=None) if setup.kernel == "cudnn" else setup
+    device, halo_bytes = setup.hardware, _key_bytes(setup, layers)
+    rate = setup.attention_flops(window=True)
     return {
         "window": min(sum(a.window or 0 for a in layers) // len(layers), 2**31 - 1),
-        "window_per_token_squared": _attention_seconds(own_kernel, layers),
+        "window_per_token_squared": _attention_seconds(setup, layers, rate),
         "halo_per_token_in_node": halo_bytes / device.in_node_bandwidth,
         "halo_per_token_across_nodes": halo_bytes / device.across_nodes_bandwidth,
         "per_exchange": len(layers) * device.hop_seconds_per_layer * _attention_passes(setup) / 3,

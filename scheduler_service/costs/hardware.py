@@ -9,7 +9,6 @@ from types import MappingProxyType
 from scheduler_service.errors import InputError
 
 GIB = 2**30
-KERNELS = ("fa2", "fa3", "fa4", "cudnn")
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Hardware:
     def attention_rate(self, kernel: str | None) -> float:
         if not self.kernel_flops:
             return self.attention_flops
-        kernel = kernel or next(iter(self.kernel_flops))
+        kernel = (kernel or next(iter(self.kernel_flops))).removesuffix("-hub")
         if kernel not in self.kernel_flops:
             raise InputError(
                 f"the attention kernel {kernel!r} does not run on this hardware; "

@@ -12,6 +12,7 @@ Sharding = Literal["none", "optimizer", "fsdp", "hybrid"]
 Fp8Recipe = Literal["tensorwise", "mxfp8"]
 Precision = Literal["auto", "bf16", "fp64"]
 RecomputePolicy = Literal["full", "keep-attention", "planned"]
+AttentionKernel = Literal["fa2", "fa3", "fa3-hub", "fa4", "cudnn"]
 
 SHARDING_FLAGS = {
     "optimizer": "--use-distributed-optimizer",
@@ -43,6 +44,8 @@ class Settings:
         recompute_policy: "keep-attention" repeats each layer but keeps attention's output.
             "planned" lets the plan choose for each microbatch. "full" is stored as `recompute`,
             so read `policy` to tell all four cases apart.
+        attention_kernel: Forces a version of FlashAttention, or with "cudnn" Transformer Engine.
+            "fa3-hub" downloads version 3. By default a job takes the fastest that is installed.
     """
 
     tensor: int = 1
@@ -56,6 +59,7 @@ class Settings:
     compile: bool = False
     precision: Precision = "auto"
     recompute_policy: RecomputePolicy | None = None
+    attention_kernel: AttentionKernel | None = None
 
     def __post_init__(self) -> None:
         self._check_recompute()
@@ -64,6 +68,9 @@ class Settings:
             raise InputError(f"sharding is {self.sharding!r}; use one of {choices}")
         if self.fp8_recipe not in _FP8_MULTIPLES:
             raise InputError(f"fp8_recipe is {self.fp8_recipe!r}; use tensorwise or mxfp8")
+        if self.attention_kernel not in (None, *get_args(AttentionKernel)):
+            choices = ", ".join(get_args(AttentionKernel))
+            raise InputError(f"attention_kernel is {self.attention_kernel!r}; use one of {choices}")
         if self.sequence_parallel and self.tensor == 1:
             raise InputError("--sequence-parallel needs --tensor-model-parallel-size 2 or more")
         if self.gathers_every_microbatch and self.pipeline > 1:

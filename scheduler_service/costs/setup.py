@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from scheduler_service.costs.hardware import Hardware
@@ -23,13 +23,23 @@ class Weights(NamedTuple):
 
 @dataclass(frozen=True)
 class Setup:
-    """All that an estimate of time or memory depends on. `kernel` None is the hardware's first."""
+    """All that an estimate of time or memory depends on.
+
+    Attributes:
+        kernel: Of full attention. None is the one that the settings force, or the hardware's first.
+        te_ring: Whether Transformer Engine's ring passes the keys, in place of ours.
+        measured_flops, measured_window_flops: The kernels' rates on full attention and on layers
+            with a window, in place of the hardware's.
+    """
 
     shape: ModelShape
     hardware: Hardware
     settings: Settings
     topology: Topology
     kernel: str | None = None
+    te_ring: bool = False
+    measured_flops: float | None = None
+    measured_window_flops: float | None = None
 
     def __post_init__(self) -> None:
         tensor = self.settings.tensor
@@ -38,6 +48,18 @@ class Setup:
                 f"tensor-parallel size {tensor} does not divide the model's "
                 f"{self.shape.heads} attention heads; choose one that does"
             )
+
+    def with_kernel(self, kernel: str | None) -> Setup:
+        """With the ring that comes with the kernel: only Transformer Engine runs "cudnn"."""
+        return replace(self, kernel=kernel, te_ring=kernel == "cudnn")
+
+    def attention_flops(self, *, window: bool = False) -> float:
+        """The rate of full attention, or of layers with a window, which never run on "cudnn"."""
+        if measured := self.measured_window_flops if window else self.measured_flops:
+            return measured
+        named = (self.kernel, self.settings.attention_kernel)
+        able = (name for name in named if name and not (window and name == "cudnn"))
+        return self.hardware.attention_rate(next(able, None))
 
     @property
     def recompute(self) -> Recompute:

@@ -85,9 +85,9 @@ def run_group(cp_size, function, lap=None):
     return list(zip(groups, results, strict=True))
 
 
-def verify_group(pack, cp_size, lap=None):
+def verify_group(pack, cp_size, lap=None, backend=None):
     expected = pack.expected()
-    outcomes = run_group(cp_size, pack.run, lap)
+    outcomes = run_group(cp_size, partial(pack.run, backend=backend), lap)
     for group, results in outcomes:
         pack.check(group, results, expected)
     pack.check_sinks([results for _, results in outcomes], expected)

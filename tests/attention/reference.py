@@ -7,7 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from trainer.attention import PackLayout, attention
+from trainer.attention import AttentionLayer, PackLayout, attention
 from trainer.attention.operators import IMPLEMENTATIONS
 from trainer.groups import CpGroup
 
@@ -66,6 +66,7 @@ class Pack:
         multiple = 2 * cp_size if cp_size > 1 else 1
         self.lengths, self.dtype, self.device, self.options = lengths, dtype, device, options
         self.padded = padded or [max(-(-n // multiple), 1) * multiple for n in lengths]
+        self.layer = AttentionLayer(*heads, *widths, sinks=sinks, **options)
         documents = zip(lengths, self.padded, strict=True)
         self.is_real = torch.cat([torch.arange(p) < n for n, p in documents]).to(device)
         generator = torch.Generator().manual_seed(seed)

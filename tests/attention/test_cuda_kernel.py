@@ -9,12 +9,15 @@ import torch
 
 from scheduler_service.errors import InputError
 from tests.attention import signatures
-from tests.attention.flash_double import cuda_kernel_on_cpu
+from tests.attention.flash_double import BLACKWELL, HOPPER, cuda_kernel_on_cpu
 from tests.attention.one_process import run_group, verify_group
 from tests.attention.reference import ALONE, InsideAttention, Pack
 from trainer.attention import AttentionLayer, PackLayout, accumulate, attention, kernels
+from trainer.attention.kernel_check import fused_accumulator
 from trainer.attention.kernels import cpu as cpu_kernel
 from trainer.attention.kernels import cuda as cuda_kernel
+from trainer.attention.kernels.chosen import ChosenKernel, LayerKind
+from trainer.attention.layout import Choice
 
 CP_SIZES = [1, 2, 3, 4]
 
@@ -25,8 +28,7 @@ def device(request):
         yield request.param
 
 
-@pytest.mark.parametrize("cp_size", CP_SIZES)
-@pytest.mark.parametrize(
+CASES = pytest.mark.parametrize(
     ("lengths", "options"),
     [
         pytest.param([300, 1, 37, 130, 0], {"widths": (64, 64)}, id="mixed"),
@@ -41,9 +43,31 @@ def device(request):
         pytest.param([150, 1, 37], {"softcap": 2.0, "window": 50}, id="soft cap"),
     ],
 )
+
+
+@pytest.mark.parametrize("cp_size", CP_SIZES)
+@CASES
 def test_the_ring_matches_float32(device, cp_size, lengths, options):
     options = {"dtype": torch.bfloat16, **options}
     verify_group(Pack(lengths, cp_size, device=device, **options), cp_size)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("name", "gpu"), [("fa3", HOPPER), ("fa4", HOPPER), ("fa4", BLACKWELL)])
+@CASES
+def test_a_ring_on_a_newer_flash_attention_matches_float32(device, name, gpu, lengths, options):
+    pack = Pack(lengths, 3, device=device, **{"dtype": torch.bfloat16} | options)
+    with cuda_kernel_on_cpu(name, capability=gpu) if device == "cpu" else contextlib.nullcontext():
+        where = torch.device(device)
+        if name not in kernels.installed(where) or cuda_kernel.capability(where)[0] != gpu[0]:
+            pytest.skip(f"needs {name} on a GPU of compute capability {gpu[0]}")
+        kernel = kernels.load(name, where)
+        accumulator = fused_accumulator() if device == "cuda" else accumulate.PLAIN
+        chosen = ChosenKernel(
+            kernels.UNFUSED if kernel.obstacle(pack.layer) else kernel, accumulator
+        )
+        backend = Choice("torch", "a test", name, None, {LayerKind.of(pack.layer): chosen})
+        verify_group(pack, 3, backend=backend)
 
 
 @pytest.mark.parametrize(("cp_size", "lap"), [(4, 2), (6, 3), (6, 2)])
@@ -101,7 +125,7 @@ def operators_on_meta(documents, cp_size):
         assert [t.shape for t in gradients] == [t.shape for t in qkv]
         return counts
 
-    with mock.patch.dict(kernels.FUSED, meta=cuda_kernel.CudaKernel()):
+    with mock.patch.dict(kernels.FUSED, meta=cuda_kernel.Flash2Kernel()):
         return [counts for _, counts in run_group(cp_size, one_layer)]
 
 
@@ -130,7 +154,7 @@ def test_a_layout_makes_its_index_tensors_once_and_never_reads_the_device(window
                 attention(q, q, q, layout, window=window)
         return counts
 
-    with mock.patch.dict(kernels.FUSED, meta=cuda_kernel.CudaKernel()):
+    with mock.patch.dict(kernels.FUSED, meta=cuda_kernel.Flash2Kernel()):
         for _, (first, second) in run_group(3, uploads_in_each_layer):
             assert bool(first) == bool(window) and second == 0
 
@@ -162,6 +186,6 @@ def test_float32_is_refused(device):
 
 
 def test_a_gpu_older_than_ampere_is_refused(monkeypatch):
-    monkeypatch.setattr(cuda_kernel, "_capability", lambda device: (7, 5))
+    monkeypatch.setattr(cuda_kernel, "capability", lambda device: (7, 5))
     with pytest.raises(InputError, match=r"8\.0 or newer, and cuda:0 has 7\.5"):
         kernels.kernel_for(torch.device("cuda", 0), torch.bfloat16, AttentionLayer(8, 2, 128))

@@ -1,7 +1,6 @@
 """Ranks choose one backend together, whatever is wrong with any of them."""
 
 import contextlib
-import functools
 import logging
 import os
 import sys
@@ -13,18 +12,17 @@ import torch
 import torch.distributed as dist
 
 from scheduler_service.errors import InputError
-from tests.attention import flash_double, te_double
+from tests.attention import te_double
 from tests.attention.reference import Pack
 from tests.attention.test_two_level import two_level_groups
 from tests.rank_pool import shared_groups
 from trainer.attention import (
     AttentionLayer,
+    joint_checks,
     prepare_environment,
     select_backend,
-    selection,
     startup_check,
 )
-from trainer.attention.kernels import cuda
 from trainer.groups import CpGroups
 
 HEADS = {"dtype": torch.bfloat16, "heads": 4, "kv_heads": 2, "head_dim": 16}
@@ -84,7 +82,7 @@ def choose(name, usual, on_rank_one=None, per_node=None, **heads):
     """The backend's name and reason and the log's levels, or the error. Then use the backend."""
     groups = two_level_groups(per_node) if per_node else shared_groups([1, 2, 4])
     kind = on_rank_one if on_rank_one and dist.get_rank() == 1 else usual
-    with install(kind), mock.patch.dict(os.environ), mock.patch.object(selection, "_log") as log:
+    with install(kind), mock.patch.dict(os.environ), mock.patch.object(joint_checks, "_log") as log:
         try:
             with torch.no_grad():
                 backend = select_backend(name, groups, **HEADS | heads)
@@ -140,53 +138,6 @@ def test_a_slow_kernel_is_announced_once(ranks):
     assert first[:2] == ("torch", "Transformer Engine can run none of the layers")
     assert level == logging.WARNING and "layers with a soft cap; they use an unfused" in warning
     assert not any(logged for *_, logged in others)
-
-
-def choose_flash(faults):
-    """Registers versions of FlashAttention with torch; `faults` says what ails each on rank 1."""
-
-    def register(kernel):
-        fault = faults[kernel] if dist.get_rank() == 1 else None
-        if fault == "import":
-            raise ImportError("undefined symbol")
-        right = flash_double._scores
-
-        def scores(q, k, causal, scale, **window):
-            return right(q, k, causal, scale, **{} if fault == "window" else window)
-
-        patch = mock.patch.object(flash_double, "_scores", scores)
-        patch.start()
-        return mock.Mock(remove=patch.stop)
-
-    registry = {kernel.upper(): functools.partial(register, kernel) for kernel in faults}
-    layers = [AttentionLayer(4, 2, 16, window=4096, sinks=True)]
-    with (
-        flash_double.cuda_kernel_on_cpu(),
-        mock.patch.dict(torch.nn.attention._registry._FLASH_ATTENTION_IMPLS, registry),
-        mock.patch.object(cuda, "newer_kernels", lambda device: list(faults)),
-        mock.patch.object(startup_check, "PACKS", startup_check.PACKS[:1]),
-        mock.patch.object(selection, "_log") as log,
-    ):
-        backend = select_backend("torch", shared_groups([1, 2]), **HEADS, layers=layers)
-        active = torch.nn.attention.current_flash_attention_impl()
-        cuda.activate(cuda.BUILT_IN)
-    return backend.kernel, active, [call.args[2] for call in log.log.call_args_list[:-1]]
-
-
-@pytest.mark.parametrize(
-    ("faults", "chosen", "warning"),
-    [
-        ({"fa3": None, "fa4": None}, ("fa3", "FA3"), ""),
-        ({"fa3": "import", "fa4": None}, ("fa4", "FA4"), "3 cannot be loaded on rank 1: Import"),
-        ({"fa4": "window"}, ("cpu", None), "4 failed its check at CP size 1 on rank 1: its output"),
-    ],
-)
-def test_a_newer_flash_attention_is_used_only_if_it_passes_everywhere(
-    ranks, faults, chosen, warning
-):
-    first, second = ranks.run(2, choose_flash, faults)
-    assert first[:2] == second[:2] == chosen
-    assert len(first[2]) == bool(warning) and warning in "".join(first[2])
 
 
 FAULTS = [

@@ -1,7 +1,5 @@
 """The start-up check finds a kernel that is wrong only between its tiles."""
 
-from unittest import mock
-
 import torch
 
 from scheduler_service.errors import InputError
@@ -9,18 +7,16 @@ from tests.attention import flash_double
 from tests.rank_pool import shared_groups
 from trainer.attention import select_backend
 
-RIGHT_SCORES = flash_double._scores
+
+def skip_the_third_tile_in_ring_blocks(version, scores, causal):
+    if not causal:
+        scores[..., 256:384] = -torch.inf
 
 
 def verdict_on_flash_attention_2(broken):
-    def scores(q, k, causal, **options):
-        found = RIGHT_SCORES(q, k, causal, **options)
-        if broken and not causal:  # in the ring's blocks, it skips the third tile of keys
-            found[..., 256:384] = -torch.inf
-        return found
-
     heads = {"heads": 2, "kv_heads": 1, "head_dim": 8}
-    with flash_double.cuda_kernel_on_cpu(), mock.patch.object(flash_double, "_scores", scores):
+    with flash_double.cuda_kernel_on_cpu() as gpu:
+        gpu.spoil = broken and skip_the_third_tile_in_ring_blocks
         try:
             select_backend("torch", shared_groups([1, 2]), dtype=torch.bfloat16, **heads)
         except InputError as error:
@@ -31,3 +27,4 @@ def test_flash_attention_2_is_checked_on_ring_blocks_of_several_tiles(ranks):
     assert ranks.run(2, verdict_on_flash_attention_2, broken=False) == [None, None]
     (message,) = set(ranks.run(2, verdict_on_flash_attention_2, broken=True))
     assert "FlashAttention 2 failed its check at CP size 2 on rank 0 and 1 more: its out" in message
+    assert "No other kernel is left" in message

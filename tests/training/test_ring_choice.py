@@ -9,7 +9,7 @@ from scheduler_service.costs import HARDWARE, MODELS
 from scheduler_service.costs.setup import Setup
 from trainer import runtime
 from trainer.app.flags import parse_args
-from trainer.attention import selection
+from trainer.attention import kernels, selection
 
 TE, FA3 = "transformer_engine", "flash_attn_interface"
 FIXED = "--sequence-packing-scheduler dp_balanced --context-parallel-size 16"
@@ -31,9 +31,9 @@ FIXED = "--sequence-packing-scheduler dp_balanced --context-parallel-size 16"
 )
 def test_the_default_is_the_faster_ring(monkeypatch, installed, model, budget, flags, ring, kernel):
     found = SimpleNamespace(util=SimpleNamespace(find_spec=lambda name: name in installed or None))
-    for module in selection, selection.cuda:
+    for module in selection, kernels:
         monkeypatch.setattr(module, "importlib", found)
-    monkeypatch.setattr(selection.cuda, "_capability", lambda device: (9, 0))
+    monkeypatch.setattr(kernels.cuda, "capability", lambda device: (9, 0))
     job = f"--data-path unread --global-batch-size 8 --max-seqlen-per-dp-cp-rank {budget} {flags}"
     config = parse_args(job.split())
     limits, device = config.job.limits(16), torch.device("cuda", 0)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any
 
 from scheduler_service.errors import InputError
 
@@ -43,6 +44,11 @@ class AttentionLayer:
     @property
     def score_scale(self) -> float:
         return float(self.head_dim**-0.5 if self.scale is None else self.scale)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of `attention` for this layer, apart from the sinks."""
+        return {name: getattr(self, name) for name in ("scale", "window", "chunk", "softcap")}
 
     @property
     def width(self) -> int:

@@ -1,6 +1,7 @@
 """One microbatch as attention sees it: its documents, its group and its backend."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ from scheduler_service.errors import InputError
 
 from ..device import Stopwatch, upload
 from ..groups import CpGroup
+from .kernels.chosen import ChosenKernels, LayerKind
 from .pack import PackAttention
 from .sharding import Ints, Lengths, Sharding, as_counts, running_sum
 from .te_backend import TransformerEngine
@@ -37,6 +39,23 @@ class Backend(Protocol):
     @property
     def engine(self) -> TransformerEngine | None:
         """Runs the layers that it can. Ours runs the rest."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A `Backend`.
+
+    Attributes:
+        kernels: What our attention runs each kind of layer on. Other kinds get PyTorch's kernel.
+        engine_flops: The measured rate of `engine`, for each kind that it runs.
+    """
+
+    name: str
+    reason: str
+    kernel: str
+    engine: TransformerEngine | None = None
+    kernels: ChosenKernels = field(default_factory=dict, hash=False, repr=False)
+    engine_flops: Mapping[LayerKind, float] = field(default_factory=dict, hash=False, repr=False)
 
 
 class PackLayout:
@@ -80,7 +99,9 @@ class PackLayout:
         self.device = self.cu_seqlens.device  # "cuda" resolved to an index
         self.cu_seqlens_padded = upload(self.sharding.bounds.astype(np.int32), self.device)
         self.waits = Stopwatch(self.device)
-        self.handle = PackAttention(self.sharding, group, self.device, self.waits).register()
+        kernels = backend.kernels if isinstance(backend, Choice) else {}
+        pack = PackAttention(self.sharding, group, self.device, self.waits, kernels)
+        self.handle = pack.register()
         # Transformer Engine has only a flat ring.
         self.engine = backend.engine if backend and not group.inner else None
         self._cache: dict[Hashable, Any] = {}

@@ -1,6 +1,8 @@
 """What runs inside the attention operator: one rank's attention over one pack, for any layer."""
 
+import functools
 import itertools
+import logging
 import weakref
 from dataclasses import replace
 
@@ -12,29 +14,35 @@ from scheduler_service.errors import InputError
 
 from ..device import Stopwatch
 from ..groups import CpGroup
-from .accumulate import PLAIN
 from .blocks import ring_blocks
 from .halo import Halo
 from .kernels import kernel_for
-from .kernels.base import Gradients
+from .kernels.base import Gradients, Kernel
+from .kernels.chosen import ChosenKernel, ChosenKernels, LayerKind
 from .layer import AttentionLayer
 from .ring import Ring
 from .sharding import Sharding
 
 _numbers = itertools.count()
 _registered: dict[int, "PackAttention"] = {}
+_log = logging.getLogger(__name__)
 
 
 class PackAttention:
     """Gives each layer the ring or a halo, and its kernel. Tensors are contiguous."""
 
     def __init__(
-        self, sharding: Sharding, group: CpGroup, device: torch.device, waits: Stopwatch
+        self,
+        sharding: Sharding,
+        group: CpGroup,
+        device: torch.device,
+        waits: Stopwatch,
+        kernels: ChosenKernels,
     ) -> None:
         self.local_tokens = sharding.local_tokens
         self._sharding, self._group, self._device, self._waits = sharding, group, device, waits
         self._longest = int(sharding.padded_lengths.max())
-        self._ring = Ring(ring_blocks(sharding, group.index, device), group, waits, PLAIN)
+        self._blocks, self._kernels = ring_blocks(sharding, group.index, device), kernels
         self._halos: dict[tuple[int | None, int | None], Halo] = {}
 
     def register(self) -> Tensor:
@@ -64,8 +72,7 @@ class PackAttention:
         self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, layer: AttentionLayer
     ) -> tuple[Tensor, Tensor]:
         """Out and lse. A sink only enlarges the denominator, so backward needs no change for it."""
-        kernel = kernel_for(q.device, q.dtype, layer)
-        scheme, layer = self._scheme(layer)
+        scheme, kernel, layer = self._route(q, layer)
         out, lse = scheme.forward(q, k, v, kernel, layer)
         if sinks is not None:
             scores = sinks.to(lse.dtype)
@@ -75,22 +82,39 @@ class PackAttention:
 
     def backward(self, dout: Tensor, saved: tuple[Tensor, ...], layer: AttentionLayer) -> Gradients:
         """`saved` is q, k, v, out and lse."""
-        kernel = kernel_for(dout.device, dout.dtype, layer)
-        scheme, layer = self._scheme(layer)
+        scheme, kernel, layer = self._route(dout, layer)
         return scheme.backward(dout, saved, kernel, layer)
 
-    def _scheme(self, layer: AttentionLayer) -> tuple[Ring | Halo, AttentionLayer]:
-        """A window or chunk that no document exceeds hides nothing, and the ring is faster then."""
-        if not layer.is_local:
-            return self._ring, layer
-        window, chunk = (
-            n if n and n < self._longest else None for n in (layer.window, layer.chunk)
-        )
-        layer = replace(layer, window=window, chunk=chunk)
-        if not layer.is_local:
-            return self._ring, layer
-        if (window, chunk) not in self._halos:
+    def _route(
+        self, q: Tensor, layer: AttentionLayer
+    ) -> tuple[Ring | Halo, Kernel, AttentionLayer]:
+        built_in, kind = kernel_for(q.device, q.dtype, layer), LayerKind.of(layer)
+        if (chosen := self._kernels.get(kind)) is None:
+            chosen = ChosenKernel(built_in)
+            if any(each.flops for each in self._kernels.values()):
+                _warn_of_undescribed(kind, built_in.name)
+        if layer.is_local:
+            # A window or chunk that no document exceeds hides nothing, and the ring is faster.
+            spans = layer.window, layer.chunk
+            window, chunk = (n if n and n < self._longest else None for n in spans)
+            layer = replace(layer, window=window, chunk=chunk)
+        if layer.is_local:
+            return self._halo(layer), chosen.kernel, layer
+        ring = Ring(self._blocks, self._group, self._waits, chosen.accumulator)
+        return ring, chosen.kernel, layer
+
+    def _halo(self, layer: AttentionLayer) -> Halo:
+        if (spans := (layer.window, layer.chunk)) not in self._halos:
             with torch.inference_mode(False):
                 halo = Halo(self._sharding, self._group, self._device, self._waits, layer)
-            self._halos[window, chunk] = halo
-        return self._halos[window, chunk], layer
+            self._halos[spans] = halo
+        return self._halos[spans]
+
+
+@functools.cache
+def _warn_of_undescribed(kind: LayerKind, kernel: str) -> None:
+    _log.warning(
+        "%s run on %s, which may be slow, because no kernel was chosen for them; add them to the "
+        "`layers` of select_backend",
+        *(kind, kernel),
+    )

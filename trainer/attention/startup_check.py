@@ -1,7 +1,7 @@
 """Compares an attention backend with dense attention, in one CP group."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+from scheduler_service.errors import InputError
 
 from ..compare import KERNEL, Difference, Tolerance, compare_functions, worst
 from ..groups import CpGroup
@@ -27,6 +29,8 @@ PACKS = (32, 11), (400, 300)
 _MOST_KEY_ELEMENTS = 2**27
 _MOST_SCORES = 2**25
 
+Check = Callable[[], Iterable[Difference]]
+
 
 class Status(StrEnum):
     PASSED = "passed"
@@ -42,20 +46,14 @@ class Outcome:
 
     @classmethod
     def of(cls, error: Exception) -> "Outcome":
-        return cls(Status.FAILED, f"{type(error).__name__}: {error}")
+        kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+        return cls(Status.FAILED, f"{kind}{error}")
 
 
-def check_backend(
-    backend: Backend,
-    group: CpGroup,
-    device: torch.device,
-    dtype: torch.dtype,
-    layers: Sequence[AttentionLayer],
-    deadline: float,
-) -> Outcome:
-    """Whether the backend is right on every kind of layer. Collective over the group.
+def run(check: Check, device: torch.device, deadline: float | None = None) -> Outcome:
+    """Run a check to its end, and report its first difference that is too large, or its error.
 
-    It returns by the deadline even if another member never sends. `device` has an index.
+    It returns by the deadline even if another rank never sends. `device` has an index.
     """
     outcomes = []
 
@@ -64,7 +62,7 @@ def check_backend(
             if device.type == "cuda":
                 torch.cuda.set_device(device)
             try:
-                found = [compare_with_dense(backend, group, device, dtype, each) for each in layers]
+                found = list(check())
             finally:
                 if device.type == "cuda":  # NCCL blocks the device, never the host
                     torch.cuda.synchronize(device)
@@ -76,7 +74,7 @@ def check_backend(
     # A thread also starts with autocast off, whatever the caller has set.
     thread = threading.Thread(target=work, name="attention-check", daemon=True)
     thread.start()
-    thread.join(deadline if group.size > 1 else None)
+    thread.join(deadline)
     return outcomes[0] if outcomes else Outcome(Status.STUCK, f"no result in {deadline:g} s")
 
 
@@ -128,8 +126,7 @@ def _compare_on_pack(
     is_real = positions < torch.from_numpy(np.repeat(layout.lengths, own_rows)).to(device)
 
     def on_backend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        options = {name: getattr(layer, name) for name in ("scale", "window", "chunk", "softcap")}
-        return attention(q, k, v, layout, sinks=sinks, **options) * is_real[:, None, None]
+        return attention(q, k, v, layout, sinks=sinks, **layer.options) * is_real[:, None, None]
 
     def dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """One document at a time, in strips of queries whose scores backward computes again."""

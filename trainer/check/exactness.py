@@ -49,17 +49,21 @@ def probe_format(device: torch.device) -> tuple[torch.dtype, int]:
     return (torch.bfloat16, 128) if device.type == "cuda" else (torch.float64, 16)
 
 
+def probe_layer(name: str, device: torch.device) -> AttentionLayer:
+    return AttentionLayer(HEADS, KV_HEADS, probe_format(device)[1], **_LAYERS[name])
+
+
 def compare_groups(
     groups: CpGroups, backend: Backend, layers: Sequence[str], agreement: Agreement
 ) -> Iterator[Comparison]:
     """Collective over the world. Of two-level groups, it skips the sizes that run a flat ring."""
-    dtype, width = probe_format(groups.device)
+    dtype, _ = probe_format(groups.device)
     ring = "two_level" if groups.two_level else "flat"
     for group in groups:
         if groups.two_level and not any(agreement.gather(group.inner is not None)):
             continue
         for name in layers:
-            layer = AttentionLayer(HEADS, KV_HEADS, width, **_LAYERS[name])
+            layer = probe_layer(name, groups.device)
             own = compare_with_dense(
                 backend, group, groups.device, dtype, layer, EXACT_ATTENTION[dtype]
             )

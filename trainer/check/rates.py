@@ -15,7 +15,8 @@ import torch.distributed as dist
 from scheduler_service.costs.hardware import Hardware
 
 from ..agreement import Agreement
-from ..attention import Backend, PackLayout, attention
+from ..attention import AttentionLayer, Backend
+from ..attention.timing import measure_flops
 from ..groups import CpGroup, CpGroups, warm
 
 IN_NODE, ACROSS_NODES = "in_node", "across_nodes"
@@ -51,7 +52,7 @@ def _best_seconds(
     run: Callable[[], object],
     device: torch.device,
     agreement: Agreement,
-    untimed: Callable[[], object] = lambda: None,
+    untimed: Callable[[], object],
 ) -> float:
     """All ranks meet before each try, and then run `untimed`."""
     synchronize, seconds = torch.get_device_module(device).synchronize, []
@@ -66,25 +67,20 @@ def _best_seconds(
     return min(seconds)
 
 
+def timed_layer(device: torch.device) -> AttentionLayer:
+    return AttentionLayer(32, 8, 128) if device.type == "cuda" else AttentionLayer(4, 1, 64)
+
+
 def measure_kernel(
     backend: Backend, groups: CpGroups, hardware: Hardware, agreement: Agreement
 ) -> KernelRate:
     """Forward and backward over one causal document, on every rank at once."""
     device = groups.device
-    on_gpu = device.type == "cuda"
-    tokens, heads, width = (16384, 32, 128) if on_gpu else (1024, 4, 64)
-    dtype = torch.bfloat16 if on_gpu else torch.float32
-    q, k, v = (
-        torch.randn(tokens, count, width, dtype=dtype, device=device, requires_grad=True)
-        for count in (heads, heads // 4, heads // 4)
-    )
-    layout = PackLayout([tokens], [tokens], groups[1], device, backend)
-    seconds = _best_seconds(
-        lambda: torch.autograd.grad(attention(q, k, v, layout), (q, k, v), q), device, agreement
-    )
-    flops = 7 * heads * width * tokens**2  # seven products, each over half of the square
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    agreement.all_reduce(torch.zeros(1))
+    flops = measure_flops(backend, groups[1], device, dtype, timed_layer(device))
     known = backend.kernel if backend.kernel in hardware.kernel_flops else None
-    rates = agreement.gather(flops / seconds)
+    rates = agreement.gather(flops)
     return KernelRate(backend.name, backend.kernel, rates, hardware.attention_rate(known))
 
 

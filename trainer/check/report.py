@@ -76,7 +76,11 @@ class _Check:
         topology = Topology(ranks, self.per_node, ring="two_level")
         sizes = {*topology.cp_sizes, math.gcd(self.per_node, ranks), ranks}
         with self._groups(sizes) as groups:
-            ours, other = self._backend("torch", groups), self._backend("auto", groups)
+            full = [
+                exactness.probe_layer(exactness.FULL, self.device),
+                rates.timed_layer(self.device),
+            ]
+            ours, other = (self._backend(name, groups, full) for name in ("torch", "auto"))
             self.report["transformer_engine"] = other.reason
             self.say(other.reason)
             backends = [ours, other] if other.name == "te" else [ours]
@@ -87,8 +91,8 @@ class _Check:
             with self._groups(sizes, topology) as groups:
                 self._compare(groups, ours, [exactness.FULL])
         with self._groups({size for size in sizes if size <= _LARGEST_HALO_GROUP}) as groups:
-            # Chosen anew, since a model with windows may be left with an older kernel.
-            self._compare(groups, self._backend("torch", groups, 64), exactness.OTHER_LAYERS)
+            layers = [exactness.probe_layer(name, self.device) for name in exactness.OTHER_LAYERS]
+            self._compare(groups, self._backend("torch", groups, layers), exactness.OTHER_LAYERS)
 
     def _groups(
         self, sizes: set[int], topology: Topology | None = None
@@ -96,10 +100,14 @@ class _Check:
         timeout = self.config.trainer.collective_timeout
         return contextlib.closing(CpGroups(sizes, self.device, timeout=timeout, topology=topology))
 
-    def _backend(self, name: str, groups: CpGroups, window: int | None = None) -> Backend:
-        dtype, width = exactness.probe_format(self.device)
-        layers = [AttentionLayer(exactness.HEADS, exactness.KV_HEADS, width, window=window)]
-        return select_backend(name, groups, dtype=dtype, layers=layers, agreement=self.agreement)
+    def _backend(self, name: str, groups: CpGroups, layers: list[AttentionLayer]) -> Backend:
+        dtype, _ = exactness.probe_format(self.device)
+        kernel = self.config.trainer.settings.attention_kernel
+        if name == "torch" and kernel == "cudnn":
+            kernel = None  # ours is checked beside Transformer Engine
+        return select_backend(
+            name, groups, dtype=dtype, layers=layers, agreement=self.agreement, kernel=kernel
+        )
 
     def _compare(self, groups: CpGroups, backend: Backend, layers: Sequence[str]) -> None:
         found = list(exactness.compare_groups(groups, backend, layers, self.agreement))

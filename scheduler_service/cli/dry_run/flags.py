@@ -25,7 +25,7 @@ from scheduler_service.costs.configs import apply_overrides
 from scheduler_service.costs.derivation import adapted_cost, cost_of
 from scheduler_service.costs.files import load_model_config, shape_of
 from scheduler_service.costs.fitting import flags_of, largest_budget, with_recompute_choices
-from scheduler_service.costs.hardware import GIB, KERNELS
+from scheduler_service.costs.hardware import GIB
 from scheduler_service.costs.presets import PRESETS
 from scheduler_service.costs.setup import Setup
 from scheduler_service.data import (
@@ -89,7 +89,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_config_argument(group)
     add("--hardware", choices=list(HARDWARE), help="(default h100)")
     add("--gpu-memory-gib", help="of one GPU (default: the hardware's)", **count)
-    add("--attention-kernel", choices=KERNELS, help="(default fa2, which comes with PyTorch)")
     add("--cost-file", metavar="FILE", help="constants to use in place of derived ones")
     add("--recommend", action="store_true", help="find the fastest setting that fits")
 
@@ -236,10 +235,8 @@ def _check_cost_file(args: argparse.Namespace, auto_budget: bool) -> None:
 
 def _spec(args: argparse.Namespace, job: JobConfig, settings: Settings) -> JobSpec:
     tensor, stages = settings.tensor, settings.pipeline
-    if args.attention_kernel == "cudnn":
-        if args.ring == "two_level":
-            raise InputError("cudnn runs in Transformer Engine, whose ring is flat; drop --ring")
-        job = replace(job, ring="flat")
+    if args.attention_kernel == "cudnn" and args.ring == "two_level":
+        raise InputError("cudnn runs in Transformer Engine, whose ring is flat; drop --ring")
     spec = job.spec(
         ranks=settings.domain_size(args.ranks * tensor * stages),
         ranks_per_node=places_per_node(args.ranks_per_node, args.ranks, tensor, stages),
@@ -270,7 +267,7 @@ def _setup(
         )
     if args.gpu_memory_gib:
         hardware = replace(hardware, memory_bytes=args.gpu_memory_gib * GIB)
-    return Setup(shape, hardware, settings, topology, args.attention_kernel)
+    return Setup(shape, hardware, settings, topology).with_kernel(settings.attention_kernel)
 
 
 def _launcher(args: argparse.Namespace, settings: Settings) -> str:
@@ -297,8 +294,6 @@ def _trainer_words(args: argparse.Namespace) -> Iterator[str]:
         yield from ("--model-config", f"{key}={json.dumps(value)}")
     if args.dataset:
         yield from ("--data-path", *args.dataset)
-    if args.attention_kernel == "cudnn":
-        yield from ("--attention-backend", "te")
     shared = argparse.ArgumentParser()
     _add_trainer_arguments(shared)
     for name, default in vars(shared.parse_args([])).items():

@@ -20,7 +20,15 @@ class Kernel(Protocol):
     q is `[Tq, Hq, D]`, k `[Tk, Hkv, D]`, v `[Tk, Hkv, Dv]` and out `[Tq, Hq, Dv]`, all contiguous
     and of one dtype. lse is `[Tq, Hq]`, with any strides, in float32 or better: the logarithm of
     each softmax's denominator. Of the layer, a kernel applies the scale, window and soft cap.
+
+    Attributes:
+        name: As `--attention-kernel` and the log spell it.
+        document_counts: For a kernel that compiles at first use: blocks of so many documents
+            compile all that it has for one mask.
     """
+
+    name: str
+    document_counts: tuple[int, ...]
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, block: Block, layer: AttentionLayer
@@ -42,8 +50,10 @@ class Kernel(Protocol):
 
 
 class FusedKernel(ABC):
-    """A `Kernel` over one of PyTorch's flash operators, which take a single head size."""
+    """A `Kernel` over a flash operator. Heads are padded to sizes that the operator takes."""
 
+    name: str
+    document_counts: tuple[int, ...] = ()
     width_multiple = 1
 
     @abstractmethod
@@ -54,10 +64,20 @@ class FusedKernel(ABC):
         """What the layer has that the operator lacks."""
         return "a soft cap" if layer.softcap else None
 
+    def widths(self, head_dim: int, value_dim: int) -> tuple[int, int]:
+        """The sizes that keys and values are padded to. By default they must be equal."""
+        width = self.rounded(max(head_dim, value_dim))
+        return width, width
+
+    def rounded(self, width: int) -> int:
+        return width + -width % self.width_multiple
+
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, block: Block, layer: AttentionLayer
     ) -> tuple[Tensor, Tensor]:
-        out, lse = self._forward(self._widened(q, k, v), block, layer)
+        keys, values = self.widths(k.size(-1), v.size(-1))
+        padded = list(map(_widened, (q, k, v), (keys, keys, values)))
+        out, lse = self._forward(padded, block, layer)
         return _narrowed(out, v), lse
 
     def backward(
@@ -71,27 +91,28 @@ class FusedKernel(ABC):
         block: Block,
         layer: AttentionLayer,
     ) -> Gradients:
-        dq, dk, dv = self._backward(self._widened(dout, q, k, v, out), lse, block, layer)
+        keys, values = self.widths(k.size(-1), v.size(-1))
+        padded = list(map(_widened, (dout, q, k, v, out), (values, keys, keys, values, values)))
+        dq, dk, dv = self._backward(padded, lse, block, layer)
         return _narrowed(dq, q), _narrowed(dk, k), _narrowed(dv, v)
 
     @abstractmethod
     def _forward(
         self, tensors: list[Tensor], block: Block, layer: AttentionLayer
     ) -> tuple[Tensor, Tensor]:
-        """`forward` where D equals Dv. The tensors are q, k and v."""
+        """`forward` on the padded q, k and v."""
 
     @abstractmethod
     def _backward(
         self, tensors: list[Tensor], lse: Tensor, block: Block, layer: AttentionLayer
     ) -> Gradients:
-        """`backward` where D equals Dv. The tensors are dout, q, k, v and out."""
+        """`backward` on the padded dout, q, k, v and out."""
 
-    def _widened(self, *tensors: Tensor) -> list[Tensor]:
-        # Zeros change no dot product, and adding them only here keeps them off the wire and out
-        # of what is saved for backward.
-        width = max(t.size(-1) for t in tensors)
-        width += -width % self.width_multiple
-        return [t if t.size(-1) == width else pad(t, (0, width - t.size(-1))) for t in tensors]
+
+def _widened(tensor: Tensor, width: int) -> Tensor:
+    # Zeros change no dot product, and adding them only here keeps them off the wire and out of
+    # what is saved for backward.
+    return tensor if tensor.size(-1) == width else pad(tensor, (0, width - tensor.size(-1)))
 
 
 def _narrowed(tensor: Tensor, like: Tensor) -> Tensor:

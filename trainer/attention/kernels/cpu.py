@@ -23,6 +23,8 @@ _STRIP_HEIGHT = 128  # lower strips waste less masked work, and higher ones need
 
 
 class CpuKernel(FusedKernel):
+    name = "cpu"
+
     def check(self, device: torch.device, dtype: torch.dtype) -> None:
         if dtype not in _DTYPES:
             raise InputError(f"attention cannot run in {dtype}; use one of {_DTYPES}")

@@ -17,6 +17,9 @@ _CPU_TILE, _GPU_TILE = (128, 512), (1024, 2048)
 
 
 class UnfusedKernel:
+    name = "unfused"
+    document_counts: tuple[int, ...] = ()
+
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, block: Block, layer: AttentionLayer
     ) -> tuple[Tensor, Tensor]:
