@@ -94,7 +94,7 @@ class _Snapshot:
             if job.HasField(name):
                 self._gauge(f"job_{name}", meaning, getattr(job, name), **run)
         for field, (name, meaning) in _STATUS_GAUGES.items():
-            if job.status.HasField(field):  # type: ignore[arg-type]
+            if job.status.HasField(field):
                 self._gauge(f"job_{name}", meaning, getattr(job.status, field), **run)
         for name, meaning in _JOB_COUNTERS.items():
             self._counter(f"job_{name}", meaning, getattr(job, name), **run)

@@ -66,6 +66,7 @@ def test_float32_logits_ignore_autocast():
     ("case", "products", "everywhere"),
     [
         (Case(), 3, False),
+        (Case(("loss", "token_losses")), 3, False),
         (Case(bias=True, cap=3.0, frozen=("bias",)), 3, False),
         (Case(frozen=("weight",)), 2, False),
         (Case(("loss", "entropy", "correct"), targets_only=True), 3, False),
