@@ -33,7 +33,7 @@ def seconds(plan: Callable[[list[int]], object], batches: list[list[int]]) -> fl
 def with_planned_recompute(topology: Topology):
     """With the budgets of an 8B Llama that fills an H100 under FSDP, in whichever sync mode."""
     settings = Settings(sharding="fsdp", recompute_policy="planned")
-    setup = Setup(MODELS["llama3-8b"], HARDWARE["h100"], settings, topology, "cudnn")
+    setup = Setup(MODELS["llama3-8b"], HARDWARE["h100"], settings, topology, "fa3")
     setup = with_recompute_choices(largest_budget(setup))
     cost = cost_of(replace(setup, settings=replace(settings, sharding="none")))
     return partial(plan_batch, topology=setup.topology, cost=cost)

@@ -223,6 +223,9 @@ def _facts(job: _Json) -> dict[str, list[str]]:
         "stage": [str(job["stage"])] if job["stage"] > 1 else [],
         "datasets": _datasets(job),
         "CP mix": mix,
+        "recompute": [
+            f"{n['kind']} {n['tokens'] / total:.0%}" for n in totals["tokens_by_recompute"] if total
+        ],
         "cost fit": _fit(job),
         "slow": [
             f"{name} is {slow['slowdown']:.2f} × slower than its work predicts"

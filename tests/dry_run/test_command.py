@@ -127,6 +127,7 @@ def test_the_picture_draws_both_steps_to_one_scale(plan, tmp_path):
         (["--cost-file", "cost.json", "--recommend"], "holds for one setting"),
         (["--fp8-recipe", "mxfp8"], "the h100 has no kernels for --fp8-recipe mxfp8"),
         (["--attention-kernel", "cudnn", "--ring", "two_level"], "whose ring is flat"),
+        (["--attention-kernel", "cudnn", "--recompute-policy", "planned"], "cannot keep the"),
         (["--expert-model-parallel-size", 2], "number of experts (none)"),
         (["--svg", "absent/plan.svg"], "cannot write absent/plan.svg"),
     ],

@@ -4,6 +4,7 @@ import itertools
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import grpc
@@ -12,7 +13,7 @@ import pyarrow as pa
 from scheduler_service.costs import DEFAULT_COST
 from scheduler_service.data import BatchSpec, DataSource, open_dataset
 from scheduler_service.job import JobSpec, Member
-from scheduler_service.planning import Topology
+from scheduler_service.planning import CostModel, Topology
 from scheduler_service.schedule import Schedule
 from scheduler_service.wire import convert
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
@@ -32,6 +33,14 @@ def make_spec(ranks=4, datasets=("rows",), weights=(), cap=None, sync="free", **
     batch = {"global_batch_size": 12} | batch
     topology = Topology(ranks, max_tokens_per_rank=cap or max(256 // ranks, 64), sync=sync)
     return JobSpec(BatchSpec(**batch), topology, DEFAULT_COST, datasets, weights)
+
+
+def with_planned_recompute(spec):
+    """For a model of two layers."""
+    most = spec.topology.max_tokens_per_rank
+    topology = replace(spec.topology, recompute_budgets=(most // 4, most // 2, most * 3 // 4))
+    cost = CostModel(1, 0.01, 1, 1, 0, 0, recompute_layer_share=0.25, recompute_attention_share=0.2)
+    return replace(spec, topology=topology, cost=cost)
 
 
 def member(run_id, rank=0, world_size=4):

@@ -1,4 +1,7 @@
-"""This release's client with the first release's service, and the other way round."""
+"""This release's client with the first release's service, and the other way round.
+
+Settings that are newer than the second release are tried on its service too.
+"""
 
 import json
 import os
@@ -9,9 +12,10 @@ from dataclasses import replace
 import pyarrow as pa
 import pytest
 
+from scheduler_service.cli import main
 from scheduler_service.client import SchedulerClient
 from scheduler_service.costs import DEFAULT_COST
-from scheduler_service.errors import InputError, OutdatedServiceError
+from scheduler_service.errors import DyncpError, InputError, OutdatedServiceError
 from scheduler_service.job import Member, MicrobatchTiming, Progress
 from scheduler_service.planning import PLANNER_VERSION, Topology, plan_batch
 from tests.service.support import (
@@ -23,11 +27,12 @@ from tests.service.support import (
     member,
     slices,
     stats_when,
+    with_planned_recompute,
 )
 from tests.service_process import ServiceProcess
 from trainer.loader import Loader
 
-FIRST_RELEASE = "f364677"
+FIRST_RELEASE, SECOND_RELEASE = "f364677", "4c5af76"
 # Compiling a second planner takes minutes, and Python runs it well enough for these batches.
 INTERPRETED = {"NUMBA_DISABLE_JIT": "1"}
 OLD_RANK = """
@@ -55,15 +60,26 @@ with SchedulerClient(sys.argv[1]) as client:
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def old_code(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("first-release")
-    command = ["git", "archive", FIRST_RELEASE, "scheduler_service"]
+def code_of(release, folder):
+    command = ["git", "archive", release, "scheduler_service"]
     archive = subprocess.run(command, cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"needs the history back to {FIRST_RELEASE}")
+        pytest.skip(f"needs the history back to {release}")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
     return folder
+
+
+@pytest.fixture(scope="module")
+def old_code(tmp_path_factory):
+    return code_of(FIRST_RELEASE, tmp_path_factory.mktemp("first-release"))
+
+
+@pytest.fixture(scope="module")
+def second_service(tmp_path_factory, rows):
+    code = code_of(SECOND_RELEASE, tmp_path_factory.mktemp("second-release"))
+    prelude = "import scheduler_service.planning as p; assert not hasattr(p, 'Recompute')"
+    with ServiceProcess(rows, cwd=code, env=INTERPRETED, prelude=prelude) as process:
+        yield process
 
 
 @pytest.fixture(scope="module")
@@ -140,6 +156,35 @@ def test_a_loader_does_without_the_settings_that_change_only_speed(ranks, old_se
     later = replace(spec, topology=topology, cost=cost)
     outcomes = ranks.run(4, steps_on_two_nodes, old_service.address, later)
     assert outcomes == [([12, 12], "flat", False, spec.cost)] * 4
+
+
+@pytest.mark.parametrize("release", ["old_service", "second_service"])
+def test_planned_recompute_is_refused_by_name(request, service, rows, run_id, release):
+    old, spec = request.getfixturevalue(release), with_planned_recompute(make_spec(1))
+    message = r"too old to plan with topology\.recompute_budgets, .*; upgrade the service$"
+    with SchedulerClient(old.address) as client:
+        with pytest.raises(OutdatedServiceError, match=message):
+            client.open_job(spec, member(run_id, 0, 1))
+        client.open_job(make_spec(1), member(run_id, 0, 1))
+        assert main(["stats", "--scheduler-addr", old.address, "--ranks"]) == 0
+    with SchedulerClient([old.address, service.address]) as client:
+        plans = client.open_job(spec, member(f"{run_id} again", 0, 1)).plans(0, 2)
+        assert list(plans) == slices(in_process(spec, rows), range(2))
+
+
+def refusal_of_a_loader(address, spec):
+    with pytest.raises(DyncpError) as caught:
+        steps_on_two_nodes(address, spec)
+    return str(caught.value)
+
+
+def test_nothing_goes_on_without_planned_recompute(ranks, second_service):
+    spec, message = with_planned_recompute(make_spec()), "too old to plan with topology.recompute"
+    for refusal in ranks.run(4, refusal_of_a_loader, second_service.address, spec):
+        assert message in refusal
+    with SchedulerClient(second_service.address) as client, pytest.raises(InputError) as caught:
+        client.plan_lengths([5, 6], spec.topology, spec.cost)
+    assert message in str(caught.value)
 
 
 def test_ties_are_never_ignored(old_code, service):

@@ -18,6 +18,7 @@ from scheduler_service.planning import (
     CostModel,
     Microbatch,
     Plan,
+    Recompute,
     Topology,
     microbatch_seconds,
     plan_batch,
@@ -83,18 +84,37 @@ class Candidate:
         """The part of a microbatch's time spent on transfers that arithmetic cannot hide."""
         if mb.cp_size == 1 and not self.cost.weight_traffic:
             return 0.0
+        return max(mb.predicted_seconds - self._arithmetic_seconds(mb, batch), 0.0)
+
+    def recompute_seconds(self, mb: Microbatch, batch: Lengths) -> float:
+        """The part spent on its planned recompute. It shares no time with `exposed_seconds`."""
+        if mb.recompute is None or not mb.recompute.layers:
+            return 0.0
+        without = replace(mb, recompute=Recompute(0))
+        return self._arithmetic_seconds(mb, batch) - self._arithmetic_seconds(without, batch)
+
+    def _arithmetic_seconds(self, mb: Microbatch, batch: Lengths) -> float:
         instant = replace(self.cost.without_transfers(), weight_traffic=0)
         lengths = batch[list(mb.samples)].tolist()
         group = mb.first_rank, mb.cp_size
-        rest = microbatch_seconds(lengths, *group, self.topology, instant, recompute=mb.recompute)
-        return max(mb.predicted_seconds - rest, 0.0)
+        return microbatch_seconds(lengths, *group, self.topology, instant, recompute=mb.recompute)
 
 
 @dataclass(frozen=True)
 class CpComparison:
+    """If `dynamic` has planned recompute, `full_recompute` is the same job under that policy."""
+
     batches: Sequence[Lengths]
     dynamic: Candidate
     fixed: Candidate
+    full_recompute: Candidate | None = None
+
+    @property
+    def recompute_speedup(self) -> float | None:
+        if self.full_recompute is None:
+            return None
+        planned = self.dynamic.step_seconds
+        return self.full_recompute.step_seconds / planned if planned else 1.0
 
     @property
     def speedup(self) -> float:
@@ -159,7 +179,11 @@ def _fastest_of_each(
 ) -> CpComparison:
     if not fixed:
         raise InputError(f"no fixed CP size holds {sum(work.longest):,} tokens; use a larger group")
-    return CpComparison(work.batches, _fastest(work, dynamic), _fastest(work, fixed))
+    best, full = _fastest(work, dynamic), None
+    if best.topology.recompute_choices:  # its budget and its rates are those of full recompute
+        one_budget = best.topology.with_budget(best.topology.max_tokens_per_rank)
+        full = _fastest(work, [Candidate(one_budget, best.cost)])
+    return CpComparison(work.batches, best, _fastest(work, fixed), full)
 
 
 def _fastest(work: Workload, candidates: Sequence[Candidate]) -> Candidate:

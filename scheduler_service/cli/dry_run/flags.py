@@ -237,6 +237,11 @@ def _spec(args: argparse.Namespace, job: JobConfig, settings: Settings) -> JobSp
     tensor, stages = settings.tensor, settings.pipeline
     if args.attention_kernel == "cudnn" and args.ring == "two_level":
         raise InputError("cudnn runs in Transformer Engine, whose ring is flat; drop --ring")
+    if args.attention_kernel == "cudnn" and settings.recompute_policy:
+        raise InputError(
+            f"--recompute-policy {settings.recompute_policy} cannot keep the output of Transformer "
+            "Engine's attention; use full, or another --attention-kernel"
+        )
     spec = job.spec(
         ranks=settings.domain_size(args.ranks * tensor * stages),
         ranks_per_node=places_per_node(args.ranks_per_node, args.ranks, tensor, stages),

@@ -19,6 +19,7 @@ from scheduler_service.costs.setup import Setup
 from scheduler_service.data import Batch, Batches
 from scheduler_service.data.length_counts import LengthCounts
 from scheduler_service.data.sampling.batches import OVERLONG_COUNTS
+from scheduler_service.planning.recompute import RECOMPUTE_KINDS
 
 Report = dict[str, Any]
 
@@ -40,6 +41,7 @@ def make_report(
         "ranks": topology.ranks,
         "ranks_per_node": topology.ranks_per_node,
         "max_tokens_per_rank": topology.max_tokens_per_rank,
+        "recompute_budgets": list(topology.recompute_budgets),
         "sync": topology.sync,
         "pipeline_stages": topology.pipeline_stages,
         "ring": topology.ring,
@@ -61,6 +63,7 @@ def make_report(
         "fixed": _figures(comparison, comparison.fixed),
         "speedup": comparison.speedup,
         "worthwhile": comparison.speedup >= _WORTHWHILE,
+        "recompute_speedup": comparison.recompute_speedup,
     }
 
 
@@ -79,11 +82,15 @@ def blend_report(batches: Batches, names: Sequence[str], iterations: int) -> Rep
 def _figures(comparison: CpComparison, run: Candidate) -> Report:
     topology, count = run.topology, len(run.plans)
     tokens: Counter[int] = Counter()
+    by_recompute: Counter[str] = Counter()
     mean_busy = most_busy = exposed = 0.0
     for iteration, plan in enumerate(run.plans):
         lengths, busy = comparison.batches[iteration], np.zeros(topology.ranks)
         for mb in plan.microbatches:
-            tokens[mb.cp_size] += int(lengths[list(mb.samples)].sum())
+            own = int(lengths[list(mb.samples)].sum())
+            tokens[mb.cp_size] += own
+            if mb.recompute is not None:
+                by_recompute[mb.recompute.kind(plan.model_layers)] += own
             busy[mb.first_rank : mb.first_rank + mb.cp_size] += mb.predicted_seconds
             exposed += mb.cp_size * run.exposed_seconds(mb, lengths)
         mean_busy += float(busy.mean()) / topology.pipeline_stages / count
@@ -107,6 +114,7 @@ def _figures(comparison: CpComparison, run: Candidate) -> Report:
         "padding_share": padding / (padding + tokens.total()),
         "rounds": sum(plan.rounds for plan in run.plans) / count,
         "tokens_by_cp_size": {str(size): tokens[size] for size in sorted(tokens)},
+        "tokens_by_recompute": {n: by_recompute[n] for n in RECOMPUTE_KINDS if n in by_recompute},
     }
 
 
@@ -127,7 +135,8 @@ def _memory(setup: Setup, longest: int) -> Report:
 def _choices(setup: Setup) -> Report:
     return {
         "sharding": setup.settings.sharding,
-        "recompute": setup.settings.recompute,
+        "recompute": setup.settings.policy is not None,
+        "recompute_policy": setup.settings.policy,
         "max_tokens_per_rank": setup.topology.max_tokens_per_rank,
     }
 
@@ -135,10 +144,12 @@ def _choices(setup: Setup) -> Report:
 def print_report(report: Report) -> None:
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     parts = [_heading(report), *_blend(report["blend"]), _lengths(report["lengths"])]
-    for part in (*parts, _mix(report), _times(report), *_memory_tables(report)):
+    for part in (*parts, *_mixes(report), _times(report), *_memory_tables(report)):
         console.print(part)
         console.print()
     console.print(_verdict(report))
+    if gain := report["recompute_speedup"]:
+        console.print(f"Planned recompute is {gain:.2f}× as fast as full recompute (simulated).")
     if command := report.get("command"):
         console.print(f"\nThe fastest setting that fits:\n{command}")
         if problems := report["command_problems"]:
@@ -178,6 +189,12 @@ def _heading(report: Report) -> RenderableType:
         f"lengths  p50 {lengths['p50']:,}, p90 {lengths['p90']:,}, p99 {lengths['p99']:,}, "
         f"max {lengths['max']:,} (in the whole job: {lengths['max_in_job']:,})",
     ]
+    if budgets := report["recompute_budgets"]:
+        lines.insert(
+            1,
+            f"budgets  {budgets[0]:,} tokens a rank with no recompute, {budgets[-1]:,} with "
+            f"keep-attention, {report['max_tokens_per_rank']:,} with full",
+        )
     if losses := [f"{lengths[n]:,} {n.replace('_', ' ')}" for n in OVERLONG_COUNTS if lengths[n]]:
         lines.append(f"too long {', '.join(losses)}")
     return "\n".join(lines)
@@ -209,10 +226,12 @@ def _lengths(lengths: Report) -> Table:
     return _table(("length up to", "samples", "tokens", ""), rows)
 
 
-def _mix(report: Report) -> Table:
-    total, by_size = report["lengths"]["tokens"], report["dynamic"]["tokens_by_cp_size"]
-    rows = ((size, *_share(tokens / total)) for size, tokens in by_size.items())
-    return _table(("dynamic CP size", "tokens", ""), rows)
+def _mixes(report: Report) -> Iterator[Table]:
+    total, dynamic = report["lengths"]["tokens"], report["dynamic"]
+    titles = {"tokens_by_cp_size": "dynamic CP size", "tokens_by_recompute": "planned recompute"}
+    for key, title in titles.items():
+        if rows := [(name, *_share(tokens / total)) for name, tokens in dynamic[key].items()]:
+            yield _table((title, "tokens", ""), rows)
 
 
 def _times(report: Report) -> Table:
@@ -234,7 +253,7 @@ def _times(report: Report) -> Table:
         if "command" in report:
             settings = side["settings"]
             cells["sharding"] = settings["sharding"]
-            cells["recompute"] = "yes" if settings["recompute"] else "no"
+            cells["recompute"] = settings["recompute_policy"] or "none"
             cells["tokens per rank"] = f"{settings['max_tokens_per_rank']:,}"
             cells["reduction, besides"] = f"{side['reduction_seconds']:,.3f} s"
         return cells
