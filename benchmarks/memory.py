@@ -3,14 +3,17 @@
 python benchmarks/memory.py full                             # real sizes, on fake tensors
 torchrun --nproc-per-node 2 benchmarks/memory.py small       # the trainer, on real ones
 
-Either takes words that select cases, as in `full qwen3 gemma`.
+Either takes words that select cases, as in `full qwen3 gemma`. Under planned recompute, there is
+a row for the fullest microbatch of each kind of recompute, beside the estimate for the whole job.
 """
 
 from __future__ import annotations
 
 import argparse
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -22,14 +25,16 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, logging
 
 from scheduler_service.costs import HARDWARE, ModelShape, Settings
+from scheduler_service.costs.fitting import with_recompute_choices
 from scheduler_service.costs.memory import memory_of
 from scheduler_service.costs.presets import PRESETS
 from scheduler_service.costs.setup import Setup
 from scheduler_service.data import Row
-from scheduler_service.planning import Topology
+from scheduler_service.planning import Recompute, Topology
 from trainer.app.assembly import assemble
 from trainer.app.config import OptimizerConfig, ScheduleConfig
 from trainer.app.engine import Engine
@@ -39,6 +44,7 @@ from trainer.app.models.stacked_experts import take_over_experts
 from trainer.app.optimizer import Optimizer
 from trainer.app.parallel.fsdp import shard_model
 from trainer.app.parallel.mesh import Mesh
+from trainer.attention.operators import IMPLEMENTATIONS
 from trainer.groups import CpGroup
 from trainer.huggingface.adapter import Adapter
 from trainer.huggingface.parts import decoder_layers, untied_ends
@@ -48,15 +54,20 @@ from trainer.losses.terms import LOSS, RouterLossConfig
 CPU = torch.device("cpu")
 # Model, ranks, sharding, recompute and tokens per rank.
 FULL = [
-    ("llama3-8b", 32, "optimizer", True, 16384),
-    ("llama3-8b", 32, "fsdp", False, 8192),
-    ("llama3-8b", 32, "fsdp", True, 65536),
-    ("llama3-8b", 32, "hybrid", True, 32768),
-    ("llama3-8b", 32, "none", False, 4096),
-    ("qwen3-30b-a3b", 32, "fsdp", False, 4096),
-    ("qwen3-30b-a3b", 32, "fsdp", True, 32768),
-    ("gemma3-12b", 16, "fsdp", False, 2048),
-    ("gpt-oss-20b", 16, "fsdp", False, 4096),
+    ("llama3-8b", 32, "optimizer", "full", 16384),
+    ("llama3-8b", 32, "fsdp", None, 8192),
+    ("llama3-8b", 32, "fsdp", "full", 65536),
+    ("llama3-8b", 32, "hybrid", "full", 32768),
+    ("llama3-8b", 32, "none", None, 4096),
+    ("qwen3-30b-a3b", 32, "fsdp", None, 4096),
+    ("qwen3-30b-a3b", 32, "fsdp", "full", 32768),
+    ("gemma3-12b", 16, "fsdp", None, 2048),
+    ("gpt-oss-20b", 16, "fsdp", None, 4096),
+    ("qwen3-8b", 8, "fsdp", "keep-attention", 32768),
+    ("qwen3-8b", 8, "fsdp", "planned", 65536),
+    ("llama3-8b", 32, "optimizer", "planned", 16384),
+    ("qwen3-30b-a3b", 32, "fsdp", "planned", 32768),
+    ("gemma3-12b", 16, "fsdp", "planned", 32768),
 ]
 SIZES = {"num_hidden_layers": 6, "hidden_size": 128, "vocab_size": 2048, "head_dim": 32}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 384}
@@ -74,6 +85,11 @@ SMALL = [
     ("qwen3_moe", "--use-torch-fsdp2"),
     ("qwen3_moe", "--use-torch-fsdp2 --recompute-activations"),
     ("qwen3_moe", "--expert-model-parallel-size 2"),
+    ("llama", "--recompute-policy keep-attention"),
+    ("llama", "--recompute-policy planned"),
+    ("llama", "--lora-rank 8 --recompute-policy planned"),
+    ("qwen3_moe", "--use-torch-fsdp2 --recompute-policy planned"),
+    ("qwen3_moe", "--expert-model-parallel-size 2 --recompute-policy planned"),
 ]
 SMALL_TOKENS = 512
 
@@ -88,6 +104,12 @@ class Tracker(MemTracker):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func is torch.ops.aten._local_scalar_dense.default and isinstance(args[0], FakeTensor):
             return 1
+        if func in IMPLEMENTATIONS:  # the ring's buffers exist only inside attention's operators
+            TorchDispatchMode.__enter__(self)
+            try:
+                return IMPLEMENTATIONS[func](*args)
+            finally:
+                TorchDispatchMode.__exit__(self, None, None, None)
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
@@ -102,9 +124,9 @@ class ColdMesh(Mesh):
 class Adapted(LanguageModel):
     """As the trainer wraps a Hugging Face model, with nothing to load."""
 
-    def __init__(self, model) -> None:
+    def __init__(self, model, settings: Settings) -> None:
         super().__init__()
-        self.model, self.adapter = model, Adapter(model, 64, RouterLossConfig())
+        self.model, self.adapter = model, Adapter(model, 64, RouterLossConfig(), None, settings)
         self.loss_weights = {LOSS: 1.0, **self.adapter.routers.weights}
 
     def forward(self, microbatch, hidden=None):
@@ -121,12 +143,12 @@ def make(config):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(**config, use_cache=False))
 
 
-def narrow_twin(config) -> Adapted:
+def narrow_twin(config, settings: Settings) -> Adapted:
     """The start-up check needs values, so it runs on a model of the same layers but narrow."""
     narrow = {"hidden_size": 16, "intermediate_size": 8, "moe_intermediate_size": 8}
     narrow |= {"vocab_size": 256, "num_key_value_heads": 1, "num_attention_heads": 2}
     head_dim = ModelShape.from_config(config).head_dim  # the rotary table stays as it is
-    return Adapted(make({**config, **narrow, "head_dim": head_dim})).train()
+    return Adapted(make({**config, **narrow, "head_dim": head_dim}), settings).train()
 
 
 def widen(model, wide) -> None:
@@ -142,42 +164,58 @@ def widen(model, wide) -> None:
     model.config.vocab_size = wide.config.vocab_size
 
 
-def fake_peak(config, setup: Setup) -> int:
-    """Of rank 0, in a step of two microbatches, the second full and on a ring of two."""
+def fullest_microbatches(topology: Topology) -> dict[str, tuple[Recompute | None, int]]:
+    """By kind of recompute: the choice, and its tokens a rank. Of several, the middle one."""
+    kinds = defaultdict(list)
+    for recompute, tokens in topology.recompute_choices:
+        kinds[f", {recompute.kind(topology.layers)}"].append((recompute, tokens // 2 * 2))
+    chosen = {kind: each[len(each) // 2] for kind, each in kinds.items()}
+    return chosen or {"": (None, topology.max_tokens_per_rank)}
+
+
+def step_of(packer: Packer, group: CpGroup, recompute: Recompute | None, tokens: int):
+    """Two microbatches: a short one that leaves gradients, and a full one on the group's ring."""
+    draw = np.random.default_rng(0)
+    packs = [
+        replace(packer.pack([Row(draw.integers(256, size=n), None)], group), recompute=recompute)
+        for n in (8 * group.size, tokens * group.size)
+    ]
+    return Microbatches(microbatches=packs, tokens=1, targets=1, future_targets=())
+
+
+def fake_peaks(config, setup: Setup) -> dict[str, int]:
+    """Of rank 0, on a ring of two."""
     topology = setup.topology
     with torch.device("meta"):
         wide = make(config)
-    model = narrow_twin(config)
-    if setup.settings.recompute:
-        enable = getattr(model.model, "activation_checkpointing_enable", None)  # the newer name
-        (enable or model.model.gradient_checkpointing_enable)({"use_reentrant": False})
+    model = narrow_twin(config, Settings().with_policy(setup.settings.policy))
     dist.init_process_group("fake", rank=0, world_size=topology.ranks, store=FakeStore())
     mesh, packer = ColdMesh(setup.settings, CPU), Packer(topology, CPU)
-    lengths = {CpGroup((0,), 0, None): 64}
-    lengths[CpGroup((0, 1), 0, dist.new_group([0, 1]))] = 2 * topology.max_tokens_per_rank
-    packs = [packer.pack([Row(np.zeros(n, np.int64), None)], group) for group, n in lengths.items()]
+    group = CpGroup((0, 1), 0, dist.new_group([0, 1]))
+    steps = {n: step_of(packer, group, *each) for n, each in fullest_microbatches(topology).items()}
     with FakeTensorMode(allow_non_fake_inputs=True):
         widen(model.model, wide)
         take_over_experts(model.model, mesh)
         shard_model(model.model, decoder_layers(model.model), mesh, ends=untied_ends(model.model))
         engine = Engine(model, mesh, overlap=False)
         optimizer = Optimizer(model, engine.gradients, OptimizerConfig(ScheduleConfig(1e-5)))
-        step = Microbatches(microbatches=packs, tokens=1, targets=1, future_targets=())
-        peak = peak_of(step, engine, optimizer)
+        peaks = {name: peak_of(step, engine, optimizer) for name, step in steps.items()}
     dist.destroy_process_group()
-    return peak
+    return peaks
 
 
-def real_peak(folder: Path, model: str, flags: str) -> tuple[Setup, int]:
-    """Of the trainer, in a step of two full microbatches on a ring of all ranks."""
+def real_peaks(folder: Path, model: str, flags: str) -> tuple[Setup, dict[str, int]]:
+    """Of the trainer, on a ring of all ranks."""
     words = f"--model {folder / model} --data-path {folder / 'data.arrow'} --global-batch-size 2 "
     words += f"--train-iters 1 --max-seqlen-per-dp-cp-rank {SMALL_TOKENS} {flags}"
     config = parse_args([*words.split(), "--cache-dir", str(folder / "cache")])
     with assemble(config, CPU) as run:
-        (peak,) = (peak_of(step, run.engine, run.optimizer) for step in run.loader)
-        topology = run.loader.spec.topology
-    shape = ModelShape.from_config(SMALL_MODELS[model])
-    return Setup(shape, HARDWARE["cpu"], config.settings, topology), peak
+        topology, group = run.setup.topology, run.loader.runtime.groups[dist.get_world_size()]
+        peaks = {
+            name: peak_of(step_of(Packer(topology, CPU), group, *each), run.engine, run.optimizer)
+            for name, each in fullest_microbatches(topology).items()
+        }
+    return run.setup, peaks
 
 
 def peak_of(step, engine: Engine, optimizer: Optimizer) -> int:
@@ -185,6 +223,7 @@ def peak_of(step, engine: Engine, optimizer: Optimizer) -> int:
 
     The profiler's allocation events would not do: they miss what gloo's threads free.
     """
+    engine.model.zero_grad()
     tracker, moments = Tracker(), optimizer.state().values()
     tracker.track_external(engine.model, *(t for each in moments for t in each.values()))
     with tracker:
@@ -202,14 +241,16 @@ def write_inputs(folder: Path) -> None:
 
 
 def full_cases(selected, layers: int | None) -> Iterator[tuple[str, Setup, int]]:
-    for name, ranks, sharding, recompute, tokens in FULL:
-        case = f"{name}, {ranks} ranks, sharding {sharding}{', recompute' * recompute}, {tokens:,}"
+    for name, ranks, sharding, policy, tokens in FULL:
+        case = f"{name}, {ranks} ranks, sharding {sharding}, {policy or 'no'} recompute, {tokens:,}"
         if selected(case):
-            settings = Settings(sharding=sharding, recompute=recompute, precision="bf16")
+            settings = Settings(sharding=sharding, recompute_policy=policy, precision="bf16")
             topology = Topology(ranks, max_tokens_per_rank=tokens, max_cp_size=2)
             config = {**PRESETS[name].config, **({"num_hidden_layers": layers} if layers else {})}
             setup = Setup(ModelShape.from_config(config), HARDWARE["cpu"], settings, topology)
-            yield case, setup, fake_peak(config, setup)
+            setup = with_recompute_choices(setup)
+            for kind, peak in fake_peaks(config, setup).items():
+                yield case + kind, setup, peak
 
 
 def small_cases(selected) -> Iterator[tuple[str, Setup, int]]:
@@ -221,9 +262,9 @@ def small_cases(selected) -> Iterator[tuple[str, Setup, int]]:
         dist.broadcast_object_list(folders)
         for model, flags in SMALL:
             if selected(case := f"{model} {flags}".strip()):
-                setup, peak = real_peak(Path(folders[0]), model, flags)
+                setup, peaks = real_peaks(Path(folders[0]), model, flags)
                 if dist.get_rank() == 0:
-                    yield case, setup, peak
+                    yield from ((case + kind, setup, peak) for kind, peak in peaks.items())
         dist.barrier()
     dist.destroy_process_group()
 

@@ -69,7 +69,7 @@ def main() -> None:
 
     llama = SHAPES["llama2-7b"]
     for tokens, tensor, cp, measured in NEMO:
-        settings = Settings(tensor=tensor, fp8_recipe="tensorwise")
+        settings = Settings(tensor=tensor, fp8_recipe="tensorwise", compile=True)  # fused, like TE
         cost = derive_cost(llama, "h100", settings=settings, kernel="cudnn")
         seconds = microbatch_seconds([tokens], 0, cp, Topology(cp, 8 // tensor), cost)
         rate = model_flops(llama, settings, tokens, tokens**2) / (seconds * tensor * cp)

@@ -40,6 +40,7 @@ from trainer.attention import Runs as Runs
 from trainer.attention import all_gather as all_gather
 from trainer.attention import all_to_all as all_to_all
 from trainer.attention import attention as attention
+from trainer.attention import keep_attention as keep_attention
 from trainer.attention import prepare_environment as prepare_environment
 from trainer.attention import select_backend as select_backend
 from trainer.attention import shard_indices as shard_indices

@@ -44,7 +44,10 @@ def add_settings_arguments(parser: argparse.ArgumentParser) -> None:
     precision("--bf16", action="store_true", help="compute in bfloat16 (always so on a GPU)")
     precision("--fp64", action="store_true", help="compute in float64, on a CPU")
     group.add_argument("--fp8-recipe", choices=get_args(Fp8Recipe), help="linear layers in FP8")
-    group.add_argument("--compile", action="store_true", help="compile each layer")
+    group.add_argument("--compile", action="store_true", help="compile each layer as one graph")
+    group.add_argument(
+        "--use-liger-kernel", action="store_true", help="fuse norms, RoPE and MLPs with no compiler"
+    )
     group.add_argument(
         "--attention-kernel",
         choices=get_args(AttentionKernel),
@@ -76,6 +79,7 @@ def settings_from_args(args: argparse.Namespace) -> Settings:
         lora=_lora(args),
         fp8_recipe=args.fp8_recipe,
         compile=args.compile,
+        liger=args.use_liger_kernel,
         precision="fp64" if args.fp64 else "bf16" if args.bf16 else "auto",
         attention_kernel=args.attention_kernel,
     )

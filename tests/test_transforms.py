@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from scheduler_service.costs import Settings
 from scheduler_service.errors import InputError
+from scheduler_service.planning import Recompute
 from tests.huggingface.models import make_model, pack_alone
 from tests.rank_pool import shared_groups
 from tests.training.harness import make_documents, whole
@@ -73,8 +74,8 @@ def test_start_up_gathers_each_layer_a_few_times_and_one_at_a_time(
 def test_the_check_leaves_modes_and_earlier_gradients_alone():
     model = make_model("llama").eval()
     model.lm_head.weight.grad = earlier = torch.ones_like(model.lm_head.weight)
-    adapt(model, recompute=True)
-    assert model.model.layers[0].gradient_checkpointing and not model.model.layers[0].training
+    assert adapt(model, recompute=True).runner.default == Recompute(2, attention=True)
+    assert not model.model.layers[0].training
     assert model.lm_head.weight.grad is earlier and earlier.eq(1).all()
     assert model.model.norm.weight.grad is None
 
@@ -82,12 +83,11 @@ def test_the_check_leaves_modes_and_earlier_gradients_alone():
 def recomputes_in_an_own_loop():
     model = make_model("llama")
     with set_up(model, Settings(recompute=True)) as runtime:
-        PackedCausalLM(model, runtime=runtime)
-    return model.model.layers[0].gradient_checkpointing
+        return PackedCausalLM(model, runtime=runtime)._adapter.runner.default
 
 
 def test_an_own_loop_gets_what_its_runtime_was_set_up_for(ranks):
-    assert ranks.run(2, recomputes_in_an_own_loop) == [True, True]
+    assert ranks.run(2, recomputes_in_an_own_loop) == [Recompute(2, attention=True)] * 2
 
 
 def fused_norms(fault):
@@ -99,7 +99,9 @@ def fused_norms(fault):
     def apply(target, _settings, undo):
         if fault == "absent" and dist.get_rank() == 1:
             raise ImportError("no module named fused")
-        for norm in (layer.input_layernorm for layer in target.layers):
+        if fault == "refused" and dist.get_rank() == 1:
+            raise InputError("this GPU is too old")
+        for norm in (layer.input_layernorm for layer in target.runner.layers):
 
             def forward(hidden, own=norm.forward):
                 output = own(hidden)
@@ -113,15 +115,11 @@ def fused_norms(fault):
     return dataclasses.replace(transforms.TRANSFORMS[-1], name="fusing", apply=apply)
 
 
-def outcome(fault, automatic):
-    def apply(*arguments):
-        return transforms.apply_transforms(*arguments, automatic=["compile"] * automatic)
-
+def outcome(fault):
     model, plain = sharded("llama"), sharded("llama")
     with (
         contextlib.closing(Agreement(60)) as agreement,
         mock.patch.object(transforms, "TRANSFORMS", (transforms.TRANSFORMS[0], fused_norms(fault))),
-        mock.patch.object(adapter, "apply_transforms", apply),
         mock.patch.object(transforms, "_log") as log,
     ):
         try:
@@ -130,10 +128,10 @@ def outcome(fault, automatic):
             )
         except InputError as error:
             assert model.config._attn_implementation != "dyncp"
-            assert not model.model.layers[0].gradient_checkpointing
+            assert not any("forward" in vars(module) for module in model.modules())
             return str(error)
     torch.testing.assert_close(gradients(adapted, model), gradients(adapt(plain), plain))
-    assert model.model.layers[0].gradient_checkpointing
+    assert adapted.runner.default
     return adapted.settings.compile, [call.args[1] for call in log.warning.call_args_list]
 
 
@@ -141,23 +139,23 @@ RECOVERS = pytest.mark.skipif(not transforms._FSDP_RECOVERS, reason="FSDP cannot
 
 
 @pytest.mark.parametrize(
-    ("fault", "automatic", "warning"),
+    ("fault", "warning"),
     [
-        (None, False, None),
-        ("gradient", False, "fusing failed its check on rank 0: its gradient of"),
-        ("absent", True, "fusing cannot run on rank 1: ImportError: no module named fused"),
-        pytest.param("crash", True, "fusing cannot run on rank 0: RuntimeError", marks=RECOVERS),
+        (None, None),
+        ("gradient", "fusing failed its check on rank 0: its gradient of"),
+        ("absent", "fusing cannot run on rank 1: ImportError: no module named fused"),
+        pytest.param("crash", "fusing cannot run on rank 0: RuntimeError", marks=RECOVERS),
     ],
 )
-def test_a_fast_path_that_fails_is_dropped_on_all_ranks(ranks, fault, automatic, warning):
-    (kept, said), other = ranks.run(2, outcome, fault, automatic)
+def test_a_fast_path_that_fails_is_dropped_on_all_ranks(ranks, fault, warning):
+    (kept, said), other = ranks.run(2, outcome, fault)
     assert other == (kept, []) and kept == (fault is None)
     assert [each[: len(warning)] for each in said] == ([warning] if fault else [])
 
 
-def test_one_that_was_asked_for_and_cannot_run_is_an_error_on_all_ranks(ranks):
-    message = "fusing cannot run on rank 1: ImportError: no module named fused"
-    assert ranks.run(2, outcome, "absent", False) == [message] * 2
+def test_one_that_a_device_rules_out_is_an_error_on_all_ranks(ranks):
+    message = "fusing cannot run on rank 1: this GPU is too old"
+    assert ranks.run(2, outcome, "refused") == [message] * 2
 
 
 def test_an_fp8_kernel_with_a_wrong_scale_is_dropped(caplog):
@@ -167,4 +165,4 @@ def test_an_fp8_kernel_with_a_wrong_scale_is_dropped(caplog):
 
     with mock.patch.object(transforms, "_torchao_linear", lambda *_: Skewed(1, 1, bias=False)):
         assert adapt(fp8_recipe="tensorwise").settings == Settings()
-    assert "--fp8-recipe failed its check on rank 0: its output differs" in caplog.text
+    assert "FP8 failed its check on rank 0: its output differs" in caplog.text

@@ -50,6 +50,7 @@ class Runtime:
     _dtype: torch.dtype
     _owned: ExitStack
     _layers: list[AttentionLayer] = field(default_factory=list)
+    liger_options: Mapping[str, bool] = field(default_factory=dict)  # such as `rope=False`
     _unmeasured_cost: CostModel | None = None
 
     def comparable(self, cost: CostModel) -> CostModel:
@@ -95,6 +96,11 @@ class Runtime:
                 kernel=self.settings.attention_kernel,
                 _earlier=self.backend,
             )
+
+    def require_room(self, applied: Settings) -> None:
+        """Refuses a token budget that fitted only with a fast path which has been dropped."""
+        if self.setup is not None and self.settings.is_fused and not applied.is_fused:
+            sizing.require_room_unfused(self.setup)
 
     def close(self) -> None:
         """Destroys the groups that `set_up` made. Every rank calls it."""

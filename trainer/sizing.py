@@ -17,6 +17,7 @@ from scheduler_service.costs.fitting import largest_budget, with_budget
 from scheduler_service.costs.hardware import GIB, Hardware, hardware_named
 from scheduler_service.costs.memory import fits, memory_of, usable_bytes
 from scheduler_service.costs.setup import Setup
+from scheduler_service.errors import InputError
 from scheduler_service.planning import microbatch_seconds
 from scheduler_service.planning.geometry import groups_of
 
@@ -132,3 +133,17 @@ def warn_if_too_large(setup: Setup) -> None:
             "per rank to auto, or ask `dyncp plan --recommend` what fits",
             *(memory_of(setup).total_bytes / GIB, usable_bytes(setup) / GIB),
         )
+
+
+def require_room_unfused(setup: Setup) -> None:
+    """Fused layers keep fewer activations, and the token budgets have counted on that."""
+    unfused = replace(setup, settings=replace(setup.settings, compile=False, liger=False))
+    choices = setup.topology.recompute_choices or [(setup.recompute, 0)]
+    if setup.shape.decoder and fits(setup):
+        needed = max(memory_of(unfused, *choice).total_bytes for choice in choices)
+        if needed > usable_bytes(setup):
+            raise InputError(
+                f"without its fused layers, a microbatch takes an estimated {needed / GIB:.1f} GiB "
+                f"of a rank's usable {usable_bytes(setup) / GIB:.1f}; turn off compiling and "
+                "Liger, so that the token budget is sized without them"
+            )

@@ -7,6 +7,7 @@ transform replaces a module's `forward` or sets a flag, so weights keep their na
 from __future__ import annotations
 
 import logging
+import operator
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -21,18 +22,18 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.fx.experimental import _config as shape_config
 from torch.nn.functional import linear, pad
 
 from scheduler_service.costs.settings import Fp8Recipe, Settings
 from scheduler_service.data import Row
 from scheduler_service.errors import InputError
-from scheduler_service.planning import Topology
+from scheduler_service.planning import Recompute, Topology
 
 from .agreement import Agreement, describe_fault
 from .compare import FP8_PRODUCT, GRADIENTS, LOSS, Difference, compare, compare_functions, worst
 from .device import in_compute_dtype
 from .groups import CpGroup
+from .layer_runner import LayerRunner, patch
 from .loader.packing import PackedMicrobatch, Packer
 from .progress import progress
 from .runtime import compute_dtype
@@ -40,7 +41,6 @@ from .sharding import local, sharded_modules
 
 ALONE = CpGroup((0,), 0, None)
 _FP8_GPUS = {"tensorwise": ((8, 9), "Ada or Hopper"), "mxfp8": ((10, 0), "Blackwell")}
-_COMPILED_VARIANTS = 64  # of one function: a norm has one for each rank, type and gradient mode
 # The check's pack. It is larger for fast paths: their rounding averages out over more tokens, and
 # the compiler tunes its kernels for the first size that it sees.
 _DOCUMENT_TOKENS, _PACK_TOKENS, _FAST_PATH_PACK_TOKENS = 32, 64, 512
@@ -56,27 +56,27 @@ class Target:
     """A loaded model, which may be sharded, and the parts of it that transforms act on.
 
     Attributes:
-        layers: The decoder layers.
+        runner: Of the decoder layers. `loss` runs the model inside its `running`.
         linears: The linear layers that may multiply in FP8.
-        routed: Routers and experts, whose work depends on the tokens' values.
-        eager: Other modules that must not be compiled whole.
-        enable_recompute: Turns recompute on, and tells the stack how to turn it off again.
+        in_parts: The layers that must not be compiled whole, as they communicate or wait for the
+            host outside of attention.
+        eager: Modules that stay uncompiled in a layer that is compiled in parts.
         loss: This rank's objective on a microbatch, summed over its tokens.
         epsilon: The machine epsilon of the narrowest type that the model computes in by itself.
     """
 
     model: nn.Module
-    layers: Sequence[nn.Module]
+    runner: LayerRunner
     linears: Sequence[nn.Module]
-    routed: Collection[nn.Module]
+    in_parts: Collection[nn.Module]
     eager: Collection[nn.Module]
-    enable_recompute: Callable[[ExitStack], None]
     loss: Callable[[PackedMicrobatch], Tensor]
     device: torch.device
     epsilon: float
     vocab_size: int
     longest_document: int | None = None
     mtp_depths: int = 0
+    apply_liger: Callable[[ExitStack], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Transform:
     """One entry of the list.
 
     Attributes:
-        field: The field of `Settings` that turns it on. Its default turns it off.
+        field: The attribute of `Settings` that turns it on.
         name: What messages call it.
         apply: Changes the model without communicating, and tells the stack how to undo that.
             It may return a comparison of its own kernel with the plain one.
@@ -97,16 +97,6 @@ class Transform:
     apply: Callable[[Target, Settings, ExitStack], Difference | None]
     epsilon: float = 0.0
     is_fast_path: bool = True
-
-
-def patch(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
-    """Set an attribute of this one object, until `undo` is closed."""
-    attributes = vars(owner)
-    if name in attributes:
-        undo.callback(attributes.__setitem__, name, attributes[name])
-    else:
-        undo.callback(attributes.pop, name)
-    attributes[name] = value
 
 
 def check_fp8(recipe: Fp8Recipe, device: torch.device) -> None:
@@ -148,6 +138,8 @@ def _use_fp8(target: Target, settings: Settings, undo: ExitStack) -> Difference:
         patch(undo, layer, "forward", MethodType(forward, layer))
     how = ", emulated on the CPU" if emulate else ""
     _log.info("%d of %d linear layers run in FP8 (%s%s)", len(suited), len(linears), recipe, how)
+    if not settings.compile and not emulate:
+        _log.warning("uncompiled, FP8's casts likely make it slower than bfloat16; add --compile")
     # FP8 moves a whole model's gradients so far that only one product can show a small fault.
     drawn = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0))
     inputs = dict(zip(("input", "weight"), drawn.to(device, torch.bfloat16), strict=True))
@@ -180,40 +172,35 @@ def _gathered_shape(layer: Any) -> list[int]:
     return shape
 
 
+def _recompute(target: Target, settings: Settings, undo: ExitStack) -> None:
+    runner = target.runner
+    if not runner.layers:
+        raise InputError(f"{type(target.model).__name__} has no layers that can be recomputed")
+    runner.recompute(settings.most_recompute(runner.model_layers), undo)
+    # The runner takes the place of transformers' checkpointing, and of torch's wrappers.
+    for module in target.model.modules():
+        if getattr(module, "gradient_checkpointing", False):
+            patch(undo, module, "gradient_checkpointing", False)
+        if hasattr(module, "_checkpoint_wrapped_module") and "checkpoint_fn" in vars(module):
+            patch(undo, module, "checkpoint_fn", operator.call)
+
+
+def _use_liger(target: Target, _settings: Settings, undo: ExitStack) -> None:
+    if target.apply_liger is None:
+        raise InputError("Liger has kernels only for transformers' models; use --compile instead")
+    target.apply_liger(undo)
+
+
 def _compile(target: Target, _settings: Settings, undo: ExitStack) -> None:
-    """Compile each layer's parts, but not the eager modules nor the code that calls them.
-
-    The layer itself stays out: the ring splits its graph anyway, and torch compiles nothing in a
-    recomputed region whose graph is split.
-    """
-    # Otherwise a pack that happens to be as long as some other dimension would be tied to it.
-    shape_config.use_duck_shape = False
-    limits = torch._dynamo.config
-    limits.recompile_limit = max(limits.recompile_limit, _COMPILED_VARIANTS)
-    eager = {*target.routed, *target.eager, *target.layers}
-
-    def compile_parts(module: nn.Module) -> None:
-        for child in module.children():
-            if eager.isdisjoint(child.modules()) and type(child).forward is not nn.Module.forward:
-                patch(undo, child, "forward", torch.compile(child.forward, dynamic=True))
-            elif child not in eager:
-                compile_parts(child)
-
-    for layer in target.layers:
-        compile_parts(layer)
+    target.runner.compile(target.in_parts, target.eager, undo)
 
 
-# Each acts on what those before it left. So fused operations, which replace whole modules'
-# arithmetic, belong between recompute and FP8, and the compiler comes last.
+# Each acts on what those before it left, so the compiler comes last.
 TRANSFORMS = (
-    Transform(
-        "recompute",
-        "--recompute-activations",
-        lambda target, _settings, undo: target.enable_recompute(undo),
-        is_fast_path=False,
-    ),
-    Transform("fp8_recipe", "--fp8-recipe", _use_fp8, epsilon=2**-6),
-    Transform("compile", "--compile", _compile),
+    Transform("policy", "recompute", _recompute, is_fast_path=False),
+    Transform("liger", "Liger", _use_liger),
+    Transform("fp8_recipe", "FP8", _use_fp8, epsilon=2**-6),
+    Transform("compile", "compiling", _compile),
 )
 
 
@@ -222,14 +209,16 @@ def apply_transforms(
     settings: Settings,
     agreement: Agreement | None,
     *,
-    automatic: Collection[str] = (),
+    undo: ExitStack | None = None,
 ) -> Settings:
     """Apply what the settings ask for, and check it against the untransformed model.
 
-    That takes two forward and backward passes on a few tokens, and one more for each transform if
-    they fail together. A fast path whose results are wrong is dropped with a warning. One that
-    cannot run is an `InputError`, unless its field is among the `automatic` ones, which the user
-    did not name. With an `agreement`, all ranks call this and come to one decision.
+    That takes two forward and backward passes on a few tokens, or four under planned recompute,
+    and more if the transforms fail together. Whatever is to be compiled is compiled here.
+
+    A fast path that gives wrong results or cannot run is dropped with a warning, and one that the
+    model or the device rules out is an `InputError`. With an `agreement`, all ranks call this and
+    come to one decision. Closing `undo` restores the model.
 
     Returns:
         The settings that are in force, without whatever was dropped.
@@ -244,19 +233,20 @@ def apply_transforms(
             if (fault := check.attempt([transform], applied)) is None:
                 continue
             message = f"{transform.name} {fault.text}"
-            if not transform.is_fast_path or (fault.raised and transform.field not in automatic):
+            if fault.is_refusal or not transform.is_fast_path:
                 raise InputError(message)
             if agreement is None or agreement.rank == 0:
                 _log.warning("%s; going on without it", message)
             settings = replace(settings, **{transform.field: getattr(Settings, transform.field)})
-        applied.pop_all()
+        (ExitStack() if undo is None else undo).push(applied.pop_all())
     return settings
 
 
 @dataclass(frozen=True)
 class _Fault:
     text: str
-    raised: bool
+    raised: bool = False
+    is_refusal: bool = False
 
 
 class _Check:
@@ -280,7 +270,7 @@ class _Check:
         self._microbatch = packer.pack([Row(each, None) for each in tokens], ALONE)
         report("computing the reference")
         with agreement.together() if agreement else nullcontext():
-            self._expected = self._loss_and_gradients()
+            self._expected = self._loss_and_gradients(self._microbatch)
 
     def attempt(self, transforms: Sequence[Transform], applied: ExitStack) -> _Fault | None:
         """Apply them on top of those that have passed, and undo them unless all ranks agree."""
@@ -295,7 +285,7 @@ class _Check:
         with ExitStack() as undo:
             if fault := self._on_all_ranks(apply):
                 return fault
-            if (fault := self._on_all_ranks(lambda: self._compare(epsilon))) is None:
+            if (fault := self._on_all_ranks(lambda: self._compare_each_choice(epsilon))) is None:
                 applied.push(undo.pop_all())
                 self._epsilon = epsilon
             elif fault.raised and not _FSDP_RECOVERS and sharded_modules(self._target.model):
@@ -304,20 +294,44 @@ class _Check:
 
     def _on_all_ranks(self, step: Callable[[], Difference | None]) -> _Fault | None:
         """The fault of the first rank on which the step raises, or finds a difference."""
+        own: list[Any] | None
         try:
             found = step()
-            own = None if not found or found.passed else ("failed its check", str(found), False)
+            own = None if not found or found.passed else ["failed its check", str(found)]
         except Exception as error:  # compilers and kernels raise all kinds
             _log.debug("a transform failed", exc_info=True)
-            own = "cannot run", (describe_fault(error) or [""])[-1], True
+            reason = (describe_fault(error) or [""])[-1]
+            own = ["cannot run", reason, True, isinstance(error, InputError)]
         faults = self._agreement.gather(own) if self._agreement else [own]
         for rank, fault in enumerate(faults):
             if fault:
-                return _Fault(f"{fault[0]} on rank {rank}: {fault[1]}", fault[2])
+                return _Fault(f"{fault[0]} on rank {rank}: {fault[1]}", *fault[2:])
         return None
 
-    def _compare(self, epsilon: float) -> Difference:
-        (loss, gradients), (plain_loss, plain) = self._loss_and_gradients(), self._expected
+    def _compare_each_choice(self, epsilon: float) -> Difference:
+        """Runs every layer in each way that it will run, so that none is compiled in mid-run."""
+        target, layers = self._target, self._target.runner.model_layers
+        choices: list[Recompute | None] = [None]
+        if self._settings.policy == "planned":
+            choices += [Recompute(layers), Recompute(0)]
+        microbatches = [replace(self._microbatch, recompute=choice) for choice in choices]
+        found = worst([self._compare(each, epsilon) for each in microbatches])
+        if self._settings.compile:
+            with leaving_no_trace(target.model, target.device, training=False), torch.no_grad():
+                self._loss(self._microbatch)  # as validation will
+            for microbatch in microbatches if _dropouts(target.model) else ():
+                self._loss_and_gradients(microbatch, with_dropout=True)
+        return found
+
+    def _loss(self, microbatch: PackedMicrobatch) -> Tensor:
+        with torch.autocast(self._target.device.type, torch.bfloat16, self._is_narrow):
+            return self._target.loss(microbatch)
+
+    def _compare(self, microbatch: PackedMicrobatch, epsilon: float) -> Difference:
+        (loss, gradients), (plain_loss, plain) = (
+            self._loss_and_gradients(microbatch),
+            self._expected,
+        )
         found = [compare("loss", loss, plain_loss, LOSS, epsilon)]
         # A gradient that is really 0, as a key bias's may be, consists of rounding. So every
         # gradient is compared as if it had a further element of a tenth of the usual norm.
@@ -328,21 +342,25 @@ class _Check:
             found.append(compare(f"gradient of {kind}", next(pair), next(pair), GRADIENTS, epsilon))
         return worst(found)
 
-    def _loss_and_gradients(self) -> tuple[Tensor, dict[str, Tensor]]:
+    def _loss_and_gradients(
+        self, microbatch: PackedMicrobatch, *, with_dropout: bool = False
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """For each kind of parameter, a sketch of this rank's gradient in each layer."""
         model, device = self._target.model, self._target.device
         sketches = defaultdict(list)
         with leaving_no_trace(model, device, training=True), torch.enable_grad():
-            for module in model.modules():  # compiled code would draw other random numbers
-                if isinstance(module, nn.Dropout) and module.p:
-                    module.eval()
-            with torch.autocast(device.type, torch.bfloat16, self._is_narrow):
-                loss = self._target.loss(self._microbatch)
+            for module in _dropouts(model):  # compiled code would draw other random numbers
+                module.train(with_dropout)
+            loss = self._loss(microbatch)
             if loss.requires_grad:
                 loss.backward()
             for kind, parameter in zip(_kinds(model), model.parameters(), strict=True):
                 sketches[kind].append(_sketch(parameter.grad))
         return loss.detach(), {kind: torch.stack(each) for kind, each in sketches.items()}
+
+
+def _dropouts(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, nn.Dropout) and module.p]
 
 
 def _kinds(model: nn.Module) -> list[str]:

@@ -179,7 +179,10 @@ def _recomputed(layer: Layer) -> int:
 def _token_seconds(setup: Setup) -> float:
     shape, settings = setup.shape, setup.settings
     flops = _matmul_flops(shape, settings)
-    if settings.fp8_recipe:  # the head and fused experts stay in bfloat16
+    if settings.is_fused:
+        flops /= setup.hardware.fusion_speedup
+    # Uncompiled, the casts take what FP8 saves. The head and stacked experts stay in bfloat16.
+    if settings.fp8_recipe and settings.compile:
         linears = sum(linear.size for layer in shape.each_layer for linear in layer.linears)
         saved = 1 - 1 / setup.hardware.fp8_speedup.get(settings.fp8_recipe, 1)
         flops *= 1 - saved * linears / shape.active_parameters

@@ -23,6 +23,7 @@ class Hardware:
         collective_bandwidth: Of a gather or a reduction inside a node.
         peak_flops: The maker's figure for dense bfloat16, which utilisation is a share of.
         fp8_speedup: Of linear layers under each recipe that runs here, casts included.
+        fusion_speedup: Of everything outside attention, when it is compiled or uses Liger.
     """
 
     matmul_flops: float
@@ -37,6 +38,7 @@ class Hardware:
     memory_bytes: int = 16 * GIB
     peak_flops: float | None = None
     fp8_speedup: Mapping[str, float] = field(default_factory=dict, hash=False)
+    fusion_speedup: float = 1.15  # as torchtitan reports for an 8B Llama on H100s
 
     def attention_rate(self, kernel: str | None) -> float:
         if not self.kernel_flops:
@@ -100,6 +102,7 @@ HARDWARE: Mapping[str, Hardware] = MappingProxyType(
             1e-3,
             peak_flops=80e9,
             fp8_speedup={"tensorwise": 1, "mxfp8": 1},
+            fusion_speedup=1,
         ),
     }
 )

@@ -215,6 +215,14 @@ def _saved(setup: Setup, layer: Layer) -> float:
     result = setup.master_bytes if setup.shape.described().wide_norms else residual
     norms = layer.normalized * (setup.master_bytes + (0 if lora else result)) / peers
     whole, split = 0.0, float(layer.inner)
+    if settings.is_fused and not layer.recurrence:
+        # The two norms of the residual stream keep only their input, and a gated MLP computes its
+        # activation again. More may be fused, but that depends on the model.
+        each = norms / layer.normalized - residual / peers if layer.normalized else 0
+        norms -= min(layer.normalized, 2 * hidden) * each
+        split -= sum(
+            n.outputs for n in layer.linears if n.name == "gate_proj" and not layer.experts
+        )
     attention = layer.attention
     if attention:
         split += attention.query_width + attention.output_width + attention.kv_width()

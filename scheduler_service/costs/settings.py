@@ -46,6 +46,8 @@ class Settings:
             so read `policy` to tell all four cases apart.
         attention_kernel: Forces a version of FlashAttention, or with "cudnn" Transformer Engine.
             "fa3-hub" downloads version 3. By default a job takes the fastest that is installed.
+        liger: Fuses norms, rotary embeddings and gated MLPs with Liger's kernels, as `compile`
+            does with a compiler.
     """
 
     tensor: int = 1
@@ -60,6 +62,7 @@ class Settings:
     precision: Precision = "auto"
     recompute_policy: RecomputePolicy | None = None
     attention_kernel: AttentionKernel | None = None
+    liger: bool = False
 
     def __post_init__(self) -> None:
         self._check_recompute()
@@ -78,6 +81,8 @@ class Settings:
                 f"{SHARDING_FLAGS[self.sharding]} does not combine with "
                 "--pipeline-model-parallel-size; drop one of them"
             )
+        if self.liger and self.compile:
+            raise InputError("Liger and compiling fuse the same operations; choose one of them")
         if self.fp8_recipe and self.precision == "fp64":
             raise InputError("--fp8-recipe does not combine with --fp64; drop one of them")
 
@@ -94,6 +99,15 @@ class Settings:
                 "--recompute-activations (recompute=True) means full recompute, which contradicts "
                 f"--recompute-policy {policy}; drop one of them"
             )
+
+    @classmethod
+    def for_sync(cls, sync: Sync) -> Settings:
+        """For a job that says only how its ranks wait. Lockstep is taken to mean FSDP."""
+        return cls(sharding="fsdp" if sync == "lockstep" else "none")
+
+    @property
+    def is_fused(self) -> bool:
+        return self.compile or self.liger
 
     @property
     def policy(self) -> RecomputePolicy | None:

@@ -14,13 +14,13 @@ pytest.importorskip("transformers")
 
 
 def estimate_over_peak(folder, model, flags):
-    from benchmarks.memory import real_peak, write_inputs
+    from benchmarks.memory import real_peaks, write_inputs
 
     if dist.get_rank() == 0:
         write_inputs(folder)
     dist.barrier()
-    setup, peak = real_peak(folder, model, flags)
-    return memory_of(setup).total_bytes / peak
+    setup, peaks = real_peaks(folder, model, flags)
+    return [memory_of(setup).total_bytes / peak for peak in peaks.values()]
 
 
 @pytest.mark.parametrize(
@@ -33,13 +33,20 @@ def estimate_over_peak(folder, model, flags):
 )
 def test_the_trainers_peak_is_within_a_tenth(ranks, tmp_path, model, flags):
     ratios = ranks.run(2, estimate_over_peak, tmp_path, model, flags)
-    assert ratios == pytest.approx([1, 1], abs=0.1)
+    assert ratios == [pytest.approx([1], abs=0.1)] * 2
+
+
+@pytest.mark.parametrize(("model", "flags"), [("llama", ""), ("qwen3_moe", "--use-torch-fsdp2")])
+def test_no_choice_of_recompute_passes_the_jobs_estimate(ranks, tmp_path, model, flags):
+    flags += " --recompute-policy planned"
+    for ratios in ranks.run(2, estimate_over_peak, tmp_path, model, flags):
+        assert len(ratios) == 4 and all(1 <= ratio < 1.25 for ratio in ratios), ratios
 
 
 @pytest.mark.timeout(600)
 def test_models_of_full_size_on_fake_tensors_are_within_a_tenth():
     """In a process of its own, which can have a fake process group."""
-    cases = ["llama3-8b, 32 ranks, sharding optimizer, recompute", "gpt-oss-20b"]
+    cases = ["llama3-8b, 32 ranks, sharding optimizer, full", "gpt-oss-20b"]
     command = [sys.executable, "-m", "benchmarks.memory", "full", *cases]
     root = Path(__file__).parents[2]
     output = subprocess.run(command, cwd=root, check=True, stdout=subprocess.PIPE, text=True).stdout

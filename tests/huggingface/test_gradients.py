@@ -47,7 +47,8 @@ def check(ranks, saved, tmp_path):
     ("family", "flags"),
     [
         *((family, flags) for family in MAIN_FAMILIES for flags in ("", f"{FSDP} {RECOMPUTE}")),
-        ("llama", "--performance-mode"),
+        ("llama", "--performance-mode --recompute-policy keep-attention"),
+        ("qwen3_moe", f"{FSDP} --recompute-policy planned --expert-model-parallel-size 2"),
         ("qwen3_moe", f"{RECOMPUTE} --moe-aux-loss-coeff 0.5"),
         ("qwen3_moe", "--moe-router-load-balancing-type none"),
         ("qwen3_moe", PER_PACK),

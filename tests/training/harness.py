@@ -76,6 +76,7 @@ class Outcome:
     weights: dict
     gradients: dict
     microbatches: list  # (cp_size, rows), with no rows on a zero-weight one
+    recomputes: set  # of the microbatches that have rows
 
 
 def run_first_step(argv):
@@ -93,6 +94,7 @@ def run_first_step(argv):
                 (mb.layout.group.size, mb.samples.rows.tolist() if mb.samples else [])
                 for mb in step.microbatches
             ],
+            {mb.recompute for mb in step.microbatches if mb.samples},
         )
 
 

@@ -25,6 +25,8 @@ EXPERTS = "--num-experts 4 --moe-z-loss-coeff 0.003"
 EXPERT_PARALLEL = f"{EXPERTS} --expert-model-parallel-size 2"
 MTP = "--mtp-num-layers 2"
 RECOMPUTE = "--recompute-activations"
+KEEP = "--recompute-policy keep-attention"
+PLANNED = "--recompute-policy planned"
 FAST = "--performance-mode"
 
 
@@ -58,7 +60,7 @@ def test_mixed_cp_sizes_match_one_document_at_a_time(check, world, recompute):
         (4, 4, FAST),
         (4, 4, FSDP),
         (3, 3, f"{FSDP} {RECOMPUTE} {FAST}"),
-        (4, 4, MTP),
+        (4, 4, f"{MTP} {KEEP}"),
         (4, 4, f"{MTP} {FSDP} {EXPERTS} {RECOMPUTE}"),
         (4, 4, EXPERTS),
         (4, 4, f"{EXPERTS} --moe-router-topk 1"),
@@ -73,7 +75,7 @@ def test_mixed_cp_sizes_match_one_document_at_a_time(check, world, recompute):
         (4, 2, f"{SEQUENCE} {RECOMPUTE}"),
         (4, 2, f"{SEQUENCE} {FSDP} {MTP} {EXPERT_PARALLEL}"),
         (4, 2, f"{SEQUENCE} {EXPERTS} --moe-router-load-balancing-type aux_loss {FAST}"),
-        (4, 2, PIPELINE),
+        (4, 2, f"{PIPELINE} {KEEP}"),
         (4, 2, f"{PIPELINE} {EXPERT_PARALLEL} {RECOMPUTE} {FAST}"),
         (8, 2, f"{TENSOR} {PIPELINE}"),
         (8, 2, f"{SEQUENCE} {PIPELINE} {EXPERT_PARALLEL}"),
@@ -83,6 +85,24 @@ def test_mixed_cp_sizes_match_one_document_at_a_time(check, world, recompute):
 def test_every_layout_matches_with_mixed_cp_sizes(check, world, places, flags):
     outcomes = check(world, make_documents(mixed_lengths(places, CAP)), flags)
     assert cp_sizes_used(outcomes) >= {1, places}
+
+
+@pytest.mark.parametrize(
+    ("domain", "flags"),
+    [
+        (4, ""),
+        (4, FSDP),
+        (4, f"{EXPERT_PARALLEL} {FSDP}"),
+        (2, PIPELINE),
+        pytest.param(4, f"{OPTIMIZER} {MTP}", marks=pytest.mark.slow),
+        pytest.param(2, f"{SEQUENCE} {EXPERT_PARALLEL}", marks=pytest.mark.slow),
+    ],
+)
+def test_planned_recompute_matches_with_mixed_choices_and_cp_sizes(check, domain, flags):
+    documents = make_documents([*mixed_lengths(domain, 64), 30, 17, 9, 8, 6, 5, 41, 12])
+    outcomes = check(4, documents, f"--num-layers 4 {PLANNED} {flags}", cap=64)
+    assert cp_sizes_used(outcomes) >= {1, domain}
+    assert len({choice for each in outcomes for choice in each.recomputes}) >= 2
 
 
 @pytest.mark.parametrize(

@@ -148,7 +148,7 @@ def _add_model_arguments(group: argparse._ArgumentGroup) -> None:
 def _add_speed_arguments(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     add("--attention-backend", choices=["auto", "te", "torch"], default="auto")
-    add("--performance-mode", action="store_true", help="speed-ups that keep the mathematics")
+    add("--performance-mode", action="store_true", help="all safe speed-ups, compiling among them")
     add(
         "--distributed-timeout-minutes",
         default="10",
@@ -300,11 +300,6 @@ def _warn_of_idle_flags(args: argparse.Namespace, parser: argparse.ArgumentParse
 
 
 def _trainer_config(args: argparse.Namespace) -> TrainerConfig:
-    if args.recompute_policy not in (None, "full"):
-        raise InputError(
-            f"the trainer's layers cannot follow --recompute-policy {args.recompute_policy} yet; "
-            "use full"
-        )
     return TrainerConfig(
         job=JobConfig.from_args(args),
         loader=LoaderConfig.from_args(args),

@@ -10,7 +10,7 @@ from scheduler_service.errors import InputError
 from ..device import upload
 from .layer import AttentionLayer, check_options
 from .layout import PackLayout
-from .operators import ATTENTION, check_tensors
+from .operators import ATTENTION, check_tensors, keeping
 from .te_backend import suits_transformer_engine
 
 
@@ -45,8 +45,11 @@ def attention(
         must have no weight in the loss.
     """
     # Compiled code must read nothing of the layout that differs from one pack to the next.
+    # Nor may it own a result that an uncompiled checkpoint keeps, since it reuses its buffers.
     if torch.compiler.is_compiling() and (
-        layout.engine is not None or partitioner.activation_memory_budget < 1
+        layout.engine is not None
+        or partitioner.activation_memory_budget < 1
+        or keeping.region is not None
     ):
         uncompiled = torch.compiler.disable(attention)  # this splits the caller's graph
         options = {"scale": scale, "window": window, "chunk": chunk, "softcap": softcap}

@@ -17,6 +17,7 @@ PyTorch's own effect tokens do not serve here: they fail in a recomputed region.
 """
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -45,12 +46,38 @@ ATTENTION = torch.ops.dyncp.attention.default
 ATTENTION_BACKWARD = torch.ops.dyncp.attention_backward.default
 
 
+class _Keeping(threading.local):
+    region: "_KeptRegion | None" = None
+
+
+keeping = _Keeping()
+
+
+class _KeptRegion:
+    """A checkpointed region's forward pass, which records attention's results, or its recompute."""
+
+    def __init__(self, results: list[tuple[Tensor, Tensor]], *, replays: bool) -> None:
+        self.results, self.replays = results, replays
+
+    def __enter__(self) -> None:
+        self.unread = iter(self.results)
+        self._outer, keeping.region = keeping.region, self
+
+    def __exit__(self, *_: object) -> None:
+        keeping.region = self._outer
+
+
 def keep_attention() -> Any:
     """A `context_fn` for `torch.utils.checkpoint`, which then recomputes everything but attention.
 
-    It keeps out and lse, so that the ring's forward runs once.
+    It keeps attention's output and log-sum-exp, so that the ring's forward runs once.
     """
-    return create_selective_checkpoint_contexts([ATTENTION])
+    if torch._guards.TracingContext.try_get() is not None:
+        return create_selective_checkpoint_contexts([ATTENTION])
+    # Uncompiled, those contexts would take every operator through Python. They also fail if the
+    # recompute makes a call that the forward pass did not, such as a cast that autocast had cached.
+    results: list[tuple[Tensor, Tensor]] = []
+    return _KeptRegion(results, replays=False), _KeptRegion(results, replays=True)
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, rows: int) -> None:
@@ -80,13 +107,20 @@ _layer = functools.lru_cache(AttentionLayer)  # a model has few kinds, and asks 
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, handle: Tensor, *options: Any
 ) -> tuple[Tensor, Tensor]:
+    region = keeping.region
+    if region is not None and region.replays:
+        out, lse = next(region.unread)
+        return out.detach(), lse.detach()
     pack = PackAttention.of(handle)
     check_tensors(q, k, v, sinks, pack.local_tokens)
     layer = _layer(q.size(1), k.size(1), q.size(2), v.size(2), *options)
     out, lse = pack.forward(q.contiguous(), k.contiguous(), v.contiguous(), sinks, layer)
+    out, lse = out.contiguous(), lse.T.contiguous()
+    if region is not None:
+        region.results.append((out, lse))
     # Without the detach, `out` would be a view for some packs only, and code that is compiled
     # after this call would be compiled for both.
-    return out.contiguous().detach(), lse.T.contiguous().detach()
+    return out.detach(), lse.detach()
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:

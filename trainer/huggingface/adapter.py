@@ -4,29 +4,34 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from scheduler_service import architectures
 from scheduler_service.costs import Settings
 from scheduler_service.errors import InputError
+from scheduler_service.planning import Recompute
 
 from ..agreement import Agreement
 from ..attention import all_gather
 from ..groups import CpGroups
+from ..layer_runner import LayerRunner
 from ..loader.packing import PackedMicrobatch
 from ..losses.head import Reader
 from ..losses.terms import RouterLossConfig
 from ..transforms import Target, apply_transforms
 from . import parts
+from .experts import follow_autocast
 from .head import apply_gathered, hidden_states, output_layer, score_layer
 from .interface import IMPLEMENTATION, call
+from .liger import apply_liger
 from .mixers import Mixers
-from .pack import PackContext
+from .pack import REACH, PackContext
 from .startup_check import ModelCheck
 
 Result = Literal[
@@ -66,6 +71,7 @@ class Adapter:
         groups: CpGroups | None = None,
         settings: Settings | None = None,
         agreement: Agreement | None = None,
+        liger_options: Mapping[str, bool] | None = None,
     ) -> None:
         """Checks the model, switches it to our attention, and applies the settings' transforms.
 
@@ -73,8 +79,9 @@ class Adapter:
         model is sharded, or with `groups` or `agreement`. With an `agreement`, a refusal or a
         failed transform on one rank holds for all of them.
         """
-        self._model = model
+        self._model, self._transformed = model, ExitStack()
         with ExitStack() as undo:
+            undo.callback(self.undo_transforms)
             with agreement.together() if agreement else nullcontext():
                 _check_loaded(model, groups)
                 self.own_attention: str = model.config._attn_implementation
@@ -83,6 +90,7 @@ class Adapter:
                 mixers.attach()
                 undo.callback(model.set_attn_implementation, self.own_attention)
                 model.set_attn_implementation(IMPLEMENTATION)
+                follow_autocast(model, self._transformed)
                 check = ModelCheck(model, mixers, longest_sample, router_losses, groups)
             self.is_random, self.layers, self.routers = check.is_random, check.layers, check.routers
             self._head, self._limit, self._reaches = check.head, check.limit, check.survey.reaches
@@ -91,39 +99,55 @@ class Adapter:
             # gradient (Gemma 3n).
             self._filler = int(self._pad_token == 0)
             self._context: int | None = None
-            self.settings = self._transform(check, settings or Settings(), agreement)
+            self.settings = self._transform(check, settings or Settings(), agreement, liger_options)
             undo.pop_all()
         self._config = model.config.to_dict()
         self._context = architectures.trained_context(self._config)
         self._check_length(longest_sample or 0)
 
+    def undo_transforms(self) -> None:
+        self._transformed.close()
+
     def _transform(
-        self, check: ModelCheck, settings: Settings, agreement: Agreement | None
+        self,
+        check: ModelCheck,
+        settings: Settings,
+        agreement: Agreement | None,
+        liger_options: Mapping[str, bool] | None,
     ) -> Settings:
-        model = self._model
+        model, layers = self._model, parts.language_layers(self._model)
+        described = getattr(model.config.get_text_config(), "num_hidden_layers", len(layers))
+        self.runner = LayerRunner(layers, max(described, 1))
+        for module, reach in self._reaches.items():
+            setattr(module, REACH, reach)
 
         def loss(microbatch: PackedMicrobatch) -> Tensor:
             result, sums = self.run(microbatch, "loss" if self._head else "scores")
             routers = sum(weight * sums[name] for name, weight in self.routers.weights.items())
             return (result if self._head else result.square().sum()) + routers
 
-        linears = parts.linear_layers(model).items()
+        linears, mixers = parts.linear_layers(model).items(), parts.recurrent_mixers(model)
+        communicating = {*mixers, *(parts.routed_parts(model) if settings.expert > 1 else ())}
         target = Target(
             model,
-            layers=parts.decoder_layers(model),
+            runner=self.runner,
             linears=[m for name, m in linears if type(m) is nn.Linear and ".lora_" not in name],
-            routed=parts.routed_parts(model),
-            eager=parts.recurrent_mixers(model),
-            enable_recompute=functools.partial(_enable_recompute, model),
+            in_parts=[layer for layer in layers if not communicating.isdisjoint(layer.modules())],
+            eager=[*parts.routed_parts(model), *mixers],
             loss=loss,
             device=check.device,
             epsilon=check.epsilon,
             vocab_size=model.config.get_text_config().vocab_size,
             longest_document=self._limit.tokens if self._limit else None,
+            apply_liger=functools.partial(apply_liger, model, liger_options or {}),
         )
-        # `Trainer`, verl and a user's own loop may have turned recompute on already.
-        wanted = replace(settings, recompute=settings.recompute and not parts.recomputes(model))
-        return replace(apply_transforms(target, wanted, agreement), recompute=settings.recompute)
+        # `Trainer`, verl or a user's loop may have turned on transformers' own checkpointing. It
+        # stays as it is, with options such as offloading, unless another policy was asked for.
+        is_on = any(getattr(layer, "gradient_checkpointing", False) for layer in layers)
+        is_left = is_on or (parts.recomputes(model) and not settings.compile)
+        wanted = replace(settings, recompute=settings.recompute and not is_left)
+        applied = apply_transforms(target, wanted, agreement, undo=self._transformed)
+        return replace(applied, recompute=settings.recompute)
 
     def run(self, microbatch: PackedMicrobatch, result: Result) -> tuple[Tensor, dict[str, Tensor]]:
         """The result asked for, and this rank's sum of each router loss."""
@@ -141,6 +165,7 @@ class Adapter:
         `names` are of `Result`, or any of the head's `READINGS`.
         """
         self._check_request(set(names), reader)
+        self._check_recompute(microbatch.recompute)
         layout, model = microbatch.layout, self._model
         self._check_length(max(layout.lengths))
         # Padding may lie beyond the end of a position table.
@@ -155,7 +180,7 @@ class Adapter:
         tokens = microbatch.tokens.masked_fill(microbatch.padding_mask, self._filler)
         forward = functools.partial(call, model, tokens, pack)
         layer = score_layer(model) if self._head is None else output_layer(model)
-        with self.routers.recording() as recorded:
+        with self.routers.recording() as recorded, self.runner.running(microbatch.recompute):
             whole = self._head is None or "logits" in names
             hidden, logits = hidden_states(layer, forward, keep_output=whole)
         results: dict[str, Any] = {"hidden_states": hidden}
@@ -194,20 +219,21 @@ class Adapter:
                 f"{self._head.vocabulary}; give both one vocabulary with resize_token_embeddings"
             )
 
+    def _check_recompute(self, planned: Recompute | None) -> None:
+        """A pack whose plan counts on recompute would run out of memory without it."""
+        is_unmet = planned and planned.layers and self.runner.default is None
+        if is_unmet and torch.is_grad_enabled() and not parts.recomputes(self._model):
+            raise InputError(
+                "this microbatch was planned with recompute, which the model was not set up for; "
+                "make it with PackedCausalLM(model, runtime=loader.runtime)"
+            )
+
     def _check_length(self, longest_sample: int) -> None:
         if self._limit is not None:
             self._limit.check(longest_sample)
         if self._context is not None and longest_sample > self._context:
             _log.warning("%s", architectures.context_warning(self._config, longest_sample))
             self._context = None  # once is enough
-
-
-def _enable_recompute(model: Any, undo: ExitStack) -> None:
-    if not model.supports_gradient_checkpointing:
-        raise InputError(f"{type(model).__name__} cannot recompute; drop --recompute-activations")
-    kind = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
-    getattr(model, f"{kind}_checkpointing_enable")({"use_reentrant": False})
-    undo.callback(getattr(model, f"{kind}_checkpointing_disable"))
 
 
 def _last_rows(microbatch: PackedMicrobatch, pad_token: int | None) -> Tensor:

@@ -88,7 +88,6 @@ class Survey:
         self.dropouts: list[Obstacle] = []
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attention(
     module: nn.Module,
     query: Tensor,

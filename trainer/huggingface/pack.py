@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from scheduler_service.errors import InputError
@@ -15,6 +16,7 @@ from ..recurrent import Stretch
 KEYWORD = "dyncp_pack"
 # With this keyword, recurrent kernels run on the CPU, where transformers uses plain PyTorch.
 PLAIN = "dyncp_plain"
+REACH = "_dyncp_reach"  # the attribute under which an attention module holds its `Reach`
 
 
 class Reach(NamedTuple):
@@ -55,6 +57,8 @@ class PackContext:
         return attention(q, k, v, self.layout, **self.reach(layer)._asdict(), **options)
 
     def reach(self, layer: nn.Module) -> Reach:
+        if torch.compiler.is_compiling():  # a look-up by identity would compile each layer apart
+            return getattr(layer, REACH, Reach())
         if layer not in self._reaches and any(map(any, self._reaches.values())):
             raise InputError(
                 f"a {type(layer).__name__} joined the model after its start-up check, so its "

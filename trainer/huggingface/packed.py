@@ -90,9 +90,9 @@ class PackedCausalLM(nn.Module):
             balance_weight: For each sparse layer; by default what the model's config implies.
             z_weight: For each sparse layer.
             groups: The loader's, to check the model across ranks too. Every rank must then call.
-            runtime: The loader's, in place of `groups`. The model then gets the recompute, FP8
-                and compiling that its settings ask for, and its kernels are checked on each kind
-                of layer that the model turns out to have.
+            runtime: The loader's, in place of `groups`. The model then gets the recompute,
+                Liger, FP8 and compiling that its settings ask for, and its kernels are checked on
+                each kind of layer that the model turns out to have.
         """
         super().__init__()
         _check_choice("balance", balance, Balance)
@@ -103,8 +103,9 @@ class PackedCausalLM(nn.Module):
         if runtime is None:
             self._adapter = Adapter(model, longest_sample, losses, groups)
         else:
-            job = runtime.groups, runtime.settings, runtime.agreement
+            job = runtime.groups, runtime.settings, runtime.agreement, runtime.liger_options
             self._adapter = Adapter(model, longest_sample, losses, *job)
+            runtime.require_room(self._adapter.settings)
             runtime.require_attention(self._adapter.layers)
         self.model = model
         self.training = model.training

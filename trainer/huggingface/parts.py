@@ -17,6 +17,13 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
     return [m for m in modules if isinstance(m, GradientCheckpointingLayer)]
 
 
+def language_layers(model: Any) -> list[nn.Module]:
+    """The language model's outermost decoder layers, in the order in which they run."""
+    layers = decoder_layers(model.get_decoder())[::-1]
+    inner = {each for layer in layers for each in decoder_layers(layer) if each is not layer}
+    return [layer for layer in layers if layer not in inner]
+
+
 def untied_ends(model: Any) -> list[nn.Module]:
     """The embedding and the output layer, unless they share a weight with anything."""
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -32,7 +34,7 @@ _TOP_K_FIELDS = (
 @dataclass(frozen=True)
 class _Router:
     module: nn.Module
-    place: int  # of the logits among the module's results
+    index: int  # of the logits among the module's results
     sigmoid: bool
 
 
@@ -60,23 +62,26 @@ class Routers:
 
     @contextmanager
     def recording(self) -> Iterator[list[Tensor]]:
-        """Each router's `[T, E]` logits from the block's forward pass, and none from recompute."""
+        """After the block, holds each router's `[T, E]` logits, and none from recompute."""
         recorded: list[Tensor] = []
-        by_module = {router.module: router for router in self._routers}
         needs_graph = torch.is_grad_enabled() and any(self.weights.values())
 
-        def record(module: nn.Module, _inputs: Any, output: Any) -> None:
+        def record(own: list[Tensor], index: int, _module: Any, _inputs: Any, output: Any) -> None:
             if needs_graph and not torch.is_grad_enabled():
                 raise InputError(
                     "reentrant checkpointing would leave the router losses without gradients; "
                     "enable checkpointing with {'use_reentrant': False}"
                 )
-            recorded.append(_results(output)[by_module[module].place].flatten(0, -2))
+            own.append(_results(output)[index].flatten(0, -2))
 
+        # Each hook has a list of its own, so that all layers look alike to the compiler.
+        lists: list[list[Tensor]] = [[] for _ in self._routers]
         with ExitStack() as hooks:
-            for module in by_module:
-                hooks.enter_context(module.register_forward_hook(record))
+            for router, own in zip(self._routers, lists, strict=True):
+                hook = functools.partial(record, own, router.index)
+                hooks.enter_context(router.module.register_forward_hook(hook))
             yield recorded
+        recorded += itertools.chain(*lists)
 
     def sums(self, recorded: Sequence[Tensor], microbatch: PackedMicrobatch) -> dict[str, Tensor]:
         """This rank's sum of each term. Collective over the microbatch's group."""
@@ -132,14 +137,14 @@ class _Scoring(TorchFunctionMode):
 def _identify(gates: Sequence[nn.Module | None], run: Callable[[], Tensor]) -> list[_Router]:
     """All routers in the order in which they run, or none if one cannot be read."""
     scoring = _Scoring()
-    places: list[tuple[nn.Module, int]] = []
+    indices: list[tuple[nn.Module, int]] = []
 
     def start(module: nn.Module, _inputs: Any) -> None:
         scoring.current = module
 
     def finish(module: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
-        if inputs and (place := _place_of_logits(module, inputs[0], _results(output))) is not None:
-            places.append((module, place))
+        if inputs and (index := _index_of_logits(module, inputs[0], _results(output))) is not None:
+            indices.append((module, index))
 
     with ExitStack() as hooks, scoring:
         for gate in gates:
@@ -149,12 +154,12 @@ def _identify(gates: Sequence[nn.Module | None], run: Callable[[], Tensor]) -> l
             hooks.enter_context(gate.register_forward_hook(finish))
         if gates:
             run()
-    if not len(places) == len(scoring.names) == len(gates):
+    if not len(indices) == len(scoring.names) == len(gates):
         return []
-    return [_Router(gate, place, scoring.names[gate] == "sigmoid") for gate, place in places]
+    return [_Router(gate, index, scoring.names[gate] == "sigmoid") for gate, index in indices]
 
 
-def _place_of_logits(router: nn.Module, hidden: Tensor, results: Sequence[Any]) -> int | None:
+def _index_of_logits(router: nn.Module, hidden: Tensor, results: Sequence[Any]) -> int | None:
     """Families order a router's results differently. The logits are its input's projection."""
     owner = next((m for m in router.modules() if getattr(m, "weight", None) is not None), None)
     weight: Any = getattr(owner, "weight", None)
@@ -163,8 +168,8 @@ def _place_of_logits(router: nn.Module, hidden: Tensor, results: Sequence[Any]) 
     expected = linear(hidden.float(), weight.float()).flatten(0, -2)
     if isinstance(bias := getattr(owner, "bias", None), Tensor):
         expected += bias
-    for place, result in enumerate(results):
+    for index, result in enumerate(results):
         is_alike = isinstance(result, Tensor) and result.numel() == expected.numel()
         if is_alike and (result.reshape_as(expected) - expected).norm() <= 0.02 * expected.norm():
-            return place
+            return index
     return None

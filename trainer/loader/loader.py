@@ -21,6 +21,7 @@ import torch.distributed as dist
 from scheduler_service.calibration import CostFit
 from scheduler_service.client import SchedulerClient
 from scheduler_service.costs import DEFAULT_COST, Settings, load_cost_file
+from scheduler_service.costs.settings import RecomputePolicy
 from scheduler_service.data import Dataset, DataSource, open_dataset, reopen_dataset
 from scheduler_service.data.sampling.batches import DatasetUse
 from scheduler_service.errors import InputError, OutdatedServiceError
@@ -213,18 +214,22 @@ class Loader:
         spec: JobSpec | None = None,
         model: Any = None,
         settings: Settings | None = None,
+        recompute_policy: RecomputePolicy | None = None,
         **options: Any,
     ) -> Self:
         """The loader that the flags of `add_loader_arguments` describe.
 
         Given a `model` and its `settings`, it runs `set_up` for them, which chooses the kernel and
         derives the cost. `cost` overrides that, and `--cost-file` overrides both. Under FSDP, say
-        so in `settings`, or pass `sync="lockstep"`. A `spec` replaces the one made from the job
-        flags, and other keywords go to the constructor.
+        so in `settings`, or pass `sync="lockstep"`. `recompute_policy` sets that field of
+        `settings`. A `spec` replaces the one made from the job flags, and other keywords go to the
+        constructor.
         """
         require_process_group()
         config, ranks = LoaderConfig.from_args(args), dist.get_world_size()
         sync = sync or (settings or Settings()).sync
+        if recompute_policy is not None:
+            settings = (settings or Settings.for_sync(sync)).with_policy(recompute_policy)
         cost = load_cost_file(args.cost_file) if args.cost_file and not spec else cost
         if model is None and settings is None:
             cost, per_node = cost or DEFAULT_COST, ranks_per_node()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import asdict, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 
 from scheduler_service.client import SchedulerClient
+from scheduler_service.costs.settings import RecomputePolicy, Settings
 from scheduler_service.errors import InputError
 from scheduler_service.planning import CostModel, Topology, plan_batch
 from scheduler_service.schedule import slice_in_memory
@@ -47,6 +48,8 @@ class RolloutLoader:
         timeout: float = WAIT_SECONDS,
         groups: CpGroups | None = None,
         runtime: Runtime | None = None,
+        model: Any = None,
+        recompute_policy: RecomputePolicy | None = None,
     ) -> None:
         """Takes a `runtime` from `set_up`, or else makes one for `topology`.
 
@@ -64,13 +67,20 @@ class RolloutLoader:
             groups: Groups to use in place of new ones over the whole world. Plans are priced for
                 their ring, whatever the topology's.
             runtime: In place of `groups`, `device` and `timeout`. It stays the caller's to close.
+            model, recompute_policy: For the `set_up` that is made without a `runtime`.
         """
         self._owns_runtime = runtime is None
+        if runtime is not None and (model is not None or recompute_policy):
+            raise InputError(
+                "a runtime has its own model and recompute policy; give them to set_up"
+            )
         if runtime is None:
             if topology is None:
                 raise InputError("RolloutLoader needs a topology, or a runtime from `set_up`")
-            limits = asdict(topology)
-            runtime = set_up(cost=cost, device=device, timeout=timeout, groups=groups, **limits)
+            settings = Settings.for_sync(topology.sync).with_policy(recompute_policy)
+            shared: dict[str, Any] = {"device": device, "timeout": timeout, "groups": groups}
+            runtime = set_up(model, settings, cost=cost, **shared, **asdict(topology))
+            topology, cost = runtime.topology, runtime.cost
         self.runtime, self.groups, self.device = runtime, runtime.groups, runtime.device
         topology, cost = self.groups.priced(topology or runtime.topology), cost or runtime.cost
         self._client, self._vocab_size = client, vocab_size

@@ -151,3 +151,23 @@ def test_a_cost_file_decides_the_plans_and_calibration_leaves_one(ranks, tmp_pat
     given |= {"calibrate": True}
     ranks.run(2, train, tmp_path, **batch(4), budget=24, given=given, max_steps=12)
     assert dyncp.load_cost_file(tmp_path / "dyncp-cost.json").per_token < 0.01
+
+
+@pytest.mark.parametrize(
+    ("policy", "case"),
+    [
+        ("planned", {"form": "completions", "activation_checkpointing": True}),
+        ("planned", FSDP | {"lora": True, "fsdp_config": {"activation_checkpointing": True}}),
+        ("keep-attention", FSDP | {"torch_compile_backend": "aot_eager"}),
+    ],
+    ids=["planned", "planned with LoRA under FSDP", "compiled"],
+)
+def test_recompute_policies_and_compiling_give_the_originals_weights(ranks, tmp_path, policy, case):
+    plain = {name: case[name] for name in ("form", "lora") if name in case}
+    theirs = train(tmp_path, ours=False, **batch(4), **plain, **EVALUATED)
+    given = {"recompute_policy": policy}
+    for ours in ranks.run(
+        2, train, tmp_path, budget=24, given=given, **batch(2), **case, **EVALUATED
+    ):
+        assert 2 in ours.cp_sizes
+        assert_alike(ours, theirs, LOGGED)

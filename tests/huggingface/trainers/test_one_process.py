@@ -16,6 +16,7 @@ import transformers
 import dyncp
 from scheduler_service.client import SchedulerClient
 from scheduler_service.errors import ServiceError
+from tests.attention.test_operator import calls_logged
 from tests.huggingface.models import make_model
 from tests.huggingface.trainers.runs import (
     LENGTHS,
@@ -214,7 +215,7 @@ def test_arguments_that_cannot_be_honoured_are_all_named(tmp_path):
         "label_smoothing_factor": 0.1,
         "neftune_noise_alpha": 5.0,
         "optim": "galore_adamw_layerwise",
-        "torch_compile": True,
+        "torch_compile_mode": "reduce-overhead",
         "train_sampling_strategy": "batch_rebalance",
     }
     nested = {"dispatch_batches": True, "gradient_accumulation_kwargs": {"sync_each_batch": True}}
@@ -313,7 +314,13 @@ def test_trl_is_needed_only_for_its_trainer():
 def test_trls_own_memory_savers_work_or_are_refused(tmp_path):
     settings = SMALL | {"form": "text", "activation_checkpointing": True}
     selective = {"activation_checkpointing_kwargs": {"selective": True}}
-    assert "selective checkpointing" in fault(tmp_path, **settings, **selective)
+    with calls_logged() as log:
+        ours = train(tmp_path, **settings, **selective)
+    assert_alike(ours, train(tmp_path, ours=False, **settings))
+    assert [name for name, _ in log[-4:]] == ["forward"] * 2 + ["backward"] * 2
+    offloading = {"activation_checkpointing_kwargs": {"offload": True}}
+    planned = {"recompute_policy": "planned"}
+    assert "offload in" in fault(tmp_path, given=planned, **settings, **offloading)
     reentrant = {"activation_checkpointing_kwargs": {"use_reentrant": True}, "lora": True}
     ours = train(tmp_path, **settings, **reentrant)
     assert_alike(ours, train(tmp_path, ours=False, **settings, **reentrant))

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from ...layer_runner import LayerRunner
 from ...loader.packing import PackedMicrobatch
 from ...losses.fast_paths import check_fast_paths
 from ...losses.head import ChunkedHead, Distribution, Reader
 from ...losses.output_layer import LinearLayer
 from ...losses.routers import RouterLosses, Tally
 from ...losses.terms import LOSS, TOKEN_LOSSES, mtp_loss
-from ...transforms import Target, apply_transforms, patch
+from ...transforms import Target, apply_transforms
 from ..parallel.filling import fill
 from ..parallel.fsdp import shard_model
 from ..parallel.mesh import Mesh, shard_parameter
@@ -74,7 +74,6 @@ class BuiltinModel(LanguageModel):
         super().__init__()
         self.hidden_size = size = config.hidden_size
         self._head_dim = size // config.num_attention_heads
-        self._recompute = False
         self._peers = peers = TensorPeers(mesh.tensor, mesh.settings.sequence_parallel)
         self._routers = RouterLosses(config.router_losses, config.num_layers, _BALANCE_WEIGHT)
         depths = config.mtp_num_layers
@@ -100,9 +99,17 @@ class BuiltinModel(LanguageModel):
             self.norm = nn.RMSNorm(size, NORM_EPS)
             self.head = Projection(size, config.vocab_size)
             self.depths = nn.ModuleList(PredictionDepth(config, peers) for _ in range(depths))
+        blocks = [module for module in self.modules() if isinstance(module, DecoderLayer)]
+        self.runner = LayerRunner(blocks, config.shape.layers)
 
     def forward(
         self, microbatch: PackedMicrobatch, hidden: Tensor | None = None
+    ) -> tuple[Tensor | None, dict[str, Tensor]]:
+        with self.runner.running(microbatch.recompute):
+            return self._forward(microbatch, hidden)
+
+    def _forward(
+        self, microbatch: PackedMicrobatch, hidden: Tensor | None
     ) -> tuple[Tensor | None, dict[str, Tensor]]:
         own = self._peers.own
         if hidden is None:
@@ -116,7 +123,7 @@ class BuiltinModel(LanguageModel):
         )
         tallies = []
         for block in self.layers.values():
-            hidden, tally = self._through(block, hidden, pack)
+            hidden, tally = block(hidden, pack)
             if tally is not None:
                 tallies.append(tally)
         tensor_group = self._peers.group if self._peers.splits_tokens else None
@@ -131,7 +138,7 @@ class BuiltinModel(LanguageModel):
         for number, tokens in enumerate(microbatch.future_tokens):
             depth = self.depths[number]
             joined = depth(hidden, self.embedding(own(tokens)))
-            hidden, _ = self._through(depth.get_submodule("block"), joined, pack)
+            hidden, _ = depth.get_submodule("block")(joined, pack)
             normed = depth.get_submodule("norm")(hidden)
             sums[mtp_loss(number + 1)] = self._read(normed, microbatch, number + 1, [LOSS])[LOSS]
         return None, sums
@@ -161,16 +168,6 @@ class BuiltinModel(LanguageModel):
         read: dict[str, Tensor] = Reader().read(own, labels[share], rows, names)
         return read
 
-    def _through(
-        self, block: nn.Module, hidden: Tensor, pack: LayerInputs
-    ) -> tuple[Tensor, Tally | None]:
-        result: tuple[Tensor, Tally | None]
-        if self._recompute and torch.is_grad_enabled():
-            result = checkpoint(block, hidden, pack, use_reentrant=False, preserve_rng_state=False)
-        else:
-            result = block(hidden, pack)
-        return result
-
 
 class BuiltinBlueprint(BuiltinShape):
     """Implements `Blueprint`."""
@@ -183,7 +180,7 @@ class BuiltinBlueprint(BuiltinShape):
             with torch.device("meta"):
                 model = BuiltinModel(self, mesh).to(mesh.weight_dtype)
             _split(model, mesh)
-            blocks = [module for module in model.modules() if isinstance(module, DecoderLayer)]
+            blocks = model.runner.layers
             shard_model(model, blocks, mesh)
             fill(model, _initial_values(model, self.seed), mesh.device)
             if hasattr(model, "head"):
@@ -192,18 +189,17 @@ class BuiltinBlueprint(BuiltinShape):
         hidden_dtype = mesh.weight_dtype if mesh.shards is None else mesh.compute_dtype
         target = Target(
             model,
-            layers=blocks,
+            runner=model.runner,
             linears=[part for part in parts if isinstance(part, Projection)],
-            routed=[part for part in parts if isinstance(part, MixtureOfExperts)],
-            eager=(),
-            enable_recompute=lambda undo: patch(undo, model, "_recompute", True),
+            in_parts=blocks if self.num_experts or mesh.tensor.size() > 1 else (),
+            eager=[part for part in parts if isinstance(part, MixtureOfExperts)],
             loss=lambda microbatch: model.stage_loss(microbatch, hidden_dtype),
             device=mesh.device,
             epsilon=torch.finfo(mesh.compute_dtype).eps,
             vocab_size=self.vocab_size,
             mtp_depths=self.mtp_depths,
         )
-        apply_transforms(target, mesh.settings, site.agreement)
+        model.settings = apply_transforms(target, mesh.settings, site.agreement)
         return model
 
 

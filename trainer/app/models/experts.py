@@ -37,19 +37,22 @@ class MixtureOfExperts(nn.Module):
 
         # Padding goes to an expert past the last, so it sorts to the end and is cut off.
         routes = picks.masked_fill(pack.padding.unsqueeze(1), self.experts).flatten()
-        counts = routes.bincount(minlength=self.experts + 1).tolist()[:-1]
-        order = routes.argsort(stable=True)[: sum(counts)]
+        order = routes.argsort(stable=True)[: int((routes < self.experts).sum())]
         tokens = order // self.top_k
-        outputs = through_experts(in_compute_dtype(hidden)[tokens], counts, self._run, self.axis)
+        rows = in_compute_dtype(hidden)[tokens]
+        outputs = through_experts(rows, routes[order], self.experts, self._run, self.axis)
         weighted = (outputs * weights.flatten()[order].unsqueeze(1)).to(hidden.dtype)
         mixed = torch.zeros_like(hidden).index_add(0, tokens, weighted)
         return mixed, tally(logits, picks, pack.documents, pack.padding, len(pack.layout.lengths))
 
-    def _run(self, rows: Tensor, counts: list[int]) -> Tensor:
+    def _run(self, rows: Tensor, experts: Tensor) -> Tensor:
         """An expert with no rows runs too, so every rank builds the same graph."""
-        weights = (local(getattr(self, name)).unbind() for name in self.EXPERT_WEIGHTS)
+        weights = [local(getattr(self, name)).unbind() for name in self.EXPERT_WEIGHTS]
+        order, counts = experts.argsort(stable=True), experts.bincount(minlength=len(weights[0]))
         outputs = [
             (functional.silu(own @ gate.T) * (own @ up.T)) @ down.T
-            for own, gate, up, down in zip(rows.split(counts), *weights, strict=True)
+            for own, gate, up, down in zip(
+                rows[order].split(counts.tolist()), *weights, strict=True
+            )
         ]
-        return torch.cat(outputs)
+        return torch.cat(outputs)[order.argsort()]

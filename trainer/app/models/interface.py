@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from scheduler_service.costs import ModelShape
-from scheduler_service.costs.settings import Lora
+from scheduler_service.costs.settings import Lora, Settings
 from scheduler_service.planning import Topology
 
 from ...agreement import Agreement
@@ -25,11 +25,13 @@ class LanguageModel(nn.Module):
 
     Attributes:
         loss_weights: Every term of the whole model's objective, and its weight there.
+        settings: The job's, without any fast path that failed its check.
         hidden_size: The width of what stages exchange.
         attention_layers: Each kind, unless all are the full attention that the shape describes.
     """
 
     loss_weights: Mapping[str, float]
+    settings: Settings
     hidden_size: int
     attention_layers: Sequence[AttentionLayer] = ()
 

@@ -22,7 +22,7 @@ class LayerInputs:
     """What layers need to know of the microbatch.
 
     It is an argument and never a module's state, so that a recomputed layer sees its own.
-    `documents` and `padding` cover this tensor peer's tokens, and the rest all of the place's.
+    `documents` and `padding` cover this tensor peer's tokens, and the rest all of its DP×CP rank's.
     """
 
     layout: PackLayout
@@ -43,11 +43,6 @@ def _rotate(heads: Tensor, pack: LayerInputs) -> Tensor:
     first, second = heads.chunk(2, -1)
     halves = (first * pack.cos - second * pack.sin, second * pack.cos + first * pack.sin)
     return torch.cat(halves, -1).to(heads.dtype)
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _attend(query: Tensor, key: Tensor, value: Tensor, pack: LayerInputs) -> Tensor:
-    return attention(query, key, value, pack.layout).flatten(1)
 
 
 class Projection(nn.Module):
@@ -77,7 +72,7 @@ class SelfAttention(nn.Module):
             project(hidden).unflatten(-1, (-1, self.head_dim))
             for project in (self.query, self.key, self.value)
         )
-        mixed = _attend(_rotate(query, pack), _rotate(key, pack), value, pack)
+        mixed = attention(_rotate(query, pack), _rotate(key, pack), value, pack.layout).flatten(1)
         return self.peers.leave(self.output(mixed))
 
 

@@ -59,7 +59,7 @@ class PretrainedModel(LanguageModel):
         self.model = model
         self.hidden_size = model.config.get_text_config().hidden_size
         self.loss_weights = {LOSS: 1.0, **adapter.routers.weights}
-        self.attention_layers = adapter.layers
+        self.attention_layers, self.settings = adapter.layers, adapter.settings
         self._adapter, self._export = adapter, export
         self.register_state_dict_post_hook(_drop_frozen)  # type: ignore[no-untyped-call]
 

@@ -1,7 +1,8 @@
-"""Runs transformers' stacked experts in the compute type, and spreads them over expert ranks."""
+"""Spreads transformers' stacked experts over the ranks of expert parallelism."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ from scheduler_service.costs.settings import SHARDING_FLAGS
 from scheduler_service.errors import InputError
 
 from ...device import in_compute_dtype
+from ...huggingface.experts import is_stacked, multiply
 from ...huggingface.parts import experts_of
-from ...sharding import local
 from ..parallel.expert import through_experts
 from ..parallel.mesh import Mesh, shard_parameter
 
@@ -35,23 +36,16 @@ def take_over_experts(model: nn.Module, mesh: Mesh) -> None:
             )
         if axis is not None:
             _spread(name, experts, axis)
-        if _is_stacked(experts):
-            experts.forward = _Forward(experts, axis)
+            experts.forward = functools.partial(_forward_across_ranks, experts, axis)
 
 
 def _is_trained(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
-def _is_stacked(experts: nn.Module) -> bool:
-    """Whether it follows transformers' `ExpertsInterface`, with a slice of each weight each."""
-    counts = {len(weight) for weight in experts.parameters(recurse=False)}
-    return hasattr(experts, "is_transposed") and counts == {getattr(experts, "num_experts", None)}
-
-
 def _spread(name: str, experts: Any, axis: DeviceMesh) -> None:
     own = dict(experts.named_parameters(recurse=False))
-    if not _is_stacked(experts) or len(own) < len(list(experts.parameters())):
+    if not is_stacked(experts) or len(own) < len(list(experts.parameters())):
         raise InputError(
             f"{name} does not stack its experts' weights in transformers' usual way, so they "
             "cannot be spread; drop --expert-model-parallel-size"
@@ -65,39 +59,20 @@ def _spread(name: str, experts: Any, axis: DeviceMesh) -> None:
         shard_parameter(experts, weight, axis, 0)
 
 
-class _Forward:
-    """Calls the module's own `forward`, on a twin that holds just what this rank multiplies."""
-
-    def __init__(self, experts: nn.Module, axis: DeviceMesh | None) -> None:
-        self._experts, self._kind, self._axis = experts, type(experts), axis
-
-    def __call__(self, *arguments: Tensor, **named: Tensor) -> Tensor:
-        hidden, picks, weights = (*arguments, *named.values())  # families name them differently
-        rows = in_compute_dtype(hidden)
-        if self._axis is None:
-            return self._multiply(rows, picks, weights).to(hidden.dtype)
-        routes = picks.flatten()
-        counts = routes.bincount(minlength=self._experts.num_experts).tolist()  # type: ignore[arg-type]
-        order = routes.argsort(stable=True)
-        tokens = order // picks.shape[-1]
-        outputs = through_experts(rows[tokens], counts, self._run, self._axis)
-        weighted = outputs * weights.flatten()[order].unsqueeze(1)
-        mixed = weighted.new_zeros(hidden.shape).index_add(0, tokens, weighted)
-        return mixed.to(hidden.dtype)
-
-    def _run(self, rows: Tensor, counts: list[int]) -> Tensor:
+def _forward_across_ranks(
+    experts: Any, axis: DeviceMesh, *arguments: Tensor, **named: Tensor
+) -> Tensor:
+    def run(rows: Tensor, owners: Tensor) -> Tensor:
         """With one row more, so that a rank whose experts get none builds the same graph."""
-        owners = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
-        picks = torch.cat([owners, owners.new_zeros(1)]).to(rows.device).unsqueeze(1)
+        picks = torch.cat([owners, owners.new_zeros(1)]).unsqueeze(1)
         rows = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
-        return self._multiply(rows, picks, torch.ones_like(picks, dtype=rows.dtype))[:-1]
+        return multiply(experts, rows, picks, torch.ones_like(picks, dtype=rows.dtype))[:-1]
 
-    def _multiply(self, rows: Tensor, picks: Tensor, weights: Tensor) -> Tensor:
-        # The grouped product ignores autocast, and in float32 it is a loop with a host sync.
-        own = self._experts.named_parameters(recurse=False)
-        parameters = {name: local(parameter).to(rows.dtype) for name, parameter in own}
-        count = len(next(iter(parameters.values())))
-        twin = object.__new__(self._kind)
-        vars(twin).update(vars(self._experts), _parameters=parameters, num_experts=count)
-        output: Tensor = self._kind.forward(twin, rows, picks, weights)
-        return output
+    hidden, picks, weights = (*arguments, *named.values())  # families name them differently
+    routes, order = picks.flatten().sort(stable=True)
+    tokens = order // picks.shape[-1]
+    rows = in_compute_dtype(hidden)[tokens]
+    outputs = through_experts(rows, routes, experts.num_experts, run, axis)
+    weighted = outputs * weights.flatten()[order].unsqueeze(1)
+    mixed = weighted.new_zeros(hidden.shape).index_add(0, tokens, weighted)
+    return mixed.to(hidden.dtype)

@@ -11,29 +11,28 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ...attention.exchange import deal
 
-RunExperts = Callable[[Tensor, list[int]], Tensor]
-"""Takes rows sorted by local expert and how many each expert has, and returns a row for each."""
+RunExperts = Callable[[Tensor, Tensor], Tensor]
+"""Takes rows and each one's expert among those of this rank, and returns a row for each."""
 
 
 def through_experts(
-    rows: Tensor, counts: list[int], run: RunExperts, axis: DeviceMesh | None
+    rows: Tensor, experts: Tensor, count: int, run: RunExperts, axis: DeviceMesh | None
 ) -> Tensor:
     """Apply to each row its expert, wherever that lives.
 
-    `rows` is sorted by expert, and `counts` has an entry for every expert of the layer. All ranks
-    of `axis` must call this, with or without rows.
+    `experts` is ascending, and names for each row one of the layer's `count` experts. All ranks of
+    `axis` must call this, with or without rows. The host waits for the device once, because an
+    all-to-all takes its sizes from the host.
     """
     if axis is None:
-        return run(rows, counts)
+        return run(rows, experts)
     group, peers = axis.get_group(), axis.size()
-    outgoing = torch.tensor(counts).view(peers, -1)
-    arriving = torch.empty_like(outgoing, device=rows.device)
-    dist.all_to_all_single(arriving, outgoing.to(rows.device), group=group)
-    incoming = arriving.cpu()  # [from which peer, for which local expert]
-    sent, received = outgoing.sum(1).tolist(), incoming.sum(1).tolist()
+    numbers = torch.arange(count + 1, device=rows.device)
+    outgoing = torch.searchsorted(experts, numbers).diff().view(peers, -1)
+    incoming = torch.empty_like(outgoing)  # [from which peer, for which local expert]
+    dist.all_to_all_single(incoming, outgoing, group=group)
+    sent, received = torch.stack([outgoing, incoming]).sum(2).tolist()
 
-    experts = torch.arange(incoming.shape[1]).repeat(peers).repeat_interleave(incoming.flatten())
-    by_expert = experts.to(rows.device).argsort(stable=True)
-    guests = deal(rows, sent, received, group)
-    outputs = run(guests[by_expert], incoming.sum(0).tolist())
-    return deal(outputs[by_expert.argsort()], received, sent, group)
+    own = numbers[: count // peers].repeat(peers)
+    owners = own.repeat_interleave(incoming.flatten(), output_size=sum(received))
+    return deal(run(deal(rows, sent, received, group), owners), received, sent, group)

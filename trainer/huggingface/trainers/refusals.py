@@ -32,6 +32,7 @@ def check(trainer: Any) -> None:
     """Names all of them at once."""
     found = [
         *_arguments(trainer.args),
+        *_speed_ups(trainer),
         *_parallelism(trainer),
         *_loss(trainer),
         *_adapters(trainer),
@@ -77,8 +78,17 @@ def _arguments(args: Any) -> Iterator[tuple[str, str]]:
         yield "label_names", "the targets are in 'labels'; leave it unset"
     if args.optim.value.endswith(("lomo", "layerwise")):
         yield f"optim={args.optim.value!r}", "it would step in every microbatch; use another"
-    if (args.activation_checkpointing_kwargs or {}).get("selective"):
-        yield "selective checkpointing", "it cannot cache a ring's attention; remove 'selective'"
+
+
+def _speed_ups(trainer: Any) -> Iterator[tuple[str, str]]:
+    if trainer._compiler is not None and trainer._compiler.mode not in (None, "default"):
+        yield "torch_compile_mode", "it tunes or records one shape, and packs differ; unset it"
+    options = trainer.args.activation_checkpointing_kwargs or {}
+    if trainer.recompute_policy not in (None, "full") or options.get("selective"):
+        for name, default in (("every_n_layers", 1), ("offload", False), ("context_fn", None)):
+            if options.get(name, default) != default:
+                reason = "it works only with full recompute; drop it, or the recompute policy"
+                yield f"{name} in activation_checkpointing_kwargs", reason
 
 
 def _parallelism(trainer: Any) -> Iterator[tuple[str, str]]:
@@ -98,8 +108,6 @@ def _parallelism(trainer: Any) -> Iterator[tuple[str, str]]:
         yield "device_map", "a rank holds its model on one device; load it without one"
     if trainer.args.n_gpu > 1:
         yield "several GPUs in one process", "launch with torchrun or accelerate launch"
-    if accelerator.state.dynamo_plugin.backend != "NO":
-        yield "torch_compile", "every pack has another shape and group; turn it off"
     if accelerator.mixed_precision not in ("no", "bf16") and not trainer.args.fp16:
         yield f"mixed_precision={accelerator.mixed_precision!r}", "use bf16"
     each = accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")

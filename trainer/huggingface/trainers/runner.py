@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
 import torch
+from accelerate.utils import TorchDynamoPlugin
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from scheduler_service.costs import Lora, Settings
+from scheduler_service.costs.settings import RecomputePolicy
 
 from ...groups import wait_seconds
 from ...runtime import Runtime, set_up
@@ -21,22 +25,30 @@ from ..limits import check_before_data
 from ..packed import PackedCausalLM
 from .patching import replaced
 
+_log = logging.getLogger(__name__)
+
 
 def set_up_for(trainer: Any) -> Runtime:
     """`set_up`, for the model and the arguments that a trainer has now."""
-    model, args, is_sharded = trainer.model, trainer.args, trainer.is_fsdp_enabled
+    model, args = trainer.model, trainer.args
     check_before_data(model.config)
     dtype = torch.bfloat16 if trainer.accelerator.mixed_precision == "bf16" else model.dtype
     precisions: dict[torch.dtype, Any] = {torch.bfloat16: "bf16", torch.float64: "fp64"}
     lora_ranks = [getattr(config, "r", 0) for config in getattr(model, "peft_config", {}).values()]
+    compiles = trainer._compiler is not None
+    if compiles and args.use_liger_kernel and trainer.is_world_process_zero():
+        _log.warning("use_liger_kernel is left off, as torch_compile fuses the same operations")
     settings = Settings(
-        sharding="fsdp" if is_sharded else "none",
-        recompute=model.is_activation_checkpointing
-        or (is_sharded and trainer.accelerator.state.fsdp_plugin.activation_checkpointing),
+        sharding="fsdp" if trainer.is_fsdp_enabled else "none",
+        recompute_policy=_recompute_policy(trainer),
         lora=Lora(max(lora_ranks)) if any(lora_ranks) else None,
         precision=precisions.get(dtype, "auto"),
+        attention_kernel=trainer.attention_kernel,
+        compile=compiles,
+        liger=args.use_liger_kernel and not compiles,
     )
-    return set_up(
+    padding = getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1
+    runtime = set_up(
         model,
         settings,
         max_tokens_per_rank=trainer.max_tokens_per_rank,
@@ -44,8 +56,33 @@ def set_up_for(trainer: Any) -> Runtime:
         dtype=dtype,
         device=args.device,
         timeout=wait_seconds(timedelta(seconds=args.ddp_timeout)),
-        pack_multiple=getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1,
+        pack_multiple=math.lcm(padding, settings.pack_multiple),
     )
+    runtime.liger_options = args.liger_kernel_config or {}
+    return runtime
+
+
+def _recompute_policy(trainer: Any) -> RecomputePolicy | None:
+    """The one that was given, or else what the original's arguments amount to."""
+    policy: RecomputePolicy | None = trainer.recompute_policy
+    if policy is not None:
+        return policy
+    if trainer.model.is_activation_checkpointing:
+        is_selective = (trainer.args.activation_checkpointing_kwargs or {}).get("selective")
+        return "keep-attention" if is_selective else "full"
+    plugin = trainer.accelerator.state.fsdp_plugin if trainer.is_fsdp_enabled else None
+    return "full" if plugin and plugin.activation_checkpointing else None
+
+
+def take_over_compiling(trainer: Any) -> TorchDynamoPlugin | None:
+    """What accelerate was asked to compile with, if anything. It then compiles nothing itself.
+
+    It would compile the whole model for each shape, where we compile each layer once.
+    """
+    state = trainer.accelerator.state
+    asked: TorchDynamoPlugin = state.dynamo_plugin
+    state.dynamo_plugin = TorchDynamoPlugin(backend="no")
+    return None if asked.backend == "NO" else asked
 
 
 class Runner:
@@ -55,15 +92,27 @@ class Runner:
         packed: Its `router_loss` has a coefficient of 1, or is 0 without `balance`.
     """
 
-    def __init__(self, model: Any, runtime: Runtime, longest_sample: int, *, balance: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        runtime: Runtime,
+        longest_sample: int,
+        *,
+        balance: bool,
+        compiler: TorchDynamoPlugin | None,
+    ) -> None:
         # A peft model goes in whole, since FSDP's root must be called first.
         self._model: Any = model
+        self._backend = compiler.backend.value.lower() if compiler else "inductor"
         own = model.config._attn_implementation
         if isinstance(model, FSDPModule):
             # The start-up check runs on the embedding's device, but shards may be on the host.
             embedding = self._model.get_input_embeddings()
             (embedding if isinstance(embedding, FSDPModule) else model).unshard()
-        with replaced(model.config.get_text_config(), "router_aux_loss_coef", 1.0):
+        with (
+            replaced(model.config.get_text_config(), "router_aux_loss_coef", 1.0),
+            self._compiling(),
+        ):
             self.packed = PackedCausalLM(
                 model,
                 longest_sample=longest_sample,
@@ -72,9 +121,19 @@ class Runner:
             )
         model.set_attn_implementation(own)
 
-    def packing(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def packing(self) -> Iterator[None]:
         """Around backward too, which may run the layers again."""
-        return implemented_by(self._model, IMPLEMENTATION)
+        with implemented_by(self._model, IMPLEMENTATION), self._compiling():
+            yield
+
+    def close(self) -> None:
+        self.packed._adapter.undo_transforms()
+
+    def _compiling(self) -> AbstractContextManager[Any]:
+        if self._backend == "inductor":
+            return nullcontext()
+        return torch.compiler.set_stance(force_backend=self._backend)
 
 
 def through(wrapper: nn.Module, tokens: Tensor, forward: Callable[[], Tensor]) -> Tensor:

@@ -13,11 +13,13 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
+import transformers.trainer
 from torch import Tensor, nn
 from transformers.utils.versions import require_version
 
 from scheduler_service import advice
-from scheduler_service.costs import load_cost_file, save_cost_file
+from scheduler_service.costs import Settings, load_cost_file, save_cost_file
+from scheduler_service.costs.settings import AttentionKernel, RecomputePolicy
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Topology
 
@@ -32,9 +34,10 @@ from .batches import RECORD, TrainerBatches
 from .checkpoints import SafeCheckpoints
 from .feed import ROWS, STEP, DeferredDataLoader, Feed, PlannedDataLoader
 from .logged_loss import LoggedLoss
+from .patching import replaced
 from .records import write_record
 from .rows import Lengths, Rows, is_arrow, without_padding
-from .runner import Runner, set_up_for, through
+from .runner import Runner, set_up_for, take_over_compiling, through
 
 require_version("transformers>=5.27", "dyncp's trainers rely on hooks of that release")
 
@@ -54,6 +57,9 @@ class Trainer(SafeCheckpoints):
             and show the job in its stats.
         cost_file: Plan with these cost constants, in place of those derived from the model.
         calibrate: Fit the constants to the steps' timings, and leave them in `output_dir`.
+        recompute_policy: "full", "keep-attention" or "planned", as in `Settings`. It takes the
+            place of the original's activation checkpointing.
+        attention_kernel: As in `Settings`. By default it is the fastest that is installed.
     """
 
     loss_is_scaled_for_ga = True
@@ -67,6 +73,8 @@ class Trainer(SafeCheckpoints):
         scheduler_addr: str | None = None,
         cost_file: str | Path | None = None,
         calibrate: bool = False,
+        recompute_policy: RecomputePolicy | None = None,
+        attention_kernel: AttentionKernel | None = None,
         **kwargs: Any,
     ) -> None:
         # Bad values are refused here, before the original spends minutes on the dataset.
@@ -74,6 +82,8 @@ class Trainer(SafeCheckpoints):
             Topology(1, 1, max_tokens_per_rank)
         if cost_file is not None:
             load_cost_file(cost_file)
+        Settings(recompute_policy=recompute_policy, attention_kernel=attention_kernel)
+        self.recompute_policy, self.attention_kernel = recompute_policy, attention_kernel
         self.max_tokens_per_rank, self.scheduler_addr = max_tokens_per_rank, scheduler_addr
         self.cost_file, self.calibrate = cost_file, calibrate
         if type(self).compute_loss is not Trainer.compute_loss:
@@ -101,6 +111,7 @@ class Trainer(SafeCheckpoints):
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         fsdp.adapt_accelerator(self)
+        self._compiler = take_over_compiling(self)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.args.world_size > 1 and not self.is_fsdp_enabled:
@@ -312,10 +323,16 @@ class Trainer(SafeCheckpoints):
             return
         self._is_running, failed = True, True
         try:
-            with advice.worded_for(self._advice):
+            # The runner applies Liger in the original's place, so that it is checked and undone.
+            with (
+                advice.worded_for(self._advice),
+                replaced(transformers.trainer, "apply_liger_kernel", lambda *_: None),
+            ):
                 yield
             failed = False
         finally:
+            if self._runner is not None:
+                self._runner.close()
             if self._feed is not None:
                 self._feed.close(after_fault=failed)
             if self._made_process_group:
@@ -338,7 +355,11 @@ class Trainer(SafeCheckpoints):
         if self._runner is None:
             balance = bool(self._balance_weight)
             self._runner = Runner(
-                self.model, self._opened().runtime, longest_sample, balance=balance
+                self.model,
+                self._opened().runtime,
+                longest_sample,
+                balance=balance,
+                compiler=self._compiler,
             )
             if self._takes_models_loss:
                 refusals.check_own_loss(self.model, self.args.device)
