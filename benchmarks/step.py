@@ -1,12 +1,14 @@
 """Real training steps of the built-in model: dynamic CP against every fixed size that fits.
 
 `wall` runs under torchrun, with plans from a real service, and also times --performance-mode.
+`recompute` does the same for the three recompute policies.
 `replay` needs one process and one device. It times one rank's share of each microbatch of a
 larger cluster's plans, with no transfers, and lays those times along the plan's timeline.
 
 Flags that are not listed here go to the trainer. The data is the demo's unless --data names other.
 
     torchrun --nproc-per-node 2 benchmarks/step.py wall
+    torchrun --nproc-per-node 2 benchmarks/step.py recompute --num-layers 8
     python benchmarks/step.py replay --ranks 8 --max-seqlen-per-dp-cp-rank 2048
 """
 
@@ -90,14 +92,24 @@ def service(data: Path) -> Iterator[str]:
         yield address[0]
 
 
-def wall(data: Path, flags: list[str], device: torch.device) -> None:
-    """All settings train on the same batches, and take turns at every iteration."""
-    args = config_of(flags)
+def settings_of(mode: str, flags: list[str]) -> dict[str, list[str]]:
+    """Each setting's own flags. The first is the one that the others are divided by."""
+    if mode == "recompute":
+        return {
+            name: ["--recompute-policy", name] for name in ("planned", "keep-attention", "full")
+        }
+    sizes = fitting_sizes(config_of(flags), dist.get_world_size())
     settings = {"dynamic": [], "dynamic, --performance-mode": ["--performance-mode"]}
-    settings |= {
-        f"fixed {size}": fixed(size) for size in fitting_sizes(args, dist.get_world_size())
-    }
+    return settings | {f"fixed {size}": fixed(size) for size in sizes}
+
+
+def wall(
+    data: Path, flags: list[str], device: torch.device, settings: dict[str, list[str]]
+) -> None:
+    """All settings train on the same batches, and take turns at every iteration."""
+    args, first = config_of(flags), next(iter(settings))
     seconds = {name: [] for name in settings}
+    predicted = {name: [] for name in settings}
     waits = {name: [] for name in settings}
     with service(data) as address, ExitStack() as stack:
         runs = {
@@ -119,12 +131,15 @@ def wall(data: Path, flags: list[str], device: torch.device) -> None:
                 dist.all_reduce(own, dist.ReduceOp.MAX)
                 seconds[name].append(own[0].item())
                 waits[name].append(own[1].item())
+                predicted[name].append(step.summary.predicted_seconds)
     if dist.get_rank() == 0:
         print(
             f"wall clock on {dist.get_world_size()} ranks ({device.type}), without the first step"
         )
         report({name: values[1:] for name, values in seconds.items()})
-        waited = sum(waits["dynamic"][1:]) / sum(seconds["dynamic"][1:])
+        print("predicted")
+        report({name: values[1:] for name, values in predicted.items()})
+        waited = sum(waits[first][1:]) / sum(seconds[first][1:])
         print(f"waiting for plans and rows: {waited:.3%} of step time")
 
 
@@ -177,10 +192,11 @@ def replay_iteration(run: Run, schedule: Schedule, reader: RowReader, iteration:
 
 
 def report(seconds: dict[str, list[float]]) -> None:
-    print(f"{'':30}{'mean step':>12}{'÷ dynamic':>12}   per step")
+    first = next(iter(seconds))
+    print(f"{'':30}{'mean step':>12}{f'÷ {first}':>12}   per step")
     for name, values in seconds.items():
-        ratios = [a / b for a, b in zip(values, seconds["dynamic"], strict=True)]
-        ratio = sum(values) / sum(seconds["dynamic"])
+        ratios = [a / b for a, b in zip(values, seconds[first], strict=True)]
+        ratio = sum(values) / sum(seconds[first])
         print(
             f"{name:30}{statistics.mean(values) * 1e3:9.0f} ms"
             f"{ratio:12.3f}   {min(ratios):.2f} to {max(ratios):.2f}"
@@ -191,7 +207,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
-    parser.add_argument("mode", choices=["wall", "replay"])
+    parser.add_argument("mode", choices=["wall", "recompute", "replay"])
     parser.add_argument("--ranks", type=int, default=8, help="the cluster that `replay` plans for")
     parser.add_argument("--data", type=Path, help="a tokenized dataset")
     parser.add_argument("--steps", type=int, default=12, help="timed steps")
@@ -203,10 +219,10 @@ def main() -> None:
         data = options.data or Path(folder) / "stdlib.arrow"
         if options.data is None and dist.get_rank() == 0:
             write_corpus(data)
-        if options.mode == "wall":
-            wall(data, flags, device)
-        else:
+        if options.mode == "replay":
             replay(data, flags, device, options.ranks)
+        else:
+            wall(data, flags, device, settings_of(options.mode, flags))
     dist.destroy_process_group()
 
 
