@@ -18,6 +18,8 @@ test-slow: $(VENV)/.dev $(VENV)/.gpu-packages
 	$(BIN)/python -m pytest -q -m slow
 
 CHECK_RANKS ?= gpu
+CHECK_SHARED_RANKS ?= 2 4
+CHECK_SHARED_FLAGS ?= --steps 1 --max-seqlen-per-dp-cp-rank 2048
 CHECK_ATTENTION ?= --device cuda --tokens 32768 --heads 32 --kv-heads 8 --head-dim 128 \
 	--median-lengths 2048 256
 CHECK_STEPS ?= --steps 3 --global-batch-size 32 --seq-length 65536 --num-layers 4 \
@@ -28,16 +30,27 @@ check-gpu:
 	@$(MAKE) --no-print-directory --keep-going check-machine
 
 # These use the machine's own Python and torch, so they install nothing and need no network.
-CHECKS := check-cluster check-tests check-attention check-steps
+CHECKS := check-cluster check-shared check-tests check-attention check-steps
 .PHONY: check-machine $(CHECKS)
 .NOTPARALLEL:
 check-machine: $(CHECKS)
 $(CHECKS): export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 $(CHECKS): export GLOO_SOCKET_IFNAME ?= lo
+$(CHECKS): export FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED ?= 1
+TORCHRUN = $(PYTHON) -m torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 \
+	--local-addr 127.0.0.1
 
 check-cluster:
-	$(PYTHON) -m torch.distributed.run --nproc-per-node $(CHECK_RANKS) --rdzv-backend c10d \
-		--rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 -m dyncp.check $(CHECK_FLAGS)
+	$(TORCHRUN) --nproc-per-node $(CHECK_RANKS) -m dyncp.check $(CHECK_FLAGS)
+
+# Several NCCL ranks on one GPU. Their times mean nothing, so their reports get names of their own.
+check-shared:
+	set -e; for ranks in $(CHECK_SHARED_RANKS); do \
+		launch="$(TORCHRUN) --nproc-per-node $$ranks scripts/share_one_gpu.py"; \
+		$$launch -m tests.attention.rings_in_flight; \
+		$$launch -m dyncp.check --report dyncp-check-shared-$$ranks.json \
+			--save-cost-file dyncp-cost-shared-$$ranks.json $(CHECK_SHARED_FLAGS); \
+	done
 
 check-tests:
 	$(PYTHON) -m pytest -q -m gpu $$(grep -rl --include='test_*.py' 'mark\.gpu' tests)
@@ -67,7 +80,11 @@ $(VENV)/.trainer $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 
 # Only the processes of tests/triton_process.py import from this folder. Beside torch, these
 # packages would be imported by every rank of every test.
-GPU_PACKAGES := 'triton; sys_platform == "linux"'
+# After Triton come FlashAttention 4 and all that it needs besides torch. The two cuda packages
+# are pinned here, since constraints.txt would also bind a CUDA build of torch to them.
+GPU_PACKAGES := $(patsubst %,'%; sys_platform == "linux"',triton flash-attn-4 apache-tvm-ffi \
+	einops quack-kernels torch-c-dlpack-ext cuda-bindings==13.5.1 cuda-pathfinder==1.10.2 \
+	nvidia-cutlass-dsl $(addprefix nvidia-cutlass-dsl-libs-,base core cu12))
 $(VENV)/.gpu-packages: Makefile constraints.txt | $(BIN)/pip
 	rm -rf $(VENV)/gpu-packages
 	$(INSTALL) --no-deps --target $(VENV)/gpu-packages $(GPU_PACKAGES)

@@ -1,9 +1,9 @@
-"""Processes in which the real Triton runs or compiles kernels without a GPU.
+"""Processes in which the real Triton and FlashAttention 4 run or compile kernels without a GPU.
 
 Triton reads TRITON_INTERPRET when it is imported, and torch imports it wherever it can find it.
 So each mode gets a process of its own, through the fixtures `triton_interpreter` and
-`triton_compiler`. `make test` installs Triton into a folder that only those processes import
-from, which keeps it from slowing or changing any other test.
+`triton_compiler`. `make test` installs both packages into a folder that only those processes
+import from, which keeps them from slowing or changing any other test.
 
 A test module that uses them imports no kernel at its top, only inside the functions that it runs.
 """
@@ -11,6 +11,7 @@ A test module that uses them imports no kernel at its top, only inside the funct
 import importlib.machinery
 import multiprocessing
 import os
+import site
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -26,14 +27,15 @@ ARCHITECTURES = {"Hopper": 90, "Blackwell": 100}
 
 def _start(environment):
     os.environ.update(environment)
-    sys.path.append(str(GPU_PACKAGES))  # last, so a Triton that came with torch is preferred
+    # It comes last, so a Triton that came with torch is preferred. Its .pth files are read too.
+    site.addsitedir(str(GPU_PACKAGES))
 
 
 @contextmanager
-def triton_process(**environment):
+def triton_process(package="triton", **environment):
     """Gives `run(function, *args)`, which calls a module-level function in a fresh interpreter."""
-    if not importlib.machinery.PathFinder.find_spec("triton", [*sys.path, str(GPU_PACKAGES)]):
-        pytest.skip("needs Triton, which `make test` installs on Linux")
+    if not importlib.machinery.PathFinder.find_spec(package, [*sys.path, str(GPU_PACKAGES)]):
+        pytest.skip(f"needs {package}, which `make test` installs on Linux")
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), _start, [environment]
     ) as pool:

@@ -88,6 +88,8 @@ def test_the_make_target_needs_no_installation(tmp_path):
         "PYTHON": sys.executable,
         "CHECK_RANKS": "1",
         "CHECK_FLAGS": shlex.join(small_job(tmp_path)),
+        "CHECK_SHARED_RANKS": "2",
+        "CHECK_SHARED_FLAGS": shlex.join(small_job(tmp_path)),
         "CHECK_ATTENTION": "--tokens 64 --median-lengths 16 --repeats 1",
         "CHECK_STEPS": "--steps 1 --ranks 2 --seq-length 64 --max-seqlen-per-dp-cp-rank 32",
     }
@@ -100,6 +102,8 @@ def test_the_make_target_needs_no_installation(tmp_path):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(text in done.stdout for text in (" skipped", "a window of 128", "replay of 2"))
+    assert "flat rings of (1, 2) on cpu are right" in done.stdout
+    assert "2 ranks, 2 per node" in done.stdout
     assert json.loads((tmp_path / "report.json").read_text())["passed"]
 
 
