@@ -1,4 +1,7 @@
-"""Trains through kills, freezes and partitions of the service, and pre-emptions of the job.
+"""Trains through faults of the service and of the job.
+
+The service is killed, frozen or cut off, or loses the worker that is planning. The job is
+pre-empted, meets a second job on its --save folder, or gets a gradient that is not finite.
 
 Two replicas, under TLS and a token, and a job of two ranks run on three hosts, which are network
 namespaces; so this needs root, iproute2 and nftables. Each fault hits the replica that rank 0 is
@@ -13,8 +16,10 @@ fault costs a few iterations, of which at least one must cross the network after
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 import json
+import math
 import multiprocessing
 import os
 import random
@@ -37,13 +42,16 @@ import trainer.__main__
 import trainer.app.loop
 from scheduler_service.client.remote_job import RemoteJob
 from scheduler_service.planning import warm_up
+from scheduler_service.server.tasks import Tasks
 from tests.hosts import Host, Network, why_no_network
+from trainer.app.optimizer import Optimizer
 
 RANKS = 2
 PORT = 50051
 TIMEOUT_SECONDS = 24  # --scheduler-timeout, under which pings expose a silent replica within 6 s
 ITERATIONS_PER_FAULT = 3
-ITERATIONS_PER_PREEMPTION = 10  # at most
+ITERATIONS_PER_LAUNCH = 10  # at most
+ITERATIONS_PER_WORKER = 10  # at most, until a replica has to plan again
 LASTING = 0.08  # of freezes and partitions, the share that last until the job has left the replica
 MODEL = "--num-layers 1 --hidden-size 32 --ffn-hidden-size 24 --vocab-size 64 --device cpu"
 JOB = "--global-batch-size 3 --max-seqlen-per-dp-cp-rank 32"
@@ -51,6 +59,9 @@ JOB = "--global-batch-size 3 --max-seqlen-per-dp-cp-rank 32"
 fork = multiprocessing.get_context("fork")
 allowed = fork.RawValue("q", 0)  # ranks may ask for the plans below this iteration
 serving = fork.RawValue("i", 0)  # the replica that gave rank 0 its latest plan
+doomed = fork.RawValue("b", 0)  # whether the next worker that plans is to be killed
+poisoned = fork.RawValue("q", -1)  # the iteration whose gradient is to be NaN
+ports = itertools.count(20000)  # one for each launch
 
 
 def start(host: Host, log: Path, program: Callable[[], Any], **env: object) -> Any:
@@ -83,6 +94,25 @@ def paced_plans(job: RemoteJob, start: int, stop: int | None, plans: Any = Remot
         stream.close()
 
 
+def mortal(plan: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(plan)
+    def call(*arguments: Any) -> Any:
+        if doomed.value:
+            doomed.value = 0
+            os.kill(os.getpid(), signal.SIGKILL)
+        return plan(*arguments)
+
+    return call
+
+
+def poisoned_step(
+    optimizer: Optimizer, iteration: int, *others: Any, step: Any = Optimizer.step
+) -> Any:
+    if iteration == poisoned.value:
+        optimizer._gradients.scale(math.nan)
+    return step(optimizer, iteration, *others)
+
+
 class Job:
     """Launches of the trainer, each with a metrics file of its own, so that a repeat would show."""
 
@@ -97,13 +127,14 @@ class Job:
         self._metrics, self._read = self._folder / f"{self._name}-{self.launches}.jsonl", 0
 
         def train() -> None:
-            RemoteJob.plans = paced_plans
+            RemoteJob.plans, Optimizer.step = paced_plans, poisoned_step
             sys.argv = ["dyncp.train", *self._flags.split(), "--metrics-file", str(self._metrics)]
             trainer.__main__.main()
 
         env = {"WORLD_SIZE": RANKS, "LOCAL_WORLD_SIZE": RANKS, "GLOO_SOCKET_IFNAME": "lo"}
-        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 20000 + self.launches}
+        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": next(ports)}
         log = self._folder / f"{self._name}.log"
+        self._logged = log.stat().st_size if log.exists() else 0
         self.ranks = [
             start(self._host, log, train, RANK=rank, LOCAL_RANK=rank, **env)
             for rank in range(RANKS)
@@ -130,11 +161,16 @@ class Job:
                 self._fail("stopped")
             time.sleep(0.01)
 
-    def join(self) -> int:
+    def join(self, error: str | None = None) -> int:
+        """With an `error`, every rank must fail, and this launch's log must hold that text."""
         for rank in self.ranks:
             rank.join(3600)
-        if any(rank.exitcode != 0 for rank in self.ranks):
+        codes = [rank.exitcode for rank in self.ranks]
+        if error is None and codes != [0] * RANKS:
             self._fail("did not exit cleanly")
+        said = (self._folder / f"{self._name}.log").read_bytes()[self._logged :].decode()
+        if error is not None and not (all(codes) and error in said):
+            self._fail(f"did not fail with {error!r}")
         return self.trained
 
     def _fail(self, how: str) -> None:
@@ -153,7 +189,12 @@ class Replica:
         words = f"serve {folder}/data.arrow --listen {self.address} --lookahead 1"
         words += f" --tls-cert {folder}/cert.pem --tls-key {folder}/key.pem"
         log = folder / f"{self._host.address}.log"
-        self._process = start(self._host, log, lambda: scheduler_service.cli.main(words.split()))
+
+        def serve() -> int:
+            Tasks.plan = mortal(Tasks.plan)
+            return scheduler_service.cli.main(words.split())
+
+        self._process = start(self._host, log, serve)
 
     def suffer(self, fault: str) -> Iterator[None]:
         """Yields once, while the fault lasts."""
@@ -193,8 +234,11 @@ def soak(args: argparse.Namespace, network: Network, folder: Path) -> dict[str, 
     chance = random.Random(args.seed)
     events = [chance.choice(["kill", "freeze", "partition"]) for _ in range(args.faults)]
     events += [chance.choice(["SIGTERM", "SIGUSR1"]) for _ in range(args.preemptions)]
+    events += ["worker", "requeue", "NaN"] * args.others
     chance.shuffle(events)
-    total = ITERATIONS_PER_FAULT * (args.faults + 1) + ITERATIONS_PER_PREEMPTION * args.preemptions
+    total = ITERATIONS_PER_FAULT * (args.faults + args.others + 1)
+    total += ITERATIONS_PER_LAUNCH * (args.preemptions + args.others)
+    total += ITERATIONS_PER_WORKER * args.others
 
     client, *hosts = (network.add(name) for name in ("job", "first", "second"))
     write_inputs(folder, hosts, args.seed)
@@ -207,14 +251,14 @@ def soak(args: argparse.Namespace, network: Network, folder: Path) -> dict[str, 
     flags += f" --scheduler-addr {','.join(replica.address for replica in replicas)}"
     flags += f" --scheduler-tls-ca {folder}/ca.pem --scheduler-timeout {TIMEOUT_SECONDS}"
     flags += f" --save {folder}/saved --load {folder}/saved --keep-checkpoints 2"
-    job = Job(client, folder, "soaked", flags)
+    job, requeued = Job(client, folder, "soaked", flags), Job(client, folder, "requeued", flags)
     job.launch()
     allowed.value = 1
     job.catch_up()
     started, failovers = time.monotonic(), 0
     delays: dict[str, list[float]] = {}
     for number, event in enumerate(events, 1):
-        victim = serving.value
+        victim, launches = serving.value, job.launches
         allowed.value += 1
         time.sleep(chance.uniform(0, 0.02))  # so that it lands anywhere in a step
         began = time.monotonic()
@@ -224,6 +268,26 @@ def soak(args: argparse.Namespace, network: Network, folder: Path) -> dict[str, 
             allowed.value = job.join() + 1
             job.launch()
             kind = "pre-emption"
+        elif event == "NaN":
+            poisoned.value = allowed.value
+            allowed.value = total
+            allowed.value = job.join("the gradient's norm is nan") + 1
+            poisoned.value = -1
+            job.launch()
+            kind = "gradient that is not finite"
+        elif event == "requeue":
+            requeued.launch()
+            allowed.value += ITERATIONS_PER_FAULT - 1
+            requeued.join(f"is in use by another job, process {job.ranks[0].pid}")
+            kind = "overlapping requeue"
+        elif event == "worker":
+            doomed.value, last = 1, allowed.value + ITERATIONS_PER_WORKER - 1
+            while doomed.value:
+                if allowed.value == last:
+                    raise SystemExit("no worker planned, so none could be killed")
+                allowed.value += 1
+                job.catch_up()
+            kind = "killed worker"
         else:
             lasting = event == "kill" or chance.random() < LASTING
             seconds = None if lasting else chance.uniform(0.02, 0.2)
@@ -232,21 +296,22 @@ def soak(args: argparse.Namespace, network: Network, folder: Path) -> dict[str, 
                 job.catch_up(seconds)
             kind = event if event == "kill" else f"{'lasting' if lasting else 'brief'} {event}"
         job.catch_up()
-        failovers += kind != "pre-emption" and serving.value != victim
+        failovers += job.launches == launches and serving.value != victim
         delays.setdefault(kind, []).append(time.monotonic() - began)
         if number % 50 == 0:
-            print(f"{number} of {len(events)} faults dealt", file=sys.stderr, flush=True)
+            print(f"{number} of {len(events)} faults done", file=sys.stderr, flush=True)
     allowed.value = total
     job.join()
 
     ours, expected = ([record["loss"] for record in each.records] for each in (job, undisturbed))
-    trained = [record["iteration"] for record in job.records]
+    trained = [record["iteration"] for record in job.records + requeued.records]
+    is_once = trained == list(range(total))
     tracebacks = sum(log.read_text().count("Traceback") for log in folder.glob("*.log"))
     return {
         "faults": dict(Counter(events)),
         "failovers": failovers,
         "iterations": total,
-        "each_trained_once": trained == list(range(total)),
+        "each_trained_once": is_once,
         "equal_losses": sum(a == b for a, b in zip(ours, expected, strict=False)),
         "tracebacks": tracebacks,
         "until_training_goes_on": {
@@ -254,7 +319,7 @@ def soak(args: argparse.Namespace, network: Network, folder: Path) -> dict[str, 
             for kind, each in sorted(delays.items())
         },
         "seconds": round(time.monotonic() - started),
-        "passed": trained == list(range(total)) and ours == expected and not tracebacks,
+        "passed": is_once and ours == expected and not tracebacks,
     }
 
 
@@ -264,6 +329,12 @@ def main() -> int:
     )
     parser.add_argument("--faults", type=int, default=1000, help="(default %(default)s)")
     parser.add_argument("--preemptions", type=int, default=50, help="(default %(default)s)")
+    parser.add_argument(
+        "--others",
+        type=int,
+        default=20,
+        help="killed workers, second jobs and NaN gradients, of each (default %(default)s)",
+    )
     parser.add_argument("--seed", type=int, default=0, help="(default %(default)s)")
     parser.add_argument("--keep", action="store_true", help="keep the folder with the logs")
     args = parser.parse_args()
