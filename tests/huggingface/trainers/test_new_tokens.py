@@ -60,14 +60,20 @@ def trained_weights(model):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("way", "tied"),
-    [("copies", True), ("tied copies", True), ("rows", True), ("rows and head", False)],
+    ("way", "tied", "config"),
+    [
+        ("copies", True, {"cpu_ram_efficient_loading": True}),
+        ("tied copies", True, {"state_dict_type": "SHARDED_STATE_DICT"}),
+        ("rows", True, {}),
+        ("rows and head", False, {}),
+    ],
 )
-def test_two_shards_train_and_resume_as_one_process_does(ranks, tmp_path, way, tied):
+def test_two_shards_train_and_resume_as_one_process_does(ranks, tmp_path, way, tied, config):
+    sharded = SAVED | FSDP | {"fsdp_config": config}
     theirs = tune(tmp_path, way, tied, ours=False, per_device_train_batch_size=4)
     drawn = 0.5 if way in ("copies", "rows") else 0.0  # nothing reads these frozen rows
     for launch in ({}, {"resume": tmp_path / "checkpoint-2", "drawn": drawn}):
-        ours = ranks.run(2, tune, tmp_path, way, tied, **SAVED, **FSDP, **launch)[0]
+        ours = ranks.run(2, tune, tmp_path, way, tied, **sharded, **launch)[0]
         torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-6)
 
 

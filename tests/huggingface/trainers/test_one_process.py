@@ -63,6 +63,7 @@ def language_modelling(_folder):
         make_tokenizer(), mlm=False, pad_to_multiple_of=8
     )
     data = make_data("tokens").remove_columns("labels").add_column("source", ["web"] * len(LENGTHS))
+    data = data.add_column("labels", [1] * len(LENGTHS))  # classes, which the collator replaces
     return {"train_dataset": data, "data_collator": collator}
 
 

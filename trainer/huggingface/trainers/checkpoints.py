@@ -94,6 +94,14 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
             self._total_train_tokens = int(max(logged, default=0))
         return prepared
 
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with fsdp.loading_tied_weights_once(self):
+            super()._load_from_checkpoint(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        with fsdp.loading_tied_weights_once(self):
+            super()._load_best_model()
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         with fsdp.saving_shared_modules_once(self):  # under FSDP, this saves the model too
             super()._save_optimizer_and_scheduler(output_dir)

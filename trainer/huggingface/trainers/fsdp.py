@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from accelerate.utils import parse_flag_from_env
 from torch import nn
+from torch.distributed.fsdp import StateDictType
 
 from .patching import replaced
 
@@ -43,7 +45,24 @@ def _prepare(prepare: Callable[..., Any], *objects: Any, **options: Any) -> Any:
             if isinstance(model, nn.Module) and _is_tied_inside_wrappers(model):
                 for getter in ("get_input_embeddings", "get_output_embeddings"):
                     stack.enter_context(replaced(model, getter, lambda: None))
+                stack.enter_context(replaced(model, "tie_weights", _tying_as_now(model)))
         return prepare(*objects, **options)
+
+
+def _tying_as_now(model: nn.Module) -> Callable[[], None]:
+    """`cpu_ram_efficient_loading` unties weights, and `tie_weights` cannot see into wrappers."""
+    owners = defaultdict(list)
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            owners[parameter].append((module, name))
+    shared = [each for each in owners.values() if len(each) > 1]  # this keeps no weight alive
+
+    def tie() -> None:
+        for first, *others in shared:
+            for module, name in others:
+                setattr(module, name, getattr(*first))
+
+    return tie
 
 
 def _is_tied_inside_wrappers(model: Any) -> bool:
@@ -74,15 +93,32 @@ def saving_shared_modules_once(trainer: Any) -> Iterator[None]:
 
 
 @contextmanager
+def loading_tied_weights_once(trainer: Any) -> Iterator[None]:
+    """peft shards a loaded weight under its first name alone, and leaves a tied one whole."""
+
+    def repeat(model: nn.Module, state: dict[str, Any], *_: object) -> None:
+        first_names = {parameter: name for name, parameter in model.named_parameters()}
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            if name in state and first_names[parameter] in state:
+                state[name] = state[first_names[parameter]]
+
+    with ExitStack() as stack:
+        if trainer.is_fsdp_enabled and hasattr(trainer.model, "peft_config"):
+            stack.enter_context(trainer.model.register_load_state_dict_pre_hook(repeat))
+        yield
+
+
+@contextmanager
 def loading_stateless_optimizer(trainer: Any) -> Iterator[None]:
     """Gives a sharded SGD without momentum a placeholder of state while it is loaded.
 
-    torch takes the device from the optimizer's state, and fails if there is none.
+    For a full state dict, torch takes the device from that state, and fails if there is none.
     """
     optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
     groups = optimizer.param_groups
     is_stateless = type(optimizer) is torch.optim.SGD and not any(g["momentum"] for g in groups)
-    if not (is_stateless and trainer.is_fsdp_enabled):
+    plugin = trainer.accelerator.state.fsdp_plugin if trainer.is_fsdp_enabled else None
+    if not (is_stateless and plugin and plugin.state_dict_type == StateDictType.FULL_STATE_DICT):
         yield
         return
     first = next(parameter for group in groups for parameter in group["params"])

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 import xxhash
@@ -173,7 +174,9 @@ class Rows:
             lengths = Lengths(_sizes(table["input_ids"]), np.ones(len(rows), np.int64))
         if not lengths.tokens.all():
             return None  # reading the rows will name the empty one
-        labels = table["labels" if "labels" in columns else "input_ids"]
+        # A column of classes may bear that name too, which the collator then replaces.
+        has_labels = "labels" in columns and pa.types.is_nested(table["labels"].type)
+        labels = table["labels" if has_labels else "input_ids"]
         contents = sum(
             _hash(row, np.asarray(ids.values), np.asarray(own.values) != IGNORED, lengths.of(index))
             for index, (row, ids, own) in enumerate(
