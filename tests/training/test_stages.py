@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from scheduler_service.data import Batches, BatchSpec
+from tests.data.files import load
 from tests.training.harness import (
     SMALL,
     job_flags,
@@ -70,7 +72,7 @@ def test_the_same_commands_resume_their_stages_and_pass_over_those_that_are_done
         shutil.rmtree(path)  # as if it had been killed after the second stage's first step
     assert "stage 2 stopped before iteration 3 of" in run(*stages[2])
     for flags in stages[:2]:
-        run(*flags)
+        assert isinstance(run(*flags, "--override-opt-param-scheduler"), list)
     assert "stage 3 was stopped before its first" in run(*stages[2], "--exit-duration-in-mins 1e-7")
     again = run(*stages[2])
     for key in ("loss", "lr", "stage", "data.arrow/epochs"):
@@ -152,3 +154,15 @@ def test_an_own_loop_begins_and_resumes_a_stage_with_one_call(ranks, tmp_path):
     ((none, kept, place),) = ranks.run(1, read_stage, data, state, 1, **short)
     assert (none, place) == ([], (2, 2, True))
     assert json.loads(kept)["stages"] == json.loads(state)["stages"]
+
+
+@pytest.mark.parametrize("saved", [FORMAT_1, FORMAT_1.parents[1] / "huggingface/format_2/full"])
+def test_a_loaders_state_of_each_release_starts_a_stage_with_the_unused_rows(ranks, saved):
+    state = json.loads((saved / "iter_0000002/dyncp.json").read_text())["loader"]
+    data = load(path := FORMAT_1 / "data.arrow")
+    batches = Batches([data], [], BatchSpec(**state["batch"]))
+    used = [row for n in (0, 1) for row in batches.batch(n).samples.rows.tolist()]
+    left = 2 * len(data) - len(used)  # of the second epoch, which it has begun
+    batch = {"global_batch_size": left, "seed": 7, "seq_length": 4, "overlong": "truncate"}
+    ((rows, _, place),) = ranks.run(1, read_stage, path, json.dumps(state), 1, **batch)
+    assert sorted(used + rows) == sorted([*range(len(data))] * 2) and place == (2, 2, False)

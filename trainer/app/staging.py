@@ -33,9 +33,12 @@ def position_loader(
     is_named = found.path.resolve() == load
     # Earlier releases did not record where a run ends.
     was_interrupted = not is_named and state["iteration"] < (state.get("iterations") or 0)
-    if was_interrupted and checkpoints.override_schedule:  # the stage goes on at another rate
-        saved = state["stages"][-1]["settings"]
-        loader.stage_settings = settings | {"schedule": saved.get("schedule")}
+    if was_interrupted and checkpoints.override_schedule:
+        # That stage goes on at another rate, unless this is the command of an earlier one.
+        *earlier, current = state["stages"]
+        batch = loader.spec.batch.to_json()
+        if not any((each["batch"], each["settings"]) == (batch, settings) for each in earlier):
+            loader.stage_settings = settings | {"schedule": current["settings"].get("schedule")}
     with agreement.together():
         loader.load_state_dict(
             state,
