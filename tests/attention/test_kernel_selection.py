@@ -1,6 +1,7 @@
 """Each kind of layer has the fastest kernel that is right on every rank, at its measured rate."""
 
 import contextlib
+import json
 import logging
 import sys
 from dataclasses import replace
@@ -10,17 +11,23 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from scheduler_service.client import SchedulerClient
 from scheduler_service.costs import MODELS, ModelShape, Settings, derive_cost
+from scheduler_service.data import BatchSpec
 from scheduler_service.errors import InputError
+from scheduler_service.job import JobSpec
 from tests.attention import flash_double, te_double
 from tests.attention.flash_double import AMPERE, BLACKWELL, HOPPER
 from tests.attention.reference import Pack
 from tests.attention.test_two_level import two_level_groups
 from tests.rank_pool import shared_groups
+from tests.service_process import ServiceProcess
+from tests.training.harness import make_documents, write_dataset
 from trainer.attention import AttentionLayer, joint_checks, kernel_check, pack, select_backend
 from trainer.attention import startup_check as check
 from trainer.attention.joint_checks import JointChecks
 from trainer.attention.kernels.flash4 import Flash4Kernel
+from trainer.loader import Loader
 from trainer.runtime import set_up
 
 FULL, CAPPED = AttentionLayer(2, 1, 8), AttentionLayer(2, 1, 8, window=4096, softcap=2.0)
@@ -251,6 +258,36 @@ def test_plans_are_priced_with_the_measured_rate(ranks):
         assert cost.per_token_squared == pytest.approx(each_layer, rel=0.05)
         assert cost.window_per_token_squared == pytest.approx(2 * each_layer, rel=0.05)
         assert comparable == on_paper
+
+
+def plans_of_a_launch(address, seconds, state=None, kernel=None):
+    """The predicted seconds of each step from where it starts, and its state after the first."""
+    settings, predicted = Settings(attention_kernel=kernel), {}
+    with machine("fa4", seconds={4: seconds}), launch(settings) as runtime:
+        spec = JobSpec(BatchSpec(2, epochs=1), runtime.topology, runtime.cost)
+        with SchedulerClient(address) as client, Loader(spec, client, runtime=runtime) as loader:
+            if state:
+                loader.load_state_dict(json.loads(state))
+            states = []
+            for step in loader:
+                predicted[step.iteration] = step.summary.predicted_seconds
+                states.append(json.dumps(loader.state_dict()))
+    return predicted, states[0]
+
+
+def test_a_resume_keeps_the_measured_rate_unless_its_kernel_is_another(ranks, tmp_path):
+    data = write_dataset(tmp_path / "data.arrow", make_documents([60, 3, 17, 40, 9, 31]))
+    with ServiceProcess(data) as service:
+
+        def run(*arguments):
+            return ranks.run(2, plans_of_a_launch, service.address, *arguments)[0]
+
+        whole, state = run(2e-9)
+        assert run(1e-9)[0][1] < whole[1]
+        resumed, later_state = run(1e-9, state)
+        assert resumed == {1: whole[1], 2: whole[2]}
+        assert run(5e-10, later_state)[0] == {2: whole[2]}
+        assert run(2e-9, state, "fa2")[0][1] > whole[1]
 
 
 def bytes_per_hop(per_node, policy=None, backend="te"):

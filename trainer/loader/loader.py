@@ -325,10 +325,11 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The cursor, as JSON. Take it after the optimizer's step; any rank's will do."""
+        first_cost = self.runtime.comparable(self.spec.cost)
         return (
             self._cursor.to_json(self.iteration, self._settings_as_stored())
             | {"iterations": self.iterations, "skipped": self.skipped.to_json()}
-            | revisions_to_json(self.spec.cost, self._core.revisions.since(self.iteration))
+            | revisions_to_json(first_cost, self._core.revisions.since(self.iteration))
         )
 
     def load_state_dict(
@@ -371,7 +372,8 @@ class Loader:
                     "are the stage's, so raise them"
                 )
         self._cursor, self.iteration = cursor, iteration
-        self._core.revisions = saved_revisions(state, self.spec.cost) or self._core.revisions
+        if revisions := saved_revisions(state, self.runtime.comparable(self.spec.cost)):
+            self._core.revisions = revisions.following(self.spec.revision, self.spec.cost)
         self.skipped = Skipped.from_json(state.get("skipped"))
 
     @property

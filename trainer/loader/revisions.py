@@ -43,6 +43,15 @@ class Revisions:
         earlier = [r for r in self._all if r.first_iteration < first_iteration]
         self._all = (*earlier, Revision(self.latest.number + 1, first_iteration, cost))
 
+    def following(self, number: int, cost: CostModel) -> Revisions:
+        """For a job that was opened with this revision, to which a service allows no other cost.
+
+        A launch that measured its kernel anew has another cost than the saved revision does.
+        """
+        if all(each.cost == cost for each in self._all if each.number == number):
+            return self
+        return Revisions(*(replace(each, number=each.number + 1) for each in self._all))
+
     def since(self, iteration: int) -> list[Revision]:
         """The revision in force at `iteration`, then those that follow it."""
         revisions = self._all

@@ -5,6 +5,7 @@ import json
 import runpy
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import datasets
@@ -29,6 +30,7 @@ from tests.huggingface.trainers.runs import (
     train,
 )
 from tests.service_process import ServiceProcess
+from trainer import sizing
 
 SMALL = {"per_device_train_batch_size": 3, "budget": 48}
 
@@ -184,6 +186,20 @@ def test_a_resume_that_would_skip_rows_is_refused(tmp_path):
     record = tmp_path / "checkpoint-3" / "dyncp_batches.json"
     record.write_text(json.dumps({"version": 2}))
     assert "upgrade dyncp" in fault(tmp_path, **SMALL, resume=True)
+
+
+def test_a_resume_keeps_the_kernels_measured_rate(tmp_path, monkeypatch):
+    """A CPU's kernel is not timed, so each launch is given a rate here."""
+
+    def last_price(flops, **settings):
+        monkeypatch.setattr(sizing, "on_backend", lambda s, *_: replace(s, measured_flops=flops))
+        train(tmp_path, **SMALL, save_strategy="steps", save_steps=2, **settings)
+        record = json.loads((tmp_path / "checkpoint-3" / "dyncp_batches.json").read_text())
+        return record["cost"]["per_token_squared"]
+
+    first, resume = last_price(1e9), str(tmp_path / "checkpoint-2")
+    assert last_price(2e9, resume=resume) == first
+    assert last_price(2e9) == first / 2
 
 
 def test_a_checkpoint_of_the_original_resumes(tmp_path):

@@ -7,7 +7,8 @@ import socket
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from scheduler_service.client.flags import DEFAULT_TIMEOUT_SECONDS
 from scheduler_service.data import BatchSpec, Row, Samples
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec, Member, PlanSlice
-from scheduler_service.planning import plan_batch
+from scheduler_service.planning import CostModel, plan_batch
 from scheduler_service.schedule import slice_in_memory
 
 from ... import host_exchange as exchange
@@ -29,6 +30,7 @@ from ...loader.revisions import Adoption, Revision, Revisions
 from ...loader.step import Step
 from ...runtime import Runtime
 from .batches import TrainerBatches
+from .records import damaged, read_record
 from .rows import Lengths, Rows
 
 STEP = "dyncp_step"
@@ -81,6 +83,24 @@ class Feed:
                 "truncate the data"
             )
         return lengths
+
+    def cost_record(self) -> dict[str, Any]:
+        """For a checkpoint: what the plans are priced with, as measured or fitted."""
+        first_cost = self.runtime.comparable(self.runtime.cost)
+        return {
+            "first_cost": asdict(first_cost),
+            "cost": asdict(self.training.revisions.latest.cost),
+        }
+
+    def resume_cost(self, path: Path) -> None:
+        """Go on with the cost in this record, unless the model, hardware or settings differ."""
+        saved = read_record(path, {})
+        if saved and saved.get("first_cost") == self.cost_record()["first_cost"]:
+            try:
+                cost = CostModel(**saved["cost"])
+            except (KeyError, TypeError, ValueError) as error:
+                raise damaged(path, "it has no valid cost") from error
+            self.training.revisions = Revisions(Revision(0, 0, cost))
 
     def show_in_stats(self, global_batch_size: int) -> None:
         """Report each training step to the service, if there is one."""

@@ -42,23 +42,23 @@ def write_record(path: Path, record: Mapping[str, Any]) -> None:
     path.write_text(json.dumps({"version": _VERSION, **record}, indent=2))
 
 
+def damaged(path: Path, how: object) -> InputError:
+    return InputError(
+        f"{path} is damaged ({plain(str(how))}); resume from an earlier checkpoint, or delete "
+        "that file to resume without its checks"
+    )
+
+
 def read_record(path: Path, fields: Mapping[str, type]) -> dict[str, Any] | None:
     """None if there is no such file, as in a checkpoint of the original trainer."""
     if not path.exists():
         return None
-
-    def damaged(how: object) -> InputError:
-        return InputError(
-            f"{path} is damaged ({plain(str(how))}); resume from an earlier checkpoint, or delete "
-            "that file to resume without its checks"
-        )
-
     try:
         saved = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
-        raise damaged(error) from error
+        raise damaged(path, error) from error
     if not isinstance(saved, dict) or type(saved.get("version")) is not int:
-        raise damaged("it has no version")
+        raise damaged(path, "it has no version")
     if saved["version"] != _VERSION:
         raise InputError(
             f"{path} has version {saved['version']}, and this release reads version {_VERSION}; "
@@ -66,7 +66,7 @@ def read_record(path: Path, fields: Mapping[str, type]) -> dict[str, Any] | None
         )
     for name, kind in fields.items():
         if type(saved.get(name)) is not kind or (kind is int and saved[name] < 0):
-            raise damaged(f"it has no valid {name}")
+            raise damaged(path, f"it has no valid {name}")
     return saved
 
 

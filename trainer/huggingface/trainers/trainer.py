@@ -143,6 +143,8 @@ class Trainer(SafeCheckpoints):
         batches = TrainerBatches.of(self.args, sampler, lengths, self._train_batch_size, passes)
         if self._checkpoint and not self.args.ignore_data_skip:
             batches = batches.resumed(self._checkpoint)
+        if self._checkpoint:
+            self._opened().resume_cost(self._checkpoint / RECORD)
         self._batches = batches
         self._opened().show_in_stats(batches.size)
         return PlannedDataLoader(
@@ -257,7 +259,8 @@ class Trainer(SafeCheckpoints):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
         if _internal_call and output_dir and self._batches and self.args.should_save:
-            write_record(Path(output_dir, RECORD), self._batches.record())
+            cost = self._feed.cost_record() if self._feed else {}
+            write_record(Path(output_dir, RECORD), self._batches.record() | cost)
 
     @property
     def _agreement(self) -> Agreement:
