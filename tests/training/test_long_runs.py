@@ -87,7 +87,8 @@ class Job:
 
     @property
     def checkpoints(self):
-        return sorted(re.sub("iter_0*", "", path.name) for path in self.saved.iterdir())
+        names = (path.name for path in self.saved.iterdir() if path.name != "wandb-run-id")
+        return sorted(re.sub("iter_0*", "", name) for name in names)
 
 
 @pytest.fixture
@@ -506,13 +507,22 @@ def run_offline(argv):
 
 
 @pytest.mark.slow
-def test_weights_and_biases_gets_every_loss(job, tmp_path):
-    argv = job.flags("--wandb-project long-runs --run-name nightly --wandb-save-dir", tmp_path)
-    assert job.ranks.run(2, run_offline, argv) == [None, None]
-    (stored,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    contents = stored.read_bytes()
+def test_weights_and_biases_gets_every_loss_in_one_run_for_each_save_folder(job, tmp_path):
+    def launch(name, *flags):
+        argv = job.flags("--wandb-project long-runs --run-name nightly", *flags)
+        argv += words("--wandb-save-dir", tmp_path / name)
+        (tmp_path / name).mkdir()
+        assert job.ranks.run(2, run_offline, argv) == [None, None]
+        (stored,) = (tmp_path / name).glob("wandb/offline-run-*/*.wandb")
+        return stored
+
+    first, second = launch("first", "--train-iters 3"), launch("second")
+    contents = first.read_bytes() + second.read_bytes()
     assert b"nightly" in contents and b"global-batch-size" in contents
+    assert b"loss_by_position/1-127" in contents
     assert all(repr(loss).encode() in contents for loss in job.losses.values())
+    branch = launch("branch", "--train-iters 7 --save", tmp_path / "other")
+    assert first.name == second.name != branch.name  # each has its run's id
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from scheduler_service.costs.setup import Setup
+from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec
 
 from .. import sizing
@@ -110,12 +111,15 @@ def _assemble(
         staging.position_loader(loader, config, resumed, agreement)
         schedule = staging.schedule_of(loader, config, resumed)
         validation = {}
-        one_pass = JobSpec(spec.batch.one_pass(), spec.topology, runtime.forward_cost)
+        one_pass = JobSpec(
+            config.validation.batches(spec.batch), spec.topology, runtime.forward_cost
+        )
         for number, (name, source) in enumerate(config.validation.loaders.items()):
             run_id = f"{loader.run_id}/validation{f'-{number + 1}' if number else ''}"
-            validation[name] = stack.enter_context(
-                Loader.from_config(source, one_pass, run_id=run_id, **options)
-            )
+            with _naming_validation_flags(config, name):
+                validation[name] = stack.enter_context(
+                    Loader.from_config(source, one_pass, run_id=run_id, **options)
+                )
         _log.info(
             "run %s: %d ranks on %s, CP sizes %s, %s plans, %s ring",
             *(loader.run_id, dist.get_world_size(), device.type),
@@ -151,6 +155,21 @@ def _assemble(
     runtime.close()
 
 
+@contextmanager
+def _naming_validation_flags(config: TrainerConfig, name: str) -> Iterator[None]:
+    """The planner's advice is about --seq-length, whichever flag gave it the limit."""
+    try:
+        yield
+    except InputError as error:
+        if "--seq-length" not in str(error):
+            raise
+        if config.validation.seq_length:
+            message = str(error).replace("--seq-length", "--eval-seq-length")
+        else:
+            message = f"{error}. --eval-seq-length gives validation a limit of its own"
+        raise InputError(f"in the validation set {name}: {message}") from error
+
+
 def _engine(
     config: TrainerConfig, blueprint: Blueprint, mesh: Mesh, loaders: list[Loader], runtime: Runtime
 ) -> Engine:
@@ -161,4 +180,4 @@ def _engine(
     if config.performance_mode:
         performance.log_choices(mesh.settings)
     overlap = config.performance_mode and performance.overlaps_reduction(mesh.settings)
-    return Engine(model, mesh, overlap=overlap)
+    return Engine(model, mesh, overlap=overlap, datasets=len(loaders[0].info.datasets))

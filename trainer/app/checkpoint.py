@@ -22,7 +22,8 @@ from ..agreement import Agreement, host_group
 from ..divergence import DivergenceError, weights_are_finite
 from ..loader import Loader
 from ..output_locks import OutputLocks
-from .checkpoint_files import DIVERGED, Found, Writer, path_of, reporting, saved_in
+from .after_save import AfterSave
+from .checkpoint_files import DIVERGED, Found, Writer, delete_older, path_of, reporting, saved_in
 from .config import BUILT_IN, CheckpointConfig
 from .export_record import export_record
 from .optimizer import Optimizer
@@ -34,7 +35,12 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class Checkpointer:
-    """Its methods are collective over the world, and fail on all ranks or on none."""
+    """Its methods are collective over the world, and fail on all ranks or on none.
+
+    Attributes:
+        after_save: Rank 0 gives it each checkpoint.
+        non_finite_iterations: Those that the run has passed over by itself, in any launch.
+    """
 
     config: CheckpointConfig
     model: nn.Module
@@ -43,6 +49,8 @@ class Checkpointer:
     agreement: Agreement
     record: RunRecord
     locks: OutputLocks
+    after_save: AfterSave | None = None
+    non_finite_iterations: list[int] = field(default_factory=list, init=False)
     _saved_iteration: int = field(default=0, init=False)
     _in_background: tuple[Future[Any], Path, int] | None = field(default=None, init=False)
 
@@ -62,7 +70,9 @@ class Checkpointer:
         if self.config.save is None or iteration == self._saved_iteration:
             return
         self.require_finite_weights()
-        writer = self._writer(path_of(self.config.save, iteration), prune)
+        path = path_of(self.config.save, iteration)
+        published = partial(self._published, path, prune)
+        writer = self._writer(path, retained=self._is_milestone(iteration), published=published)
         options: dict[str, Any] = {"storage_writer": writer, "process_group": self._group}
         with reporting(f"write {writer.final}"):
             if background:
@@ -81,7 +91,7 @@ class Checkpointer:
         if self.config.save is None:
             return None
         path = path_of(self.config.save, self.loader.iteration).with_suffix(DIVERGED)
-        writer = self._writer(path, prune=False)
+        writer = self._writer(path)
         with reporting(f"write {path}"):
             dcp.save(self._tensors(), storage_writer=writer, process_group=self._group)
         return path
@@ -130,6 +140,8 @@ class Checkpointer:
         with reporting(f"read {path}"):
             dcp.load(tensors, checkpoint_id=path, process_group=self._group)
         self._saved_iteration = self.loader.iteration
+        if not found.weights_only:
+            self.non_finite_iterations = list(found.manifest.get("non_finite_iterations", ()))
         _log.info("took the weights of %s" if found.weights_only else "resumed from %s", path)
 
     @cached_property
@@ -148,10 +160,24 @@ class Checkpointer:
     def _tensors(self) -> dict[str, Any]:
         return {"model": self.model.state_dict(), "optimizer": self.optimizer.state()}
 
-    def _writer(self, path: Path, prune: bool) -> Writer:
+    def _is_milestone(self, iteration: int) -> bool:
+        """The first checkpoint at or after each multiple of the interval is, and the last one."""
+        if (interval := self.config.retain_interval) is None:
+            return False
+        is_last = iteration == self.loader.iterations
+        return is_last or iteration // interval > self._saved_iteration // interval
+
+    def _published(self, path: Path, prune: bool) -> None:
+        commands = self.after_save
+        if commands is not None:
+            commands.submit(path)
+        if prune and self.config.keep:
+            delete_older(path, self.config.keep, commands.needs if commands else lambda _: False)
+
+    def _writer(self, path: Path, **options: Any) -> Writer:
         confirm_lock = partial(self.locks.confirm, path.parent)
         with self.agreement.together():
             confirm_lock()
         manifest = self.record.as_json | {"loader": self.loader.state_dict()}
-        keep = self.config.keep if prune else None
-        return Writer(path, manifest, keep, self.loader.run_id, confirm_lock)
+        manifest["non_finite_iterations"] = list(self.non_finite_iterations)
+        return Writer(path, manifest, self.loader.run_id, confirm_lock, **options)

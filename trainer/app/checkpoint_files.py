@@ -37,6 +37,7 @@ from .config import CheckpointConfig
 FORMAT_VERSION = 2  # format 1 has no checksums
 MANIFEST = "dyncp.json"
 DIVERGED = ".diverged"
+RETAINED = "keep"  # a checkpoint that holds a file of this name is never pruned
 _METADATA = ".metadata"
 _NAME = re.compile(r"iter_(\d+)")
 _PARTIAL = ".partial"
@@ -233,14 +234,18 @@ class Writer(dcp.FileSystemWriter):
         self,
         final: Path,
         manifest: Mapping[str, Any],
-        keep: int | None,
         run_id: str,
         confirm_lock: Callable[[], None],
+        *,
+        retained: bool = False,
+        published: Callable[[], None] = lambda: None,
     ) -> None:
+        """Rank 0 calls `published` once the checkpoint has its name."""
         self.final = final
         # A job that was suspended in mid-save must not write into its successor's files.
         self._partial = final.with_name(f"{final.name}.{run_id}{_PARTIAL}")
-        self._manifest, self._keep, self._confirm_lock = manifest, keep, confirm_lock
+        self._manifest, self._confirm_lock = manifest, confirm_lock
+        self._retained, self._published = retained, published
         super().__init__(self._partial)
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
@@ -262,6 +267,8 @@ class Writer(dcp.FileSystemWriter):
         manifest = {"format_version": FORMAT_VERSION, **self._manifest, "checksums": checksums}
         manifest["manifest_checksum"] = _json_checksum(manifest)
         (self._partial / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+        if self._retained:
+            (self._partial / RETAINED).touch()
         for path in (self._partial / _METADATA, self._partial / MANIFEST, self._partial):
             _sync(path)
         self._confirm_lock()
@@ -269,15 +276,16 @@ class Writer(dcp.FileSystemWriter):
             shutil.rmtree(self.final, ignore_errors=True)
         self._partial.rename(self.final)
         _sync(self.final.parent)
-        _log.info("saved %s", self.final)
-        if self._keep:
-            _prune(self.final, self._keep)
+        _log.info("saved %s%s", self.final, ", to be kept" * self._retained)
+        self._published()
 
 
-def _prune(newest: Path, keep: int) -> None:
+def delete_older(newest: Path, keep: int, is_in_use: Callable[[Path], bool]) -> None:
     """Only ever called with a checkpoint that was just written and read back."""
     for path in list(saved_in(newest.parent).values())[:-keep]:
         try:
+            if is_in_use(path) or (path / RETAINED).exists():
+                continue
             if path.is_symlink():  # to a checkpoint that is not this run's to delete
                 path.unlink()
             elif path != newest:  # renamed first, so that a kill leaves no half of a checkpoint

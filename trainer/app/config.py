@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from scheduler_service.costs.settings import Settings
+from scheduler_service.data import BatchSpec
 from scheduler_service.errors import InputError
 from scheduler_service.flags import JobConfig, flag_of
 
@@ -124,6 +125,7 @@ class OptimizerConfig:
     eps: float = 1e-8
     clip_grad: float = 1.0  # 0 turns clipping off
     fused: bool = False
+    max_non_finite: int = 0  # batches of the whole run that are passed over before it stops
 
     def __post_init__(self) -> None:
         if self.eps <= 0:
@@ -136,6 +138,20 @@ class OptimizerConfig:
 class ValidationConfig:
     loaders: Mapping[str, LoaderConfig]  # by the set's name
     interval: int | None = None  # None validates only at the end
+    seq_length: int | None = None
+    global_batch_size: int | None = None
+
+    def batches(self, training: BatchSpec) -> BatchSpec:
+        """With a length limit of its own, no setting of a stage decides what a row gives."""
+        batch = training.one_pass()
+        if self.global_batch_size:
+            batch = replace(
+                batch, global_batch_size=self.global_batch_size, global_batch_tokens=None
+            )
+        if self.seq_length:
+            own: dict[str, Any] = {"seq_length": self.seq_length, "overlong": "truncate"}
+            batch = replace(batch, seed=BatchSpec.seed, shuffle=True, **own)
+        return batch
 
 
 @dataclass(frozen=True)
@@ -149,12 +165,17 @@ class CheckpointConfig:
     keep: int | None = None
     background: bool = False
     new_stage: bool = False
+    retain_interval: int | None = None
+    command: str | None = None  # for a shell, after each save
+    command_timeout: timedelta = timedelta(minutes=60)
 
     def __post_init__(self) -> None:
         for flag, given in (
             ("--save-interval", self.interval),
             ("--keep-checkpoints", self.keep),
             ("--async-save", self.background),
+            ("--save-retain-interval", self.retain_interval),
+            ("--after-save-command", self.command),
         ):
             if given and not self.save:
                 raise InputError(f"{flag} needs --save DIR")
@@ -178,6 +199,7 @@ class WandbConfig:
     name: str | None
     folder: Path | None
     settings: Mapping[str, Any]  # shown as the run's config
+    save: Path | None = None  # launches with one --save folder are one run
 
 
 @dataclass(frozen=True)

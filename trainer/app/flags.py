@@ -183,6 +183,13 @@ def _add_optimizer_arguments(group: argparse._ArgumentGroup) -> None:
     add("--adam-eps", default=OptimizerConfig.eps, help="(default 1e-8)", **_NUMBER)
     add("--clip-grad", default=OptimizerConfig.clip_grad, help="(default 1; 0 is off)", **_NUMBER)
     add(
+        "--max-non-finite-batches",
+        type=non_negative_int,
+        default=0,
+        metavar="N",
+        help="pass over this many batches of the run whose gradient is not finite (default 0)",
+    )
+    add(
         "--override-opt-param-scheduler",
         action="store_true",
         help="resume with a learning-rate schedule other than the checkpoint's",
@@ -196,6 +203,12 @@ def _add_validation_arguments(group: argparse._ArgumentGroup) -> None:
     add("--valid-data-path", metavar="DATASET", help="or on these, planned in-process", **several)
     add("--eval-interval", help="iterations between validations (default: at the end)", **_COUNT)
     add("--eval-iters", help="batches in a validation (default: the whole dataset)", **_COUNT)
+    add(
+        "--eval-seq-length",
+        help="truncate validation rows to this (default: --seq-length, with --overlong)",
+        **_COUNT,
+    )
+    add("--eval-global-batch-size", help="samples in its batches (default: as training)", **_COUNT)
 
 
 def _add_output_arguments(group: argparse._ArgumentGroup) -> None:
@@ -204,6 +217,22 @@ def _add_output_arguments(group: argparse._ArgumentGroup) -> None:
     add("--save-interval", help="iterations between checkpoints", **_COUNT)
     add("--async-save", action="store_true", help="write them while training goes on")
     add("--keep-checkpoints", help="delete all but this many of the newest", **_COUNT)
+    add(
+        "--save-retain-interval",
+        help="iterations between checkpoints that are never deleted; so is the last one",
+        **_COUNT,
+    )
+    add(
+        "--after-save-command",
+        metavar="COMMAND",
+        help="run this in a shell after each save, with $DYNCP_CHECKPOINT, while training goes on",
+    )
+    add(
+        "--after-save-timeout-minutes",
+        default=CheckpointConfig.command_timeout,
+        help="kill that command after this long (default 60)",
+        **_MINUTES,
+    )
     add("--exit-duration-in-mins", help="save and exit after this long", **_MINUTES)
     add("--load", type=Path, metavar="DIR", help="resume from the newest checkpoint here")
     add("--allow-changed-data", action="store_true", help="resume on data that was repaired")
@@ -292,6 +321,7 @@ def _warn_of_idle_flags(args: argparse.Namespace, parser: argparse.ArgumentParse
             not args.wandb_project,
             "without --wandb-project",
         ),
+        ("after_save_timeout_minutes", not args.after_save_command, "without --after-save-command"),
         ("hardware", args.cost_file, "on plans' costs beside --cost-file"),
     ):
         for name in names.split():
@@ -317,6 +347,9 @@ def _trainer_config(args: argparse.Namespace) -> TrainerConfig:
             keep=args.keep_checkpoints,
             background=args.async_save,
             new_stage=args.new_stage,
+            retain_interval=args.save_retain_interval,
+            command=args.after_save_command,
+            command_timeout=args.after_save_timeout_minutes,
         ),
         metrics=_metrics_config(args),
         device=args.device,
@@ -361,6 +394,7 @@ def _optimizer_config(args: argparse.Namespace) -> OptimizerConfig:
         eps=args.adam_eps,
         clip_grad=args.clip_grad,
         fused=args.performance_mode,
+        max_non_finite=args.max_non_finite_batches,
     )
 
 
@@ -372,7 +406,8 @@ def _validation_config(args: argparse.Namespace) -> ValidationConfig:
         (path, {"scheduler_addr": None, "dataset": [], "data_path": [path]})
         for path in args.valid_data_path
     ]
-    if not sets and (args.eval_interval or args.eval_iters):
+    own_batches = args.eval_seq_length, args.eval_global_batch_size
+    if not sets and any((args.eval_interval, args.eval_iters, *own_batches)):
         raise InputError("validation needs --valid-dataset NAME or --valid-data-path DATASET")
     common = vars(args) | {"train_iters": args.eval_iters, "calibrate": False, "split": None}
     common |= {"sft_mock_dataset_config_json": None, "skip_iterations": ""}
@@ -382,7 +417,9 @@ def _validation_config(args: argparse.Namespace) -> ValidationConfig:
     if len(set(names)) < len(names):
         raise InputError(f"a validation set is given twice in {' '.join(names)}; drop one")
     loaders = [LoaderConfig.from_args(argparse.Namespace(**(common | own))) for _, own in sets]
-    return ValidationConfig(dict(zip(names, loaders, strict=True)), args.eval_interval)
+    return ValidationConfig(
+        dict(zip(names, loaders, strict=True)), args.eval_interval, *own_batches
+    )
 
 
 def _metrics_config(args: argparse.Namespace) -> MetricsConfig:
@@ -390,7 +427,8 @@ def _metrics_config(args: argparse.Namespace) -> MetricsConfig:
     if args.wandb_project:
         name = args.wandb_exp_name or args.run_name or None
         wandb = WandbConfig(
-            args.wandb_project, args.wandb_entity, name, args.wandb_save_dir, _shared_flags(args)
+            *(args.wandb_project, args.wandb_entity, name, args.wandb_save_dir),
+            *(_shared_flags(args), args.save),
         )
     return MetricsConfig(args.metrics_file, args.tensorboard_dir, args.log_interval, wandb)
 
@@ -399,7 +437,7 @@ def _shared_flags(args: argparse.Namespace) -> dict[str, Any]:
     """What must be equal on all ranks, by flag. Addresses, secrets and mounts may differ."""
     per_host = ("scheduler_", "data_path", "cache_dir", "wandb_", "args_file")
     only_presence = ("save", "load", "export", "valid_data_path", "cost_file", "save_cost_file")
-    only_rank_0 = ("metrics_file", "tensorboard_dir")
+    only_rank_0 = ("metrics_file", "tensorboard_dir", "after_save_command")
     return {
         flag_of(name): ("given" if value else "not given") if name in only_presence else value
         for name, value in vars(args).items()

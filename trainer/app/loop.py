@@ -17,18 +17,23 @@ import torch
 from scheduler_service.costs import save_cost_file
 from scheduler_service.errors import InputError, ServiceError
 from scheduler_service.prepare.chat_format import chat_format_of
+from scheduler_service.text import dataset_names
 
 from ..agreement import describe_fault, raise_fault
 from ..divergence import DivergenceError
 from ..loader import Loader, Step
 from ..loader.skipping import IterationSet
+from .after_save import AfterSave
 from .assembly import Run, assemble
 from .checkpoint_files import saved_in
 from .config import TrainerConfig
-from .metrics import blend_record, step_record
+from .loss_breakdown import Part
+from .metrics import blend_record, breakdown_record, step_record
 from .optimizer import NonFiniteGradient
 from .performance import garbage_collection
+from .save_requests import REQUEST_FILE, SaveRequests
 from .staging import StageIsPast, require_saved_stage
+from .status import StatusTracker, trained_tokens
 from .stopping import StopRequests
 from .usage import peak_memory_bytes, utilisation
 
@@ -39,12 +44,27 @@ _log = logging.getLogger(__name__)
 
 def train(config: TrainerConfig, device: torch.device, stop: StopRequests | None = None) -> None:
     stop = stop or StopRequests()
+    with AfterSave(config.checkpoints) as after_save:
+        _train(config, device, stop, after_save)
+        # The ranks have parted by now, so none waits in a collective for the command.
+        if after_save.is_busy:
+            earlier_signals = stop.signals
+            with stop.listening(signal.SIGTERM, signal.SIGUSR1):
+                after_save.wait(give_up=lambda: stop.signals > earlier_signals)
+
+
+def _train(
+    config: TrainerConfig, device: torch.device, stop: StopRequests, after_save: AfterSave
+) -> None:
     with (
         suppress(StageIsPast),
         assemble(config, device) as run,
         garbage_collection(config.performance_mode) as collect,
     ):
         finish_export = _chat_format_installer(config, run) if config.model.export else None
+        if run.agreement.rank == 0:
+            run.checkpointer.after_save = after_save
+            after_save.resume()
         if config.loader.calibrate:
             _profile(config, run)
         # Until now there was no work to lose, so SIGTERM was left to end the process at once.
@@ -77,6 +97,13 @@ class _Loop:
     _latest: Step | None = None  # that had targets
     _weights_work: bool | None = None  # whether they give a finite loss, once that is known
     _lost_lock: InputError | None = None  # on rank 0
+    _passed_over: bool = False  # the latest step, whose gradient was not finite
+
+    def __post_init__(self) -> None:
+        loader, folder = self.run.loader, self.config.checkpoints.save
+        self._status = StatusTracker(loader.iterations, self.config.loader.skip_iterations)
+        self._trained_tokens = trained_tokens(loader)
+        self._requests = SaveRequests(folder) if folder and self.run.agreement.rank == 0 else None
 
     def run_steps(self, after_step: Callable[[int], None]) -> bool:
         """Train to the end, or until a rank is asked to stop. Returns whether it was the end."""
@@ -137,7 +164,12 @@ class _Loop:
         self._can_save = False
         record = _train_step(run, step)
         self._can_save, self._weights_work = True, None
-        self._latest = step if step.supervised_tokens else self._latest
+        self._passed_over = not math.isfinite(record["grad_norm"])
+        if step.supervised_tokens and not (self._passed_over and self._latest is not None):
+            self._latest = step
+        if self._trained_tokens is not None:
+            self._trained_tokens += 0 if self._passed_over else step.tokens
+            record["trained_tokens"] = self._trained_tokens
         following = config.loader.skip_iterations.first_outside(done)
         is_last = run.loader.iterations is not None and following >= run.loader.iterations
         try:
@@ -145,15 +177,19 @@ class _Loop:
                 record |= self._validate()
         finally:
             self._write(record)
+        step.status = self._status.after(record)
         if (valid_loss := record.get("valid_loss")) is not None:
             self._weights_work = math.isfinite(valid_loss)
         if is_last:
             self._require_sound_result()
-        elif is_due(config.checkpoints.interval):
-            run.checkpointer.wait()
-            self._can_save = False  # if this save fails, so would another
-            self._save(background=config.checkpoints.background)
-            self._can_save = True
+        elif is_due(config.checkpoints.interval) or is_due(config.checkpoints.retain_interval):
+            self._save_and_go_on()
+
+    def _save_and_go_on(self) -> None:
+        self.run.checkpointer.wait()
+        self._can_save = False  # if this save fails, so would another
+        self._save(background=self.config.checkpoints.background)
+        self._can_save = True
 
     def _write(self, record: dict[str, Any]) -> None:
         """Only rank 0 can fail here, so it tells the others when they next meet."""
@@ -165,9 +201,13 @@ class _Loop:
             self.run.metrics.write(record)
 
     def _save(self, *, background: bool = False) -> None:
-        """Finite weights can be ruined too, so they are tried before they become the only ones."""
+        """Finite weights can be ruined too, so they are tried before they become the only ones.
+
+        After a gradient that was not finite, they may be its cause, and displace no checkpoint.
+        """
         is_only = self.config.checkpoints.keep == 1
-        self.run.checkpointer.save(background=background, prune=not is_only or self._try_weights())
+        prune = not self._passed_over and (not is_only or self._try_weights())
+        self.run.checkpointer.save(background=background, prune=prune)
 
     def _try_weights(self) -> bool:
         if self._weights_work is None and self._latest is not None:
@@ -204,7 +244,7 @@ class _Loop:
             advice = "run again with a lower --lr or a longer --lr-warmup-iters"
         return DivergenceError(f"{error}; {advice}, or {self._how_to_skip(loader.iteration)}")
 
-    def _validate(self) -> dict[str, float | None]:
+    def _validate(self) -> dict[str, Any]:
         """The mean loss over all sets, and over each of several. Empty if a stop cut it short.
 
         Where there are no targets, there is no loss.
@@ -219,30 +259,38 @@ class _Loop:
                 if self._should_stop(loader):
                     return
 
-        losses = {}
+        losses, by_position = {}, dict[str, Part]()
         for name, loader in self.run.validation.items():
             losses[name] = self.run.engine.evaluate(steps(name, loader))
             if self._stopped_by and loader.iteration != loader.iterations:
                 return {}
+            for span, part in self.run.engine.breakdown.by_position.items():
+                by_position[span] = by_position.get(span, Part()) + part
+        record = breakdown_record("valid_", position=by_position)
         each = {name: loss if targets[name] else None for name, loss in losses.items()}
         if len(each) == 1:
-            return {"valid_loss": each.popitem()[1]}
+            return {"valid_loss": each.popitem()[1]} | record
         total = sum(targets.values())
         mean = sum(losses[name] * targets[name] for name in losses) / total if total else None
-        return {"valid_loss": mean, **{f"{name}/valid_loss": loss for name, loss in each.items()}}
+        record |= {"valid_loss": mean}
+        return record | {f"{name}/valid_loss": loss for name, loss in each.items()}
 
     def _should_stop(self, loader: Loader) -> bool:
-        """All ranks meet until each has the loader's next step, or one has a reason to stop."""
+        """All ranks meet until each has the loader's next step, or one has a reason to stop.
+
+        Meanwhile they answer a request for a checkpoint, unless they are in a validation.
+        """
         run, patience = self.run, 0.0
         while not self._stopped_by:
             is_late = not loader.wait(patience)
             reason = self.stop.reason(self.config.exit_duration)
             fault = self._lost_lock or (run.metrics.fault if run.metrics else None)
+            wants_save = loader is run.loader and bool(self._requests and self._requests.take())
             votes = torch.tensor(
-                [is_late, bool(reason or fault), run.checkpointer.has_failed]
+                [is_late, bool(reason or fault), run.checkpointer.has_failed, wants_save]
             ).int()
             run.agreement.all_reduce(votes)
-            late, asked, failed_saves = votes.tolist()
+            late, asked, failed_saves, requested = votes.tolist()
             if failed_saves:
                 run.checkpointer.wait()
             if asked:
@@ -251,7 +299,13 @@ class _Loop:
                 )
                 raise_fault(faults, fault)
                 self._stopped_by = next(f"rank {n} {why}" for n, why in enumerate(reasons) if why)
-            elif not late:
+                break  # a stop saves too
+            if requested:
+                _log.info(
+                    "%s asks for a checkpoint of iteration %d", REQUEST_FILE, loader.iteration
+                )
+                self._save_and_go_on()
+            if not late:
                 return False
             patience = _POLL_SECONDS
         return True
@@ -259,14 +313,50 @@ class _Loop:
 
 def _train_step(run: Run, step: Step) -> dict[str, Any]:
     losses = run.engine.forward_backward(step)
-    update = run.optimizer.step(step.iteration)
+    update = _update(run, step)
     peak = peak_memory_bytes(run.loader.device)  # a collective, so the step's time includes it
     record = step_record(step, step.finish(), losses | update) | {"peak_memory_bytes": peak}
     record |= {"stage": run.loader.stage} | blend_record(run.loader.dataset_use)
+    record |= _breakdown(run)
     record |= utilisation(run.setup, step, step.finish())
     if (skipped := run.loader.skipped).iterations:
         record |= {"skipped_iterations": len(skipped.iterations), "skipped_tokens": skipped.tokens}
+    if passed_over := run.checkpointer.non_finite_iterations:
+        record["non_finite_batches"] = len(passed_over)
     return record
+
+
+def _update(run: Run, step: Step) -> dict[str, float]:
+    """The optimizer's step, or none for as many non-finite gradients as the run allows."""
+    config, passed_over = run.optimizer.config, run.checkpointer.non_finite_iterations
+    try:
+        return run.optimizer.step(step.iteration)
+    except NonFiniteGradient as error:
+        if not config.max_non_finite:
+            raise
+        if len(passed_over) >= config.max_non_finite:
+            raise NonFiniteGradient(
+                f"{error}, and the run has used up --max-non-finite-batches "
+                f"{config.max_non_finite} on iterations {IterationSet.of(passed_over)}"
+            ) from None
+        passed_over.append(step.iteration)
+        run.loader.skipped = run.loader.skipped.including(step.iteration, step.summary)
+        _log.warning(
+            "%s, so its %d samples with %d tokens are passed over (%d of "
+            "--max-non-finite-batches %d); `dyncp batch --iteration %d` lists them",
+            *(error, step.summary.samples, step.tokens),
+            *(len(passed_over), config.max_non_finite, step.iteration),
+        )
+        return {"grad_norm": math.nan, "lr": config.schedule.at(step.iteration)}
+
+
+def _breakdown(run: Run) -> dict[str, Any]:
+    loader, breakdown = run.loader, run.engine.breakdown
+    kinds = {"position": breakdown.by_position}
+    if len(refs := loader.info.datasets) > 1:
+        names = dataset_names(loader.spec.datasets, [ref.source.path for ref in refs])
+        kinds["dataset"] = {names[number]: part for number, part in breakdown.by_dataset.items()}
+    return breakdown_record("", **kinds)
 
 
 def _profile(config: TrainerConfig, run: Run) -> None:

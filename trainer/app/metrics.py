@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import logging
 import math
+import os
 import threading
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -17,6 +19,9 @@ from scheduler_service.errors import InputError
 from ..loader.step import Step
 from ..losses.terms import LOSS, mtp_loss
 from .config import MetricsConfig, WandbConfig
+from .loss_breakdown import Part
+
+_WANDB_ID = "wandb-run-id"
 
 _log = logging.getLogger(__name__)
 
@@ -48,11 +53,24 @@ def step_record(step: Step, seconds: float, values: Mapping[str, float]) -> dict
 
 def blend_record(uses: Mapping[str, DatasetUse]) -> dict[str, float]:
     """Each dataset's share of the stage's tokens so far, and its epochs in the whole run."""
-    record, total = {}, sum(use.tokens for use in uses.values())
+    record: dict[str, float] = {}
+    total = sum(use.tokens for use in uses.values())
     for name, use in uses.items():
         record |= {f"{name}/token_share": use.tokens / total, f"{name}/epochs": use.epochs}
         if use.long_epochs is not None:
             record[f"{name}/long_epochs"] = use.long_epochs
+    return record
+
+
+def breakdown_record(prefix: str, **kinds: Mapping[str, Part]) -> dict[str, Any]:
+    """For each kind of part, such as `position`: the parts' mean losses and numbers of targets."""
+    record: dict[str, Any] = {}
+    for kind, parts in kinds.items():
+        record[f"{prefix}loss_by_{kind}"] = {
+            name: part.total / part.targets if math.isfinite(part.total) else None
+            for name, part in parts.items()
+        }
+        record[f"{prefix}targets_by_{kind}"] = {name: part.targets for name, part in parts.items()}
     return record
 
 
@@ -96,13 +114,16 @@ class Metrics:
             nulls = {name: None for name, value in numbers.items() if not math.isfinite(value)}
             with self._writing(self._config.file):
                 print(json.dumps({**record, **nulls}), file=self._file, flush=True)
+        for group in (name for name in record if name.startswith(("loss_by_", "valid_loss_by_"))):
+            losses = record[group].items()
+            numbers |= {f"{group}/{part}": loss for part, loss in losses if loss is not None}
         if self._board is not None:
             with self._writing(self._config.tensorboard_dir):
                 for name, value in numbers.items():
                     self._board.add_scalar(name, value, iteration)
         if self._wandb is not None:
             with self._outliving_wandb():
-                self._wandb.log(numbers, step=iteration, commit=True)
+                self._wandb.log({"iteration": iteration, **numbers})
         is_last = iteration + 1 == self._iterations
         if iteration % self._config.log_interval == 0 or is_last or "valid_loss" in record:
             with self._writing("the standard output"):
@@ -211,13 +232,17 @@ def _no_traceback_from_tensorboard() -> Iterator[None]:
 
 
 def _wandb_run(config: WandbConfig) -> Any:
-    """Each launch is a run of its own, since a resume may repeat iterations. A name groups them."""
+    """Charts go by our iteration. W&B's own step cannot go back, as a resume after a kill does."""
     try:
         import wandb
     except ImportError as error:
         raise InputError("--wandb-project needs `pip install 'dyncp[wandb]'`") from error
+    id_file = config.save / _WANDB_ID if config.save and "WANDB_RUN_ID" not in os.environ else None
     try:
-        return wandb.init(
+        run = wandb.init(
+            id=_lasting_id(id_file) if id_file else None,
+            resume="allow" if config.save and "WANDB_RESUME" not in os.environ else None,
+            allow_val_change=True,
             project=config.project,
             entity=config.entity,
             name=config.name,
@@ -225,8 +250,18 @@ def _wandb_run(config: WandbConfig) -> Any:
             dir=config.folder,
             config={flag.lstrip("-"): value for flag, value in config.settings.items()},
         )
+        run.define_metric("*", step_metric="iteration")
+        return run
     except (wandb.Error, OSError) as error:
+        anew = f". If the run was deleted there, delete {id_file} too" if id_file else ""
         raise InputError(
             f"cannot start Weights & Biases ({str(error).splitlines()[0]}); run `wandb login`, "
-            "or set WANDB_MODE=offline"
+            f"or set WANDB_MODE=offline{anew}"
         ) from error
+
+
+def _lasting_id(file: Path) -> str:
+    """Not kept in checkpoints: a job may die before its first, and branches share theirs."""
+    if not (run_id := file.read_text(errors="replace").strip() if file.exists() else ""):
+        file.write_text(f"{(run_id := uuid.uuid4().hex[:12])}\n")
+    return run_id

@@ -10,11 +10,16 @@ from datetime import timedelta
 
 
 class StopRequests:
-    """What this rank has been asked. The loop makes it known to the others."""
+    """What this rank has been asked. The loop makes it known to the others.
+
+    Attributes:
+        signals: How many have arrived.
+    """
 
     def __init__(self) -> None:
         self._started = time.monotonic()
         self._signal: signal.Signals | None = None
+        self.signals = 0
 
     @contextmanager
     def listening(self, *signals: signal.Signals) -> Iterator[None]:
@@ -36,3 +41,4 @@ class StopRequests:
 
     def _note(self, number: int, _: object) -> None:
         self._signal = signal.Signals(number)
+        self.signals += 1
