@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# Two workers, because a test often waits for its own processes. A file's tests share fixtures.
+PYTEST_FLAGS ?= -q --numprocesses 2 --dist loadfile
 
 .PHONY: check-gpu demo test test-slow lint stubs
 
@@ -12,10 +14,10 @@ demo: $(VENV)/.trainer
 test: $(VENV)/.dev $(VENV)/.gpu-packages
 	$(BIN)/python -m compileall -q dyncp scheduler_service trainer
 	$(BIN)/python -c 'from scheduler_service.planning import warm_up; warm_up()'
-	$(BIN)/python -m pytest -q -m "not slow"
+	$(BIN)/python -m pytest $(PYTEST_FLAGS) -m "not slow"
 
 test-slow: $(VENV)/.dev $(VENV)/.gpu-packages
-	$(BIN)/python -m pytest -q -m slow
+	$(BIN)/python -m pytest $(PYTEST_FLAGS) -m slow
 
 CHECK_RANKS ?= gpu
 CHECK_SHARED_RANKS ?= 2 4
@@ -30,7 +32,7 @@ check-gpu:
 	@$(MAKE) --no-print-directory --keep-going check-machine
 
 # These use the machine's own Python and torch, so they install nothing and need no network.
-CHECKS := check-cluster check-shared check-tests check-attention check-steps
+CHECKS := check-cluster check-shared check-tests check-attention check-steps check-fast-step
 .PHONY: check-machine $(CHECKS)
 .NOTPARALLEL:
 check-machine: $(CHECKS)
@@ -61,6 +63,9 @@ check-attention:
 check-steps:
 	$(PYTHON) benchmarks/step.py replay $(CHECK_STEPS)
 
+check-fast-step:
+	$(PYTHON) benchmarks/fast_step.py $(CHECK_FAST_STEP)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -80,11 +85,11 @@ $(VENV)/.trainer $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 
 # Only the processes of tests/triton_process.py import from this folder. Beside torch, these
 # packages would be imported by every rank of every test.
-# After Triton come FlashAttention 4 and all that it needs besides torch. The two cuda packages
-# are pinned here, since constraints.txt would also bind a CUDA build of torch to them.
-GPU_PACKAGES := $(patsubst %,'%; sys_platform == "linux"',triton flash-attn-4 apache-tvm-ffi \
-	einops quack-kernels torch-c-dlpack-ext cuda-bindings==13.5.1 cuda-pathfinder==1.10.2 \
-	nvidia-cutlass-dsl $(addprefix nvidia-cutlass-dsl-libs-,base core cu12))
+# After Triton and Liger come FlashAttention 4 and all that it needs besides torch. The two cuda
+# packages are pinned here, since constraints.txt would also bind a CUDA build of torch to them.
+GPU_PACKAGES := $(patsubst %,'%; sys_platform == "linux"',triton liger-kernel flash-attn-4 \
+	apache-tvm-ffi einops quack-kernels torch-c-dlpack-ext cuda-bindings==13.5.1 \
+	cuda-pathfinder==1.10.2 nvidia-cutlass-dsl $(addprefix nvidia-cutlass-dsl-libs-,base core cu12))
 $(VENV)/.gpu-packages: Makefile constraints.txt | $(BIN)/pip
 	rm -rf $(VENV)/gpu-packages
 	$(INSTALL) --no-deps --target $(VENV)/gpu-packages $(GPU_PACKAGES)

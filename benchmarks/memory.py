@@ -16,13 +16,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import numpy as np
 import pyarrow as pa
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -45,6 +45,7 @@ from trainer.app.optimizer import Optimizer
 from trainer.app.parallel.fsdp import shard_model
 from trainer.app.parallel.mesh import Mesh
 from trainer.attention.operators import IMPLEMENTATIONS
+from trainer.attention.pack import PackAttention
 from trainer.groups import CpGroup
 from trainer.huggingface.adapter import Adapter
 from trainer.huggingface.parts import decoder_layers, untied_ends
@@ -183,6 +184,12 @@ def step_of(packer: Packer, group: CpGroup, recompute: Recompute | None, tokens:
     return Microbatches(microbatches=packs, tokens=1, targets=1, future_targets=())
 
 
+def pack_of(handle: torch.Tensor, of=PackAttention.of) -> PackAttention:
+    """A layout's handle is the one tensor whose value is needed."""
+    with unset_fake_temporarily():
+        return of(handle)
+
+
 def fake_peaks(config, setup: Setup) -> dict[str, int]:
     """Of rank 0, on a ring of two."""
     topology = setup.topology
@@ -193,7 +200,8 @@ def fake_peaks(config, setup: Setup) -> dict[str, int]:
     mesh, packer = ColdMesh(setup.settings, CPU), Packer(topology, CPU)
     group = CpGroup((0, 1), 0, dist.new_group([0, 1]))
     steps = {n: step_of(packer, group, *each) for n, each in fullest_microbatches(topology).items()}
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    real_handles = patch.object(PackAttention, "of", pack_of)
+    with FakeTensorMode(allow_non_fake_inputs=True), real_handles:
         widen(model.model, wide)
         take_over_experts(model.model, mesh)
         shard_model(model.model, decoder_layers(model.model), mesh, ends=untied_ends(model.model))
@@ -223,7 +231,7 @@ def peak_of(step, engine: Engine, optimizer: Optimizer) -> int:
 
     The profiler's allocation events would not do: they miss what gloo's threads free.
     """
-    engine.model.zero_grad()
+    engine.gradients.zero()
     tracker, moments = Tracker(), optimizer.state().values()
     tracker.track_external(engine.model, *(t for each in moments for t in each.values()))
     with tracker:

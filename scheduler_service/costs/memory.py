@@ -242,6 +242,8 @@ def _saved(setup: Setup, layer: Layer) -> float:
         tensors = 7 if experts.clamped else 4 if experts.gated else 2
         routed = experts.picked * (2 * experts.inputs + tensors * experts.width)
         routed += hidden + 2 * experts.count
+        if settings.expert > 1:  # the outputs, once more, on the rank that they return to
+            routed += experts.picked * experts.inputs
     return norms + compute * (whole + split / settings.tensor + routed / peers)
 
 

@@ -92,6 +92,7 @@ def test_the_make_target_needs_no_installation(tmp_path):
         "CHECK_SHARED_FLAGS": shlex.join(small_job(tmp_path)),
         "CHECK_ATTENTION": "--tokens 64 --median-lengths 16 --repeats 1",
         "CHECK_STEPS": "--steps 1 --ranks 2 --seq-length 64 --max-seqlen-per-dp-cp-rank 32",
+        "CHECK_FAST_STEP": "--help",
     }
     done = subprocess.run(
         ["make", "check-machine", *(f"{name}={value}" for name, value in variables.items())],

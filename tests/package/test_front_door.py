@@ -29,7 +29,7 @@ import importlib, pkgutil
 from dyncp.huggingface import PackedCausalLM, SFTTrainer, Trainer
 assert pickle.loads(pickle.dumps(SFTTrainer)) is SFTTrainer
 for module in pkgutil.walk_packages(dyncp._trainer.__path__, "dyncp._trainer."):
-    if ".verl." not in module.name:
+    if ".verl." not in module.name and not module.name.endswith("_kernel"):  # those need Triton
         importlib.import_module(module.name)
 """
 

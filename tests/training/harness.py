@@ -155,8 +155,8 @@ class Torchrun(subprocess.Popen):
         super().__exit__(*exc)
 
 
-def torchrun(*args, **kwargs):
+def torchrun(*args, timeout=170, **kwargs):
     """The exit status and all output."""
     with Torchrun(*args, **kwargs) as process:
-        output, _ = process.communicate(timeout=170)
+        output, _ = process.communicate(timeout=timeout)
     return process.returncode, output

@@ -55,7 +55,10 @@ def compiled_and_plain(argv, backend):
         ("tiny", "--recompute-activations", "eager"),
         pytest.param("qwen3", "--fp8-recipe tensorwise", "eager", marks=pytest.mark.slow),
         pytest.param(
-            "qwen3_moe", "--fsdp --recompute-activations", "aot_eager", marks=pytest.mark.slow
+            "qwen3_moe",
+            "--fsdp --recompute-policy keep-attention",
+            "aot_eager",
+            marks=pytest.mark.slow,
         ),
     ],
 )

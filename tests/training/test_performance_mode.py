@@ -11,12 +11,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from scheduler_service.costs.settings import Settings
 from tests.training.harness import SMALL, job_flags, make_documents, words
 from trainer.app.allocator import enable_expandable_segments
 from trainer.app.assembly import assemble
 from trainer.app.flags import parse_args
 from trainer.app.parallel import gradients
-from trainer.app.performance import GC_INTERVAL, garbage_collection
+from trainer.app.performance import GC_INTERVAL, garbage_collection, with_compiling
 
 OLD, NEW, ON = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "expandable_segments:True"
 
@@ -149,3 +150,9 @@ def test_garbage_is_collected_at_fixed_iterations_only():
                 collected.append(iteration + 1)
     assert collected == [GC_INTERVAL, 2 * GC_INTERVAL]
     assert gc.isenabled()
+
+
+def test_layers_are_compiled_on_a_gpu_unless_liger_fuses_them():
+    assert with_compiling(Settings(), "cuda").compile
+    assert not with_compiling(Settings(), "cpu").compile
+    assert not with_compiling(Settings(liger=True), "cuda").compile

@@ -53,6 +53,8 @@ def assemble(config: TrainerConfig, device: torch.device) -> Iterator[Run]:
     """Collective over the world. A fault on one rank is raised on all of them."""
     agreement = Agreement(wait_seconds(config.collective_timeout))
     agreement.require_same(config.shared_flags)
+    if config.performance_mode:
+        config = replace(config, settings=performance.with_compiling(config.settings, device.type))
     with OutputLocks() as locks:
         with agreement.together(wait_forever=True):  # a dead job's locks take a while to expire
             if agreement.rank == 0:
@@ -177,7 +179,8 @@ def _engine(
     site = Site(mesh, loaders[0].spec.topology, runtime.groups, runtime.agreement, longest_sample)
     model = blueprint.build(site)
     runtime.require_attention(model.attention_layers)
+    runtime.require_room(model.settings)
     if config.performance_mode:
-        performance.log_choices(mesh.settings)
+        performance.log_choices(model.settings)
     overlap = config.performance_mode and performance.overlaps_reduction(mesh.settings)
     return Engine(model, mesh, overlap=overlap, datasets=len(loaders[0].info.datasets))

@@ -1,4 +1,4 @@
-"""What `--performance-mode` changes in the loop. None of it changes the mathematics."""
+"""What `--performance-mode` changes in the job. None of it changes the mathematics."""
 
 from __future__ import annotations
 
@@ -6,12 +6,22 @@ import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from scheduler_service.costs.settings import Settings
 
 GC_INTERVAL = 100
 
 _log = logging.getLogger(__name__)
+
+
+def with_compiling(settings: Settings, device_type: str) -> Settings:
+    """On a CPU, compiling takes longer than it saves. Liger fuses the same operations."""
+    return (
+        replace(settings, compile=True)
+        if device_type == "cuda" and not settings.liger
+        else settings
+    )
 
 
 def overlaps_reduction(settings: Settings) -> bool:
@@ -22,6 +32,7 @@ def overlaps_reduction(settings: Settings) -> bool:
 def log_choices(settings: Settings) -> None:
     overlap = "on" if overlaps_reduction(settings) else "off (left to FSDP or the pipeline)"
     _log.info("performance mode: gradient reduction during the last backward: %s", overlap)
+    _log.info("performance mode: compiled layers: %s", "on" if settings.compile else "off")
     _log.info("performance mode: fused optimizer: on")
     _log.info("performance mode: garbage collection: every %d iterations", GC_INTERVAL)
 

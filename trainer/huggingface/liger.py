@@ -25,7 +25,7 @@ def apply_liger(model: Any, options: Mapping[str, bool], undo: ExitStack) -> Non
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
     # Liger sets attributes of the model's modules, and globals of the files that define them.
-    base = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+    base: Any = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
     kinds = {kind for module in base.modules() for kind in type(module).__mro__}
     files = {kind.__module__ for kind in kinds if ".modeling_" in kind.__module__}
     before = [

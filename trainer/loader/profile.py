@@ -56,7 +56,9 @@ def profile_cost(
         for world_rank, (rank, timings) in enumerate(agreement.gather([groups.rank, own]))
     ]
     # With equal work everywhere, lockstep holds nobody up.
-    apart = replace(topology, sync="free") if topology.sync == "lockstep" else topology
+    apart = topology
+    if topology.sync == "lockstep":
+        apart = replace(topology, sync="free", recompute_by_round=False)
     return fit_cost(observe(reports, apart), prior)
 
 

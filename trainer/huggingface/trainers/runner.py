@@ -133,7 +133,8 @@ class Runner:
     def _compiling(self) -> AbstractContextManager[Any]:
         if self._backend == "inductor":
             return nullcontext()
-        return torch.compiler.set_stance(force_backend=self._backend)
+        stance: AbstractContextManager[Any] = torch.compiler.set_stance(force_backend=self._backend)
+        return stance
 
 
 def through(wrapper: nn.Module, tokens: Tensor, forward: Callable[[], Tensor]) -> Tensor:
