@@ -1,4 +1,4 @@
-"""Lengths in, plan out: which samples share a microbatch, on which group, in which round.
+"""Plans an iteration: which samples share a microbatch, on which CP group, in which round.
 
 Nothing here does I/O, and the compiled search is loaded only when the first plan is made.
 """

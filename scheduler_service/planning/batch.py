@@ -1,4 +1,4 @@
-"""A checked batch, as the items that the planner packs."""
+"""Validates a batch's lengths and ties, and builds the tables that the search reads."""
 
 from __future__ import annotations
 
@@ -16,19 +16,23 @@ Integers = Sequence[int] | NDArray[np.integer]
 
 
 class Batch:
-    """An item is a sample, or all the samples of one tie. Items are numbered from the largest.
+    """The batch as items to pack, numbered from the largest.
 
-    Items that are alike share a row of `loads`, which keeps the tables small for large batches.
+    An item is one sample, or all samples of a tie, which must share a microbatch.
+
+    The tables have a row for each distinct length, so they stay small for large batches. If the
+    batch has ties, they have a row for each item. A *level* is an index into `topology.cp_sizes`.
 
     Attributes:
-        lengths: Of the samples.
+        lengths: The samples' lengths, without padding.
         item_of: Each sample's item.
         row_of: Each item's row.
-        rows: How many there are.
-        bare: The rows' loads with no padding.
+        rows: The number of rows in the tables.
+        bare: Each row's load on one rank, without padding.
         loads: The rows' loads on a group of each of `topology.cp_sizes`.
-        choice: By size and row, its `least_choice` as a pack of its own.
-        fits: By size and row, whether such a group holds it under any choice.
+        choice: `[level, row]`: the least recompute under which the row fits alone on a group of
+            that size, as an index into `topology.budgets`.
+        fits: `[level, row]`: whether the row fits a group of that size under any recompute.
     """
 
     def __init__(
@@ -61,11 +65,14 @@ class Batch:
         return other
 
     def repeats(self, choices: Ints) -> Repeats | None:
-        """For some indices into `topology.recompute_choices`; None if recompute is not planned."""
+        """The `Repeats` of these indices into `topology.recompute_choices`.
+
+        Returns None if recompute is not planned.
+        """
         return self._repeats.take(choices) if self.topology.recompute_choices else None
 
     def _fit(self, topology: Topology) -> NDArray[np.bool_]:
-        """Moves to `topology`, and says of each row whether some group holds it."""
+        """Sets the topology and rebuilds `choice` and `fits`. Returns which rows fit some group."""
         self.topology = topology
         recomputes = [choice.recompute for choice in topology.recompute_choices]
         self._repeats = Repeats.of(recomputes, topology.layers)
@@ -79,7 +86,8 @@ class Batch:
         return np.asarray(self.fits.any(axis=0))
 
     def _number_items(self) -> None:
-        # Padding can make a tie need a larger group than a longer item does; it then goes first.
+        # Items are sorted by the smallest group that holds them, and then by tokens. The two can
+        # disagree, because each sample of a tie is padded separately.
         rows = self._row_of_tie
         order = np.lexsort((-self.bare.tokens[rows], -self.fits.argmax(axis=0)[rows]))
         self.row_of: Ints = rows[order]
@@ -97,7 +105,10 @@ class Batch:
 
 
 def least_choice(load: Load, cp_size: int | Ints, topology: Topology) -> Ints:
-    """The first of `topology.budgets` that holds each pack, or their number if none does."""
+    """For each pack, the index of the smallest of `topology.budgets` that holds it.
+
+    A pack that fits none gets `len(topology.budgets)`.
+    """
     return np.asarray(np.searchsorted(topology.budgets, load.tokens / cp_size), np.int64)
 
 

@@ -1,4 +1,4 @@
-"""A step time that no plan can beat."""
+"""A lower bound on the step time of any plan for a batch."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _TRAFFIC_WEIGHTS = (0.0, 0.1, 0.2, 0.35, 0.5, 0.75)
 
 
 def lower_bound_seconds(batch: Batch, cost: CostModel) -> float:
-    """The larger of all work spread evenly, and the slowest item alone on its best group.
+    """The larger of two times that no plan can beat.
+
+    One is the total work divided evenly among the ranks. The other is the time of the slowest item,
+    alone on the group that runs it fastest.
 
     The work leaves out transfers between a group's members, and a pipeline's bubble.
     """
@@ -54,8 +57,8 @@ def _total(by_row: Floats, batch: Batch) -> float:
 def _least_work(batch: Batch, cost: CostModel) -> Floats:
     """Rank-seconds that each row costs in any plan.
 
-    That is its arithmetic, and its tokens' share of the fixed costs of a full pack on the
-    smallest group that holds it.
+    That is its compute, plus a share of a microbatch's fixed costs in proportion to its tokens. The
+    share is least in a full pack on the smallest group that holds the row.
     """
     cost = replace(cost.without_transfers(), weight_traffic=0)
     sizes = np.array(batch.topology.cp_sizes)[batch.fits.argmax(axis=0)]
@@ -67,9 +70,11 @@ def _least_work(batch: Batch, cost: CostModel) -> Floats:
 def _least_work_of_any_recompute(batch: Batch, cost: CostModel) -> float:
     """The sum of `_least_work`, with each row on its cheapest size and choice of recompute.
 
-    More recompute makes arithmetic dearer, but shares the fixed costs among more tokens. A pack
-    also lasts at least `weight_traffic`, and so at least any weighted mean of that and its own
-    work. Each weight gives a bound, and one above 0 is the best where small packs wait for weights.
+    More recompute costs more compute, but allows larger packs, which spread the fixed costs over
+    more tokens. A pack takes the larger of its own work and `weight_traffic`, the time of FSDP's
+    collectives. A maximum cannot be split among the pack's rows, but any weighted mean of the two
+    can, and is no larger. So each weight gives a valid bound, and we return the highest. A weight
+    above 0 helps only if small packs finish before their weights have been gathered.
     """
     topology, tokens = batch.topology, batch.bare.tokens
     own = replace(cost.without_transfers(), weight_traffic=0)
@@ -81,14 +86,15 @@ def _least_work_of_any_recompute(batch: Batch, cost: CostModel) -> float:
     linear = pack_seconds(nothing._replace(tokens=np.ones(1)), 1, 1, own, repeats)
     per_token = fixed + linear  # by level and choice
 
-    # Attention costs the same under all choices but the last.
+    # Only the last choice, full recompute, repeats attention. So attention has two prices.
     own, ends = replace(own, per_token=0), (np.array([0]), np.array([len(budgets) - 1]))
     kept, repeated = (pack_seconds(batch.bare, 1, 1, own, batch.repeats(end)) for end in ends)
     attention = np.where(batch.choice < len(budgets) - 1, kept, repeated)
 
     def bound(weight: float) -> float:
         mean = (1 - weight) * per_token + weight * cost.weight_traffic / budgets
-        # A row may ride in a pack with any choice from its own up. Past the last it does not fit.
+        # A row can be packed under its own least recompute or any greater one, so take the cheapest
+        # of those. The padded column stands for a row that fits under none.
         mean = np.pad(mean, [(0, 0), (0, 1)], constant_values=np.inf)
         cheapest = np.minimum.accumulate(mean[:, ::-1], axis=1)[:, ::-1]
         work = np.take_along_axis(cheapest, batch.choice, 1) * tokens + (1 - weight) * attention

@@ -1,7 +1,7 @@
 """How long one microbatch takes.
 
-`pack_seconds` is the formula. The bound, the simulation and calibration all call it, and the
-compiled search has its only mirror, `search.problem.seconds_with`.
+`pack_seconds` is the formula. The lower bound, the simulation and calibration all call it. The
+compiled search needs a Numba copy, `search.problem.seconds_with`, which must be kept equal.
 """
 
 from __future__ import annotations
@@ -47,14 +47,17 @@ class CostModel:
         exchange_per_token_in_node: Moving one token to another member and back for the recurrent
             layers, in a group inside a node.
         exchange_per_token_across_nodes: The same, in a group that leaves its node.
-        weight_traffic: Gathering sharded weights and reducing their gradients. It runs beside
-            the rest, so no microbatch is shorter. What cannot overlap belongs in `per_microbatch`.
-        recompute_layer_share: Where the planner chooses recompute, the rates are those of full
-            recompute, and four shares from 0 to 1 say how much of them the second forward pass
-            takes. This one is of `per_token` and of the recurrent layers' exchanges.
-        recompute_attention_share: Of attention's arithmetic, in full and in window layers.
-        recompute_transfer_share: Of the time to pass keys and values, in rings and halos.
-        recompute_hop_share: Of `per_hop` and `per_exchange`.
+        weight_traffic: Gathering sharded weights and reducing their gradients, as FSDP does. It
+            overlaps compute, so it is the least time that a microbatch takes. The part that cannot
+            overlap belongs in `per_microbatch`.
+        recompute_layer_share: The fraction of `per_token`, and of the recurrent layers' exchanges,
+            that the second forward pass takes. This and the next three fields lie between 0 and 1.
+            They apply under planned recompute, where the rates above are those of full recompute.
+        recompute_attention_share: The same fraction of attention's compute, in full and in window
+            layers.
+        recompute_transfer_share: The same fraction of the time to pass keys and values, in rings
+            and halos.
+        recompute_hop_share: The same fraction of `per_hop` and `per_exchange`.
     """
 
     per_token: float
@@ -141,11 +144,11 @@ RATES = tuple(f.name for f in fields(CostModel) if f.name not in {"window", *REC
 """The fields that are seconds. Scaling them all scales every prediction alike."""
 
 TRANSFERS = tuple(name for name in RATES if name.endswith(("_in_node", "_across_nodes")))
-"""Those of them that are the time of a link between a group's members."""
+"""The rates that measure communication between the ranks of a CP group."""
 
 
 class Repeats(NamedTuple):
-    """For each pack, the share of the model's layers that run again, and whose attention does."""
+    """For each pack, the fractions of layers that are recomputed, and that recompute attention."""
 
     layers: Floats
     attention: Floats
@@ -171,7 +174,10 @@ def repeated_shares(recompute: Recompute | None, model_layers: int) -> tuple[flo
 
 
 def rates_of(cost: CostModel, repeats: Repeats | None) -> CostModel:
-    """A stand-in for `cost` with an array for each rate: each pack's, less what it saves."""
+    """The rates of `cost` as arrays with an entry for each pack, reduced by the recompute it skips.
+
+    The result has the fields of a `CostModel`, but not its methods.
+    """
     if repeats is None or not cost.prices_recompute:
         return cost
     rates = dict(vars(cost))
@@ -212,7 +218,8 @@ def sample_loads(lengths: Ints, cp_size: int | Ints, unit: int | Ints, window: i
     """Each sample's load in a group of `cp_size`, where it pads to a multiple of `unit`."""
     tokens = (lengths + -lengths % unit).astype(np.float64)
     outside = np.maximum(tokens - window, 0)
-    # Each of a member's two chunks needs the window before it, as far as others hold the sample.
+    # A rank holds two zigzag chunks of the sample, and each needs the `window` keys before it. But
+    # the rank cannot fetch more tokens than the other ranks hold.
     halo = np.minimum(2.0 * window, tokens - tokens / cp_size)
     return Load(tokens, tokens * tokens, tokens * tokens - outside * outside, halo)
 
@@ -226,9 +233,10 @@ def pack_seconds(
 ) -> Floats:
     """Predicted time of packs on groups of `cp_size`, with inner rings of `inner` members.
 
-    A ring takes `cp_size` steps of attention, in laps of `inner`. The keys for the next step
-    travel inside the node meanwhile, and those for the next lap across nodes; a step or a lap
-    lasts as long as the slower of the two. Halos and exchanges are not hidden.
+    A ring takes `cp_size` steps of attention, in laps of `inner` steps inside a node. During a
+    step, the next step's keys travel inside the node. During a lap, the next lap's keys travel
+    between nodes. So a step or a lap takes the longer of its compute and its transfer. The
+    transfers of window and recurrent layers do not overlap compute.
     """
     cost = rates_of(cost, repeats)
     tokens, hops, across = load.tokens / cp_size, cp_size - 1, inner < cp_size

@@ -1,6 +1,7 @@
 """Where groups lie among ranks and nodes, and how a sample is padded for one.
 
-Plans are priced by these rules and ranks run by them, so both import them from here.
+The planner's predictions and the ranks' execution must agree on these rules, so both import them
+from here.
 """
 
 from __future__ import annotations
@@ -29,10 +30,10 @@ def inner_ring_size(first_rank: int, cp_size: int, ranks_per_node: int, ring: Ri
 def places_per_node(
     gpus_per_node: int, ranks: int, tensor_parallel_size: int = 1, pipeline_stages: int = 1
 ) -> int:
-    """`Topology.ranks_per_node` for a domain of `ranks` places.
+    """`Topology.ranks_per_node`: how many consecutive DP × CP ranks share a node.
 
-    Tensor-parallel peers share a place. Later pipeline stages may begin in mid-node, so in a
-    pipeline only the places that share a node in every stage count.
+    Tensor-parallel peers count as one such rank. In a pipeline, later stages may begin in the
+    middle of a node, so only ranks that share a node in every stage count.
     """
     places = max(gpus_per_node // tensor_parallel_size, 1)
     return math.gcd(places, ranks) if pipeline_stages > 1 else places

@@ -17,10 +17,12 @@ def divisors(number: int) -> list[int]:
 def choose_cp_sizes(usable: Sequence[int], ranks: int, ranks_per_node: int) -> tuple[int, ...]:
     """At most log2(ranks) + 3 of the ascending sizes `usable`, with the first and the last.
 
-    The backbone is a chain of nested sizes that fills a node before it leaves one. Where one size
-    is more than twice the last, a sample just too long for the smaller would be spread thinly
-    over the larger, so sizes in between are added: 12 on 24 ranks, 10 and 20 on 40. Those form a
-    second chain, because two chains can share a step without any rank waiting.
+    A *chain* is a series of sizes in which each divides the next, so that its groups nest. The
+    result starts as one chain, the backbone, whose groups fill a node before they span nodes. Where
+    a size is more than twice the one before, a sample that just overflows the smaller group would
+    be sharded over far more ranks than it needs. So sizes in between are added: 12 on 24 ranks, and
+    10 and 20 on 40. The added sizes must form one more chain, because `running_order` can schedule
+    two chains without any rank waiting.
     """
     backbone = set(_backbone(ranks, ranks_per_node))
     family = {usable[0], usable[-1]} | backbone.intersection(usable)
@@ -39,11 +41,12 @@ def choose_cp_sizes(usable: Sequence[int], ranks: int, ranks_per_node: int) -> t
 
 
 def running_order(sizes: Sequence[int]) -> list[int]:
-    """An order of the ascending `sizes` in which freely running ranks do not wait.
+    """The order in which to run the ascending CP `sizes` under sync "free", so that no rank waits.
 
-    One chain of nested sizes opens the step, largest first, so each group's members arrive
-    together. Another closes it, smallest first. The step then lasts as long as its busiest rank.
-    Only a caller's own sizes can need a third chain; those run in the middle.
+    The step begins with one chain of nested sizes, largest first, so that all ranks of a group
+    finish their earlier work together. It ends with the other chain, smallest first. The step then
+    lasts as long as its busiest rank. Only a caller's own `allowed_cp_sizes` can need a third
+    chain, which runs in the middle.
     """
     chains: list[list[int]] = []
     for size in sizes:

@@ -24,13 +24,13 @@ from scheduler_service.planning.topology import Topology
 
 @dataclass(frozen=True)
 class Packs:
-    """Sorted by round, then by first rank.
+    """A plan's microbatches as parallel arrays, sorted by round and then by first rank.
 
     Attributes:
-        round, first_rank, cp_size: Of each pack.
-        samples: Those of all packs, one pack after another.
-        pack_of: For each entry of `samples`.
-        recompute: Of each pack; empty unless it is planned.
+        round, first_rank, cp_size: When each pack runs, and on which group.
+        samples: The indices of all packs' samples, one pack after another.
+        pack_of: The pack that each entry of `samples` belongs to.
+        recompute: Each pack's recompute. It is empty unless recompute is planned.
     """
 
     round: Ints
@@ -62,7 +62,7 @@ class Packs:
         return tuple(map(Microbatch, *columns))
 
     def load(self, lengths: Ints, topology: Topology, window: int) -> Load:
-        """Of each pack, with its padding. `lengths` are the whole batch's."""
+        """Each pack's load, with padding. `lengths` are those of the whole batch."""
         sizes, level = np.unique(self.cp_size, return_inverse=True)
         units = np.array([(topology.sample_unit(n), topology.pack_unit(n)) for n in sizes.tolist()])
         own_size, own_unit = self.cp_size[self.pack_of], units[level[self.pack_of], 0]

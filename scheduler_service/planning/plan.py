@@ -44,7 +44,7 @@ class Plan:
         predicted_seconds: Simulated step time under the cost model.
         lower_bound_seconds: No valid plan is faster than this under the same model.
         padding_tokens: Tokens that are computed but belong to no sample.
-        model_layers: What the microbatches' `recompute` counts up to; 0 if they have none.
+        model_layers: The model's decoder layers if recompute is planned, and otherwise 0.
     """
 
     microbatches: tuple[Microbatch, ...]

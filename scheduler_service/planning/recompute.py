@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 @dataclass(frozen=True, order=True)
 class Recompute:
-    """The first `layers` decoder layers run again in backward, and with `attention` so does theirs.
+    """Backward recomputes the first `layers` decoder layers, and their attention if `attention`.
 
     In a model of L layers, no recompute is (0, False), keep-attention is (L, False), and full
     recompute is (L, True). The first layers are the ones to repeat, because their backward comes
