@@ -27,7 +27,7 @@ class Refusal(DyncpError):
         return Refusal, (self.code, self.message)
 
     def copy(self) -> Refusal:
-        """For another call. An exception raised many times gathers every traceback."""
+        """A new instance for each call. One that is raised many times keeps every traceback."""
         return Refusal(self.code, self.message)
 
 
@@ -42,7 +42,7 @@ def check_planner(request: pb.OpenStream | pb.PlanLengthsRequest) -> None:
 
 
 def as_refusal(error: Exception, task: str) -> Refusal:
-    """Logs the traceback of anything unexpected, which ends only the calls that needed `task`."""
+    """Turns an error of `task` into a gRPC status, and logs the traceback if it is unexpected."""
     if isinstance(error, Refusal):
         return error.copy()
     if isinstance(error, InputError):

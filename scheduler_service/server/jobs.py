@@ -1,4 +1,4 @@
-"""The runs that a replica is feeding. Forgetting one loses nothing but its stats."""
+"""The jobs that this replica serves. Evicting one loses only its stats."""
 
 from __future__ import annotations
 
@@ -27,8 +27,10 @@ from scheduler_service.wire.v1 import scheduler_pb2 as pb
 
 _log = logging.getLogger(__name__)
 _REMEMBERED_REVISIONS = 16
-_BACKLOG_BYTES = 4 * 2**20  # of reports; a job that outruns its fits loses the oldest
-_UNTIMED_BYTES = 2**14  # enough for idle ranks whose reports precede the first timings
+# The most unprocessed reports that a job keeps; above it, the oldest are dropped.
+_BACKLOG_BYTES = 4 * 2**20
+# The same limit until the first timings come, since idle ranks may report earlier.
+_UNTIMED_BYTES = 2**14
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Fitting:
             self._running = asyncio.create_task(self._learn(spec, member))
 
     def release(self, *, wait: bool = False) -> None:
-        """With `wait`, leaves a fit that is under way to a later call."""
+        """Stops the worker. With `wait`, does nothing while a fit is running."""
         if self._running and not self._running.done():
             if wait:
                 return
@@ -96,12 +98,12 @@ class ServedJob:
         worker = Worker(forks)
         self.queue = PlanQueue(self.run_id, lookahead, worker, memory)
         self.calls = 0  # that are using the job now, open streams included
-        self.refused_rank = ""  # why one was last turned away
+        self.refused_rank = ""  # why a rank was last refused, for the stats
         self.opening = asyncio.create_task(self._open(worker))
         self._revisions = {spec.revision: (spec, founder.world_rank)}
 
     async def _open(self, worker: Worker) -> Opened | Refusal:
-        if not self.spec.datasets:  # the job holds its own batches
+        if not self.spec.datasets:  # the ranks make their own batches, as `Trainer` does
             return Opened(b"", None, False)
         what = f"indexing the batches of {self.run_id}"
         try:
@@ -118,13 +120,13 @@ class ServedJob:
 
     @property
     def finished(self) -> bool:
-        """Every rank that came has left on purpose."""
+        """Whether every rank that connected has closed the job."""
         ranks = self.ledger.ranks.values()
         return bool(ranks) and all(record.closed for record in ranks)
 
     @property
     def abandoned(self) -> bool:
-        """Ranks were lost, and none is streaming."""
+        """Whether some rank's stream broke off, and no rank has a stream now."""
         return not self.calls and any(r.state == "lost" for r in self.ledger.ranks.values())
 
     def disagreement(self, spec: JobSpec, member: Member) -> str | None:
@@ -149,7 +151,10 @@ class ServedJob:
         )
 
     async def admit(self, spec: JobSpec, member: Member) -> Opened:
-        """For a rank that agrees with the run."""
+        """Records the rank's cost revision, and waits until the job's batches are indexed.
+
+        The caller has checked that the rank has no `disagreement`.
+        """
         if spec.revision not in self._revisions:
             self._revisions[spec.revision] = spec, member.world_rank
             if len(self._revisions) > _REMEMBERED_REVISIONS:
@@ -174,9 +179,9 @@ class Jobs:
     async def joined(
         self, spec: JobSpec, member: Member, fingerprints: Sequence[str]
     ) -> AsyncIterator[tuple[ServedJob, JobSpec, Opened]]:
-        """The member's run, which starts here if it is new and is not evicted meanwhile.
+        """Yields the member's job, creating it if need be. It is not evicted inside the block.
 
-        The spec comes back with its datasets named.
+        The yielded spec names its datasets, also if the client relied on the default one.
         """
         spec = replace(spec, datasets=self._resolve(spec.datasets))
         served = [self.datasets[name].fingerprint for name in spec.datasets]
@@ -203,7 +208,7 @@ class Jobs:
                 asyncio.get_running_loop().call_later(PATIENCE_SECONDS, self._stop_opening, job)
 
     def with_own_batches(self, spec: JobSpec, member: Member) -> ServedJob:
-        """The run of a member that only reports its progress. It starts here if it is new."""
+        """Finds or creates a job whose ranks make their own batches, and only report progress."""
         if spec.datasets or not member.run_id:
             raise InputError("a report's spec names no dataset, and its member has a run id")
         return self._find(spec, member)
@@ -233,7 +238,8 @@ class Jobs:
             member = replace(member, run_id=f"(visitor {next(self._visitors)})")
         job = self.by_run_id.get(member.run_id)
         if job and (disagreement := job.disagreement(spec, member)):
-            # A loader learns its stage from the saved state, which it gets after it has opened.
+            # A loader opens its job first, and learns its training stage later, from
+            # load_state_dict. So a spec that differs only in its stage replaces the job.
             restaged = not job.disagreement(replace(spec, stage=job.spec.stage), member)
             if job.calls or not (job.finished or job.abandoned or restaged):
                 job.refused_rank = disagreement
@@ -261,9 +267,12 @@ class Jobs:
             _log.info("job %s: evicted, as %s", job.run_id, why)
 
     def _make_room(self, host: str) -> None:
-        """A job that is over gives way, or else an idle one from a host that has most of the jobs.
+        """Evicts jobs until a new one from `host` fits within the limits.
 
-        Jobs with a stream keep their room, so a new one may be refused.
+        Finished and abandoned jobs go first. After them go jobs with no open stream, if their host
+        has opened more than half of the allowed jobs and at least two more than `host`.
+
+        A job with an open stream is never evicted, so the new one may be refused.
         """
         jobs, limit = self.by_run_id.values(), self._settings.max_jobs
         while len(jobs) >= limit or sum(len(job.ledger.ranks) for job in jobs) > MAX_STREAMS:

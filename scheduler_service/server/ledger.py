@@ -1,4 +1,8 @@
-"""What a job's ranks have taken up and trained, in memory that does not grow with time."""
+"""Tracks the progress of a job's ranks for the stats, in bounded memory.
+
+A rank *takes up* a plan when it acknowledges it on its stream, which it does as it starts to
+prefetch the rows. It *completes* the iteration when it reports the trained step.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +43,7 @@ class RankRecord:
 
 @dataclass
 class StepRecord:
-    """Reports and acknowledgements travel apart, so either half may come first."""
+    """An iteration's plan summary and measured time, which separate calls bring in any order."""
 
     summary: PlanSummary | None = None
     measured_seconds: float = 0.0  # the slowest rank's
@@ -68,7 +72,7 @@ class Ledger:
         record.seen = self.heard = time.monotonic()
 
     def seek(self, record: RankRecord, start: int) -> None:
-        """A stream opens. Going back, as each evaluation does, undoes what was completed."""
+        """Records that a stream opens at `start`. Each validation goes back, and so counts anew."""
         record.cursor = start
         record.completed = min(record.completed, start)
         self.progressed = time.monotonic()

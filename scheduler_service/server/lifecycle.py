@@ -77,7 +77,7 @@ class Replica:
             await asyncio.gather(*(server.stop(_GRACE_SECONDS) for server in self._servers))
 
     async def _follow(self, forks: ForkServer) -> None:
-        """Ends only by raising, when the fork server has failed or died."""
+        """Updates the service's state as the fork server starts up, and raises if that dies."""
         self._service.jobs.datasets = await forks.status()
         self._service.state = "compiling"
         await forks.status()

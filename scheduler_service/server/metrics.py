@@ -196,4 +196,4 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Scrapes are routine."""
+        """Does not log requests, since Prometheus scrapes every few seconds."""

@@ -17,14 +17,14 @@ from scheduler_service.server.faults import Refusal, as_refusal
 from scheduler_service.server.tasks import EncodedPlan, Tasks
 from scheduler_service.server.workers import Worker
 
-PATIENCE_SECONDS = 1.0  # work goes on this long with no caller, who may be reconnecting
+PATIENCE_SECONDS = 1.0  # how long unwanted work continues, in case its client is reconnecting
 
 _HISTORY = 64  # plans kept behind the leading rank, for ranks that lag or reconnect
 _JOB_BYTES = 128 * 2**20
 _SHARED_BYTES = 2**30
 _RESERVED_BYTES = 4 * 2**20  # a job may hold this much, whatever the others hold
 
-_Key = tuple[int, CostModel]  # within a job, these two decide the plan
+_Key = tuple[int, CostModel]  # the iteration and the cost, which determine a job's plan
 
 
 @dataclass
@@ -48,7 +48,8 @@ class _Wanted:
 class PlanQueue:
     """Plans one iteration at a time: first what a rank waits for, then what lies ahead.
 
-    No rank can hold up another. One that falls behind the history has its plans made again.
+    A slow rank never blocks a fast one. If it falls so far behind that its plans have been dropped,
+    they are made again.
     """
 
     def __init__(self, run_id: str, capacity: int, worker: Worker, memory: PlanMemory) -> None:
@@ -67,13 +68,13 @@ class PlanQueue:
         self._running: asyncio.Task[None] | None = None
 
     def aim(self, spec: JobSpec, cursor: int, stop: int) -> None:
-        """Plans ahead from here, where a stream has just opened."""
+        """Moves the look-ahead window to `cursor`, and plans the iterations in it."""
         self._spec = spec
         self._ahead = range(cursor, min(stop, cursor + self.capacity))
         self._work()
 
     def advance(self, spec: JobSpec, cursor: int, stop: int) -> None:
-        """Follows a rank's acknowledgement, if that rank leads."""
+        """Moves the look-ahead window forward, if this rank is now the furthest ahead."""
         lead = self._spec.revision if self._spec else -1, self._ahead.start
         if (spec.revision, cursor) > lead:
             self.aim(spec, cursor, stop)
@@ -92,7 +93,7 @@ class PlanQueue:
 
     @property
     def is_congested(self) -> bool:
-        """Ranks that do not read have left too much on its way to them."""
+        """Whether too many bytes are stuck in sends to ranks that have stopped reading."""
         return self._sending_bytes > self._allowance
 
     @contextmanager

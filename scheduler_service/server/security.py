@@ -1,4 +1,4 @@
-"""Who may call, and over what."""
+"""Authentication and TLS for the service's gRPC and HTTP ports."""
 
 from __future__ import annotations
 
@@ -36,7 +36,10 @@ class Security:
             read_authority(self.client_ca)
 
     def check_exposure(self, address: Address) -> None:
-        """TLS alone proves who the service is, not who the caller is, so it does not count."""
+        """Refuses a non-loopback address unless callers are authenticated.
+
+        TLS without client certificates identifies only the service, so it does not count.
+        """
         if address.is_loopback:
             return
         if not (self.token or self.client_ca or self.allow_unauthenticated):
@@ -76,7 +79,7 @@ class Security:
 
 
 class TokenInterceptor(grpc.aio.ServerInterceptor):
-    """Guards every call but health's, reflection and calls yet to be added included."""
+    """Requires the token on every call except health checks, so also on reflection."""
 
     def __init__(self, security: Security) -> None:
         self._security = security

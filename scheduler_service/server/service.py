@@ -60,14 +60,14 @@ class SchedulerService:
         self._planned_batches = 0
         self._heavy_report = asyncio.Lock()
         self._gathering_stats = asyncio.Lock()
-        self._stats = 0.0, b""  # when the latest were begun, and those
+        self._stats = 0.0, b""  # when gathering of the latest stats began, and their bytes
 
     def end_streams(self) -> None:
         for stream in self._streams:
             stream.interrupt(Refusal(StatusCode.UNAVAILABLE, _NOT_SERVING["draining"]))
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        """Not the generated registration, which would parse and encode every message."""
+        """Registers handlers on raw bytes. The generated ones would parse every message."""
         unary = grpc.unary_unary_rpc_method_handler
         calls: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "OpenJob": unary(_with_status(self.open_job)),
@@ -164,7 +164,7 @@ class SchedulerService:
         return plan
 
     async def get_stats(self, request: object = None, context: object = None) -> bytes:
-        """Callers that wait together share one answer, begun after each of them asked."""
+        """Concurrent callers share one snapshot, as long as it was begun after they asked."""
         asked = time.monotonic()
         async with self._gathering_stats:
             if self._stats[0] <= asked:
@@ -208,7 +208,7 @@ class SchedulerService:
 
 
 async def _first_message(context: Context) -> bytes:
-    """Empty if the caller sends none."""
+    """The call's first message, or empty bytes if the client ends the call without one."""
     try:
         async with asyncio.timeout(_READ_SECONDS):
             message = await context.read()

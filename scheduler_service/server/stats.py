@@ -1,4 +1,4 @@
-"""A job's stats, and the verdict on why it is or is not moving."""
+"""Builds a job's stats, with its state and the reason for any stall."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from scheduler_service.wire.v1 import scheduler_pb2 as pb
 _NAMED_RANKS = 4
 _RANKS_AT_ONCE = 4096  # about 10 ms of the event loop
 _SHORTEST_STEP_SECONDS = 1e-9  # keeps tokens per second finite
-_SLOW_STEP_FACTOR = 3  # a job is quiet only after this many of its own steps
+_SLOW_STEP_FACTOR = 3  # a job counts as stalled only after this many of its own step times
 
 
 async def add_job_stats(
     stats: pb.ServiceStats, jobs: Mapping[str, ServedJob], stall_seconds: float
 ) -> None:
-    """Pauses between pieces, so that slices go out meanwhile."""
+    """Adds every job's stats. It yields to the event loop often, so that plans keep being sent."""
     work = 0
     for _, job in sorted(jobs.items()):
         records = [job.ledger.ranks[rank] for rank in sorted(job.ledger.ranks)]
@@ -130,7 +130,7 @@ def _add_step_times(stats: pb.JobStats, ledger: Ledger) -> None:
 
 
 def _behind(records: Sequence[RankRecord]) -> list[RankRecord]:
-    """The ranks that have come least far, unless all are level."""
+    """The ranks that are furthest behind, or none if all are at the same iteration."""
     for positions in ([r.completed for r in records], [r.cursor for r in records]):
         if len(set(positions)) > 1:
             least = min(positions)
@@ -191,7 +191,7 @@ def _absent(job: ServedJob, missing: Sequence[int]) -> str:
 
 
 def _list_ranks(names: Sequence[str], count: int = 0) -> str:
-    """`count` is for when `names` are only the first."""
+    """Names the first few ranks. Give the total `count` if `names` is already cut short."""
     unnamed = (count or len(names)) - len(names[:_NAMED_RANKS])
     more = f" and {unnamed:,} more" if unnamed else ""
     return f"rank{'s' * (len(names) > 1)} {', '.join(names[:_NAMED_RANKS])}{more}"

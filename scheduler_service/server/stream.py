@@ -22,7 +22,7 @@ _CONGESTION_SECONDS = 0.1
 
 
 class PlanStream:
-    """Sends slices as acknowledgements make room.
+    """Sends a rank its slices of the plans, at most a window ahead of its acknowledgements.
 
     gRPC's own flow control would buffer megabytes for a rank that has stopped reading, and so
     says nothing of what the rank has consumed.
@@ -83,7 +83,7 @@ class PlanStream:
             job.ledger.touch(record)
 
     async def _send(self, context: Context, iteration: int) -> None:
-        """Gives up if the stream is to end before the plan is made."""
+        """Waits for a plan and sends this rank's slice. Sends nothing if the stream ends first."""
         pending = self._job.queue.get(self._spec, iteration)
         try:
             if not pending.done():

@@ -47,8 +47,8 @@ class Calibration:
 class EncodedPlan:
     """An iteration's slices, ready to send.
 
-    Protobuf reads joined messages as one, so each microbatch is encoded once and shared by all
-    members of its group, and the event loop only joins bytes.
+    Protobuf parses concatenated messages as one merged message. So each microbatch is encoded once
+    for all ranks of its group, and the event loop only has to concatenate bytes.
     """
 
     def __init__(self, plan: IterationPlan, ranks: int) -> None:
@@ -83,7 +83,7 @@ class EncodedPlan:
 
 
 class Tasks:
-    """Each worker has a copy. A job's worker keeps its schedule or its calibrator here."""
+    """The methods that workers run. A job's worker also caches its schedule or calibrator here."""
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class Tasks:
         cache_dir: Path | None = None,
     ) -> None:
         self._datasets, self._settings, self._cache_dir = dict(datasets), settings, cache_dir
-        # Also loads the lengths, now, so that all workers share them.
+        # Sampling also loads the lengths before any fork, so that all workers share them.
         self._sampled = {
             name: each.lengths[:: -(-len(each) // _SAMPLED_ROWS)].astype(np.int64)
             for name, each in datasets.items()
@@ -177,7 +177,7 @@ class Tasks:
             self._check_demand(lengths, samples, spec.topology)
 
     def _check_demand(self, lengths: NDArray[np.integer], samples: int, topology: Topology) -> None:
-        """Refuses at once a batch of `samples` like these that would only be killed later."""
+        """Refuses a batch of `samples` with such lengths, if planning it would exceed a limit."""
         fitting = np.minimum(lengths, topology.max_sample_length).astype(np.int64)
         # Each sample is padded for the smallest group that holds it, which can be very large.
         units = np.empty_like(fitting)

@@ -83,7 +83,7 @@ class ForkServer:
         return message
 
     async def fork(self) -> tuple[_Stream, _Stream]:
-        """A new worker's stream of calls, and its lifeline.
+        """Forks a worker. Returns the stream for its calls, and a second one, its *lifeline*.
 
         Closing the lifeline kills the worker. If the worker ends first, the cause is written to it.
         """
@@ -131,7 +131,8 @@ class Worker:
                 return await self._attempt(what, task, arguments)
             except _WorkerDied as death:
                 deaths += 1
-                # Work that is slow to die must still fail before the client's timeout hides why.
+                # If each attempt takes long, give up early. Otherwise the client would time out
+                # first, and never learn the cause.
                 is_late = deaths > 1 and time.monotonic() - started > _RETRY_SECONDS
                 if deaths > len(_RETRY_PAUSES_SECONDS) or is_late:
                     message = f"{what} failed {deaths} times in a row: it {death}"
@@ -176,7 +177,7 @@ async def _receive(reader: asyncio.StreamReader) -> Any:
 
 
 class Turns:
-    """Lends workers to calls that belong to no job.
+    """A pool of workers for `PlanLengths` calls, which belong to no job.
 
     A connection gets one at a time and a host a few, so a caller with many requests delays only
     its own. The kernel shares the cores between the workers that are lent.
@@ -232,7 +233,8 @@ def _run_fork_server(
         # The service drains on these, and needs its workers until it has.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
-        status.recv(1)  # so that a wrong address is reported before any indexing
+        # Wait until the service has bound its port, so that a bad address fails before indexing.
+        status.recv(1)
         threading.Thread(target=_die_with_service, args=[status], daemon=True).start()
         parent = Connection(os.dup(status.fileno()))
         try:
@@ -336,7 +338,7 @@ def _tell(lifeline: socket.socket, cause: str, over_limit: bool = False) -> None
 
 
 def _private_bytes(pid: int) -> int:
-    """Mapped files are left out: all workers share them, and the kernel can drop them."""
+    """A process's resident memory without mapped files, which all workers share."""
     try:
         memory = psutil.Process(pid).memory_info()
     except psutil.Error:  # it has just ended
