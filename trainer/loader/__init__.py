@@ -1,4 +1,4 @@
-"""Plans in, packed microbatches out. Loaded lazily, so that parsing flags imports no torch."""
+"""Turns plans into packed microbatches. Names load lazily, so parsing flags imports no torch."""
 
 import lazy_loader
 

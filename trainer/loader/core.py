@@ -27,21 +27,22 @@ ReadSamples = Callable[[Samples], Sequence[Row]]
 PlanOf = Callable[[int, Revision], tuple[PlanSlice, ReadSamples | None]]
 """Gives this rank's slice of an iteration under some cost constants, and how to read its samples.
 
-An iteration with no way to read is passed over: its step has a plan but no microbatches.
+For a skipped iteration the second value is None, and its step has a plan but no microbatches.
 """
 
 
 @dataclass
 class LoaderCore:
-    """Ranks meet once for each step, on `agreement`.
+    """Packs each step's microbatches, and checks the step in one all-reduce over all ranks.
 
-    There they sum their targets, compare the plan's digest and pass on any fault. So a step
-    reaches all ranks or none, and an error is raised on all ranks at the same iteration. With an
-    `adoption`, rank 0 also announces new cost constants there. They hold from the next iteration,
-    which no rank has packed yet.
+    That all-reduce runs on `agreement`. It sums the ranks' counts of targets, compares the plan's
+    digest, and tells whether any rank failed. So a step reaches all ranks or none, and an error is
+    raised on all ranks at the same iteration. With an `adoption`, rank 0 also announces new cost
+    constants at that point. They apply from the next iteration, which no rank has packed yet.
 
     Attributes:
-        pad_for_ddp: Make each rank's last backward a safe place to reduce gradients.
+        pad_for_ddp: Append a zero-weight microbatch where DDP's gradient reduction could otherwise
+            deadlock with a ring. See `_rounds`.
         report: Gets the timings of each step that was trained.
     """
 
@@ -56,7 +57,7 @@ class LoaderCore:
     _unreported: deque[Step] = field(default_factory=deque)
 
     def step(self, iteration: int, plan_of: PlanOf) -> Step:
-        """Collective over the world."""
+        """Fetches, reads and packs one iteration. All ranks of the world must call it."""
         revision, plan, error = self.revisions.since(iteration)[0], None, None
         microbatches: list[PackedMicrobatch] = []
         counts = [0] * (self.packer.mtp_depths + 2)
@@ -99,7 +100,9 @@ class LoaderCore:
         depth: int,
         at_end: Callable[[], None] = lambda: None,
     ) -> Generator[Step, None, None]:
-        """Made `depth` ahead, in a thread that has `agreement` to itself while it runs.
+        """Yields steps that a thread prefetches `depth` ahead.
+
+        No other thread may use `agreement` while that one runs.
 
         `plan_of` must call `require_wanted`. The thread calls `at_end`, however it ends.
         """
@@ -109,7 +112,8 @@ class LoaderCore:
                 torch.cuda.set_device(self.packer.device)
             try:
                 for iteration in iterations:
-                    # Training may pause for any time, so the training thread keeps the deadline.
+                    # Another rank may pause for any time, as in a validation, so this thread waits
+                    # without a deadline. The timeout applies where the training thread gets a step.
                     with self.agreement.without_deadline():
                         step = self.step(iteration, plan_of)
                     yield step
@@ -136,7 +140,10 @@ class LoaderCore:
         return ahead is None or ahead.stopped or ahead.wait(seconds, self.agreement.timeout)
 
     def stop_prefetching(self, patience: float) -> bool:
-        """Whether the thread has ended in time. Those of all ranks end at their next meeting."""
+        """Stops the prefetch thread, and returns whether it ended within `patience` seconds.
+
+        The other ranks' threads learn of it in their next all-reduce, and end too.
+        """
         if self._prefetcher is None:
             return True
         self._prefetcher.stop()
@@ -165,7 +172,10 @@ class LoaderCore:
             self._prefetcher.activity = activity
 
     def _pack(self, plan: PlanSlice, read: ReadSamples) -> tuple[list[PackedMicrobatch], list[int]]:
-        """This rank's microbatches, and its squared sample lengths and targets at each depth.
+        """Returns this rank's microbatches, and the counts to sum over ranks.
+
+        The counts are the sum of squared sample lengths, the number of targets, and that number for
+        each depth of multi-token prediction.
 
         Only the first rank of a group counts its pack, so the counts add up over the ranks.
         """
@@ -197,6 +207,7 @@ class LoaderCore:
     def _settle(
         self, iteration: int, notes: list[dict[str, Any]], microbatches: list[PackedMicrobatch]
     ) -> None:
+        """Acts on the notes gathered from all ranks: plan digests, rows' fields and new costs."""
         digests = [note["digest"] for note in notes]
         usual = most_common(digests)
         for rank, digest in enumerate(digests):

@@ -31,7 +31,8 @@ class Cursor:
     """Keeps a run's history up to date as its loader yields steps.
 
     Attributes:
-        history: Until a state is loaded it has no records of datasets, which take time to make.
+        history: The run's stages and each dataset's position. Its records of the datasets' contents
+            are slow to make, so they are left out until a state is loaded or saved.
         past_stage: The index of this launch's stage, if the run has gone on to a later one.
     """
 
@@ -82,7 +83,7 @@ class Cursor:
         return cursor
 
     def _at(self, iteration: int) -> History:
-        """A loop may set its loader's iteration, most often to take back the latest step."""
+        """The history as of `iteration`, which a loop may have set back to undo its last step."""
         if iteration == self._before.iteration:
             return self._before
         return self.history.moved_to(iteration)
@@ -93,7 +94,7 @@ def revisions_to_json(first_cost: CostModel, revisions: list[Revision]) -> dict[
 
 
 def saved_revisions(state: Mapping[str, Any], first_cost: CostModel) -> Revisions | None:
-    """None if they were fitted for another model or hardware, and so would only mislead."""
+    """The saved cost revisions, or None if they were fitted for another model or hardware."""
     if CostModel(**state["first_cost"]) != first_cost:
         return None
     return Revisions(*map(Revision.from_json, state["revisions"]))

@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 class EmptySteps:
     """Counts the steps without targets, whose summed loss of 0 would pass for a perfect one."""
 
-    is_speaker: bool  # one rank speaks for all
+    is_speaker: bool  # true on the one rank that logs the warnings
     _steps: int = 0
     _empty: int = 0
 

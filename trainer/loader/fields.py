@@ -19,7 +19,7 @@ Kinds = dict[str, dict[str, Kind]]  # by "per_token" or "per_sample", then by na
 
 
 class Fields:
-    """On the host, with the rows end to end: `[real tokens, ...]` and `[samples, ...]`.
+    """A pack's fields in host memory, concatenated to `[real tokens, ...]` and `[samples, ...]`.
 
     It is no dataclass, or FSDP would cast the tensors of a microbatch that is passed to a model.
     """

@@ -62,7 +62,7 @@ class Loader:
         iteration: The next iteration to train. A step counts as trained once it is yielded.
         stage_settings: JSON of what defines a stage besides its batches, such as the schedule.
             States record it, and `load_state_dict` takes a change in it for a new stage.
-        skipped: The iterations passed over so far, with their samples and tokens.
+        skipped: The iterations skipped so far, with their samples and tokens.
         runtime: The groups, the kernel and the estimates that the job runs with.
     """
 
@@ -105,13 +105,14 @@ class Loader:
             timeout: Seconds to wait for a step or for another rank.
             groups: Groups to use in place of new ones over the whole world. Plans are priced for
                 their ring, whatever the spec's.
-            pad_for_ddp: Make each rank's last backward a safe place to reduce gradients.
+            pad_for_ddp: Append a zero-weight microbatch where DDP's gradient reduction could
+                otherwise deadlock with a ring.
             run_name: Shown in the stats beside `run_id`, and may be the same for many launches.
-            skip_iterations: Pass over these batches without reading their rows.
+            skip_iterations: Skip these batches without reading their rows.
             pairs: The loop takes preference pairs, and the data must hold them. In a microbatch,
                 document 2k is then a chosen sample and document 2k + 1 its rejected one.
             packer: For an adapter that gives microbatches another form.
-            runtime: From `set_up`, in place of `groups` and `device`. It stays the caller's.
+            runtime: From `set_up`, in place of `groups` and `device`. The caller closes it.
         """
         require_process_group()
         if prefetch < 1:
@@ -126,7 +127,7 @@ class Loader:
         self._skip, self.skipped = IterationSet.of(skip_iterations), Skipped()
         self._agreement = agreement = Agreement(timeout)
         self._empty_steps = EmptySteps(is_speaker=agreement.rank == 0)
-        self._owned = ExitStack()  # groups, which only an orderly end may destroy
+        self._owned = ExitStack()  # process groups; destroying them after a fault could hang
         self._owned.callback(agreement.close)
 
         agreement.require_same(
@@ -283,9 +284,9 @@ class Loader:
             yield from (step for step in steps if step is not None)
 
     def with_skipped(self) -> Generator[Step | None, None, None]:
-        """Like iterating over the loader, but with a None for each iteration that is passed over.
+        """Like iterating over the loader, but yields None for each skipped iteration.
 
-        So a loop gets a turn in which to answer a signal, however long the skipped span is.
+        This lets a loop handle a signal during a long span of skipped iterations.
         """
         if self._resources is None:
             raise InputError("the loader is closed; make a new one")
@@ -317,7 +318,7 @@ class Loader:
         self.runtime.backend = backend
 
     def wait(self, seconds: float) -> bool:
-        """Inside a loop: whether its next turn can begin, after waiting up to `seconds` for that.
+        """Waits up to `seconds` for the next step, and returns whether it can be taken at once.
 
         So a loop that must answer a signal need not block on a service that is down.
         """
@@ -388,7 +389,7 @@ class Loader:
 
     @property
     def stage_is_past(self) -> bool:
-        """Whether the loaded state is of a later stage than this job, which so has no steps."""
+        """Whether the loaded state is from a later stage, in which case this job has no steps."""
         return self._cursor.past_stage is not None
 
     @property
@@ -413,7 +414,7 @@ class Loader:
         self._core.revisions.add(self.iteration, cost)
 
     def profile(self, forward_backward: Callable[[Step], object]) -> CostFit:
-        """Time a step of made-up packs, and adopt the constants that fit it.
+        """Times a step of synthetic packs, and adopts the cost constants fitted to it.
 
         Every rank calls it, before iterating. Discard the gradients that it leaves.
         """
@@ -517,7 +518,7 @@ def _open(
 
 
 def _for_old_service(spec: JobSpec, error: OutdatedServiceError) -> JobSpec:
-    """Does without the settings that change only speed. Any other would change the data."""
+    """Drops the settings that an old service lacks, if they affect only speed. Otherwise raises."""
     terms = [name.removeprefix("cost.") for name in error.settings if name != "topology.ring"]
     if not set(terms) <= set(asdict(spec.cost)):
         raise error

@@ -27,7 +27,7 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 
 
 class HostCopy:
-    """The values that a tensor was uploaded from, which hold until someone edits the tensor.
+    """A host copy of a device tensor's values, which is valid until the tensor is edited in place.
 
     It is no dataclass, so that DDP and FSDP pass it through untouched.
     """
@@ -61,9 +61,11 @@ class PackedMicrobatch:
         samples: The datasets and rows in the whole pack; None on a zero-weight microbatch.
         loss_scale: Multiply the summed loss by this, if gradients are averaged over ranks.
         is_last: This rank's last microbatch of the step, so reduce gradients in its backward.
-        may_overlap: Reducing in this backward keeps one order of collectives on all ranks.
+        may_overlap: Gradient reduction may overlap this backward pass, since no other rank of the
+            group has a later microbatch.
         loss_mask: True where `labels` holds a target.
-        owned_samples: The rows that the entries of per-sample tensors stand for.
+        owned_samples: The dataset row or batch index of each entry of a per-sample tensor. It is
+            empty except on the group's first rank.
         sample_scale: As `loss_scale`, for a mean over samples in place of a mean over targets.
         recompute: What the model must run again in backward, for the pack to fit in memory.
             None if the plan leaves that to the model's own setting.

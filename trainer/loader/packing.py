@@ -31,7 +31,7 @@ class Packer:
     mtp_depths: int = 0
 
     def pack(self, rows: Sequence[Row], group: CpGroup) -> PackedMicrobatch:
-        """This rank's shard. No rows make a microbatch of padding alone."""
+        """This rank's shard of the packed rows. Without rows, the microbatch is all padding."""
         return self._shard(rows, *self._lengths(rows, group.size), group)
 
     def _shard(
@@ -58,7 +58,8 @@ class Packer:
         inputs = np.stack([shifted(tokens, depth, 0) for depth in depths])
         labels = np.stack([shifted(targets, depth + 1, IGNORED) for depth in depths])
         sent = upload(np.vstack([positions, documents, inputs]), self.device)
-        # The labels have memory of their own, so that an edit of the tokens is none of theirs.
+        # The labels are uploaded separately. Views share a version counter, so an in-place edit of
+        # the tokens would otherwise invalidate the labels' host copy.
         sent_labels = upload(labels, self.device)
         own_labels, future_labels = sent_labels[0], sent_labels[1:]
         return PackedMicrobatch(

@@ -23,7 +23,7 @@ class Prefetcher:
         self._steps = steps
         self._ready: queue.SimpleQueue[Step | Exception] = queue.SimpleQueue()
         self._next: Step | Exception | None = None
-        self._waited = 0.0  # for `_next`, without what the caller did between its calls of `wait`
+        self._waited = 0.0  # seconds blocked on `_next` so far, over all calls of `wait`
         self._room = threading.Semaphore(depth)
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="dyncp-prefetch", daemon=True)
@@ -59,7 +59,7 @@ class Prefetcher:
         return step
 
     def stop(self) -> None:
-        """One more step is begun, so that it can tell the other ranks' threads to end too."""
+        """Asks the thread to end. It begins one more step, whose all-reduce tells its peers."""
         self._stopping.set()
         self._room.release()
 

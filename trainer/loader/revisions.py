@@ -44,9 +44,10 @@ class Revisions:
         self._all = (*earlier, Revision(self.latest.number + 1, first_iteration, cost))
 
     def following(self, number: int, cost: CostModel) -> Revisions:
-        """For a job that was opened with this revision, to which a service allows no other cost.
+        """These revisions, renumbered if one of them has this `number` but another `cost`.
 
-        A launch that measured its kernel anew has another cost than the saved revision does.
+        A resumed job has already opened with `number` and `cost`, and the service allows one cost
+        for each number. The saved cost differs if this launch measured another rate for its kernel.
         """
         if all(each.cost == cost for each in self._all if each.number == number):
             return self
@@ -60,10 +61,12 @@ class Revisions:
 
 
 class Adoption:
-    """Only rank 0 proposes, so ranks agree whichever replica each of them talks to.
+    """Spreads newly fitted cost constants to all ranks.
 
-    With no `job` on a service to do the fitting, ranks pool their timings when they meet for a
-    step, and rank 0 does it.
+    Only rank 0 proposes them, so ranks agree even if they talk to different replicas.
+
+    If there is no `job` on a service to do the fitting, ranks send their timings along with each
+    step's exchange in `LoaderCore`, and rank 0 fits them.
     """
 
     def __init__(self, topology: Topology, member: Member, job: Job | None = None) -> None:
@@ -72,7 +75,7 @@ class Adoption:
         self._calibrator: Calibrator | None = None
 
     def record(self, progress: Progress) -> None:
-        """From the training thread."""
+        """Queues a step's timings for the next exchange. The training thread calls this."""
         if self._job is None:
             self._unshared.append(replace(progress, summary=None, status=None))
 

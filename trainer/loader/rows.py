@@ -13,7 +13,7 @@ from scheduler_service.errors import InputError
 ReadRow = Callable[[int, int, int, int], Row]
 """Takes (dataset, row, start, length) and returns those tokens of that row."""
 
-_CHECK_SHARE = 0.002  # of wall time; a dataset of many shards is slow to stat
+_CHECK_SHARE = 0.002  # the share of wall time spent on checking that no data file has changed
 
 
 class RowReader:

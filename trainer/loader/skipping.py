@@ -1,4 +1,4 @@
-"""Iterations that a job passes over. Imports no torch."""
+"""Iterations that a job skips. Imports no torch."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class IterationSet:
 
 @dataclass(frozen=True)
 class Skipped:
-    """What a job has passed over since its iteration 0."""
+    """What a job has skipped since its iteration 0."""
 
     iterations: IterationSet = IterationSet()
     samples: int = 0

@@ -78,7 +78,8 @@ class Step:
     def progress(self, last_reduces: bool = False) -> Progress | None:
         """What to report; None while the device is still at work on the step.
 
-        If `last_reduces` gradients, its time holds a wait for all ranks, and is left out.
+        With `last_reduces`, the last microbatch is left out of the timings, since it includes DDP's
+        gradient reduction and so a wait for all ranks.
         """
         by_round = {mb.round: mb for mb in self.microbatches}
         timings = []
