@@ -26,7 +26,7 @@ class Engine:
     """Each loss term is summed over all ranks' tokens and divided by its global count.
 
     Attributes:
-        breakdown: Of the loss that `forward_backward` or `evaluate` last returned.
+        breakdown: The latest loss of `forward_backward` or `evaluate`, by position and by dataset.
     """
 
     def __init__(
@@ -36,7 +36,7 @@ class Engine:
         self.model, self.mesh = model, mesh
         self.gradients = Gradients(model, mesh)
         self._bf16 = mesh.compute_dtype == torch.bfloat16
-        # Under autocast alone, hidden states are as wide as the embedding that they start from.
+        # Without FSDP, hidden states keep the dtype of the embedding's weight, even under autocast.
         self._hidden_dtype = mesh.weight_dtype if mesh.shards is None else mesh.compute_dtype
         self._overlap = overlap
         self._counts: dict[str, int] = {}
@@ -81,10 +81,11 @@ class Engine:
         return self._global_sums()[LOSS] / max(targets, 1)
 
     def gives_finite_loss(self, step: Step) -> bool:
-        """Runs a step that was trained forward again, on the present weights."""
+        """Whether the present weights give a finite loss on a step that was already trained on."""
         untimed = copy.copy(step)
         untimed.timing = lambda microbatch: nullcontext()  # type: ignore[method-assign]
-        with torch.compiler.set_stance("force_eager"):  # a stop has no time for compiling
+        # Compiling could outlast a pre-emption's grace period.
+        with torch.compiler.set_stance("force_eager"):
             return math.isfinite(self.evaluate([untimed]))
 
     def _accumulate(self, step: Step) -> None:
@@ -99,7 +100,7 @@ class Engine:
     def _forward(
         self, microbatch: PackedMicrobatch, hidden: Tensor | None
     ) -> tuple[Tensor | None, Tensor | None]:
-        """What stages exchange has the compute type."""
+        """Returns the next pipeline stage's input, in the compute type, and the loss."""
         with torch.autocast(self.mesh.device.type, torch.bfloat16, enabled=self._bf16):
             given = None if hidden is None else hidden.to(self._hidden_dtype)
             output, sums = self.model(microbatch, given)

@@ -37,7 +37,7 @@ from .status import StatusTracker, trained_tokens
 from .stopping import StopRequests
 from .usage import peak_memory_bytes, utilisation
 
-_POLL_SECONDS = 0.5  # between looks for a signal, while a step is late
+_POLL_SECONDS = 0.5  # how often to check for a signal while waiting for a step
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +46,8 @@ def train(config: TrainerConfig, device: torch.device, stop: StopRequests | None
     stop = stop or StopRequests()
     with AfterSave(config.checkpoints) as after_save:
         _train(config, device, stop, after_save)
-        # The ranks have parted by now, so none waits in a collective for the command.
+        # The other ranks have finished, so none waits in a collective while the after-save command
+        # runs.
         if after_save.is_busy:
             earlier_signals = stop.signals
             with stop.listening(signal.SIGTERM, signal.SIGUSR1):
@@ -78,7 +79,7 @@ def _train(
 
 
 def _chat_format_installer(config: TrainerConfig, run: Run) -> Callable[[Path], None] | None:
-    """Read before training, so that a fault costs no work."""
+    """Reads the data's chat template for the export now, so that an error loses no training."""
     from ..huggingface.chat_format import install_chat_format  # needs transformers
 
     with run.agreement.together():
@@ -94,10 +95,10 @@ class _Loop:
     stop: StopRequests
     _stopped_by: str | None = None  # the same on all ranks
     _can_save: bool = True  # half-way through a step, there is no state to keep
-    _latest: Step | None = None  # that had targets
-    _weights_work: bool | None = None  # whether they give a finite loss, once that is known
+    _latest: Step | None = None  # the latest step that had targets
+    _weights_work: bool | None = None  # whether the weights give a finite loss; None if unchecked
     _lost_lock: InputError | None = None  # on rank 0
-    _passed_over: bool = False  # the latest step, whose gradient was not finite
+    _passed_over: bool = False  # whether the latest step was skipped for a non-finite gradient
 
     def __post_init__(self) -> None:
         loader, folder = self.run.loader, self.config.checkpoints.save
@@ -155,7 +156,7 @@ class _Loop:
         return f"pass over the batch with --skip-iterations {skip}"
 
     def _iterate(self, step: Step, since: int) -> None:
-        """Train on a step, then do what has fallen due after iteration `since`."""
+        """Trains on a step, then validates or saves if an interval has ended since `since`."""
         config, run, done = self.config, self.run, step.iteration + 1
 
         def is_due(interval: int | None) -> bool:
@@ -192,7 +193,7 @@ class _Loop:
         self._can_save = True
 
     def _write(self, record: dict[str, Any]) -> None:
-        """Only rank 0 can fail here, so it tells the others when they next meet."""
+        """Writes the metrics. A failure on rank 0 reaches the other ranks in `_should_stop`."""
         try:
             self.run.locks.confirm_now_and_then()
         except InputError as error:
@@ -201,9 +202,10 @@ class _Loop:
             self.run.metrics.write(record)
 
     def _save(self, *, background: bool = False) -> None:
-        """Finite weights can be ruined too, so they are tried before they become the only ones.
+        """Saves a checkpoint, and deletes older ones unless these weights may have diverged.
 
-        After a gradient that was not finite, they may be its cause, and displace no checkpoint.
+        They may have if the latest gradient was not finite. Weights can also be finite and give no
+        finite loss, so that is checked if this would be the only checkpoint left.
         """
         is_only = self.config.checkpoints.keep == 1
         prune = not self._passed_over and (not is_only or self._try_weights())
@@ -215,7 +217,7 @@ class _Loop:
         return self._weights_work is not False
 
     def _require_sound_result(self) -> None:
-        """After the last update, no further step would show that it has ruined the weights."""
+        """Checks the final weights, since no later step would reveal that they have diverged."""
         checkpointer = self.run.checkpointer
         checkpointer.require_finite_weights()
         is_kept = self.config.checkpoints.save or self.config.model.export
@@ -227,7 +229,10 @@ class _Loop:
             )
 
     def _keep_good_steps(self, error: NonFiniteGradient) -> DivergenceError:
-        """Saves the state before the step. It may be the cause, so it displaces no checkpoint."""
+        """Saves the state before the failed step, and returns the error to raise.
+
+        Those weights may have caused the failure, so no older checkpoint is deleted.
+        """
         loader, folder = self.run.loader, self.config.checkpoints.save
         loader.iteration -= 1
         try:
@@ -276,9 +281,9 @@ class _Loop:
         return record | {f"{name}/valid_loss": loss for name, loss in each.items()}
 
     def _should_stop(self, loader: Loader) -> bool:
-        """All ranks meet until each has the loader's next step, or one has a reason to stop.
+        """Polls all ranks until each has its next step (False), or one asks to stop (True).
 
-        Meanwhile they answer a request for a checkpoint, unless they are in a validation.
+        Outside a validation, a `save-now` request is also served here.
         """
         run, patience = self.run, 0.0
         while not self._stopped_by:
@@ -327,7 +332,7 @@ def _train_step(run: Run, step: Step) -> dict[str, Any]:
 
 
 def _update(run: Run, step: Step) -> dict[str, float]:
-    """The optimizer's step, or none for as many non-finite gradients as the run allows."""
+    """Steps the optimizer. A non-finite gradient is skipped, up to --max-non-finite-batches."""
     config, passed_over = run.optimizer.config, run.checkpointer.non_finite_iterations
     try:
         return run.optimizer.step(step.iteration)

@@ -9,7 +9,9 @@ from .blocks import Rows
 
 
 class Accumulator(Protocol):
-    """A total has all of a rank's rows, and a part has only the block's `rows`.
+    """Merges one kernel call's result (a *part*) into the running total of all ring steps.
+
+    A total has a row for each of the rank's tokens. A part has only the block's `rows`.
 
     The arithmetic is in float32 or wider, whatever type the total is stored in.
     """
@@ -24,13 +26,13 @@ class Accumulator(Protocol):
 
 
 class PlainAccumulator:
-    """In PyTorch operations, each of which is a pass over the rows."""
+    """An `Accumulator` in plain PyTorch operations, each of which reads and writes the rows."""
 
     def merge(
         self, out: Tensor, lse: Tensor, rows: Rows, part_out: Tensor, part_lse: Tensor
     ) -> None:
         old_out, old_lse = rows.take(out).to(lse.dtype), rows.take(lse)
-        share = torch.sigmoid(part_lse - old_lse)  # of the new keys in the joint denominator
+        share = torch.sigmoid(part_lse - old_lse)  # the new keys' share of the softmax
         rows.put(out, old_out.lerp_(part_out.to(lse.dtype), share.unsqueeze(-1)))
         rows.put(lse, torch.logaddexp(old_lse, part_lse))
 

@@ -1,7 +1,8 @@
 """The ring's `Accumulator` as two Triton kernels. Importing this module imports Triton.
 
-Each reads a block's result once, and updates the total's rows where they lie. Only the heads'
-sizes, the types and whether the rows have an index select a binary, so no pack compiles another.
+Each kernel reads a block's result once, and updates the total's rows in place. Triton specialises
+them only on the heads' sizes, the dtypes and whether the rows have an index. So start-up can
+compile every variant, and no pack triggers another compilation.
 """
 
 # Triton reads the kernels' annotations itself, and their arguments have no Python types.
@@ -61,7 +62,7 @@ def _merge(
     old_lse = tl.load(lse, mask=is_head, other=0.0)
     part_lse += row * part_row_stride + heads * part_head_stride
     new_lse = tl.load(part_lse, mask=is_head, other=0.0)
-    share = tl.sigmoid(new_lse - old_lse)  # of the new keys in the joint denominator
+    share = tl.sigmoid(new_lse - old_lse)  # the new keys' share of the softmax
 
     out += total_row * (HEADS * WIDTH) + offsets
     old = tl.load(out, mask=inside, other=0.0).to(tl.float32)

@@ -11,14 +11,17 @@ from .sharding import Ints, Runs, Sharding, running_sum
 
 
 class Rows:
-    """Some non-empty runs of a tensor's rows. A kernel takes each run as one sequence.
+    """A selection of a tensor's rows, as non-empty *runs* of consecutive rows.
+
+    A kernel treats each run as one sequence of a variable-length batch.
 
     Attributes:
         lengths, longest, count: The rows in each run, in the longest run, and in all of them.
         boundaries: The kernel's `cu_seqlens` for the gathered rows.
         first: The first row.
-        index: Every row, on the device. It is None if the runs have no gap between them, so that
-            they are a view. One long document alone in its ring then needs no copy.
+        index: The indices of all selected rows, on the device. It is None if the runs have no gaps
+            between them, so that a view selects them. A pack of one long document then needs no
+            copy.
     """
 
     def __init__(self, runs: Runs, device: torch.device) -> None:

@@ -36,16 +36,18 @@ def attention(
         scale: multiplies the scores; `head_dim ** -0.5` by default.
         window: a query sees only the last `window` tokens, its own included.
         chunk: a query sees only its own chunk, with its document cut every `chunk` tokens.
-        sinks: `[heads]`, a score that joins each softmax and has no value. Like any weight, it
-            gets the gradient of this rank's rows.
+        sinks: `[heads]`, a learned score that joins each softmax and has no value. Its gradient
+            covers this rank's tokens, so reduce it over ranks like any weight's.
         softcap: a scaled score `s` becomes `softcap * tanh(s / softcap)`.
 
     Returns:
         `[layout.local_tokens, heads, value_dim]`. Rows of padding are finite but meaningless, and
         must have no weight in the loss.
     """
-    # Compiled code must read nothing of the layout that differs from one pack to the next.
-    # Nor may it own a result that an uncompiled checkpoint keeps, since it reuses its buffers.
+    # Attention leaves the compiled graph in three cases. Transformer Engine needs fields of the
+    # layout that change with each pack, which would cause recompiles. Under an activation memory
+    # budget, ranks could recompute different calls and deadlock. And an uncompiled checkpoint
+    # cannot keep an output of compiled code, which reuses its buffers.
     if torch.compiler.is_compiling() and (
         layout.engine is not None
         or partitioner.activation_memory_budget < 1
@@ -79,5 +81,5 @@ def attention(
 
 
 def _distinct_bounds(layout: PackLayout) -> Tensor:
-    """Without empty documents, which not all of Transformer Engine's kernels take."""
+    """cu_seqlens without empty documents, which some of Transformer Engine's kernels reject."""
     return upload(np.unique(layout.sharding.bounds).astype(np.int32), layout.device)

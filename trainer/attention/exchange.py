@@ -1,7 +1,8 @@
 """Differentiable exchanges of rows within a group.
 
-Each is collective over the group, in backward too. So every member must keep the result in its
-graph, even an empty one. `CpGroups.connect_all_pairs` opens their connections ahead of time.
+Each is a collective over the group, in backward too. So every member's loss must depend on the
+result, even an empty one, or that member skips the backward exchange and the others hang.
+`CpGroups.connect_all_pairs` opens the connections ahead of time.
 """
 
 import contextlib
@@ -58,7 +59,7 @@ def all_to_all(
     group: CpGroup,
     waits: Stopwatch | None = None,
 ) -> Tensor:
-    """Deal `rows` out to the members in order, and return what they deal to this one.
+    """Sends consecutive `send_counts` rows to each member, and returns the rows received.
 
     A count may be 0. With `waits=layout.waits`, the time shows in `layout.wait_seconds`.
     """
@@ -77,9 +78,10 @@ def all_gather(tensor: Tensor, group: CpGroup, waits: Stopwatch | None = None) -
 class RowExchange:
     """Brings each member the rows of a pack that it wants, from whichever members hold them.
 
-    `held` and `wanted` have one entry for each member, and are equal on all of them. The held runs
-    ascend and cover the pack once. The wanted ones may repeat, in any order; a row still travels
-    to a member only once. Making the exchange communicates with nobody.
+    `held` and `wanted` have one entry for each member, and all members pass the same lists. Each
+    member's held runs ascend, and together they cover the pack once. Wanted runs may overlap and
+    come in any order; a row still travels to a member only once. The constructor does not
+    communicate.
     """
 
     def __init__(
@@ -117,7 +119,7 @@ class RowExchange:
 
 
 def _within(rows: Ints, runs: Runs) -> Ints:
-    """The places in ascending `rows` of those that lie in some run."""
+    """The indices into the ascending `rows` of those that lie in one of the runs."""
     opened, closed = (
         np.bincount(rows.searchsorted(edges), minlength=len(rows) + 1)
         for edges in (runs.starts, runs.starts + runs.lengths)

@@ -1,8 +1,9 @@
 """Attention with a window or with chunks, which needs no ring.
 
-Each run of a rank's queries fetches the keys before it that it can see: its halo. Halo and run
-form one sequence of one kernel call, so nothing is merged. Work and traffic grow with the window,
-and not with the document.
+For each run of consecutive queries, a rank fetches the earlier keys that those queries can see,
+which are called its *halo*. The halo and the run's own keys form one sequence of one kernel call,
+so there are no partial results to merge. Work and traffic grow with the window, and not with the
+document.
 """
 
 import numpy as np
@@ -49,7 +50,8 @@ class Halo:
     def backward(
         self, dout: Tensor, saved: tuple[Tensor, ...], kernel: Kernel, layer: AttentionLayer
     ) -> Gradients:
-        # The halo is fetched again. Saved, a wide window's would outweigh the layer's activations.
+        # The halo is fetched again. With a wide window, saving it would take more memory than the
+        # layer's other activations.
         q, k, v, out, lse = saved
         dq, dk, dv = kernel.backward(dout, q, *self._fetch(k, v), out, lse, self._block, layer)
         if self._exchange is None:

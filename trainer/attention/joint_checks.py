@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 
 class UnusableError(Exception):
-    """A kernel or Transformer Engine is ruled out, and all ranks know."""
+    """Raised on every rank when a kernel, or Transformer Engine, is ruled out."""
 
     def __init__(self, reason: str, *, expected: bool = False) -> None:
         super().__init__(reason)
@@ -47,7 +47,7 @@ class JointChecks:
         return [Outcome(status, detail[:_DETAIL_LENGTH].strip()) for status, detail in notes]
 
     def check_alone(self, title: str, check: Check) -> None:
-        """For a check that does not communicate, and so needs no deadline."""
+        """Runs a check that involves no other rank, and so needs no deadline."""
         if fault := fault_in(self.compare(startup_check.run(check, self.groups.device))):
             raise UnusableError(f"{title} failed its check {fault}")
 
@@ -59,7 +59,10 @@ class JointChecks:
         groups: Iterable[CpGroup],
         remedy: str,
     ) -> None:
-        """Compare with dense attention. `remedy` is for a failure that ruins a group."""
+        """Compares the backend with dense attention in each of `groups`.
+
+        `remedy` is the advice to give if a failure leaves transfers open, which ends the job.
+        """
         device = self.groups.device
         deadline = min(startup_check.DEADLINE_SECONDS, self.agreement.timeout / 2)
         for group in groups:
@@ -81,9 +84,10 @@ class JointChecks:
                 )
 
     def measure(self, title: str, backend: Backend, layer: AttentionLayer) -> float:
-        """The median rank's operations per second.
+        """The FLOP/s of attention on the median rank.
 
-        Two digits are all that a measurement holds, and launches then tend to plan alike.
+        It is rounded to two digits. The measurement is no more precise, and repeated launches then
+        usually get the same rate, and so the same plans.
         """
         rates, where = [], (self.groups[1], self.groups.device, self.dtype)
 

@@ -1,6 +1,7 @@
-"""Start-up checks of the parts that compile at first use. Each runs every binary that a job needs.
+"""Start-up checks of the kernels that compile at first use.
 
-They communicate with no other rank.
+Each check runs every compiled variant that the job can need, so nothing compiles in training. None
+of them communicates with another rank.
 """
 
 import itertools
@@ -25,7 +26,10 @@ _QUERIES, _KEYS, _WINDOW = 24, 40, 17  # in each document of a block
 def every_kind_of_block(
     kernel: Kernel, device: torch.device, layer: AttentionLayer, has_rings: bool
 ) -> Iterator[tuple[Block, AttentionLayer]]:
-    """A layer with a window also runs without it, on packs whose documents are all shorter."""
+    """A small block for each variant of the kernel that this layer can call.
+
+    A layer with a window also runs without it, on packs whose documents all fit in the window.
+    """
     full = replace(layer, window=None, chunk=None)
     masks = [(True, full)]
     masks += [(False, full)] if has_rings else []
@@ -38,7 +42,7 @@ def every_kind_of_block(
 def compare_on_blocks(
     kernel: Kernel, device: torch.device, dtype: torch.dtype, layer: AttentionLayer, has_rings: bool
 ) -> Iterator[Difference]:
-    """A kernel's results beside the unfused kernel's."""
+    """Compares a kernel's results with the unfused kernel's."""
     sample, value_dim = _sampler(device), layer.value_dim or layer.head_dim
     names = "output", "log-sum-exp", "query gradient", "key gradient", "value gradient"
     for block, masked in every_kind_of_block(kernel, device, replace(layer, scale=None), has_rings):
@@ -63,7 +67,7 @@ def fused_accumulator() -> Accumulator:
 def compare_accumulators(
     device: torch.device, dtype: torch.dtype, layer: AttentionLayer
 ) -> Iterator[Difference]:
-    """The Triton kernels beside the plain path, on rows with and without gaps between them."""
+    """Compares the Triton kernels with plain PyTorch, on contiguous and on scattered rows."""
     sample, fused = _sampler(device), fused_accumulator()
     total_rows, value_dim = 12, layer.value_dim or layer.head_dim
     selections = [

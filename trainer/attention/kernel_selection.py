@@ -1,7 +1,8 @@
 """Chooses the kernel for each kind of layer: the fastest that is right on every rank.
 
 Each candidate is compared with dense attention on one rank, and timed. The fastest then compiles
-all that a pack may need, and is compared again in every CP group. If it fails, the next one is.
+every variant that a pack may need, and is compared again in every CP group. If it fails there, the
+next fastest is checked in the same way.
 """
 
 import logging
@@ -146,7 +147,11 @@ class KernelSelection:
     def _reject(
         self, reason: str, *, is_last: bool = False, layer: AttentionLayer | None = None
     ) -> None:
-        """Only a layer that PyTorch's own kernel cannot run may fall back on the unfused one."""
+        """Warns that a candidate is dropped, or raises if the job cannot go on without it.
+
+        The slow unfused kernel is a fallback only for layers that PyTorch's own kernel does not
+        support. If all fused kernels fail on any other layer, the installation is broken.
+        """
         if self._forced:
             raise InputError(f"{reason}; choose another --attention-kernel, or drop it")
         if is_last and layer and not self._built_in.obstacle(layer):

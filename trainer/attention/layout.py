@@ -38,12 +38,12 @@ class Backend(Protocol):
 
     @property
     def engine(self) -> TransformerEngine | None:
-        """Runs the layers that it can. Ours runs the rest."""
+        """Transformer Engine, if it was chosen. Our attention runs the layers that it cannot."""
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A `Backend`.
+    """The `Backend` that `select_backend` returns.
 
     Attributes:
         kernels: What our attention runs each kind of layer on. Other kinds get PyTorch's kernel.
@@ -72,7 +72,7 @@ class PackLayout:
         local_tokens: the rows that this rank holds, padding included.
         max_seqlen: the longest padded document.
         cu_seqlens, cu_seqlens_padded: running sums of the two lengths; int32, on the device.
-        waits: runs while this rank is blocked on the others.
+        waits: a stopwatch that runs while this rank is blocked on the others.
         handle: a small CPU tensor that stands for this layout in the attention operator.
         engine: Transformer Engine, if it runs this pack's full attention.
     """

@@ -5,7 +5,8 @@ handle, a tensor, so one graph serves every pack and group. Backward saves that 
 on forward's group however many other microbatches have run in between.
 
 The operators communicate, so every rank of a group must make the same calls in the same order.
-Ranks compile on packs of different sizes, which rules out any choice that depends on a size:
+Ranks compile on packs of different sizes, so the compiler must not drop, repeat or reorder a call
+because of a tensor's size:
 
 - Dropping an unused call, merging equal ones, and repeating those in a checkpointed region follow
   from the graph alone, so all ranks do alike.
@@ -118,8 +119,8 @@ def _forward(
     out, lse = out.contiguous(), lse.T.contiguous()
     if region is not None:
         region.results.append((out, lse))
-    # Without the detach, `out` would be a view for some packs only, and code that is compiled
-    # after this call would be compiled for both.
+    # Without the detach, `out` would be a view for some packs and not for others, and Dynamo would
+    # compile the code after this call twice.
     return out.detach(), lse.detach()
 
 
@@ -150,7 +151,8 @@ def _fake_backward(_dout: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, sinks, *ctx.arguments = inputs  # the handle is kept out of reach of offloading hooks
+    # The handle is not saved as a tensor, or offloading hooks would copy it.
+    q, k, v, sinks, *ctx.arguments = inputs
     ctx.save_for_backward(q, k, v, *output, sinks)
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)

@@ -46,10 +46,10 @@ class PackAttention:
         self._halos: dict[tuple[int | None, int | None], Halo] = {}
 
     def register(self) -> Tensor:
-        """A handle: a CPU tensor that holds this object's number.
+        """Returns a handle: a CPU tensor that holds the number under which `of` finds this object.
 
-        A compiled graph takes it as an input, and so serves every pack. The object lives exactly
-        as long as the handle's memory does, so a graph that saves the handle for backward keeps it.
+        A compiled graph takes the handle as an input, so one graph serves every pack. This object
+        lives as long as the handle's storage, so autograd keeps it alive by saving the handle.
         """
         number = next(_numbers)
         memory = np.array([number])

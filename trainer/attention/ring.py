@@ -9,8 +9,8 @@ node. During a lap, each member sends the keys that it began with over the outer
 counterpart in the next node. So every link between nodes is busy, and has a whole lap to finish. A
 flat ring is the case of a single lap.
 
-Padding is treated as text. It comes last in its document, so the causal mask hides it from every
-real token, and no softmax is ever empty.
+Kernels treat padding as ordinary tokens. It comes last in its document, so the causal mask hides it
+from every real token, and no softmax is ever empty.
 """
 
 import itertools
@@ -45,14 +45,17 @@ class Ring:
         self._block_count = sum(map(len, blocks))
 
     def _blocks_at(self, lap: int, hop: int) -> Sequence[Block]:
-        """For the keys that have crossed `lap` nodes, and then made `hop` hops inside this one."""
+        """The blocks for the keys that have crossed `lap` nodes, then made `hop` hops here."""
         group = self._group
         width = (group.inner or group).size
         node, position = divmod(group.index, width)
         return self._blocks[((node - lap) * width + (position - hop) % width) % group.size]
 
     def _total_dtype(self, q: Tensor, lse: Tensor) -> torch.dtype:
-        """For out and dq. A sum of two blocks is rounded once, and so needs no wider storage."""
+        """The dtype in which out and dq accumulate.
+
+        A sum of just two blocks is rounded only once, so it needs no more precision than q.
+        """
         return q.dtype if self._block_count == 2 else lse.dtype
 
     def forward(
@@ -129,7 +132,9 @@ class Ring:
         with links(self._group, self._waits) as (inner, outer):
             keys_of_each_node = outer.circulate((k, v))
             own_lap = _Lap(0, inner, next(keys_of_each_node), lse.dtype)
-            # A third suffices, as keys in 16 bits cross twice as fast as their gradients in 32.
+            # These steps overlap the first transfer of keys between nodes, and the remaining two
+            # thirds overlap the last transfer of gradients. Keys have 16 bits and gradients 32, so
+            # the keys need half as long.
             opening_steps = math.ceil(inner.size / 3)
             run_steps(own_lap, opening_steps)
 
@@ -205,7 +210,7 @@ class _Gathered:
 
 
 def _add_arriving(link: Link, transfer: Transfer | None, sums: Pair) -> None:
-    """Add what the earlier nodes found for the same keys."""
+    """Adds the dk and dv that earlier nodes have accumulated for the same keys."""
     if transfer:
         arrived = link.swap(transfer)
         for total, part in zip(sums, arrived, strict=True):

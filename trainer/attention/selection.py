@@ -1,6 +1,7 @@
 """Chooses the attention kernel and backend at start-up, the same on every rank.
 
-Our own attention always gets its kernels, since it runs the layers that Transformer Engine cannot.
+Kernels are chosen for our own attention even if the backend is Transformer Engine, since ours runs
+the layers that Transformer Engine cannot.
 """
 
 import contextlib
@@ -92,9 +93,9 @@ def select_backend(
     `InputError`.
 
     `dtype` is that of q, k and v after autocast. Describe each kind of layer in `layers`, or give
-    the heads of a model that has only full attention. Head counts are this rank's. Ranks meet on
-    `agreement`, or else on a gloo group that is made for the purpose. What `_earlier` has chosen
-    stays as it is.
+    the heads of a model that has only full attention. Head counts are this rank's. Ranks compare
+    their results over `agreement`, or else over a temporary gloo group. `_earlier` is the result of
+    an earlier call, whose choices are kept.
     """
     with contextlib.ExitStack() as stack:
         if agreement is None:
@@ -126,7 +127,7 @@ def select_backend(
 
 
 def _as_numbers(layer: AttentionLayer) -> list[object]:
-    """For JSON, since a model may describe its layers in NumPy's or torch's scalars."""
+    """The layer's fields as Python numbers for JSON. A model may give NumPy or torch scalars."""
     return [each.item() if hasattr(each, "item") else each for each in astuple(layer)]
 
 

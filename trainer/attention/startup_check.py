@@ -21,9 +21,9 @@ from .layout import Backend, PackLayout
 
 # Far above the first call's compilation, and well below the collective timeout.
 DEADLINE_SECONDS = 240.0
-# The two packs of the check: the rows in each zigzag chunk of the longest document, and the size
-# given to a window or an attention chunk. A mask that is off by one token shows in the short pack.
-# In the long one, every block of the ring spans several of a kernel's tiles.
+# Each of the check's two packs has two sizes: the tokens in each zigzag chunk of its longest
+# document, and the size used for a layer's window or attention chunk. The short pack reveals a mask
+# that is off by one token. In the long one, every kernel call spans several tiles.
 PACKS = (32, 11), (400, 300)
 # The reference holds the whole pack's keys, so the long pack shrinks in very large groups.
 _MOST_KEY_ELEMENTS = 2**27
@@ -93,7 +93,8 @@ def compare_with_dense(
         most_rows = _MOST_KEY_ELEMENTS // (2 * chunks * layer.kv_heads * layer.width)
         for wanted_rows, span in PACKS:
             rows = max(min(wanted_rows, most_rows), 8)
-            # A ragged end, chunks that hold no real token, and a document that holds none.
+            # The documents cover the edge cases: a padded end, zigzag chunks that are all padding,
+            # and a document that is all padding.
             lengths = [rows * chunks - 3, 1, (rows // 2 - 2) * chunks + 1, 0]
             padded = [each * chunks for each in (rows, 2, rows // 2, 4)]
             layout = PackLayout(lengths, padded, group, device, backend)
@@ -147,7 +148,7 @@ def _compare_on_pack(
 def _whole_pack(shard: Tensor, layout: PackLayout) -> Tensor:
     """All members' rows in the pack's order, differentiably.
 
-    It takes all-reduces, since an all-to-all would make NCCL connect every pair of ranks.
+    It uses all-reduces, since an all-to-all would make NCCL connect every pair of ranks.
     """
     if (process_group := layout.group.process_group) is None:
         return shard

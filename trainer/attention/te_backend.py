@@ -25,7 +25,10 @@ _OLDEST_VERSION = (2, 9)
 
 
 def suits_transformer_engine(layer: AttentionLayer) -> bool:
-    """Its ring has no window, chunk or sink, and a soft cap only on some releases and kernels."""
+    """Whether Transformer Engine can run this layer under CP.
+
+    Its ring supports no window, chunk or sink, and a soft cap only in some releases and kernels.
+    """
     return not (layer.is_local or layer.sinks or layer.softcap or layer.width > MAX_WIDTH)
 
 
@@ -61,8 +64,8 @@ class TransformerEngine:
     ) -> Tensor:
         """`bounds` and `longest` describe the padded documents of the whole pack.
 
-        Padding passes as text, as in our ring. Declaring it would rule out two of the kernels,
-        and leave its rows unwritten.
+        Padding is presented as ordinary tokens, as in our ring. Declaring it would rule out two of
+        the kernels, and leave the padded rows of the output uninitialised.
         """
         with self._bound(self._module(layer), group) as module:
             out: Tensor = module(
@@ -95,7 +98,10 @@ class TransformerEngine:
 
     @contextlib.contextmanager
     def _bound(self, module: Any, group: CpGroup) -> Iterator[Any]:
-        """Bind for one forward. Backward keeps its own copy, and recompute binds again."""
+        """Sets the module's CP group for one forward pass.
+
+        Backward uses the group that forward saved, and a recompute comes through here again.
+        """
         try:
             if group.process_group is not None:
                 module.set_context_parallel_group(
@@ -122,8 +128,9 @@ def _capability(device: torch.device) -> tuple[int, int] | None:
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    """Transformer Engine guesses a layout from offsets and strides, and refuses most.
+    """The tensor with storage offset 0 and canonical strides.
 
+    Transformer Engine infers the QKV layout from offsets and strides, and refuses most of them.
     Being contiguous is not enough: that allows any offset, and any stride for a single head.
     """
     if tensor.storage_offset():

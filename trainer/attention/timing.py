@@ -47,7 +47,8 @@ def measure_flops(
 
     seconds_each(1)  # the first pass may compile, and it fills the allocator's cache
     passes = min(max(round(_SECONDS / seconds_each(1)), 1), _MOST_PASSES)
-    # A visible pair takes four products with a key's width, and three with a value's.
+    # Forward and backward take seven matrix products for each pair of query and visible key: four
+    # over head_dim, and three over value_dim.
     flops = 2 * layer.heads * (4 * layer.head_dim + 3 * value_dim) * _pairs(tokens, layer)
     return flops / min(seconds_each(passes) for _ in range(2))
 

@@ -16,7 +16,7 @@ Pair = tuple[Tensor, Tensor]
 
 @dataclass(eq=False)
 class Transfer:
-    """A pair on its way to the next rank, and the like on its way from the previous one."""
+    """One hop: a pair being sent to the next rank, and one being received from the previous."""
 
     leaving: Pair
     arriving: Pair
@@ -34,7 +34,7 @@ class Link:
         self._in_flight: list[Transfer] = []
 
     def borrow(self, like: Pair, dtype: torch.dtype) -> Pair:
-        """Room for such a pair, until `give_back`."""
+        """Buffers shaped like this pair, from the group's pool. Return them with `give_back`."""
         keys, values = (self._buffers.borrow(t.shape, dtype, t.device) for t in like)
         return keys, values
 
@@ -62,13 +62,13 @@ class Link:
         return transfer.arriving
 
     def swap(self, transfer: Transfer) -> Pair:
-        """`receive`, where the pair that left was borrowed and is of no further use."""
+        """Like `receive`, and also returns the buffers of the sent pair to the pool."""
         arrived = self.receive(transfer)
         self.give_back(transfer.leaving)
         return arrived
 
     def circulate(self, own: Pair) -> Iterator[Pair]:
-        """`own`, then each other member's pair, nearest first. The next travels meanwhile."""
+        """Yields `own`, then each other member's pair, while the next one is in transit."""
         held = own
         for _ in range(self.size - 1):
             transfer = self.pass_on(held)
@@ -79,7 +79,7 @@ class Link:
             self.give_back(held)
 
     def drain(self) -> None:
-        """Finish the transfers that a failing kernel left, or they would meet the next pass's.
+        """Completes the transfers left open by a kernel's error, lest the next pass receive them.
 
         The neighbours need nothing more from us to reach the same hop, so these waits end.
         """
@@ -90,7 +90,7 @@ class Link:
 
 @contextlib.contextmanager
 def links(group: CpGroup, waits: Stopwatch) -> Iterator[tuple[Link, Link]]:
-    """The inner ring, and the outer one that joins the like members of all inner rings.
+    """The inner ring, and the outer ring among the ranks with one index in each inner ring.
 
     In a flat ring the inner one is the whole group, and the outer one has a single member.
     """

@@ -23,8 +23,8 @@ class Kernel(Protocol):
 
     Attributes:
         name: As `--attention-kernel` and the log spell it.
-        document_counts: For a kernel that compiles at first use: blocks of so many documents
-            compile all that it has for one mask.
+        document_counts: Empty unless the kernel compiles at first use. Calling it with each of
+            these numbers of documents then compiles all its variants for one mask.
     """
 
     name: str
@@ -61,7 +61,7 @@ class FusedKernel(ABC):
         """Raise `InputError` if the operator cannot run there."""
 
     def obstacle(self, layer: AttentionLayer) -> str | None:
-        """What the layer has that the operator lacks."""
+        """The feature of this layer that the operator does not support, or None."""
         return "a soft cap" if layer.softcap else None
 
     def widths(self, head_dim: int, value_dim: int) -> tuple[int, int]:

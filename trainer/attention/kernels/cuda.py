@@ -28,8 +28,8 @@ class CudaKernel(FusedKernel):
     Attributes:
         module: What must be installed.
         capabilities: The major compute capabilities that an installable version runs on.
-        least_longest: The longest lengths that a call names need only be upper bounds, and are
-            raised to this. At 1, a kernel takes a shortcut for decoding, which reorders lse.
+        least_longest: The smallest `max_seqlen` that a call passes, which need only be an upper
+            bound. At 1, FlashAttention takes its path for decoding, which lays out lse differently.
     """
 
     module = "torch"
@@ -110,7 +110,7 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 
 def _window(layer: AttentionLayer) -> dict[str, int]:
-    # Left out when there is none, since the versions have different values for that.
+    # Without a window the arguments are omitted, since the versions spell "none" differently.
     return {"window_size_left": layer.window - 1, "window_size_right": 0} if layer.window else {}
 
 

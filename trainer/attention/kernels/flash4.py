@@ -1,7 +1,8 @@
 """FlashAttention 4, for Hopper and Blackwell. It is written in Python, and compiles at first use.
 
-It chooses a binary by a call's sizes, and takes seconds to compile each. We hold it to two for
-each mask, one for up to 256 documents and one for more, so that start-up can compile them all.
+It picks a compiled variant by a call's sizes, and each takes seconds to compile. Our arguments
+limit it to two variants for each mask, one for up to 256 documents and one for more, so that
+start-up can compile them all.
 """
 
 import importlib
