@@ -54,13 +54,15 @@ _log = logging.getLogger(__name__)
 
 
 class Adapter:
-    """It is not an `nn.Module`, so that it adds nothing to the names of parameters.
+    """Checks a transformers model, and runs it on packed microbatches.
+
+    It is not an `nn.Module`, so that it adds no prefix to the names of parameters.
 
     Attributes:
-        own_attention: The implementation that the model came with.
+        own_attention: The attention implementation that the model came with.
         is_random: Whether training draws random numbers, as dropout does.
         layers: Each kind of attention layer, for `select_backend`.
-        settings: Those that were given, without any fast path that failed its check.
+        settings: The given settings, without any speed-up that failed its check.
     """
 
     def __init__(
@@ -95,8 +97,8 @@ class Adapter:
             self.is_random, self.layers, self.routers = check.is_random, check.layers, check.routers
             self._head, self._limit, self._reaches = check.head, check.limit, check.survey.reaches
             self._packed_kernels = check.packed_kernels
-            # Padding avoids the pad token. Its embedding is zero, where some norms have no finite
-            # gradient (Gemma 3n).
+            # Padding is filled with a token other than the pad token. The pad token's embedding is
+            # zero, and some norms have no finite gradient at zero (Gemma 3n).
             self._filler = int(self._pad_token == 0)
             self._context: int | None = None
             self.settings = self._transform(check, settings or Settings(), agreement, liger_options)
@@ -162,7 +164,7 @@ class Adapter:
     ) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Several results of one pass, and this rank's sum of each router loss.
 
-        `names` are of `Result`, or any of the head's `READINGS`.
+        Each of `names` is a `Result`, or one of the output layer's `READINGS`.
         """
         self._check_request(set(names), reader)
         self._check_recompute(microbatch.recompute)
@@ -220,7 +222,7 @@ class Adapter:
             )
 
     def _check_recompute(self, planned: Recompute | None) -> None:
-        """A pack whose plan counts on recompute would run out of memory without it."""
+        """Refuses a pack that needs recompute to fit in memory, if the model has none."""
         is_unmet = planned and planned.layers and self.runner.default is None
         if is_unmet and torch.is_grad_enabled() and not parts.recomputes(self._model):
             raise InputError(
@@ -239,7 +241,8 @@ class Adapter:
 def _last_rows(microbatch: PackedMicrobatch, pad_token: int | None) -> Tensor:
     """True at each document's last token that is not `pad_token`. Collective over the group.
 
-    transformers pools there, so a model that pads with its end token never learnt to score that.
+    transformers takes a sequence's score at that token. A model whose pad token is its end token
+    was therefore never trained to score the end token.
     """
     layout, documents, positions = microbatch.layout, microbatch.documents, microbatch.positions
     last = layout.cu_seqlens.diff() - 1

@@ -40,7 +40,8 @@ def install_chat_format(chat: ChatFormat, folder: Path) -> None:
 
     if is_new:
         tokenizer.chat_template = chat.template
-        # Some servers stop at this token alone. A template that prints it must find it unchanged.
+        # Some inference servers stop only at the tokenizer's eos_token, so set that too. But not if
+        # the template prints eos_token, since the rendered chats would change.
         if added and stops[chat.stops[0]] == added[0] and "eos_token" not in str(chat.template):
             tokenizer.eos_token = chat.stops[0]
             _set_models_eos(folder / "config.json", added[0])
@@ -50,7 +51,7 @@ def install_chat_format(chat: ChatFormat, folder: Path) -> None:
 
 
 def _set_models_eos(path: Path, token: int) -> None:
-    """An adapter has no config. A multimodal model may name its end twice."""
+    """Sets eos_token_id in config.json, if there is one, and in any text_config."""
     if config := _read(path):
         text = config.get("text_config") or config
         for part in (config, text) if "eos_token_id" in config else (text,):

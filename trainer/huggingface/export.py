@@ -39,7 +39,7 @@ _COPIED = (
 )
 
 Finish = Callable[[Path], None]
-"""Edits the files of an export that is complete but not yet in its place."""
+"""Edits an export's files after they are written, and before they are moved into its folder."""
 Wanted = Mapping[str, tuple[Tensor, torch.dtype]]
 """Parameters of the model by name, each with the type that its value is wanted in."""
 
@@ -58,7 +58,7 @@ class Exporter:
             raise InputError(f"an export to {folder} would overwrite --model; give another folder")
 
     def prepare(self, folder: Path) -> None:
-        """On rank 0, before training: refuse now what would fail after it."""
+        """Runs on rank 0 before training, to find now any error that the export would meet."""
         source = self._source
         self.refuse_to_overwrite_model(folder)
         with _writing(folder):
@@ -128,7 +128,11 @@ class Exporter:
         _log.info("exported %s", folder)
 
     def _dtypes(self, skeleton: Skeleton) -> dict[str, torch.dtype]:
-        """By the model's names: the config's type, but a tensor stored in another keeps that."""
+        """The dtype to export each tensor in, by the model's name for it.
+
+        It is the config's dtype, except for tensors that the source stores in another dtype than
+        the bulk of its weights. Those keep theirs.
+        """
         config, layout = self._source.config, skeleton.translation.files.layout
         usual = max(layout.values(), key=Tensor.numel).dtype
         named = config.get_text_config().dtype or config.dtype or usual
@@ -147,7 +151,7 @@ class Exporter:
         factors: Mapping[str, Tensor],
         dtypes: Mapping[str, torch.dtype],
     ) -> dict[str, Tensor]:
-        """What was not trained comes from the source's files, so it keeps every bit."""
+        """The entries' tensors in the source's layout. Untrained ones are copied from it."""
         translation, adapters = skeleton.translation, self._adapters
         stored: dict[str, Tensor] = {}
         for entry in entries:
@@ -213,7 +217,10 @@ def _save(tensors: dict[str, Tensor], path: Path) -> dict[str, int]:
 
 
 def _gather(tensors: Wanted, keep: bool) -> dict[str, Tensor]:
-    """Collective. One tensor at a time passes through the devices, to the host that keeps it."""
+    """Gathers sharded tensors one at a time. With `keep`, returns them in host memory.
+
+    All ranks must call it.
+    """
     kept = {}
     for name, (tensor, dtype) in tensors.items():
         whole = tensor.detach().to(dtype)
@@ -224,7 +231,7 @@ def _gather(tensors: Wanted, keep: bool) -> dict[str, Tensor]:
 
 
 def _publish(partial: Path, folder: Path) -> None:
-    """The config goes last, so that a folder with one holds a whole model."""
+    """Moves the files into `folder`. The config goes last, and so marks a complete model."""
     weights = (*folder.glob("model*.safetensors*"), *folder.glob("adapter_model.safetensors"))
     for stale in (*(folder / marker for marker in _MARKERS), *weights):
         stale.unlink(missing_ok=True)

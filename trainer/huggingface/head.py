@@ -26,7 +26,7 @@ _SCALE_FIELDS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_
 
 
 def output_layer(model: Any) -> Any:
-    """The one that gives logits over the vocabulary, or None."""
+    """The layer that gives logits over the vocabulary, or None."""
     return model.get_output_embeddings()
 
 
@@ -40,7 +40,8 @@ def hidden_states(
 ) -> tuple[Tensor, Tensor]:
     """The layer's `[T, H]` input in `run`, a call of the model, and that call's result.
 
-    Without `keep_output`, the layer is given only one row.
+    Without `keep_output`, the layer is given only one row, so that the model's own forward pass
+    does not compute all logits.
     """
     inputs: list[Tensor] = []
 
@@ -52,13 +53,15 @@ def hidden_states(
         result = run()
     hidden = inputs[0].flatten(0, -2)
     if result.requires_grad and not hidden.requires_grad:
-        # Only the layer is trained. FSDP reduces nothing unless backward meets the model's result.
+        # Only the output layer is trained, so the hidden states have no graph. FSDP's backward
+        # hooks hang on the model's output, so the loss must depend on that output, or no gradient
+        # would be reduced.
         hidden = hidden + 0 * result.flatten()[0].to(hidden.dtype)
     return hidden, result
 
 
 def apply_gathered(model: nn.Module, layer: nn.Module, hidden: Tensor) -> Tensor:
-    """The layer's output, outside the model's forward pass.
+    """Applies the output layer by itself, outside the model's forward pass.
 
     Ranks have different numbers of chunks, so FSDP's hooks, which communicate, must not run.
     """
@@ -66,7 +69,7 @@ def apply_gathered(model: nn.Module, layer: nn.Module, hidden: Tensor) -> Tensor
     output: Tensor = layer.forward(hidden) if isinstance(layer, FSDPModule) else layer(hidden)
     if (
         output.requires_grad
-    ):  # another microbatch's backward may shard the weights before this one's
+    ):  # gather again in backward, as another microbatch's backward may have resharded
         output.register_hook(lambda _: gather(model, layer))
     return output
 
@@ -88,8 +91,9 @@ def gather(model: nn.Module, layer: nn.Module) -> None:
 def _gather_the_rest(model: nn.Module, layer: nn.Module) -> None:
     """In backward, makes whole what FSDP shards with the model itself, such as its last norm.
 
-    FSDP would do that on meeting the model's logits, but the loss does not come from those. It
-    matters when another microbatch's backward has sharded the weights since this one's forward.
+    FSDP normally does so in a backward hook on the model's logits, but our loss does not come from
+    those. It matters when another microbatch's backward has resharded the weights since this one's
+    forward.
     """
     for owner in _sharded_owners(model, layer):
         if owner is not layer:
@@ -133,7 +137,8 @@ class Head:
     def identify(cls, model: Any, run: Callable[[], Tensor]) -> Head:
         """Find out what `run`, a call of the model, does to its output layer's result.
 
-        That result is replaced with a wide ramp, as a cap hardly shows on ordinary logits.
+        A model may scale or soft-cap its logits. To detect that, the layer's output is replaced
+        with values from -200 to 200, since a cap hardly changes ordinary logits.
         """
         config = model.config.get_text_config()
         ramps = []
@@ -161,7 +166,7 @@ class Head:
     def read(
         self, hidden: Tensor, microbatch: PackedMicrobatch, names: Collection[str], reader: Reader
     ) -> dict[str, Any]:
-        """At least those of `names` that come from the logits."""
+        """Computes, chunk by chunk, those of `names` that derive from the logits."""
         if hidden.requires_grad:
             hidden.register_hook(lambda _: _gather_the_rest(self.model, output_layer(self.model)))
         results: dict[str, Any] = {}

@@ -1,8 +1,9 @@
 """The function that transformers' attention layers call through `AttentionInterface`.
 
-No mask function is registered beside it, so transformers builds no T×T mask. Some models state a
-window in their mask alone, so the start-up check runs once under the implementation `SURVEY`, whose
-masks only carry the size of the window or chunk.
+No mask function is registered for it, so transformers builds no T×T mask. But some models state a
+layer's window only through the mask that they ask for. So the start-up check runs the model once
+under a second implementation, `SURVEY`, whose masks are placeholders tagged with the size of the
+window or chunk.
 """
 
 from __future__ import annotations
@@ -73,7 +74,7 @@ class MissingPack(InputError):
 
 
 class Survey:
-    """What the attention layers of one call ask for.
+    """The windows and options that the attention layers ask for in one forward pass.
 
     Attributes:
         reaches: Each layer's window or chunk, according to its mask.
@@ -137,7 +138,8 @@ def _attention(
 def _obstacles(is_causal: bool, others: dict[str, Any]) -> Iterator[Obstacle]:
     if not is_causal:
         yield Obstacle("bidirectional attention")
-    # What is not known to be harmless may change the scores, as each new kind of attention has.
+    # An unknown keyword may change the attention scores, so all but those known to be harmless are
+    # refused.
     for name, given in others.items():
         if given is not None and name not in _BOOKKEEPING and not name.startswith("output_"):
             yield Obstacle(f"{_FEATURES.get(name, 'an unknown attention option')} ({name})")

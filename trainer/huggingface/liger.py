@@ -14,7 +14,7 @@ from scheduler_service.errors import InputError
 
 from .parts import experts_of
 
-# The chunked head has the loss.
+# Our chunked output layer computes the loss, so Liger's losses stay off.
 _WITHOUT_LOSS = {"cross_entropy": False, "fused_linear_cross_entropy": False}
 
 

@@ -14,14 +14,16 @@ __all__ = ["Unsupported", "check_before_data", "check_config", "config_limits", 
 
 
 def check_config(config: Any, longest_sample: int | None = None) -> None:
-    """The trainer's verdict, as `dyncp plan` gives it. It needs no weights."""
+    """Refuses a config that cannot be packed exactly, as `dyncp plan` does."""
     architectures.check(config.to_dict(), longest_sample)
 
 
 def check_before_data(config: Any) -> None:
-    """Refuses the config now, unless the samples' lengths could add an obstacle to the list.
+    """Checks the config before the data is opened, unless the model has a length limit.
 
-    In that case `check_config` refuses it once they are known, with all obstacles in one message.
+    With a length limit, the check is left to a later `check_config`, so that one message can list
+    overlong samples along with the other obstacles. An unsupported architecture is always refused
+    now.
     """
     if any(architectures.structural_obstacles(config.to_dict())) or not any(config_limits(config)):
         check_config(config)

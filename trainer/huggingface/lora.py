@@ -27,7 +27,7 @@ from .weights import WeightFiles
 _NAME = "default"
 _WEIGHTS = "adapter_model.safetensors"
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
-# Each of these changes the model's weights or arithmetic in ways that two factors do not hold.
+# peft options that make an adapter more than the two low-rank matrices A and B, its *factors*.
 _VARIANTS = (
     *("use_dora", "use_qalora", "lora_bias", "modules_to_save", "target_parameters"),
     *("trainable_token_indices", "layer_replication", "alora_invocation_tokens"),
@@ -107,7 +107,7 @@ class Adapters:
         }
 
     def initial_values(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each factor with its whole value. New ones are drawn as peft does, on any layout."""
+        """Each factor with its unsharded initial value, which does not depend on the sharding."""
         factors = self.factors()
         stored = {} if self._stored is None else self._stored.read(factors)
         for key, factor in factors.items():

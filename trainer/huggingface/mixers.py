@@ -1,8 +1,9 @@
-"""Runs transformers' recurrent layers, which it calls mixers, on a stretch of the pack.
+"""Runs transformers' recurrent layers, which it calls mixers, under context parallelism.
 
-A mixer calls its convolution and its scan as globals of its `modeling_*.py`, with the keywords of
-the model's call. Those globals are rebound for the whole process, to functions that act only when
-the keywords hold a pack. Hooks around the mixer move its rows into the stretch and back.
+A mixer calls its convolution and its scan as globals of its `modeling_*.py`, and passes on the
+keywords of the model's call. We replace those globals for the whole process, with wrappers that act
+only when the keywords hold a pack. Hooks around the mixer move its tokens from zigzag order to one
+contiguous slice of the pack for each rank (a `Stretch`), and back.
 """
 
 from __future__ import annotations
@@ -177,7 +178,10 @@ def _mamba2(
 
 
 def _decline(*_inputs: Any, **_keywords: Any) -> None:
-    """The fused kernel would skip the convolution and the scan. Given None, the mixer runs both."""
+    """Replaces Mamba-2's fused kernel, which would bypass our convolution and scan.
+
+    When this returns None, the mixer calls those two separately.
+    """
 
 
 _PACKED_FORMS: dict[str, Kernel] = {

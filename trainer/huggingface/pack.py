@@ -1,4 +1,4 @@
-"""What a model's layers are handed in place of a mask: the only way for its tokens to meet."""
+"""The context that a model's layers get in place of a mask. All token mixing goes through it."""
 
 from __future__ import annotations
 
@@ -32,9 +32,9 @@ class PackContext:
     It is not a dataclass, since FSDP would then hand each layer a copy.
 
     Attributes:
-        positions: `[T]`, of each row in its document.
+        positions: `[T]`, each token's position in its document.
         documents: `[T]`, the index of each row's document.
-        lengths: `[T]`, of each row's document.
+        lengths: `[T]`, the length of each token's document.
         packed_kernels: Recurrent layers may give their kernels many documents at once.
     """
 
@@ -67,12 +67,12 @@ class PackContext:
         return self._reaches.get(layer, Reach())
 
     def enter(self, rows: Tensor) -> Tensor:
-        """Into the order in which a recurrent layer holds its rows."""
+        """Moves rows from zigzag order to the contiguous order that a recurrent layer needs."""
         return Stretch.of(self.layout).enter(rows)
 
     def leave(self, rows: Tensor) -> Tensor:
         return Stretch.of(self.layout).leave(rows)
 
     def recur(self, operation: Callable[..., Tensor], *rows: Tensor) -> Tensor:
-        """A convolution or a scan, which takes the stretch, the rows and the keyword `packed`."""
+        """Runs a recurrent layer's convolution or scan on this rank's `Stretch`."""
         return operation(Stretch.of(self.layout), *rows, packed=self.packed_kernels)

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
-    """Inner ones first, as FSDP wants them."""
+    """The model's decoder layers, inner ones first, which is the order for `fully_shard`."""
     modules = reversed(list(model.modules()))
     return [m for m in modules if isinstance(m, GradientCheckpointingLayer)]
 
@@ -64,7 +64,7 @@ def recurrent_mixers(model: nn.Module) -> list[nn.Module]:
 
 
 def linear_layers(model: Any) -> dict[str, nn.Module]:
-    """Those of the language model that every token passes through, without the head."""
+    """The language model's linear layers, without routers, routed experts and the head."""
     left_out = {part for routed in routed_parts(model) for part in routed.modules()}
     left_out.add(model.get_output_embeddings())
     # Mamba's fused kernel takes this layer's weight, and never calls it.

@@ -1,4 +1,7 @@
-"""Two places where transformers takes the tensor for one whole document, and their corrections."""
+"""Corrects two features in which transformers assumes that the input is one whole document.
+
+They are Llama 4's attention temperature, and longrope's choice of scaling factors.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,11 @@ from .pack import PackContext
 
 
 def temper_by_position(layer: Any, q: Tensor, positions: Tensor) -> Tensor:
-    """Llama 4 has scaled each of the `[T, heads, width]` queries by its row, not its position."""
+    """Rescales `[T, heads, width]` queries by Llama 4's temperature at their true positions.
+
+    transformers has already applied the temperature of each row's index in the tensor, which in a
+    pack is not its position in its document.
+    """
     if not getattr(layer, "attn_temperature_tuning", False) or layer.use_rope:
         return q
     indices = torch.stack([positions, torch.arange(len(q), device=q.device)]).float()
@@ -28,7 +35,7 @@ def temper_by_position(layer: Any, q: Tensor, positions: Tensor) -> Tensor:
 
 @contextmanager
 def early_temperature(model: nn.Module) -> Iterator[None]:
-    """Llama 4's temperature first rises at token 8,192. In this block it does at token 2."""
+    """Makes Llama 4's temperature rise from token 2, not 8,192, so that a short check sees it."""
     steps = {each: each.floor_scale for each in model.modules() if hasattr(each, "floor_scale")}
     try:
         for layer in steps:
@@ -41,7 +48,10 @@ def early_temperature(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def longrope_by_document(model: Any, pack: PackContext) -> Iterator[None]:
-    """transformers picks longrope's factors by the largest position that it is shown."""
+    """Gives each document the longrope factors for its own length.
+
+    transformers would pick one set for the whole pack, by its largest position.
+    """
     config = model.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     with ExitStack() as hooks:
@@ -54,7 +64,7 @@ def longrope_by_document(model: Any, pack: PackContext) -> Iterator[None]:
 
 
 def _rotary(model: Any) -> nn.Module:
-    """The one that runs before the layers, where recompute does not repeat it."""
+    """The model's rotary embedding. It runs before the layers, so recompute never repeats it."""
     found = [each for each in model.get_decoder().children() if hasattr(each, "inv_freq")]
     if len(found) != 1:
         fix = "give its config a fixed rope_type, such as yarn or linear"
@@ -68,7 +78,8 @@ def _choose(
 ) -> Any:
     hidden = inputs[0] if inputs else keywords["x"]
     is_long, positions = pack.lengths > threshold, pack.positions
-    # One more row decides which factors are used.
+    # transformers picks the factors by the largest position. So compute both tables, each with an
+    # extra position that forces the choice, and then select for each token.
     short = torch.cat([positions.masked_fill(is_long, 0), positions.new_zeros(1)])
     long = torch.cat([positions, positions.new_full((1,), threshold)])
     tables = [rotary.forward(hidden, each[None]) for each in (short, long)]

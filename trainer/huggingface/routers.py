@@ -101,14 +101,18 @@ class Routers:
 
 
 def _own_balance_weight(config: Any, top_k: int, layers: int) -> float:
-    """The model's coefficient, as a weight for each layer's loss, which is 1 at even routing."""
+    """The config's balance coefficient, converted to a weight for each layer's loss.
+
+    Our loss is 1 for each layer when routing is even.
+    """
     if coefficient := getattr(config, "router_aux_loss_coef", None):
-        return float(coefficient) * max(top_k, 1) / layers  # theirs is one loss, and k if even
-    return float(getattr(config, "aux_loss_alpha", None) or 0)  # DeepSeek's is already ours
+        # Theirs is one loss for all layers, and equals top_k when routing is even.
+        return float(coefficient) * max(top_k, 1) / layers
+    return float(getattr(config, "aux_loss_alpha", None) or 0)  # already a weight for each layer
 
 
 def _gates(model: nn.Module) -> Iterator[nn.Module | None]:
-    """One for each sparse layer; None if its router goes by no name that we know."""
+    """Each sparse layer's router, or None if it has a name that we do not know."""
     for module in model.modules():
         children = dict(module.named_children())
         if "experts" in children or "router" in children:
@@ -160,7 +164,7 @@ def _identify(gates: Sequence[nn.Module | None], run: Callable[[], Tensor]) -> l
 
 
 def _index_of_logits(router: nn.Module, hidden: Tensor, results: Sequence[Any]) -> int | None:
-    """Families order a router's results differently. The logits are its input's projection."""
+    """Which of a router's outputs is its logits, found by recomputing its projection."""
     owner = next((m for m in router.modules() if getattr(m, "weight", None) is not None), None)
     weight: Any = getattr(owner, "weight", None)
     if weight is None or weight.shape[1:] != hidden.shape[-1:]:

@@ -34,7 +34,7 @@ class Skeleton:
     Attributes:
         model: Its parameters are on the meta device, and its buffers real. Of a multimodal model,
             the encoders are left out, and all else but the language model is frozen.
-        translation: Between the model and its files.
+        translation: Maps the model's tensors to those in its files.
     """
 
     def __init__(self, source: Source, dtype: torch.dtype) -> None:
@@ -72,13 +72,16 @@ class Skeleton:
             yield from ((tensors[name], values.pop(name)) for name in entry.shapes)
 
     def precise_parameters(self) -> list[nn.Parameter]:
-        """Those that the model wants in float32 even beside bfloat16."""
+        """The parameters that the model keeps in float32, even when the rest are bfloat16."""
         patterns = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
         named = self.model.named_parameters()
         return [p for name, p in named if any(re.search(pattern, name) for pattern in patterns)]
 
     def _untie_what_differs(self) -> None:
-        """As transformers does, if the files hold two values for weights that the config ties."""
+        """Unties weights that the config ties but the files store with different values.
+
+        `from_pretrained` does the same.
+        """
         tensors, sharing = self.tensors(), defaultdict(list)
         for entry in self.translation.entries:
             for name in entry.shapes:
@@ -112,7 +115,10 @@ class Skeleton:
 
 
 def _without_memory(config: Any, dtype: torch.dtype) -> Any:
-    """Under `torch.device("meta")` buffers would be lost too, and no file holds RoPE's."""
+    """Builds the model with its parameters on the meta device, and real buffers.
+
+    `torch.device("meta")` would lose the buffers too, and no weight file holds RoPE's.
+    """
 
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         if parameter.is_meta:  # it is being tied

@@ -72,7 +72,7 @@ class Source:
             self._override(key, value)
 
     def weight_files(self) -> WeightFiles:
-        """Downloads them, if they are on the hub."""
+        """The model's weight files, which are downloaded if they are on the hub."""
         named = getattr(self.config, "transformers_weights", None)
         usual = [file + suffix for file in _WEIGHT_FILES for suffix in ("", ".index.json")]
         with self.reading("the weights", "check that they are complete"):
@@ -85,7 +85,7 @@ class Source:
             raise FileNotFoundError(f"there is no {named or usual[0]}")
 
     def load_tokenizer(self) -> Any:
-        """None if there is none, where transformers may make up an empty one."""
+        """The tokenizer, or None if it has no files. transformers might invent an empty one."""
         with self.reading("the tokenizer", "repair or remove its tokenizer files"):
             for place in self.places:
                 if any(_find(place, file) for file in _TOKENIZER_FILES):
@@ -94,7 +94,7 @@ class Source:
         return None
 
     def find(self, file: str) -> Path | None:
-        """The adapter's, or else the model's."""
+        """The path of this file in the adapter, or else in the model; None if neither has it."""
         return next(filter(None, (_find(place, file) for place in self.places)), None)
 
     @contextmanager
@@ -111,6 +111,7 @@ class Source:
 
     @property
     def places(self) -> list[str]:
+        """The folders or hub names to look for files in: the adapter's, then the model's."""
         return [place for place in (self.adapter, self.name) if place is not None]
 
     def _override(self, key: str, value: Any) -> None:
@@ -139,9 +140,10 @@ class Source:
 def _rope_override(
     stored: Mapping[str, Any], current: Mapping[str, Any], key: str, value: Any
 ) -> tuple[dict[str, Any], str, Any]:
-    """The config and the override in today's spelling.
+    """Rewrites the config and a RoPE override to use `rope_parameters` alone.
 
-    transformers takes three spellings, and where they mix it drops one, or RoPE's base, unsaid.
+    transformers also accepts `rope_scaling` and `rope_theta`. If a config mixes the three, it
+    silently drops one of them, or RoPE's base.
     """
     changed = copy.deepcopy(dict(stored))
     section: Any = text_config(changed)
@@ -189,7 +191,7 @@ def summary(error: Exception) -> str:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Otherwise every rank draws progress bars, and reports at length what we refuse in a line."""
+    """Silences transformers' progress bars and warnings, which every rank would print."""
     settings = transformers.logging
     verbosity, bars = settings.get_verbosity(), settings.is_progress_bar_enabled()
     settings.set_verbosity_error()

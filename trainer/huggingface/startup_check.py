@@ -66,11 +66,14 @@ from .pack import PLAIN, PackContext, Reach
 from .positions import early_temperature
 from .routers import Routers
 
-# A pack holds several pairs of documents, and is judged by its best pair: rounding can send a
-# pair's tokens to other experts, but hardly those of all three.
+# A pack holds three pairs of a long and a short document, and passes if its best pair matches the
+# reference. In a mixture of experts, rounding can route a token to another expert, which changes
+# its pair's output a lot. That hardly happens in all three pairs, whereas a real fault affects them
+# all.
 _PAIRS, _LONG, _SHORT = 3, 11, 6
 _SCAN_LENGTHS = (70, 1, 25)  # a scan kernel's chunk is 64 tokens
-_LOGIT_COLUMNS = 128  # each depends on the whole hidden state, so more would only take memory
+# Logits compared per token; each depends on the whole hidden state, so a few suffice.
+_LOGIT_COLUMNS = 128
 _NO_ATTENTION = "no layer that attends through transformers' AttentionInterface"
 
 _log = logging.getLogger(__name__)
@@ -191,7 +194,8 @@ class ModelCheck:
     def _compute_reference(self, length: int) -> None:
         """One batch of equally long documents. Those of the packs are prefixes of them."""
         config = self._model.config.get_text_config()
-        # Beyond this length, longrope rightly treats a document unlike its prefixes.
+        # Beyond this length longrope changes its factors, so a document's results would differ from
+        # its prefixes' even without a fault.
         rope = getattr(config, "rope_parameters", None) or {}
         length = min(length, rope.get("original_max_position_embeddings", length))
         self._tokens = self._draw(_PAIRS, min(length, self.limit.tokens) if self.limit else length)
@@ -257,21 +261,25 @@ class ModelCheck:
     def _compare(
         self, logits: Tensor, documents: Tensor, positions: Tensor, group: CpGroup, epsilon: float
     ) -> Difference:
-        """With the reference, on the group's worst rank. Collective over the group."""
+        """The difference from the reference, on the group's worst rank. All its ranks call this."""
         expected = self._reference[_source(documents), positions]
         pairs = [documents // 2 == pair for pair in range(_PAIRS)]
         own = [compare("output", logits[rows], expected[rows], LOGITS, epsilon) for rows in pairs]
         own.append(compare("output", logits, expected, EVERY_LOGIT_ROW))
         errors = all_gather(torch.tensor([each.error for each in own], device=self.device), group)
         *by_pair, every_row = errors.amax(0).tolist()
-        # Where rounding is fine and no router can amplify it, one wrong row is a fault.
+        # In float32 or wider, and with no router to amplify rounding, even a single wrong token is
+        # a fault.
         is_strict = epsilon < LOGITS.least and not parts.routed_parts(self._model)
         if is_strict and every_row > own[-1].limit:
             return Difference("output", every_row, own[-1].limit)
         return Difference("output", min(by_pair), own[0].limit)
 
     def _observe(self, run: Callable[[], Tensor]) -> Tensor:
-        """Some columns of a language model's logits, or the input of a score, which has too few."""
+        """What the check compares: a subset of the logits, or the input of a score head.
+
+        A score head's own output has too few values to reveal a fault.
+        """
         if output_layer(self._model) is not None:
             logits = run()
             return logits[..., :: max(logits.size(-1) // _LOGIT_COLUMNS, 1)].contiguous()
@@ -318,7 +326,10 @@ class ModelCheck:
 
 
 def _source(document: Any) -> Any:
-    """The reference document that one of a pack begins like. The two of a pair differ."""
+    """The reference document of which this packed document is a prefix.
+
+    The two documents of a pair come from different references.
+    """
     return (document + 1) // 2 % _PAIRS
 
 
@@ -329,15 +340,17 @@ def _has_scan(mixer: nn.Module) -> bool:
 class RecordingPack(PackContext):
     """Whole documents on one rank, with their rows in a random `order`.
 
-    Only the pack knows the order, as only the ring knows the zigzag. So any other code that reads
-    a token's neighbours, or its index in the tensor, gives a wrong result.
+    The shuffle stands in for zigzag sharding. Attention and scans go through this class, which
+    undoes it. Any other code that reads a token's neighbours, or its index in the tensor, gets a
+    wrong result, as it would under context parallelism.
 
     Attributes:
         inexact: Modules whose rounding of one token depends on the other tokens.
-        kept: `[T]`, the rows that a replay leaves as they are. One whole document is not among
-            them, and of the others neither the ends nor every second row.
-        record: For each attention, convolution, scan and inexact module in turn, the kept rows of
-            what a replay compares, and then the whole output.
+        kept: `[T]`, the rows that `ReplayingPack` leaves unchanged: every second row, but none of
+            the first document, and no document's first or last token.
+        record: An entry for each call of attention, a convolution, a scan or an inexact module. It
+            holds the kept rows of the tensors that a replay compares, and last the call's whole
+            output.
         layers: What each call of attention asked for.
     """
 
@@ -370,7 +383,7 @@ class RecordingPack(PackContext):
         return self._recorded((q, k, v), dense_attention(q, k, v, visible, kind, sinks))
 
     def enter(self, rows: Tensor) -> Tensor:
-        """Yet another order, so that a recurrent layer cannot rely on the model's positions."""
+        """Reverses the rows, so that a recurrent layer cannot rely on the model's positions."""
         return rows.flip(0)
 
     leave = enter

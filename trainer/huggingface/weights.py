@@ -1,7 +1,8 @@
 """A published model's weight files, read and written a few tensors at a time.
 
-Files often name and cut weights otherwise than the model does: experts lie apart, where the model
-stacks them. transformers knows the rules, but `from_pretrained` applies them to a whole model.
+Files often name and split weights differently from the model. For example, they hold a tensor for
+each expert, where the model stacks them. transformers has the conversion rules, but
+`from_pretrained` applies them only to a whole model at once.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ class WeightFiles:
         self._paths = {key: path for key, (path, _) in found.items()}
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
-        """Mapped, not copied. Files are opened anew, so that their pages go with the tensors."""
+        """Memory-maps these tensors. Each call reopens the files, so pages are freed with them."""
         tensors: dict[str, Tensor] = {}
         keys = list(keys)
         for path in {self._paths[key] for key in keys}:
@@ -71,7 +72,7 @@ class Entry:
 
 
 class Translation:
-    """Between the files and a model, which may be on the meta device.
+    """Converts between the files' tensors and a model's, which may be on the meta device.
 
     Attributes:
         entries: Everything in the files that the model holds.
@@ -99,10 +100,11 @@ class Translation:
         for entry in self.entries:
             converted = self._convert(entry, files.layout)
             entry.shapes = {name: t.shape for name, t in converted.items() if name in state}
-        model._weight_conversions = [rule for rule in rules if rule.was_used()]  # for the way back
+        # `as_stored` reverts these.
+        model._weight_conversions = [rule for rule in rules if rule.was_used()]
 
     def read(self, entry: Entry) -> dict[str, Tensor]:
-        """By the model's names, in the stored type."""
+        """The entry's tensors under the model's names, in the dtype that the files have."""
         return self._convert(entry, self.files.read(entry.keys))
 
     def as_stored(self, entry: Entry, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

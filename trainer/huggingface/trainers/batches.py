@@ -29,12 +29,13 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TrainerBatches:
-    """Consecutive runs of the sampler's order, as the original trainer draws in one process.
+    """Cuts the sampler's order into global batches, as transformers does in one process.
 
     Attributes:
         size: Rows in a global batch. An epoch's last may have fewer.
-        rows: How many an epoch uses.
-        asked: The size that this launch's arguments imply.
+        rows: The number of rows that an epoch uses.
+        asked: The global batch size that this launch's arguments imply. It differs from `size`
+            after a resume on another number of ranks.
     """
 
     sampler: Any
@@ -47,7 +48,7 @@ class TrainerBatches:
 
     @classmethod
     def of(cls, args: Any, sampler: Any, lengths: Lengths, per_device: int, passes: int) -> Self:
-        """With `passes` batches of `per_device` rows on each rank."""
+        """`passes` is the number of accumulation steps, each of `per_device` rows a rank."""
         together = per_device * (1 if args.accelerator_config.split_batches else args.world_size)
         rows = len(sampler)
         if args.dataloader_drop_last:
@@ -90,7 +91,10 @@ class TrainerBatches:
         }
 
     def resumed(self, checkpoint: Path) -> Self:
-        """The saved run's batches. One that the original trainer saved has nothing to compare."""
+        """The batches that continue a checkpoint's run. Refuses other data or another order.
+
+        A checkpoint of transformers' own trainer has no record, and is not checked.
+        """
         if (saved := read_record(checkpoint / RECORD, _FIELDS)) is None:
             return self
         size = saved["global_batch_size"]

@@ -1,4 +1,4 @@
-"""The cases in which accelerate's FSDP2 needs help."""
+"""Workarounds for accelerate's FSDP2: on CPUs, with peft's tied weights, and with plain SGD."""
 
 from __future__ import annotations
 
@@ -50,7 +50,11 @@ def _prepare(prepare: Callable[..., Any], *objects: Any, **options: Any) -> Any:
 
 
 def _tying_as_now(model: nn.Module) -> Callable[[], None]:
-    """`cpu_ram_efficient_loading` unties weights, and `tie_weights` cannot see into wrappers."""
+    """Returns a `tie_weights` that restores the model's present ties.
+
+    `cpu_ram_efficient_loading` unties weights, and the model's own `tie_weights` cannot see into
+    peft's wrappers.
+    """
     owners = defaultdict(list)
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):
@@ -74,7 +78,9 @@ def _is_tied_inside_wrappers(model: Any) -> bool:
 
 @contextmanager
 def saving_shared_modules_once(trainer: Any) -> Iterator[None]:
-    """torch cannot load a sharded model's state under the second name of a module that has two.
+    """While saving, drops from the state dict the second name of any shared module.
+
+    torch cannot load sharded state under such a name.
 
     peft gives a tied head the very module that holds the embedding's trainable tokens.
     """
@@ -94,7 +100,10 @@ def saving_shared_modules_once(trainer: Any) -> Iterator[None]:
 
 @contextmanager
 def loading_tied_weights_once(trainer: Any) -> Iterator[None]:
-    """peft shards a loaded weight under its first name alone, and leaves a tied one whole."""
+    """While loading, gives every name of a tied weight the same sharded tensor.
+
+    peft shards a loaded weight only under its first name, and leaves the others unsharded.
+    """
 
     def repeat(model: nn.Module, state: dict[str, Any], *_: object) -> None:
         first_names = {parameter: name for name, parameter in model.named_parameters()}

@@ -10,7 +10,7 @@ from ...loader.step import Step
 
 
 class LoggedLoss:
-    """Such a step adds 0 to the trainer's sum, which the trainer then divides by all steps."""
+    """Corrects the trainer's mean loss, in which a step without targets counts as 0."""
 
     def __init__(self, *, is_speaker: bool) -> None:
         self._warnings = EmptySteps(is_speaker)

@@ -29,7 +29,7 @@ _ARGUMENTS = {
 
 
 def check(trainer: Any) -> None:
-    """Names all of them at once."""
+    """Raises one error that lists every unsupported argument, with its fix."""
     found = [
         *_arguments(trainer.args),
         *_speed_ups(trainer),
@@ -50,7 +50,7 @@ def check_own_loss(model: Any, device: torch.device) -> None:
     config = model.config.get_text_config()
     tokens = torch.randint(config.vocab_size, (1, 4), generator=torch.Generator().manual_seed(0))
     tokens = tokens.to(device)
-    has_balance = getattr(config, "output_router_logits", False)  # we have our own form of that
+    has_balance = getattr(config, "output_router_logits", False)  # we compute our own balance loss
     keywords = {"output_router_logits": False} if has_balance else {}
     with leaving_no_trace(model, device, training=False), torch.no_grad():
         output = model(input_ids=tokens, labels=tokens, use_cache=False, **keywords)

@@ -32,7 +32,7 @@ _ROWS_AT_A_TIME = 1000
 
 @dataclass(frozen=True)
 class Lengths:
-    """Of every sample in a dataset. A row that TRL has packed holds several.
+    """The length of every sample in a dataset. A row that TRL has packed holds several.
 
     Attributes:
         contents: The sum of the rows' hashes, so that it is the same however ranks share them.
@@ -64,7 +64,7 @@ class Lengths:
         )
 
     def longest(self) -> tuple[int, int]:
-        """Its tokens and its row."""
+        """The longest sample's length, and its row."""
         sample = self.tokens.argmax()
         return int(self.tokens[sample]), int(np.searchsorted(self._ends, sample, side="right"))
 
@@ -85,7 +85,7 @@ def is_arrow(dataset: Any) -> bool:
 
 
 class Rows:
-    """The collator gets one row at a time, so it has nothing to pad."""
+    """Reads a dataset through its collator, one row at a time, so that nothing is padded."""
 
     def __init__(
         self, name: str, dataset: Any, collator: Callable[[list[Any]], Any], vocab_size: int
@@ -157,7 +157,10 @@ class Rows:
         return Lengths(np.concatenate(lengths), np.array([len(each) for each in lengths]), contents)
 
     def _stored_lengths(self, rows: range) -> Lengths | None:
-        """From Arrow's offsets, if the collator is a stock one, which changes no length."""
+        """The rows' lengths from Arrow's offsets, or None if they must be collated.
+
+        Offsets suffice with a collator of transformers or TRL, which changes no length.
+        """
         dataset, kind = self.dataset, type(self._collator)
         home = getattr(self._collator, "__module__", kind.__module__).partition(".")[0]
         if not is_arrow(dataset) or home not in ("transformers", "trl"):
@@ -174,7 +177,7 @@ class Rows:
             lengths = Lengths(_sizes(table["input_ids"]), np.ones(len(rows), np.int64))
         if not lengths.tokens.all():
             return None  # reading the rows will name the empty one
-        # A column of classes may bear that name too, which the collator then replaces.
+        # A `labels` column may hold a class for each row, which the collator replaces.
         has_labels = "labels" in columns and pa.types.is_nested(table["labels"].type)
         labels = table["labels" if has_labels else "input_ids"]
         contents = sum(
@@ -187,7 +190,7 @@ class Rows:
 
 
 def _hash(row: int, tokens: NDArray[Any], is_target: NDArray[np.bool_], lengths: list[int]) -> int:
-    """Nothing predicts a sample's first token, so its label is left out."""
+    """Hashes a row's tokens and targets. A sample's first label is unused, and left out."""
     digest = xxhash.xxh3_64(tokens.astype(np.int64).data, seed=row)
     for start, stop in itertools.pairwise([0, *itertools.accumulate(lengths)]):
         digest.update(np.ascontiguousarray(is_target[start + 1 : stop]).data)

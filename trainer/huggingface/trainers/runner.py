@@ -63,7 +63,7 @@ def set_up_for(trainer: Any) -> Runtime:
 
 
 def _recompute_policy(trainer: Any) -> RecomputePolicy | None:
-    """The one that was given, or else what the original's arguments amount to."""
+    """The `recompute_policy` argument, or else the trainer's own checkpointing as a policy."""
     policy: RecomputePolicy | None = trainer.recompute_policy
     if policy is not None:
         return policy
@@ -75,7 +75,7 @@ def _recompute_policy(trainer: Any) -> RecomputePolicy | None:
 
 
 def take_over_compiling(trainer: Any) -> TorchDynamoPlugin | None:
-    """What accelerate was asked to compile with, if anything. It then compiles nothing itself.
+    """Turns off accelerate's compiling, and returns the settings that it had, if any.
 
     It would compile the whole model for each shape, where we compile each layer once.
     """
@@ -86,7 +86,7 @@ def take_over_compiling(trainer: Any) -> TorchDynamoPlugin | None:
 
 
 class Runner:
-    """Make it on every rank, once the trainer has placed or sharded the model.
+    """Holds a trainer's `PackedCausalLM`. Make it on every rank, after the model is sharded.
 
     Attributes:
         packed: Its `router_loss` has a coefficient of 1, or is 0 without `balance`.
@@ -123,7 +123,7 @@ class Runner:
 
     @contextmanager
     def packing(self) -> Iterator[None]:
-        """Around backward too, which may run the layers again."""
+        """Switches the model to our attention. Include backward, which may recompute layers."""
         with implemented_by(self._model, IMPLEMENTATION), self._compiling():
             yield
 
@@ -138,7 +138,7 @@ class Runner:
 
 
 def through(wrapper: nn.Module, tokens: Tensor, forward: Callable[[], Tensor]) -> Tensor:
-    """`forward()` as the wrapper's own pass, since DDP reduces only what it has seen computed."""
+    """Runs `forward()` inside DDP's own forward, or DDP would not reduce its gradients."""
     if not isinstance(wrapper, DistributedDataParallel):
         return forward()
     model, own = wrapper.module, wrapper.module.forward

@@ -26,7 +26,7 @@ _Original: Any = trl.SFTTrainer  # type: ignore[attr-defined]
 
 
 class SFTTrainer(Trainer, _Original):  # type: ignore[misc]
-    """Takes the original's arguments, and `max_tokens_per_rank` and `scheduler_addr`."""
+    """Takes the arguments of TRL's `SFTTrainer`, and those that our `Trainer` adds."""
 
     _takes_models_loss = False  # TRL computes its own from the hidden states
     _advice = advice.SFT_TRAINER
@@ -45,7 +45,7 @@ class SFTTrainer(Trainer, _Original):  # type: ignore[misc]
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
-        """On a padded batch without targets, TRL gives 0 where transformers gives no loss."""
+        """Keeps a padded batch without targets, for which TRL gives 0, out of the means."""
         loss, *others = super().prediction_step(model, inputs, *args, **kwargs)
         if STEP in inputs or "labels" not in inputs:
             return loss, *others
@@ -85,7 +85,7 @@ class SFTTrainer(Trainer, _Original):  # type: ignore[misc]
 def _with_adapters(
     get_peft_model: Callable[..., Any], asked: Any, model: Any, config: Any, **options: Any
 ) -> Any:
-    """Takes back what TRL has added to the `asked` config, where peft could not run with it.
+    """Calls `get_peft_model`, without those of TRL's additions that peft cannot run.
 
     For the new tokens of `chat_template_path`, TRL has peft train their rows of the embedding, and
     a copy of the whole head. A tied head learns through those rows, and cannot have a copy too.
