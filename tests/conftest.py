@@ -10,6 +10,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MKL_NUM_THREADS"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL reports every trainer that it builds
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.pop("COLUMNS", None)  # readline sets it for parallel workers, and tables would wrap
 if os.path.isdir("/sys/class/net/lo"):  # noqa: PTH112
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 

@@ -148,4 +148,4 @@ def test_the_trainer_says_which_layers_need_the_slow_kernel(ranks, tmp_path):
     make_family("gemma2").save_pretrained(tmp_path / "model")
     flags = job_flags(tmp_path, make_documents([9, 4]), cap=16)
     said = ranks.run(4, warnings_of_the_trainer, words(flags, "--model", tmp_path / "model"))[0]
-    assert sum("cannot run layers with a soft cap" in each for each in said) == 1
+    assert sum("can run layers with a soft cap" in each for each in said) == 1

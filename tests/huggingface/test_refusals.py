@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from scheduler_service import architectures
+from scheduler_service import advice, architectures
 from scheduler_service.errors import InputError
 from tests.huggingface.families import make_family
 from tests.huggingface.models import make_model, pack_alone
@@ -50,7 +50,7 @@ def test_a_feature_that_the_ring_lacks(family, changes, message):
 )
 def test_a_limit_on_length_matters_only_where_it_bites(family, changes, feature):
     model = make_model(family, **changes).eval()
-    with pytest.raises(InputError, match=f"{feature} of 20 tokens, and a sample has 21; use --seq"):
+    with pytest.raises(InputError, match=f"{feature} of 20 tokens, and a sample has 21; keep"):
         PackedCausalLM(model, longest_sample=21)
     with pytest.raises(InputError, match=f"{feature} of 20 tokens; pass a longest_sample"):
         PackedCausalLM(model)
@@ -69,7 +69,7 @@ def test_a_refusal_lists_every_obstacle_and_the_config_alone_gives_the_same():
     model = make_model("llama", rope_parameters=DYNAMIC, **changes)
     with pytest.raises(InputError, match=r"3 obstacles.*bidirect.*dropout.*RoPE") as refusal:
         PackedCausalLM(model, longest_sample=21)
-    with pytest.raises(InputError) as verdict:
+    with pytest.raises(InputError) as verdict, advice.worded_for(advice.OWN_LOOP):
         architectures.check(json.loads(model.config.to_json_string()), 21)
     assert str(verdict.value) == str(refusal.value) and "\n" not in str(refusal.value)
 

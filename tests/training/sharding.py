@@ -58,6 +58,7 @@ def run_updates(argv):
                         (mb.layout.group.size, mb.samples.rows.tolist() if mb.samples else [])
                         for mb in step.microbatches
                     ],
+                    {mb.recompute for mb in step.microbatches if mb.samples},
                 )
             run.optimizer.step(step.iteration)
         trained = engine.gradients.parameters
