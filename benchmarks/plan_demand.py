@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 from plan_inputs import COST
@@ -13,6 +14,8 @@ from scheduler_service.planning.demand import planning_demand
 
 DEEP = {"sync": "pipeline", "pipeline_stages": 1024, "round_multiple": 1024}
 PIPELINE = {"sync": "pipeline", "pipeline_stages": 8}
+PLANNED = {"max_tokens_per_rank": 2**16, "recompute_budgets": range(1024, 2**16, 64)}
+SHARES = {"recompute_layer_share": 0.2, "recompute_attention_share": 0.2}
 TAIL = np.minimum(1 + np.random.default_rng(0).lognormal(7.5, 1.5, 65_536), 2**17).astype(int)
 CASES = {
     "3 lengths, 1,024 stages": ([5, 6, 7], Topology(8192, **DEEP), None),
@@ -24,6 +27,8 @@ CASES = {
     "short rows": (np.arange(500_000) % 7 + 1, Topology(4), None),
     "a long tail": (TAIL, Topology(4096), None),
     "a long tail in pairs": (TAIL, Topology(4096, **PIPELINE), np.arange(len(TAIL)) // 2),
+    "planned recompute, 8 ranks": (TAIL[:60_000], Topology(8, sync="lockstep", **PLANNED), None),
+    "planned recompute, 4,096 ranks": (TAIL, Topology(4096, **PLANNED), None),
 }
 
 
@@ -31,11 +36,12 @@ def main() -> None:
     warm_up()
     print("| call | seconds | estimate | MiB | estimate |\n" + "| --- " * 5 + "|")
     for name, (lengths, topology, ties) in CASES.items():
+        cost = replace(COST, **SHARES) if topology.recompute_budgets else COST
         start = time.process_time()
-        plan_batch(lengths, topology, COST, ties)
+        plan_batch(lengths, topology, cost, ties)
         seconds = time.process_time() - start
         tracemalloc.start()  # in a second call, since it slows Python down
-        plan_batch(lengths, topology, COST, ties)
+        plan_batch(lengths, topology, cost, ties)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         most = planning_demand(len(lengths), int(np.sum(lengths)), topology)

@@ -24,9 +24,9 @@ SYNCS = ("free", "lockstep", "pipeline")
 def seconds(plan: Callable[[list[int]], object], batches: list[list[int]]) -> float:
     times = []
     for lengths in batches:
-        start = time.perf_counter()
+        start = time.process_time()
         plan(lengths)
-        times.append(time.perf_counter() - start)
+        times.append(time.process_time() - start)
     return median(times)
 
 
@@ -50,9 +50,9 @@ def main() -> None:
     parser.add_argument("--megatron-up-to", type=int, default=256, metavar="RANKS")
     args = parser.parse_args()
 
-    start = time.perf_counter()
+    start = time.process_time()
     warm_up()
-    print(f"compiling or loading the search: {time.perf_counter() - start:.1f} s")
+    print(f"compiling or loading the search: {time.process_time() - start:.1f} s")
     rows = []
     for ranks in args.ranks:
         topologies = [topology_for(sync, ranks, args.tokens_per_rank) for sync in SYNCS]

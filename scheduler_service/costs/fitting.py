@@ -16,7 +16,6 @@ from scheduler_service.errors import InputError
 BUDGETS = range(1024, 2**18 + 1, 1024)
 NO_REMEDY = "no number of ranks is enough without larger GPUs, or tensor or expert parallelism"
 _MOST_RANKS = 2**14
-_POLICIES: list[RecomputePolicy | None] = [None, "full"]
 
 
 def with_budget(setup: Setup, tokens: int) -> Setup:
@@ -24,13 +23,19 @@ def with_budget(setup: Setup, tokens: int) -> Setup:
 
 
 def with_recompute_choices(setup: Setup) -> Setup:
-    """Under planned recompute, adds the budgets of the smaller choices to the topology."""
+    """Under planned recompute, adds the budgets of the smaller choices to the topology.
+
+    A repeated layer repeats its collectives: the experts' all-to-all, and the gather of any part of
+    it that FSDP shards on its own. So ranks that meet in every layer agree on each round's choice.
+    Under FSDP they would otherwise also hold each other up, layer by layer.
+    """
     if setup.settings.policy != "planned":
         return setup
+    sync = setup.topology.sync
     topology = replace(
         setup.topology,
         recompute_budgets=recompute_budgets(setup),
-        recompute_by_round=setup.settings.expert > 1 and setup.topology.sync != "free",
+        recompute_by_round=sync == "lockstep" or (sync == "pipeline" and setup.settings.expert > 1),
     )
     return replace(setup, topology=topology)
 
@@ -58,10 +63,10 @@ def fitting_setups(setup: Setup, longest_sample: int, *, keep: bool = False) -> 
 
     The simplest comes first. With `keep`, a sharding or recompute that is already on stays on.
     """
-    settings, topology = setup.settings, setup.topology
+    settings, topology = setup.settings, setup.topology.with_budget(BUDGETS[-1])
     keep_sharding = keep and settings.sharding != "none"
     for sharding in [settings.sharding] if keep_sharding else _shardings(setup):
-        for policy in [settings.policy] if keep and settings.policy else _POLICIES:
+        for policy in [settings.policy] if keep and settings.policy else _policies(setup):
             other = replace(settings.with_policy(policy), sharding=sharding)
             synced = replace(topology, sync=other.sync)
             found = filled(replace(setup, settings=other, topology=synced))
@@ -94,6 +99,17 @@ def advice(setup: Setup, longest_sample: int) -> str:
         where = "" if ranks == setup.topology.ranks else f"on {ranks:,} ranks "
         return f"it would {where}with {' '.join(flags_of(other))}"
     return NO_REMEDY
+
+
+def _policies(setup: Setup) -> list[RecomputePolicy | None]:
+    """Planned recompute fits wherever full recompute does, and is faster.
+
+    But Transformer Engine cannot keep attention's output, and it takes Megatron Core, which does
+    not follow a plan's recompute, to split a pretrained model's layers.
+    """
+    settings = setup.settings
+    is_on_te = setup.te_ring or settings.attention_kernel == "cudnn"
+    return [None, "full" if is_on_te or settings.tensor * settings.pipeline > 1 else "planned"]
 
 
 def _shardings(setup: Setup) -> list[Sharding]:

@@ -20,10 +20,10 @@ from scheduler_service.planning.topology import Sync, Topology
 if TYPE_CHECKING:
     from scheduler_service.planning.search.problem import Packing
 
-# Under planned recompute several searches compete. In a small batch luck decides between them by a
-# percent or so. In a large one luck evens out, and planning time begins to count.
-_LARGE_BATCH = 2048  # samples or ties
-_SIDE_EFFORT = 0.2  # of a whole search
+# Under planned recompute, a job this large gets one search in place of several. Its share of the
+# usual effort makes it take about as long as a search with one budget.
+_LARGE_JOB = 2**19  # ranks × samples or ties
+_LARGE_JOB_EFFORT = {"free": 0.4, "lockstep": 0.9, "pipeline": 0.5}
 
 
 def plan_batch(
@@ -68,21 +68,13 @@ def warm_up(sync: Sync | None = None) -> None:
 
 def _search_with_recompute(fastest: _FastestPlan, batch: Batch, cost: CostModel) -> None:
     """One search chooses each pack's recompute, and one for each single policy competes with it."""
-    topology, policies = batch.topology, list(_single_policies(batch, cost))
-    is_large = len(batch.row_of) > _LARGE_BATCH
-    # If nothing has to be recomputed, most of the effort goes to the policy that does not.
-    effort = _SIDE_EFFORT if is_large and policies[0][0] == topology.budgets[0] else 1.0
-    choosing = batch
-    if topology.sync == "lockstep":
-        # Under FSDP, ranks also wait for each other in every layer, so packs that take equally
-        # long with different recompute would hold each other up. Each round is therefore filled
-        # for one choice, and a pack that turns out to need less is given less afterwards.
-        choosing = batch.on(replace(topology, recompute_by_round=True))
-    fastest.search(choosing, cost, effort)
+    topology = batch.topology
+    if topology.ranks * len(batch.row_of) >= _LARGE_JOB:
+        fastest.search(batch, cost, effort=_LARGE_JOB_EFFORT[topology.sync])
+        return
 
-    if is_large and topology.sync == "pipeline":
-        del policies[1:]  # the bound leaves out the bubble, so it would not rule these out
-    for budget, its_cost in policies:
+    fastest.search(batch, cost)
+    for budget, its_cost in _single_policies(batch, cost):
         if not fastest.has_reached(least_arithmetic_seconds(batch, its_cost)):
             fastest.search(batch.on(topology.with_budget(budget)), its_cost)
 
@@ -114,7 +106,10 @@ class _FastestPlan:
         self._bound = lower_bound_seconds(batch, cost)
 
     def search(self, batch: Batch, cost: CostModel, effort: float = 1.0) -> None:
-        """Searches a form of the problem, unless its bound shows that it cannot win."""
+        """Searches a form of the problem, unless its bound shows that it cannot win.
+
+        `effort` is a share of the usual.
+        """
         # Imported late: they load Numba, which those who only read plans should not pay for.
         from scheduler_service.planning.search import free, lockstep, pipeline
         from scheduler_service.planning.search.problem import make_problem

@@ -60,8 +60,9 @@ class Topology:
             layers there are L + 1 entries. Entry k is the token budget of a microbatch that
             repeats k layers but keeps attention's output, or 0 to rule that choice out.
             `max_tokens_per_rank` is then the budget of full recompute.
-        recompute_by_round: All microbatches of a round get the same recompute. Expert
-            parallelism needs that, because a repeated layer repeats its all-to-all.
+        recompute_by_round: All microbatches of a round get the same recompute. That is needed
+            if ranks of different groups communicate inside a layer: under expert parallelism, or
+            where FSDP shards a part of a layer on its own.
     """
 
     ranks: int

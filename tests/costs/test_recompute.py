@@ -88,9 +88,18 @@ def test_any_mix_of_choices_in_a_pipeline_stays_within_full_recompute():
         assert 3 * waiting + running <= 3 * full[0] + full[1]
 
 
-def test_expert_parallelism_makes_a_round_agree():
-    assert setup_of("qwen3-30b-a3b", expert=8).topology.recompute_by_round
-    assert not setup_of("qwen3-30b-a3b").topology.recompute_by_round
+@pytest.mark.parametrize(
+    ("settings", "agrees"),
+    [
+        ({"sharding": "fsdp"}, True),
+        ({"sharding": "none", "expert": 8}, True),
+        ({"sharding": "none", "expert": 8, "pipeline": 2}, True),
+        ({"sharding": "none", "pipeline": 2}, False),
+        ({"sharding": "optimizer"}, False),
+    ],
+)
+def test_a_round_agrees_where_ranks_meet_inside_a_layer(settings, agrees):
+    assert setup_of("qwen3-30b-a3b", **settings).topology.recompute_by_round == agrees
 
 
 def test_a_forward_pass_costs_the_same_under_every_policy():

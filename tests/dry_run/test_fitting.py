@@ -82,7 +82,7 @@ def test_the_trainer_accepts_the_recommended_command(plan):
     config = parse_args(shlex.split(flags))
     chosen = report["fixed" if config.job.fixed_cp else "dynamic"]["settings"]
     assert (config.model.name, config.job.batch.seed) == ("Qwen/Qwen3-32B", 7)
-    assert (config.settings.sharding, config.settings.recompute) == ("fsdp", True)
+    assert (config.settings.sharding, config.settings.policy) == ("fsdp", "planned")
     assert config.job.max_tokens_per_rank == chosen["max_tokens_per_rank"] >= 8192
     assert report["command"] in plan(LENGTHS, *QWEN, "--seed", 7, "--recommend")
 
@@ -100,16 +100,34 @@ def test_no_command_is_given_that_the_trainer_would_refuse(plan):
     assert "only for its built-in model" in plan([100], *flags)
 
 
-def test_dynamic_cp_gives_up_sizes_to_spare_the_recompute_that_fixed_cp_spares(plan):
+@pytest.mark.parametrize(
+    ("flags", "policy"),
+    [
+        ([], "planned"),
+        (["--recompute-activations"], "full"),
+        (["--recompute-policy", "keep-attention"], "keep-attention"),
+        (["--attention-kernel", "cudnn"], "full"),
+        (["--tensor-model-parallel-size", 2, "--ranks", 8], "full"),
+    ],
+)
+def test_recompute_is_planned_unless_it_is_given_or_cannot_be(plan, flags, policy):
+    report = plan([131_072, 500], *QWEN, "--fsdp", "--recommend", "--json", *flags)
+    for side in ("dynamic", "fixed"):
+        settings = report[side]["settings"]
+        assert (settings["recompute"], settings["recompute_policy"]) == (True, policy)
+
+
+def test_dynamic_cp_gives_up_sizes_where_their_communicators_do_not_fit(plan):
     def memory(*flags):
-        job = ["--ranks", 16, "--fsdp", BUDGET, 8192, "--json"]
+        job = ["--ranks", 16, "--fsdp", "--recompute-activations", BUDGET, 8192, "--json"]
         return plan([100], *job, *flags)["memory"]["total_bytes"] / 2**30
 
     gib = math.ceil(memory() / 0.9) - 1  # just too little for all sizes
     assert memory("--min-dynamic-context-parallel-size", 16) < 0.9 * gib
     report = plan(LENGTHS, "--ranks", 16, "--gpu-memory-gib", gib, "--recommend", "--json")
-    assert report["memory"]["fits"] and not report["dynamic"]["settings"]["recompute"]
+    assert report["memory"]["fits"]
     smallest = report["dynamic"]["cp_sizes"][0]
+    assert smallest > 1
     assert f"--min-dynamic-context-parallel-size {smallest}" in report["command"]
 
 

@@ -17,7 +17,8 @@ PLANNED = [*JOB, "--recompute-policy", "planned"]
 
 def dynamic_plan(report):
     budgets = report["max_tokens_per_rank"], report["recompute_budgets"]
-    topology = Topology(8, 8, budgets[0], "lockstep", recompute_budgets=budgets[1])
+    planned = {"recompute_budgets": budgets[1], "recompute_by_round": True}
+    topology = Topology(8, 8, budgets[0], "lockstep", **planned)
     return plan_batch(LENGTHS, topology, CostModel(**report["cost"]))
 
 

@@ -14,7 +14,7 @@ import pytest
 import scheduler_service
 from scheduler_service.planning import PLANNER_VERSION, plan_batch
 from tests.planning.cases import SYNCS, long_tailed, topology_for
-from tests.planning.reference import LLAMA
+from tests.planning.reference import BUDGETS, LLAMA, RECOMPUTING
 
 ROOT = Path(scheduler_service.__file__).parents[1]
 
@@ -58,6 +58,19 @@ def digests(sync):
     ]
 
 
+GOLDEN_WITH_RECOMPUTE = {
+    "free": ["380539f6ed79025240d84ce8cc4e764f", "7b21f4d8196e9c05e06d84900f42fbfe"],
+    "lockstep": ["b67ddf6d29e1972af5973974adfcc483", "17920b43daa14ddc9c65136ee3f64f68"],
+    "pipeline": ["eb70253f7a6705cab7822442ecd1e82d", "71f625e0bc5321d11b02e33ceb68e542"],
+}
+
+
+def digests_with_recompute(sync):
+    lengths, topology = long_tailed(6, 100, longest=131072), topology_for(sync, 8, **BUDGETS)
+    topologies = [topology, replace(topology, recompute_by_round=sync != "free", ranks=24)]
+    return [plan_batch(lengths, each, RECOMPUTING).digest for each in topologies]
+
+
 def tiny_digests():
     lengths = long_tailed(4, 7, typical=5000, longest=30_000)
     return [plan_batch(lengths, topology_for(sync, 6), LLAMA).digest for sync in SYNCS]
@@ -73,6 +86,7 @@ def run_python(code, cwd=ROOT, **environment):
 @pytest.mark.parametrize("sync", SYNCS)
 def test_plans_change_only_with_the_planner_version(sync):
     assert (PLANNER_VERSION, digests(sync)) == (GOLDEN_VERSION, GOLDEN[sync])
+    assert digests_with_recompute(sync) == GOLDEN_WITH_RECOMPUTE[sync]
 
 
 def test_threads_that_plan_at_once_get_the_same_plans():

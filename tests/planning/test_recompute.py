@@ -75,9 +75,9 @@ def test_no_single_policy_is_faster(sync, longest, policies):
 
 
 @pytest.mark.parametrize(("sync", "most"), [("free", 1.03), ("lockstep", 1.05)])
-@pytest.mark.parametrize("samples", [200, 2500])
-def test_large_batches_come_close_to_the_bound(sync, most, samples):
-    plan = planned(lognormal(4, samples), topology_for(sync, 8, **BUDGETS))
+@pytest.mark.parametrize(("ranks", "samples"), [(8, 200), (128, 4096)])
+def test_large_batches_come_close_to_the_bound(sync, most, ranks, samples):
+    plan = planned(lognormal(4, samples), topology_for(sync, ranks, ring="two_level", **BUDGETS))
     assert plan.predicted_seconds <= most * plan.lower_bound_seconds
 
 
