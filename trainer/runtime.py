@@ -149,13 +149,15 @@ def set_up(
         timeout: Seconds to wait for another rank.
         groups: Groups to use in place of new ones. They stay the caller's to close.
         topology: Further fields of `Topology`. By default it is the whole world with its nodes,
-            on whichever ring is faster.
+            on whichever ring is faster. `recompute_budgets` implies planned recompute.
         _domains: As for `CpGroups`.
         _agreement: To use in place of a new one.
         _resumed: The `sizing.record` of the checkpoint that the job resumes from.
     """
     require_process_group()
     settings = settings or Settings()
+    if topology.get("recompute_budgets") and not settings.policy:
+        settings = settings.with_policy("planned")
     device = groups.device if groups else current_device(device)
     owned = ExitStack()
     agreement = _agreement or Agreement(timeout)
@@ -178,11 +180,8 @@ def set_up(
                 'a token budget of "auto" needs to know the model; pass it as `model`, or give a '
                 "number, which `dyncp plan --recommend` finds"
             )
-        if settings.policy == "planned" and shape is None and not wanted.recompute_budgets:
-            raise InputError(
-                'recompute_policy "planned" derives its token budgets from the model; pass it as '
-                "`model`, or choose another policy"
-            )
+        if settings.policy == "planned":
+            _check_planned(wanted, shape)
     agreement.require_same(
         {"topology": asdict(wanted), "settings": asdict(settings), "cost": cost and asdict(cost)}
         | {"max_tokens_per_rank": max_tokens_per_rank, "attention_backend": attention_backend},
@@ -193,6 +192,8 @@ def set_up(
     if shape is not None:
         preset = sizing.find_hardware(hardware, device, ranks_per_node(), agreement)
         setup = Setup(shape, preset, settings, groups.priced(wanted) if groups else wanted)
+        if isinstance(model, torch.nn.Module):
+            setup = replace(setup, narrow_weights=next(model.parameters()).itemsize == 2)
         if max_tokens_per_rank == "auto":
             setup = sizing.choose_budget(setup, _resumed)
         elif max_tokens_per_rank and device.type == "cuda" and agreement.rank == 0:
@@ -268,6 +269,19 @@ def _topology(settings: Settings, budget: int | str | None, given: Mapping[str, 
     if budget is not None:
         fields["max_tokens_per_rank"] = BUDGETS[0] if budget == "auto" else budget
     return with_simplest_ring(Topology(**fields))
+
+
+def _check_planned(topology: Topology, shape: ModelShape | None) -> None:
+    if shape is None and not topology.recompute_budgets:
+        raise InputError(
+            'recompute_policy "planned" derives its token budgets from the model; pass it as '
+            "`model`, or choose another policy"
+        )
+    if shape and topology.recompute_budgets and topology.layers != shape.layers:
+        raise InputError(
+            f"recompute_budgets has {topology.layers + 1} entries, and the model {shape.layers} "
+            f"layers; give {shape.layers + 1}, or leave them to be derived"
+        )
 
 
 def _attention_layers(setup: Setup) -> list[AttentionLayer]:

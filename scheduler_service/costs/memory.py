@@ -191,8 +191,8 @@ def _gradients(setup: Setup, groups: Sequence[Weights]) -> float:
 
 def _residual_bytes(setup: Setup) -> int:
     """Autocast leaves the residual stream in the type of the embedding."""
-    unsharded = setup.settings.sharding == "none" and not setup.settings.lora
-    return setup.master_bytes if unsharded else setup.compute_bytes
+    is_narrow = setup.narrow_weights or setup.settings.lora or setup.settings.sharding != "none"
+    return setup.compute_bytes if is_narrow else setup.master_bytes
 
 
 def _checkpoint(setup: Setup, layer: Layer, repeats_attention: bool) -> float:
@@ -239,8 +239,9 @@ def _saved(setup: Setup, layer: Layer) -> float:
         whole += lora.rank if lora and adapted else 0
     routed = 0.0
     if experts := layer.experts:
+        # An expert's input, and its output both in the experts' order and in the tokens'.
         tensors = 7 if experts.clamped else 4 if experts.gated else 2
-        routed = experts.picked * (2 * experts.inputs + tensors * experts.width)
+        routed = experts.picked * (3 * experts.inputs + tensors * experts.width)
         routed += hidden + 2 * experts.count
         if settings.expert > 1:  # the outputs, once more, on the rank that they return to
             routed += experts.picked * experts.inputs

@@ -30,6 +30,7 @@ class Setup:
         te_ring: Whether Transformer Engine's ring passes the keys, in place of ours.
         measured_flops, measured_window_flops: The kernels' rates on full attention and on layers
             with a window, in place of the hardware's.
+        narrow_weights: Whether the model was loaded in 16 bits, where our trainer keeps float32.
     """
 
     shape: ModelShape
@@ -40,6 +41,7 @@ class Setup:
     te_ring: bool = False
     measured_flops: float | None = None
     measured_window_flops: float | None = None
+    narrow_weights: bool = False
 
     def __post_init__(self) -> None:
         tensor = self.settings.tensor

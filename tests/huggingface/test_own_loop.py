@@ -10,12 +10,21 @@ from transformers import AutoModelForCausalLM
 
 from examples import huggingface_loop
 from scheduler_service.errors import InputError
+from scheduler_service.planning import Topology
 from tests.huggingface.models import BALANCE, make_model, pack_alone
 from tests.huggingface.reference import Reference, assert_close
-from tests.training.harness import job_flags, make_documents, mixed_lengths, whole, words
+from tests.training.harness import (
+    DEAR_RINGS,
+    job_flags,
+    make_documents,
+    mixed_lengths,
+    whole,
+    words,
+)
 from trainer.huggingface import PackedCausalLM
 from trainer.loader import Loader
 from trainer.losses import head
+from trainer.rollouts import RolloutLoader, Rollouts
 
 DOCUMENTS = make_documents([13, 1, 7])
 HEADS = ["llama", "phi", "granite", "gemma3_text"]  # tied, biased, scaled and soft-capped
@@ -67,6 +76,28 @@ def test_your_own_fsdp(ranks, saved, tmp_path):
     for shard_head in (False, True):
         for gradients in ranks.run(4, gradients_under_fsdp, argv, shard_head):
             assert_close(gradients, expected)
+
+
+def planned_gradients(folder, documents):
+    """FSDP gathers each projection apart, and a repeated layer does so in another order."""
+    model, topology = Reference(folder).model, Topology(4, max_tokens_per_rank=64, sync="lockstep")
+    with RolloutLoader(topology, DEAR_RINGS, model=model, recompute_policy="planned") as loader:
+        packed = PackedCausalLM(model, runtime=loader.runtime)
+        projections = [module for layer in model.model.layers for module in layer.mlp.children()]
+        for module in (*projections, *model.model.layers, packed):
+            fully_shard(module)
+        step = loader.plan(Rollouts(*map(list, zip(*documents, strict=True))))
+        for mb in step:
+            (packed(mb).loss * mb.loss_scale).backward()
+    return gradients_of(packed), {(mb.cp_size, mb.recompute) for mb in step.plan.microbatches}
+
+
+def test_planned_recompute_under_your_own_fsdp(ranks, saved):
+    documents = make_documents([253, 123, 60, 30, 17, 9, 8, 6, 5, 41, 12, 3])
+    _, expected = Reference(saved("qwen2")).step(documents)
+    for gradients, used in ranks.run(4, planned_gradients, saved("qwen2"), documents):
+        assert all(len(set(column)) > 1 for column in zip(*used, strict=True))
+        assert_close(gradients, expected)
 
 
 @pytest.mark.parametrize("returns", ["loss", "log_probs", "logits"])

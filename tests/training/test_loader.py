@@ -16,7 +16,8 @@ from scheduler_service.client import SchedulerClient
 from scheduler_service.data import BatchSpec, DataSource, Row
 from scheduler_service.errors import DyncpError
 from scheduler_service.job import JobSpec
-from scheduler_service.planning import Topology
+from scheduler_service.planning import Topology, microbatch_seconds
+from tests.planning.reference import RECOMPUTING, budget_of
 from tests.service.support import eventually
 from tests.service_process import ServiceProcess
 from tests.training.harness import (
@@ -392,3 +393,25 @@ def test_no_probe_is_longer_than_the_jobs_longest_sample(ranks, tmp_path):
     path = write_dataset(tmp_path / "short.arrow", make_documents([31, 5, 12, 9]))
     for lengths in ranks.run(2, profiled_lengths, path):
         assert 16 < max(lengths) <= 31
+
+
+def profiled_shares(path):
+    """The clock is a made-up one, on which a microbatch takes what `RECOMPUTING` predicts."""
+    budgets = {"recompute_budgets": (800, 1100, 1500, 2200, 3000)}
+    topology = Topology(1, max_tokens_per_rank=4096, **budgets)
+
+    def run(step):
+        for mb in step.microbatches:
+            lengths = mb.samples.lengths.tolist()
+            assert sum(lengths) <= budget_of(mb.recompute, topology)
+            took = microbatch_seconds(lengths, 0, 1, topology, RECOMPUTING, recompute=mb.recompute)
+            step._stopwatches[mb.round] = SimpleNamespace(seconds=lambda took=took: took)
+
+    prior = replace(RECOMPUTING, recompute_layer_share=0.1)
+    with Loader(JobSpec(BatchSpec(4), topology, prior), [DataSource(str(path))]) as loader:
+        return loader.profile(run).cost.recompute_layer_share, loader.runtime.settings.policy
+
+
+def test_a_profile_measures_the_price_of_planned_recompute(ranks, tmp_path):
+    path = write_dataset(tmp_path / "long.arrow", make_documents([4000, 5, 12, 9]))
+    assert ranks.run(1, profiled_shares, path) == [(pytest.approx(0.25, abs=0.03), "planned")]

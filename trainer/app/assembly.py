@@ -114,7 +114,7 @@ def _assemble(
         schedule = staging.schedule_of(loader, config, resumed)
         validation = {}
         one_pass = JobSpec(
-            config.validation.batches(spec.batch), spec.topology, runtime.forward_cost
+            config.validation.batches(spec.batch), runtime.forward_topology, runtime.forward_cost
         )
         for number, (name, source) in enumerate(config.validation.loaders.items()):
             run_id = f"{loader.run_id}/validation{f'-{number + 1}' if number else ''}"

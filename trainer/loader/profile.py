@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ import torch
 from scheduler_service.calibration import CostFit, Report, fit_cost, observe
 from scheduler_service.data import Row
 from scheduler_service.job import MicrobatchTiming, PlanSlice
-from scheduler_service.planning import CostModel, Microbatch, Plan, Topology
+from scheduler_service.planning import CostModel, Microbatch, Plan, Recompute, Topology
 from scheduler_service.schedule import slice_in_memory
 
 from .core import LoaderCore
@@ -20,6 +21,12 @@ from .step import Step
 
 _REPEATS = 2
 _SHORT_SAMPLES = 16  # in a pack that should cost next to no attention
+
+
+class _Probe(NamedTuple):
+    cp_size: int
+    lengths: list[int]
+    recompute: Recompute | None
 
 
 def profile_cost(
@@ -34,8 +41,8 @@ def profile_cost(
     packer, agreement, groups = core.packer, core.agreement, core.runtime.groups
     topology = packer.topology
     probes = list(_probes(topology, longest_sample))
-    warm_ups = list({size: (size, lengths) for size, lengths in reversed(probes)}.values())
-    plan = _slice_of(warm_ups + probes * _REPEATS, topology.ranks, groups.rank)
+    warm_ups = list({probe.cp_size: probe for probe in reversed(probes)}.values())
+    plan = _slice_of(warm_ups + probes * _REPEATS, topology, groups.rank)
 
     def random_row(dataset: int, row: int, start: int, length: int) -> Row:
         return Row(np.random.default_rng(row).integers(vocab_size, size=length), None)
@@ -62,20 +69,30 @@ def profile_cost(
     return fit_cost(observe(reports, apart), prior)
 
 
-def _probes(topology: Topology, longest_sample: int) -> Iterator[tuple[int, list[int]]]:
-    """(CP size, lengths): full and nearly empty packs, of long and of short samples."""
-    for size in _telling_sizes(topology):
-        room = replace(topology, min_cp_size=size, max_cp_size=size).max_sample_length
+def _probes(topology: Topology, longest_sample: int) -> Iterator[_Probe]:
+    """Full and nearly empty packs, of long and of short samples.
+
+    Under planned recompute those take the last choice. A full pack of the first choice, and one of
+    the last but one, then show what recomputing the layers and their attention costs.
+    """
+
+    def probe(size: int, tokens: int, length: int, recompute: Recompute | None) -> _Probe:
         unit = topology.padded_length(1, size)
-        for tokens, length in (
-            (room, longest_sample),
-            (room, room // (_SHORT_SAMPLES * size)),
-            (room // 3, longest_sample),
-            (room // 32, longest_sample),
-        ):
-            length = max(min(length, tokens, longest_sample) // unit, 1) * unit
-            # The model need not allow a sample that is longer than the job's.
-            yield size, [min(length, longest_sample)] * max(tokens // length, 1)
+        length = max(min(length, tokens, longest_sample) // unit, 1) * unit
+        # The model need not allow a sample that is longer than the job's.
+        return _Probe(size, [min(length, longest_sample)] * max(tokens // length, 1), recompute)
+
+    choices, sizes = topology.recompute_choices, _telling_sizes(topology)
+    most = choices[-1].recompute if choices else None
+    for size in sizes:
+        room = topology.capacity(size)
+        yield probe(size, room, longest_sample, most)
+        yield probe(size, room, room // (_SHORT_SAMPLES * size), most)
+        yield probe(size, room // 3, longest_sample, most)
+        yield probe(size, room // 32, longest_sample, most)
+    for recompute, budget in (*choices[:-1][:1], *choices[1:-1][-1:]):
+        room = topology.with_budget(budget).capacity(sizes[0])
+        yield probe(sizes[0], room, longest_sample, recompute)
 
 
 def _telling_sizes(topology: Topology) -> list[int]:
@@ -86,13 +103,14 @@ def _telling_sizes(topology: Topology) -> list[int]:
     return sorted({topology.cp_sizes[0], *inside[-1:], *across[:1]})
 
 
-def _slice_of(probes: list[tuple[int, list[int]]], ranks: int, rank: int) -> PlanSlice:
+def _slice_of(probes: list[_Probe], topology: Topology, rank: int) -> PlanSlice:
     """This rank's part of a plan in which each probe takes a round, on every group of its size."""
     lengths: list[int] = []
     microbatches = []
-    for number, (size, pack) in enumerate(probes):
+    for number, (size, pack, recompute) in enumerate(probes):
         samples = tuple(range(len(lengths), len(lengths) + len(pack)))
         lengths += pack
-        microbatches += [Microbatch(number, at, size, samples, 0.0) for at in range(0, ranks, size)]
-    plan = Plan(tuple(microbatches), len(probes), 0.0, 0.0, 0)
-    return slice_in_memory(plan, lengths, ranks, rank)
+        for first in range(0, topology.ranks, size):
+            microbatches.append(Microbatch(number, first, size, samples, 0.0, recompute))
+    plan = Plan(tuple(microbatches), len(probes), 0.0, 0.0, 0, topology.layers)
+    return slice_in_memory(plan, lengths, topology.ranks, rank)
