@@ -33,7 +33,7 @@ class Runtime:
 
     Attributes:
         topology: The ranks and their token budget, with the ring that `groups` run.
-        cost: Of a pass with backward, on the kernel that was chosen, at its measured rate.
+        cost: The cost of forward plus backward, priced for the chosen kernel at its measured rate.
         groups: This rank's CP groups, all built and warmed.
         backend: What attention runs on. None is our ring on PyTorch's own kernel.
         settings: How the job trains, which also says how a model is to be transformed.
@@ -44,7 +44,7 @@ class Runtime:
     groups: CpGroups
     backend: Backend | None
     settings: Settings
-    agreement: Agreement  # for the training thread
+    agreement: Agreement  # for checks across ranks by the training thread; loaders have their own
     setup: Setup | None  # what the estimates depend on; None if no model was described
     _backend_name: str | None
     _dtype: torch.dtype
@@ -54,7 +54,10 @@ class Runtime:
     _unmeasured_cost: CostModel | None = None
 
     def comparable(self, cost: CostModel) -> CostModel:
-        """`cost` without what this launch measured, so that it is equal to another launch's."""
+        """`cost` with the preset's kernel rate in place of the one measured at this launch.
+
+        A checkpoint stores this form, so that a resume can tell whether the job's costs changed.
+        """
         return self._unmeasured_cost if self._unmeasured_cost and cost == self.cost else cost
 
     @property
@@ -63,12 +66,12 @@ class Runtime:
 
     @property
     def forward_cost(self) -> CostModel:
-        """Of a pass with no backward."""
+        """The cost of a forward-only pass."""
         return forward_only(self.cost, self.settings, self.setup.shape if self.setup else None)
 
     @property
     def forward_topology(self) -> Topology:
-        """For a pass with no backward, which keeps no activations and so recomputes nothing."""
+        """The topology for a forward-only pass, which keeps and recomputes no activations."""
         return self.topology.with_budget(self.topology.max_tokens_per_rank)
 
     @property
@@ -78,10 +81,10 @@ class Runtime:
         return memory_of(setup).total_bytes if setup and setup.shape.decoder else None
 
     def require_attention(self, layers: Iterable[AttentionLayer]) -> None:
-        """Check the kernels on any of these layers that they have not met yet.
+        """Checks and chooses attention kernels for any of these kinds of layer that are new.
 
-        A model shows more than its config does, such as soft caps and sinks. Every rank calls
-        this, before the first step.
+        Running a model reveals options that its config does not show, such as soft caps and sinks.
+        Every rank calls this, before the first step.
         """
         known = {replace(layer, scale=None) for layer in self._layers}
         new = [layer for layer in layers if replace(layer, scale=None) not in known]
@@ -98,7 +101,7 @@ class Runtime:
             )
 
     def require_room(self, applied: Settings) -> None:
-        """Refuses a token budget that fitted only with a fast path which has been dropped."""
+        """Refuses the token budget if it fits only with fused kernels that failed their check."""
         if self.setup is not None and self.settings.is_fused and not applied.is_fused:
             sizing.require_room_unfused(self.setup)
 
@@ -138,20 +141,21 @@ def set_up(
     Args:
         model: A transformers model or its config, or a `ModelShape`. Without one there is no
             memory estimate, and the default cost is that of an 8B Llama on H100s.
-        settings: How the job shards, recomputes and multiplies.
+        settings: The job's sharding, recompute, precision and fused kernels.
         max_tokens_per_rank: The token budget. "auto" is the largest that is estimated to fit.
             Under planned recompute it is that of full recompute, and the others follow from it.
         cost: The cost constants or a file of them, in place of those derived from the model.
         hardware: A preset in `HARDWARE`, in place of the one that matches the device.
         attention_backend: As for `select_backend`. None if the model attends by other means.
-        dtype: Of queries, keys and values; by default what `settings` implies on this device.
+        dtype: The type of queries, keys and values. By default it follows from `settings` and the
+            device.
         device: By default the current GPU under NCCL, or else the CPU.
         timeout: Seconds to wait for another rank.
         groups: Groups to use in place of new ones. They stay the caller's to close.
         topology: Further fields of `Topology`. By default it is the whole world with its nodes,
             on whichever ring is faster. `recompute_budgets` implies planned recompute.
         _domains: As for `CpGroups`.
-        _agreement: To use in place of a new one.
+        _agreement: An `Agreement` to use in place of a new one.
         _resumed: The `sizing.record` of the checkpoint that the job resumes from.
     """
     require_process_group()
@@ -242,7 +246,7 @@ def compute_dtype(settings: Settings, device: torch.device) -> torch.dtype:
 
 
 def shape_of(model: Any) -> ModelShape:
-    """Of a transformers model or config. A `ModelShape` is returned as it is."""
+    """The shape of a transformers model or config. A `ModelShape` is returned as it is."""
     if isinstance(model, ModelShape):
         return model
     config = getattr(model, "config", model)
@@ -285,7 +289,7 @@ def _check_planned(topology: Topology, shape: ModelShape | None) -> None:
 
 
 def _attention_layers(setup: Setup) -> list[AttentionLayer]:
-    """Each kind that the model's config describes, with one tensor peer's share of the heads."""
+    """Each kind of attention layer in the config, with one tensor-parallel rank's heads."""
     peers = setup.settings.tensor
     kinds = dict.fromkeys(layer.attention for layer in setup.shape.each_layer if layer.attention)
     return [
@@ -301,7 +305,11 @@ def _attention_layers(setup: Setup) -> list[AttentionLayer]:
 
 
 def _backend_for(name: str, settings: Settings) -> str:
-    """Only our attention is an operator, which a layer can keep, or compile into its one graph."""
+    """Resolves the backend's name, given the kernel, recompute and compiling in `settings`.
+
+    Selective checkpointing and whole-layer compiling need attention to be a torch.library operator.
+    Ours is one, and Transformer Engine's is not.
+    """
     name = backend_for_kernel(name, settings.attention_kernel)
     keeps_attention = settings.policy in ("keep-attention", "planned")
     if name == "te" and keeps_attention:
@@ -313,7 +321,7 @@ def _backend_for(name: str, settings: Settings) -> str:
 
 
 def _on_faster_ring(setup: Setup, backend: str, device: torch.device) -> Setup:
-    """Transformer Engine runs only flat rings, so its kernel competes with our two-level ring."""
+    """Chooses between Transformer Engine's flat ring and our two-level ring, by predicted time."""
     ours = expected_kernel(backend, device, setup.topology.ring != "flat")
     if ours == expected_kernel(backend, device):
         return setup

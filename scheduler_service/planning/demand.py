@@ -1,4 +1,4 @@
-"""What a planning call will take, known before it starts.
+"""Estimates the CPU time and memory of a planning call, so that the service can refuse it.
 
 The rates lie above the worst that `benchmarks/plan_demand.py` measures.
 """
@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from scheduler_service.planning.topology import Topology
 
-_SPARE = 4  # packs and rounds, over what full ones would need: rounds ramp, and packs have gaps
-_FEW_ROUNDS = 16  # which any batch may get, to even it out
+# A plan may have this many times the rounds that full packs would need, since packs are not full,
+# and a pipeline's first and last rounds are short.
+_SPARE = 4
+_FEW_ROUNDS = 16  # extra rounds that even a small batch may use, to balance the ranks
 _RECOMPUTE_SEARCHES = 4  # one after another: one that chooses, and one for each single policy
 
 

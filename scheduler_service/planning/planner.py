@@ -50,7 +50,7 @@ def plan_tuned(batch: Batch, cost: CostModel, **tuning: float) -> Plan:
         fastest.search(batch, cost)
     elif cost.prices_recompute:
         _search_with_recompute(fastest, batch, cost)
-    else:  # as for a forward pass, which gains nothing from small packs
+    else:  # recompute is free, as in a forward-only pass, so use the largest budget
         fastest.search(batch.on(batch.topology.with_budget(batch.topology.budgets[-1])), cost)
     return fastest.plan()
 
@@ -62,12 +62,13 @@ def warm_up(sync: Sync | None = None) -> None:
     """
     cost = CostModel(1.0, 1.0, 1.0, 1.0, 1.0, 1.0)
     for mode in (sync,) if sync else get_args(Sync):
-        # Three equal samples on two ranks miss the bound, so that every kernel runs.
+        # Three equal samples cannot be balanced on two ranks. So no search stops early at the lower
+        # bound, and every Numba function gets compiled.
         plan_batch([1, 1, 1], Topology(ranks=2, sync=mode), cost)
 
 
 def _search_with_recompute(fastest: _FastestPlan, batch: Batch, cost: CostModel) -> None:
-    """One search chooses each pack's recompute, and one for each single policy competes with it."""
+    """Searches once with a choice of recompute for each pack, and once for each uniform policy."""
     topology = batch.topology
     if topology.ranks * len(batch.row_of) >= _LARGE_JOB:
         fastest.search(batch, cost, effort=_LARGE_JOB_EFFORT[topology.sync])
@@ -106,7 +107,7 @@ class _FastestPlan:
         self._bound = lower_bound_seconds(batch, cost)
 
     def search(self, batch: Batch, cost: CostModel, effort: float = 1.0) -> None:
-        """Searches a form of the problem, unless its bound shows that it cannot win.
+        """Searches under these budgets and costs, unless their bound shows they cannot win.
 
         `effort` is a share of the usual.
         """
@@ -132,7 +133,8 @@ class _FastestPlan:
         assert self._best is not None
         predicted, packs, load, seconds, rounds = self._best
         padding = int(load.tokens.astype(np.int64).sum() - self._batch.lengths.sum())
-        bound = min(self._bound, predicted)  # where a plan meets it, rounding must not put it below
+        # Rounding must not put the bound above the predicted time.
+        bound = min(self._bound, predicted)
         layers = self._batch.topology.layers
         return Plan(packs.microbatches(seconds), rounds, predicted, bound, padding, layers)
 
@@ -168,7 +170,10 @@ def _packs_of(packing: Packing, batch: Batch) -> Packs:
 
 
 def _with_least_recompute(packs: Packs, load: Load, topology: Topology) -> Packs:
-    """Each pack repeats no more than it must to fit, or than its round must if that agrees."""
+    """Gives each pack the least recompute under which it fits.
+
+    Under `recompute_by_round`, every pack of a round gets the most that any of them needs.
+    """
     if not (choices := topology.recompute_choices):
         return packs
     chosen = least_choice(load, packs.cp_size, topology)

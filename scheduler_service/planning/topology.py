@@ -127,7 +127,7 @@ class Topology:
 
     @cached_property
     def recompute_choices(self) -> tuple[RecomputeChoice, ...]:
-        """Those that a plan may use, from the least recompute up; none unless it is planned.
+        """The choices of recompute that a plan may use, least first. Empty unless it is planned.
 
         A choice is left out unless it holds more tokens than all that recompute less.
         """

@@ -159,7 +159,7 @@ def _assemble(
 
 @contextmanager
 def _naming_validation_flags(config: TrainerConfig, name: str) -> Iterator[None]:
-    """The planner's advice is about --seq-length, whichever flag gave it the limit."""
+    """Rewords a validation loader's errors that name --seq-length, to name --eval-seq-length."""
     try:
         yield
     except InputError as error:

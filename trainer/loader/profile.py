@@ -1,4 +1,4 @@
-"""Measures the real model, kernel and links on a few made-up packs, before the first step."""
+"""Measures the real model, kernel and links on a few synthetic packs, before the first step."""
 
 from __future__ import annotations
 
@@ -37,7 +37,10 @@ def profile_cost(
     longest_sample: int,
     vocab_size: int,
 ) -> CostFit:
-    """Collective over the world. All groups run the same shape at once, as they would in a step."""
+    """Times synthetic packs, and fits the cost constants to them. All ranks must call it.
+
+    All groups run the same pack at once, so that the links are as busy as in a real step.
+    """
     packer, agreement, groups = core.packer, core.agreement, core.runtime.groups
     topology = packer.topology
     probes = list(_probes(topology, longest_sample))
@@ -62,7 +65,8 @@ def profile_cost(
         Report(world_rank, rank, [MicrobatchTiming.from_json(fields) for fields in timings])
         for world_rank, (rank, timings) in enumerate(agreement.gather([groups.rank, own]))
     ]
-    # With equal work everywhere, lockstep holds nobody up.
+    # All ranks ran equal work, so none waited for another under lockstep. The timings can therefore
+    # be fitted for each microbatch, as under sync "free".
     apart = topology
     if topology.sync == "lockstep":
         apart = replace(topology, sync="free", recompute_by_round=False)

@@ -41,7 +41,8 @@ class Feed:
     """The steps of one `train` or `evaluate`. Every rank makes the same calls.
 
     Attributes:
-        training, evaluation: Each prefetches by itself, as an evaluation interrupts an epoch.
+        training, evaluation: A `LoaderCore` for each, with its own prefetch thread, since an
+            evaluation runs in the middle of an epoch.
     """
 
     def __init__(
@@ -55,7 +56,8 @@ class Feed:
             run_id, agreement.rank, agreement.rank, agreement.size, socket.gethostname(), run_name
         )
         self._client = None
-        if scheduler_addr:  # it must give up first, since it can name the cause
+        # The client must time out before the ranks do, since its error names the cause.
+        if scheduler_addr:
             patience = min(DEFAULT_TIMEOUT_SECONDS, agreement.timeout / 2)
             self._client = SchedulerClient(scheduler_addr, timeout_seconds=patience)
         self._depth: int = args.dataloader_prefetch_factor or 2
@@ -72,7 +74,7 @@ class Feed:
             self.training.adoption = Adoption(runtime.topology, self._member)
 
     def measure(self, rows: Rows) -> Lengths:
-        """Refuses now a sample that would not fit, however late its turn would come."""
+        """Finds all samples' lengths, and refuses before training any that fits no group."""
         lengths = rows.measure(self.runtime.agreement)
         (longest, row), topology = lengths.longest(), self.runtime.topology
         if longest > topology.max_sample_length:
@@ -160,7 +162,7 @@ class Feed:
 
 
 def _pick(collated: dict[int, dict[int, Row]], samples: Samples) -> list[Row]:
-    """From each row's samples, by where they start in it."""
+    """The planned samples, from `collated`, which is keyed by row and then by start."""
     pairs = zip(samples.rows.tolist(), samples.starts.tolist(), strict=True)
     return [collated[row][start] for row, start in pairs]
 
@@ -169,8 +171,9 @@ def _pick(collated: dict[int, dict[int, Row]], samples: Samples) -> list[Row]:
 class PlannedDataLoader:
     """Steps in the form that a trainer's loop expects of its data loader.
 
-    The loop counts `passes` items to an optimizer step, so all but the last are empty. An item's
-    `input_ids` are the real tokens on this rank, for the trainer to count.
+    The trainer's loop takes `passes` (gradient_accumulation_steps) items for each optimizer step.
+    The last item carries the whole step, and the others are empty. An item's `input_ids` are the
+    real tokens on this rank, for the trainer to count.
 
     Attributes:
         steps: Takes an epoch's remaining batches, and the number of the first.
