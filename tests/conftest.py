@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -48,6 +49,10 @@ def triton_compiler(tmp_path_factory):
     cache = str(tmp_path_factory.mktemp("triton"))
     with triton_process(TRITON_INTERPRET="0", TRITON_CACHE_DIR=cache) as run:
         yield run
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Collections would spend minutes on scanning torch's and transformers' objects.
 
 
 def pytest_runtest_setup(item):

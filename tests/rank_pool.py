@@ -16,6 +16,14 @@ import cloudpickle
 import psutil
 
 _MOST_THREADS = 100
+# Seconds for each rank. They are imported ahead if the collected tests use their package.
+_SLOW_IMPORTS = [
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.auto.modeling_auto",
+    "transformers.trainer",
+    "peft",
+    "trl.trainer.sft_trainer",
+]
 
 
 class RankFailure(AssertionError):
@@ -76,10 +84,10 @@ class RankPool:
     def __init__(self, folder):
         self._folder = folder
         self._context = multiprocessing.get_context("forkserver")
-        preload = ["torch._dynamo", "trainer.app.loop", "numba", "pytest"]
-        if "transformers" in sys.modules:  # seconds for each rank, and only some tests need it
-            preload += ["transformers.modeling_layers", "transformers.modeling_utils"]
-        self._context.set_forkserver_preload(preload)
+        optional = [name for name in _SLOW_IMPORTS if name.partition(".")[0] in sys.modules]
+        self._context.set_forkserver_preload(
+            ["torch._dynamo", "trainer.app.loop", "pytest", *optional, "tests.rank_preload"]
+        )
         self._worlds = {}
         self._started = 0
 

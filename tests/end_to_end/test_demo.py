@@ -69,12 +69,19 @@ def assert_works_beside_a_trainer(install):
     (install.folder / "trainer.py").write_text("THEIRS = 'theirs'\n")
     program = "from dyncp import Loader, attention; import trainer; print(trainer.THEIRS)"
     assert install("python", "-c", program).strip() == "theirs"
-    assert_demo_output(install("python", "-m", "dyncp.demo", "--train-iters", 10))
+
+
+def installed_files(install):
+    listed = install("pip", "show", "--files", "dyncp").partition("Files:")[2].split()
+    return {name for name in listed if ".dist-info" not in name}
 
 
 @pytest.fixture
-def install():
+def install(monkeypatch):
     """Installs into a new environment far from the checkout, and runs its programs there."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    # Only the modules that are used get compiled, which saves a minute.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([sys.executable, "-m", "venv", f"{folder}/venv"], check=True)
 
@@ -83,13 +90,14 @@ def install():
             return subprocess.check_output(command, cwd=folder, text=True)
 
         run.folder = Path(folder)
-        run.pip = lambda *what: run("pip", "install", "-q", "-c", ROOT / "constraints.txt", *what)
+        flags = "-q", "--no-compile", "-c", ROOT / "constraints.txt"
+        run.pip = lambda *what: run("pip", "install", *flags, *what)
         yield run
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
-def test_a_wheel_serves_without_torch_and_it_and_a_git_url_run_the_demo(install):
+def test_a_wheel_serves_without_torch_and_runs_the_demo_and_a_git_url_installs_the_same(install):
     """One test, so that torch is installed once."""
     install("pip", "wheel", "-q", "--no-deps", ROOT)
     (wheel,) = install.folder.glob("dyncp-*.whl")
@@ -109,6 +117,8 @@ def test_a_wheel_serves_without_torch_and_it_and_a_git_url_run_the_demo(install)
 
     install.pip(f"{wheel}[trainer]")
     assert_works_beside_a_trainer(install)
+    assert_demo_output(install("python", "-m", "dyncp.demo", "--train-iters", 10))
+    from_the_wheel = installed_files(install)
 
     if not (shutil.which("git") and (ROOT / ".git").exists()):
         pytest.skip("the wheel works, but a git URL needs git and a checkout")
@@ -116,3 +126,4 @@ def test_a_wheel_serves_without_torch_and_it_and_a_git_url_run_the_demo(install)
     url = ROOT.as_uri().replace("file://", "file://localhost", 1)  # older pips insist on a host
     install.pip(f"dyncp[trainer] @ git+{url}")
     assert_works_beside_a_trainer(install)
+    assert installed_files(install) == from_the_wheel

@@ -113,6 +113,7 @@ def test_twenty_kills_change_no_bit_of_any_loss(ranks, tmp_path):
     assert losses(metrics) == losses(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_service_that_stays_down_ends_the_run_with_a_checkpoint(ranks, tmp_path):
     assert ranks.run(4, run_training, flags(tmp_path, "unbroken", 30)) == [None] * 4
     (gate := tmp_path / "gate").write_bytes(b".")

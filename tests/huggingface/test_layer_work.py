@@ -42,7 +42,7 @@ class Work(TorchDispatchMode):
 
 
 def work_of(name, layers, choices, prepare=lambda model: None):
-    config = {**PRESETS[name].config, "num_hidden_layers": layers}
+    config = {**PRESETS[name].config, "num_hidden_layers": layers, "vocab_size": 256}
     with torch.device("meta"):
         wide = make(config)
     model, works = narrow_twin(config, Settings(recompute_policy="planned")), []
