@@ -6,7 +6,7 @@ import time
 from contextlib import contextmanager
 from unittest import mock
 
-from trainer.output_locks import OutputLocks
+from scheduler_service.output_locks import OutputLocks
 
 
 def _hold(place, host, ready):

@@ -4,13 +4,14 @@ import os
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from scheduler_service import output_locks
 from scheduler_service.errors import InputError
+from scheduler_service.output_locks import LOCK_FILE, OutputLocks
 from tests.lock_holder import held_elsewhere
-from trainer import output_locks
-from trainer.output_locks import LOCK_FILE, OutputLocks
 
 
 @pytest.fixture(autouse=True)
@@ -77,3 +78,15 @@ def test_a_device_or_a_place_that_cannot_be_written_is_left_to_the_writer(tmp_pa
         locks.acquire()
         locks.confirm()
         assert not list(Path(os.devnull).parent.glob(f"*{LOCK_FILE}"))
+
+
+def test_a_file_system_that_refuses_the_heartbeat_stops_no_job(tmp_path, monkeypatch):
+    monkeypatch.setattr(output_locks, "LEASE_SECONDS", 0.1)
+    monkeypatch.setattr(os, "utime", mock.Mock(side_effect=PermissionError))
+    with locks_on(tmp_path) as locks:
+        locks.is_overtaken = lambda: True
+        locks.acquire()
+        while locks._locks[tmp_path / LOCK_FILE].is_beating():
+            time.sleep(0.01)
+        locks.confirm()
+        assert (tmp_path / LOCK_FILE).exists()

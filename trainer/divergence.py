@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from scheduler_service.errors import DyncpError
@@ -15,11 +17,19 @@ class DivergenceError(DyncpError, ArithmeticError):
     """A gradient, a weight or a loss is not finite."""
 
 
-@torch.no_grad()
 def weights_are_finite(model: nn.Module, agreement: Agreement) -> bool:
     """Whether the trained weights are, on every rank. Collective over the world."""
-    trained = (p for p in model.parameters() if p.requires_grad)
-    shards = (p.to_local() if isinstance(p, DTensor) else p for p in trained)
+    return _are_finite((p for p in model.parameters() if p.requires_grad), agreement)
+
+
+def gradients_are_finite(model: nn.Module, agreement: Agreement) -> bool:
+    """Whether those that exist are, on every rank. Collective over the world."""
+    return _are_finite((p.grad for p in model.parameters() if p.grad is not None), agreement)
+
+
+@torch.no_grad()
+def _are_finite(tensors: Iterable[Tensor], agreement: Agreement) -> bool:
+    shards = (each.to_local() if isinstance(each, DTensor) else each for each in tensors)
     # The two extremes show any NaN or infinity, and need no memory of the tensor's size.
     verdicts = [torch.stack(shard.aminmax()).isfinite().all() for shard in shards if shard.numel()]
     faults = torch.tensor(sum(not verdict for verdict in verdicts))

@@ -27,6 +27,7 @@ import pyarrow as pa
 from scheduler_service.data.formats.arrow import PREPARED_KEY, PREPARED_VERSION
 from scheduler_service.errors import InputError
 from scheduler_service.files import atomic_write
+from scheduler_service.output_locks import LOCK_FILE, OutputLocks
 from scheduler_service.prepare.chat_format import FOLDER_NAME, SHARD, SUFFIX, ChatFormat
 
 if TYPE_CHECKING:
@@ -237,6 +238,10 @@ def writing(destination: Destination, job: str, allowed: Collection[str]) -> Ite
                 raise InputError(f"another run is writing {path}; wait for it") from None
             except OSError:
                 pass  # some network file systems have no locks
+            # Others keep them local to a node, so a lease keeps out the runs of other hosts.
+            lease = stack.enter_context(OutputLocks())
+            lease.add(f"--output {path}", path.with_name(f".{path.name}{LOCK_FILE}"))
+            lease.acquire()
             yield stack.enter_context(
                 contextlib.closing(ArrowWriter(destination, work, job, allowed))
             )

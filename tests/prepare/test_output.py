@@ -12,6 +12,7 @@ import pytest
 from scheduler_service.errors import InputError
 from scheduler_service.prepare import output
 from tests.data.files import load, tokens_of
+from tests.lock_holder import held_elsewhere
 
 ROWS = [{"text": f"Paris {i}", "id": i} for i in range(2500)]
 
@@ -63,6 +64,18 @@ def test_a_stopped_run_carries_on_unless_the_job_changed(run, tmp_path, monkeypa
         printed = capsys.readouterr()
         assert ("carrying on after row" in printed.err) == carries_on
         assert "2,500 rows" in printed.out and not list(tmp_path.glob(".*.partial"))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_run_on_another_host_keeps_a_second_one_out(run, tmp_path):
+    """Its `flock` does not show here, as on a file system that keeps those local to a node."""
+    (taken := tmp_path / "out.arrow").touch()
+    with (
+        held_elsewhere(taken, "node-7") as holder,
+        pytest.raises(InputError, match=f"another job, process {holder.pid} on node-7"),
+    ):
+        run(ROWS[:1], "--overwrite")
+    assert not taken.read_bytes()
 
 
 @pytest.mark.slow

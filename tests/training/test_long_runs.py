@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from scheduler_service.client import SchedulerClient
+from scheduler_service.output_locks import LOCK_FILE
 from tests.lock_holder import held_elsewhere
 from tests.service_process import ServiceProcess
 from tests.training.harness import (
@@ -32,7 +33,6 @@ from tests.training.harness import (
 from trainer.app import loop
 from trainer.app.optimizer import Optimizer
 from trainer.loader import Loader
-from trainer.output_locks import LOCK_FILE
 
 DOCUMENTS = make_documents([40, 3, 17, 40, 9, 31, 2, 22, 14, 5, 28, 45])
 
@@ -221,7 +221,7 @@ def spoil(job, what, iteration, *flags):
 def test_a_gradient_that_is_not_finite_loses_no_step(job, unbroken):
     fault = spoil(job, "gradient", 3, "--save-interval 2 --async-save --keep-checkpoints 1")
     assert re.search("norm is nan at iteration 3; .* saved as .*iter_0000003.*iterations 3$", fault)
-    assert job.checkpoints == ["2", "3"]
+    assert job.checkpoints == ["2", "3"] and "resume from iter_0000002 with a lower --lr" in fault
     assert job.run() is None
     assert job.losses == unbroken.losses
 

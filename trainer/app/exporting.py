@@ -18,6 +18,7 @@ from scheduler_service.costs.settings import Lora
 from scheduler_service.data import DatasetRef, DataSource
 from scheduler_service.errors import InputError
 from scheduler_service.job import first_difference
+from scheduler_service.output_locks import OutputLocks
 from scheduler_service.prepare.chat_format import ChatFormat, chat_format_of
 
 from ..huggingface.base_model import config_difference, frozen_digest_in_files
@@ -26,7 +27,6 @@ from ..huggingface.export import Exporter, Wanted
 from ..huggingface.skeleton import Skeleton
 from ..huggingface.source import ADAPTER_CONFIG, CONFIG, Overrides, Source
 from ..losses.terms import RouterLossConfig
-from ..output_locks import OutputLocks
 from ..progress import progress
 from .checkpoint_files import MANIFEST, Found, find_alone, reporting, saved_in
 from .config import BUILT_IN, ModelConfig

@@ -240,13 +240,19 @@ class _Loop:
             self.run.checkpointer.save(prune=False)
         except (DivergenceError, InputError) as also:
             return DivergenceError(f"{error}, and {also}")
-        if path := folder and saved_in(folder).get(loader.iteration):
+        saved = saved_in(folder) if folder else {}
+        advice = "run again with a lower --lr or a longer --lr-warmup-iters"
+        if path := saved.pop(loader.iteration, None):
+            # From those weights, the same batch gives the same gradient at any learning rate.
+            if saved:
+                advice = (
+                    f"resume from {saved[max(saved)].name} with a lower --lr and "
+                    "--override-opt-param-scheduler"
+                )
             advice = (
-                f"the steps before it are saved as {path}, so resume with a lower --lr and "
-                "--override-opt-param-scheduler"
+                f"the steps before it are saved as {path}. If the weights have diverged, move that "
+                f"away and {advice}"
             )
-        else:
-            advice = "run again with a lower --lr or a longer --lr-warmup-iters"
         return DivergenceError(f"{error}; {advice}, or {self._how_to_skip(loader.iteration)}")
 
     def _validate(self) -> dict[str, Any]:

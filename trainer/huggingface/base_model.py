@@ -32,7 +32,8 @@ _INCIDENTAL = re.compile(
 
 def record_of(model: Any, agreement: Agreement) -> dict[str, Any]:
     """As JSON, and the same on any layout. Collective over the world."""
-    return {"config": _as_json(model.config), "frozen_weights": _frozen_digest(model, agreement)}
+    config = config_as_json(model.config)
+    return {"config": config, "frozen_weights": frozen_digest(model, agreement)}
 
 
 def config_difference(saved: Mapping[str, Any], config: Any) -> tuple[str, Any, Any] | None:
@@ -40,19 +41,19 @@ def config_difference(saved: Mapping[str, Any], config: Any) -> tuple[str, Any, 
 
     Both pass through today's transformers, so that new keys and spellings are no difference.
     """
-    if saved["model_type"] != config.model_type:
-        return "model_type", saved["model_type"], config.model_type
-    before, now = (_essential(_reread(values, config)) for values in (saved, _as_json(config)))
+    if (kind := saved.get("model_type")) != config.model_type:
+        return "model_type", kind, config.model_type
+    before, now = (_essential(_reread(each, config)) for each in (saved, config_as_json(config)))
     return first_difference(before, now)
 
 
 def _reread(values: Mapping[str, Any], like: Any) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder, quietly():
         Path(folder, CONFIG).write_text(json.dumps(values))
-        return _as_json(type(like).from_pretrained(folder))
+        return config_as_json(type(like).from_pretrained(folder))
 
 
-def _as_json(config: Any) -> dict[str, Any]:
+def config_as_json(config: Any) -> dict[str, Any]:
     return dict(json.loads(config.to_json_string(use_diff=False)))
 
 
@@ -65,7 +66,7 @@ def _essential(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _frozen_digest(model: Any, agreement: Agreement) -> str:
+def frozen_digest(model: Any, agreement: Agreement) -> str:
     """Of every value, rounded to bfloat16 as a GPU holds it. Ranks share the hashing.
 
     Names are left out, since wrappers change them. So is what peft trains a copy of, be it a module

@@ -7,13 +7,16 @@ import shutil
 from unittest import mock
 
 import datasets
+import peft
 import pyarrow as pa
 import pytest
 import torch
 import transformers
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file
 
 import dyncp
+from scheduler_service.output_locks import OutputLocks
 from tests.huggingface.models import make_model
 from tests.huggingface.test_resuming import DATA, STORED
 from tests.huggingface.trainers.runs import (
@@ -27,9 +30,10 @@ from tests.huggingface.trainers.runs import (
     train,
 )
 from trainer.divergence import DivergenceError
-from trainer.output_locks import LOCK_FILE, OutputLocks
+from trainer.huggingface.trainers import records
 
 IN_ORDER = {"train_sampling_strategy": "sequential", "per_device_train_batch_size": 2, "budget": 48}
+LOCK_FILE = "_dyncp.lock"
 SAVED = IN_ORDER | {"save_strategy": "steps", "save_steps": 2}
 
 
@@ -52,7 +56,7 @@ class After(transformers.TrainerCallback):
 
     def on_step_end(self, args, state, control, **keywords):
         if state.global_step == self.step:
-            self.action(**keywords)
+            self.action(control=control, **keywords)
 
 
 def after(step, action):
@@ -129,6 +133,46 @@ def test_a_resume_on_another_model_is_refused(tmp_path):
         trainer.train(True)
 
 
+def test_a_resume_with_lora_on_other_modules_is_refused(tmp_path):
+    def settings(*modules, r=4, rows=(7, 8)):
+        adapters = peft.LoraConfig(
+            r=r,
+            target_modules=list(modules),
+            trainable_token_indices=list(rows),
+            task_type="CAUSAL_LM",
+        )
+        return SAVED | {"form": "text", "given": {"peft_config": adapters}}
+
+    train(tmp_path, **settings("q_proj", "k_proj"))
+    train(tmp_path, **settings("k_proj", "self_attn.q_proj"), resume=True)
+    for other, message in (
+        (settings("q_proj", "v_proj"), "0.self_attn.k_proj.lora_A.default.weight, and this run"),
+        (settings("q_proj", "k_proj", "v_proj"), "this run has base_model.model.model.layers.0"),
+        (settings("q_proj", "k_proj", r=2), "default.r = 4 in peft_config"),
+        (settings("q_proj", "k_proj", rows=(7, 9)), "trainable_token_indices = [7, 8]"),
+    ):
+        assert message in fault(tmp_path, **other, resume=True)
+
+
+def test_betas_that_fsdp_loads_as_a_list_are_no_change(tmp_path, caplog):
+    optimizer = torch.optim.AdamW([torch.zeros(1)])
+    asked = records.optimizer_settings(optimizer)
+    optimizer.param_groups[0]["betas"] = [0.9, 0.999]
+    records.report_optimizer(tmp_path, asked, optimizer)
+    assert not caplog.text
+
+
+def test_weights_that_were_unfrozen_in_mid_run_do_not_stop_a_resume(tmp_path):
+    def run(resume):
+        trainer = build(tmp_path, save_strategy="steps", save_steps=2)
+        trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), lr=0.3)
+        norm = trainer.model.get_decoder().norm.requires_grad_(False)
+        trainer.add_callback(After(1, lambda **_: norm.requires_grad_(True)))
+        return trainer.train(resume).global_step
+
+    assert run(None) == run(str(tmp_path / "checkpoint-2")) == 3
+
+
 def test_a_resume_says_what_changed_and_carries_its_totals_on(tmp_path, caplog):
     settings = SAVED | {"form": "text", "optim": "adamw_torch", "logging_steps": 3}
     settings |= {"include_num_input_tokens_seen": "non_padding", "learning_rate": 0.01}
@@ -178,7 +222,7 @@ def test_a_checkpoint_of_the_second_release_still_resumes(tmp_path):
 
 def test_a_second_job_on_one_output_dir_is_refused(tmp_path):
     with OutputLocks() as first:
-        first.add_folder("output_dir", tmp_path)
+        first.add("theirs", tmp_path / LOCK_FILE)
         first.acquire()
         message = fault(tmp_path, **SAVED)
     assert f"output_dir {tmp_path} is in use by another job, process {os.getpid()}" in message
@@ -235,6 +279,120 @@ def test_ruined_weights_never_displace_sound_ones(tmp_path, value, what):
     weights = load_file(tmp_path / "checkpoint-2" / "model.safetensors")
     assert all(weight.abs().max() < 10 for weight in weights.values())
     assert "there is no checkpoint" in diverge(tmp_path, 3, ruin, save_strategy="no")
+
+
+class Repair(transformers.TrainerCallback):
+    """Passes over a bad step, as people do."""
+
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        for parameter in model.parameters():
+            parameter.grad.nan_to_num_(0, 0, 0)
+
+
+def test_a_callback_may_repair_a_gradient(tmp_path):
+    def spoil_one_gradient(model, **_):
+        model.get_decoder().norm.weight.register_hook(lambda gradient: gradient * math.nan)
+
+    callbacks = [After(2, spoil_one_gradient), Repair()]
+    ours = train(tmp_path, **IN_ORDER, given={"callbacks": callbacks})
+    theirs = train(tmp_path, **IN_ORDER, given={"callbacks": callbacks}, ours=False)
+    assert math.isnan(ours.series("grad_norm")[-1])
+    assert_alike(ours, theirs, metrics=["epoch"])
+
+    def spoil_one_batch(model, **_):
+        bad = make_data("tokens")[4]["input_ids"][:9]
+
+        def spoil(_, inputs, output):
+            tokens = inputs[0].flatten().tolist()
+            is_bad = any(tokens[at : at + 9] == bad for at in range(len(tokens)))
+            return output * math.nan if is_bad else output
+
+        model.get_input_embeddings().register_forward_hook(spoil)
+
+    # The last batch has no finite loss on any weights, which is no fault of theirs.
+    last = train(tmp_path, **SAVED, given={"callbacks": [After(2, spoil_one_batch), Repair()]})
+    assert math.isnan(last.series("grad_norm")[-1]) and steps_in(tmp_path) == [2, 3]
+
+    def overflow(model, **_):  # Clipping by an infinite norm leaves zeros, which is no repair.
+        model.get_decoder().norm.weight.register_hook(lambda gradient: gradient + 3e38)
+
+    assert "norm is inf in step 3" in diverge(tmp_path, 2, overflow)
+
+
+def test_a_trial_that_diverges_does_not_end_a_search(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.integrations.hp_params", lambda _: {})  # needs optuna
+    trainer = build(tmp_path, given=after(1, spoil_gradient))
+    trainer.hp_search_backend = transformers.trainer_utils.HPSearchBackend.OPTUNA
+    trainer.hp_space = lambda _: {}
+    trainer.train(trial=mock.Mock(number=0))
+    assert math.isnan(trainer.evaluate()["eval_loss"])
+
+
+def ask_to_save(control, **_):
+    control.should_save = True
+
+
+def save_on_one_rank(folder, how, **settings):
+    """Rank 0 alone wants a checkpoint after step 2, as when each rank reads its own clock."""
+    given = {"max_tokens_per_rank": 48}
+    rows = 2 // settings.get("gradient_accumulation_steps", 1)
+    settings |= {"train_sampling_strategy": "sequential", "per_device_train_batch_size": rows}
+    with mock.patch.dict(os.environ), mock.patch("signal.signal"):
+        trainer = build(folder, given=given, ddp_timeout=30, **settings)
+        callbacks = trainer.callback_handler.callbacks
+        managers = [each.jit_manager for each in callbacks if hasattr(each, "jit_manager")]
+        actions = {
+            "control": ask_to_save,
+            "signal": lambda **_: managers[0]._enable_checkpoint(),
+        }
+        if trainer.is_world_process_zero():
+            trainer.add_callback(After(2, actions[how]))
+        return trainer.train().global_step
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("how", "settings", "steps"),
+    [
+        ("control", FSDP | {"save_total_limit": 1}, 3),
+        ("signal", {"enable_jit_checkpoint": True, "gradient_accumulation_steps": 2}, 2),
+    ],
+)
+def test_one_rank_alone_may_ask_for_a_checkpoint(ranks, tmp_path, how, settings, steps):
+    assert ranks.run(2, save_on_one_rank, tmp_path, how, **settings) == [steps] * 2
+    assert steps_in(tmp_path) == [2]
+    assert (tmp_path / "checkpoint-2" / "dyncp_run.json").exists()
+    sharding = {"fsdp": settings["fsdp"]} if "fsdp" in settings else {}
+    (resumed, _) = ranks.run(2, train, tmp_path, **IN_ORDER, **sharding, resume=True)
+    whole = train(tmp_path, **IN_ORDER | {"per_device_train_batch_size": 4})
+    torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=2e-6)
+
+
+def test_a_checkpoint_that_a_callback_asks_for_is_guarded_too(tmp_path):
+    settings = IN_ORDER | {"lora": True, "given": after(1, ask_to_save)}
+    with OutputLocks() as other:
+        other.add("theirs", tmp_path / LOCK_FILE)
+        other.acquire()
+        assert "another job" in fault(tmp_path, **settings)
+    train(tmp_path, **settings)
+    assert "hidden_act" in fault(tmp_path, **settings, resume=True, config={"hidden_act": "gelu"})
+
+
+def test_the_lock_is_not_pushed_to_the_hub(tmp_path):
+    def push(**_):
+        trainer.hub_model_id, trainer.args.hub_strategy = "owner/model", "every_save"
+        with mock.patch("huggingface_hub.HfApi.upload_folder") as upload:
+            trainer._push_from_checkpoint(str(tmp_path / "checkpoint-2"))
+        names = [path.name for path in tmp_path.iterdir()]
+        ignored = upload.call_args.kwargs["ignore_patterns"]
+        assert LOCK_FILE in names
+        pushed.extend(filter_repo_objects(names, ignore_patterns=ignored))
+
+    pushed = []
+    trainer = build(tmp_path, save_strategy="steps", save_steps=2, given=after(3, push))
+    trainer.push_in_progress = None
+    trainer.train()
+    assert "model.safetensors" in pushed and LOCK_FILE not in pushed
 
 
 def test_a_bad_row_costs_no_good_step(tmp_path):

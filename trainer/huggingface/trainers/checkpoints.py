@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,20 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from scheduler_service.errors import InputError, ServiceError
+from scheduler_service.output_locks import OutputLocks
 
 from ...agreement import Agreement, describe_fault, raise_fault
-from ...divergence import DivergenceError, weights_are_finite
-from ...output_locks import OutputLocks
+from ...divergence import DivergenceError, gradients_are_finite, weights_are_finite
 from . import fsdp, records
 from .patching import replaced
 
 _STATE = "trainer_state.json"  # the last file of a checkpoint to be written
-_AFTER_DIVERGENCE = "train with a lower learning_rate or more warmup_steps"
+_LOCK_FILE = "_dyncp.lock"  # the original pushes all of output_dir to the hub, except "_*"
+# A resume would take the checkpoint's learning rate, and so repeat the divergence.
+_AFTER_DIVERGENCE = (
+    "if the weights have diverged, train with a lower learning_rate or more warmup_steps, from the "
+    "start or from an earlier checkpoint's weights"
+)
 _Original: Any = transformers.Trainer
 
 _log = logging.getLogger(__name__)
@@ -35,10 +41,13 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
 
     control: Any
     current_flos: float
+    _trial: Any = None  # of a hyperparameter search
     _checkpoint: Path | None = None  # that this call of `train` resumes
     _total_train_tokens = 0  # TRL's name for what it logs as `num_tokens`
     _locks: OutputLocks | None = None
+    _saved_record: dict[str, Any] | None = None  # of that checkpoint's run
     _run_record: dict[str, Any] | None = None
+    _known_steps: set[int] | None = None  # of the folder's checkpoints, once it is locked
 
     @property
     def _agreement(self) -> Agreement:
@@ -51,43 +60,58 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
     def train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        self._trial, folder = trial, Path(self._get_output_dir(trial))
-        with OutputLocks() as locks:
-            with _together():
-                if self._saves and self.is_world_process_zero():
-                    locks.add_folder("output_dir", folder)
-                    locks.acquire()
-            self._known_steps = set(_checkpoints_in(folder))
-            locks.is_overtaken = lambda: not self._known_steps.issuperset(_checkpoints_in(folder))
-            checkpoint = resume_from_checkpoint
-            if checkpoint is True:
-                checkpoint = _last_whole_checkpoint(Path(self.args.output_dir))
-            self._latest_checkpoint = self._checkpoint = Path(checkpoint) if checkpoint else None
+        self._trial, handler = trial, self.callback_handler
+        before_update = functools.partial(self._before_update, handler.on_pre_optimizer_step)
+        with OutputLocks() as locks, replaced(handler, "on_pre_optimizer_step", before_update):
             self._locks = locks
             try:
-                return super().train(
-                    str(checkpoint) if checkpoint else None, trial, *args, **kwargs
-                )
+                if self._saves:
+                    self._hold_folder(locks)
+                checkpoint = resume_from_checkpoint
+                with _together():
+                    if checkpoint is True:
+                        checkpoint = _last_whole_checkpoint(Path(self.args.output_dir))
+                    path = Path(checkpoint) if checkpoint else None
+                    self._saved_record = records.read_run(path) if path else None
+                self._latest_checkpoint = self._checkpoint = path
+                return super().train(str(path) if path else None, trial, *args, **kwargs)
             finally:
-                self._locks = self._checkpoint = self._run_record = None
+                self._locks = self._known_steps = self._checkpoint = None
+                self._saved_record = self._run_record = None
 
     @property
     def _saves(self) -> bool:
         return bool(self.args.save_strategy != "no")
 
-    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        """Compares after loading, since a checkpoint may hold frozen weights of its own."""
-        checkpoint = self._checkpoint
+    def _hold_folder(self, locks: OutputLocks) -> set[int]:
+        """Takes the lock, or confirms it. Returns the steps of the checkpoints that we know of."""
+        folder = Path(self._get_output_dir(self._trial))
         with _together():
-            saved = records.read_run(checkpoint) if checkpoint else None
+            if self._known_steps is not None:
+                locks.confirm()
+            elif self.is_world_process_zero():
+                locks.add(f"output_dir {folder}", folder / _LOCK_FILE)
+                locks.acquire()
+        if self._known_steps is None:
+            self._known_steps = known = set(_checkpoints_in(folder))
+            locks.is_overtaken = lambda: not known.issuperset(_checkpoints_in(folder))
+        return self._known_steps
+
+    def _describe_run(self) -> dict[str, Any]:
+        if self._run_record is None:
+            self._run_record = records.describe_run(self.model, self.args, self._agreement)
+        return self._run_record
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super()._prepare_for_training(*args, **kwargs)
         self._saved_step = self._tried_step = self.state.global_step
-        if self._saves or checkpoint:
-            self._run_record = records.describe_run(self.model, self.args, self._agreement)
-        if checkpoint and saved and self._run_record:
-            records.require_same_model(checkpoint, saved, self._run_record, self.model.config)
+        checkpoint, saved = self._checkpoint, self._saved_record
+        if self._saves:
+            self._describe_run()  # as a resume will find it, before callbacks change anything
+        if checkpoint and saved:
+            records.require_same_frozen_weights(checkpoint, saved, self._describe_run())
             if self.is_world_process_zero():
-                records.report_arguments(checkpoint, saved, self._run_record)
+                records.report_arguments(checkpoint, saved, self._describe_run())
             self._total_train_tokens = saved["tokens"]
         elif checkpoint:
             logged = (line.get("num_tokens", 0) for line in self.state.log_history)
@@ -95,6 +119,8 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
         return prepared
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if self._checkpoint and self._saved_record:
+            records.require_same_structure(self._checkpoint, self._saved_record, self.model)
         with fsdp.loading_tied_weights_once(self):
             super()._load_from_checkpoint(*args, **kwargs)
 
@@ -124,18 +150,34 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
             return super()._evaluate(*args, **kwargs)
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
-        """The original calls this just before each update."""
         norm = super()._get_grad_norm(model, grad_norm)
-        value = float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
-        if math.isfinite(value):
-            return norm
-        model.zero_grad()
+        self._grad_norm = float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
+        return norm
+
+    def _before_update(self, run_callbacks: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Stops at a gradient that is not finite, unless a callback repairs or drops it."""
+        if math.isfinite(self._grad_norm) or self._may_diverge:
+            return run_callbacks(*args, **kwargs)
+        # If only the norm has overflowed, clipping has left zeros, and those are no repair.
+        if not gradients_are_finite(self.model, self._agreement):
+            control = run_callbacks(*args, **kwargs)
+            if gradients_are_finite(self.model, self._agreement):
+                return control
+        self.model.zero_grad()
         self.state.num_input_tokens_seen, self.current_flos, self._total_train_tokens = self._counts
-        fault = f"the gradient's norm is {value} in step {self.state.global_step + 1}"
+        fault = f"the gradient's norm is {self._grad_norm} in step {self.state.global_step + 1}"
         if not weights_are_finite(self.model, self._agreement):
             raise self._divergence(f"{fault}, and the weights are not finite")
         self._save_good_steps()
         raise self._divergence(f"{fault}, so that step is not applied")
+
+    @property
+    def _may_diverge(self) -> bool:
+        """A hyperparameter search expects that of some trials, and an error would end it."""
+        return self._trial is not None
+
+    def _is_diverged_trial(self) -> bool:
+        return self._may_diverge and not weights_are_finite(self.model, self._agreement)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         if self._locks is None:  # called by hand, after training
@@ -144,11 +186,12 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
         # Finite weights can be ruined too, so they are tried before they become the only ones.
         is_final = self.args.save_total_limit == 1 or self.control.should_training_stop
         self._require_sound_weights(try_them=is_final)
-        with _together():
-            self._locks.confirm()
+        # A callback may ask for a checkpoint under any strategy, so these may be the first calls.
+        known_steps = self._hold_folder(self._locks)
+        self._describe_run()
         super()._save_checkpoint(model, trial)
         self._saved_step = step = self.state.global_step
-        self._known_steps.add(step)
+        known_steps.add(step)
         self._latest_checkpoint = Path(self._get_output_dir(trial), f"checkpoint-{step}")
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -163,6 +206,8 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
         return super()._finalize_training(*args, **kwargs)
 
     def _require_sound_weights(self, *, try_them: bool) -> None:
+        if self._may_diverge:
+            return
         step = self.state.global_step
         if not weights_are_finite(self.model, self._agreement):
             raise self._divergence(f"after step {step} the weights are not finite")
@@ -188,10 +233,13 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
 
     def _save_good_steps(self) -> bool:
         """These weights may be the cause of the fault, so they displace no checkpoint."""
-        if self._locks is None or not self._saves or self.state.global_step == self._saved_step:
-            return False
         with replaced(self.args, "save_total_limit", None):
-            self._save_checkpoint(self.model_wrapped, self._trial)
+            return self._known_steps is not None and self._save_new_steps()
+
+    def _save_new_steps(self) -> bool:
+        if self.state.global_step == self._saved_step:
+            return False
+        self._save_checkpoint(self.model_wrapped, self._trial)
         self.control = self.callback_handler.on_save(self.args, self.state, self.control)
         return True
 

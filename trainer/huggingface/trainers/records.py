@@ -13,11 +13,16 @@ from scheduler_service.job import first_difference
 from scheduler_service.text import plain
 
 from ...agreement import Agreement
-from ..base_model import config_difference, record_of
+from ..base_model import config_as_json, config_difference, frozen_digest
 
 RUN_RECORD = "dyncp_run.json"
 _VERSION = 1
-_RUN_FIELDS = {"arguments": dict, "adapters": dict, "base_model": dict, "tokens": int}
+_RUN_FIELDS = {
+    **dict.fromkeys(("arguments", "config", "adapters"), dict),
+    "adapter_weights": list,
+    "frozen_weights": str,
+    "tokens": int,
+}
 # A resume takes these from the new arguments, and there are good reasons to change them.
 _REPORTED_ARGUMENTS = (
     *("max_grad_norm", "optim", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
@@ -31,7 +36,10 @@ _ARGUMENT_OF = {
 }
 _OPTIMIZER_SETTINGS = (*_ARGUMENT_OF, "weight_decay", "momentum")
 # With another value of one of these, the saved factors would make another model.
-_ADAPTER_FIELDS = ("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
+_ADAPTER_FIELDS = (
+    *("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"),
+    "trainable_token_indices",
+)
 _START_ANEW = "or load the checkpoint with from_pretrained and train without resuming"
 
 _log = logging.getLogger(__name__)
@@ -76,24 +84,44 @@ def read_run(checkpoint: Path) -> dict[str, Any] | None:
 
 def describe_run(model: Any, args: Any, agreement: Agreement) -> dict[str, Any]:
     """All of the run's record but its count of tokens. Collective over the world."""
-    record = {
-        "arguments": {name: getattr(args, name, None) for name in _REPORTED_ARGUMENTS},
-        "adapters": {
-            adapter: {name: getattr(config, name, None) for name in _ADAPTER_FIELDS}
-            for adapter, config in getattr(model, "peft_config", {}).items()
-        },
-        "base_model": record_of(model, agreement),
+    adapters = _adapters(model)
+    return {
+        "arguments": _as_json({name: getattr(args, name, None) for name in _REPORTED_ARGUMENTS}),
+        "config": config_as_json(model.config),
+        "adapters": adapters,
+        "adapter_weights": _adapter_weights(model),
+        # Without adapters, a checkpoint holds the frozen weights too.
+        "frozen_weights": frozen_digest(model, agreement) if adapters else "",
     }
-    return dict(json.loads(json.dumps(record, default=lambda value: type(value).__name__)))
 
 
-def require_same_model(
-    checkpoint: Path, saved: Mapping[str, Any], now: Mapping[str, Any], config: Any
-) -> None:
-    """`saved` and `now` are records of runs, and `config` is the live model's."""
+def _adapters(model: Any) -> dict[str, Any]:
+    return {
+        adapter: _as_json({name: getattr(config, name, None) for name in _ADAPTER_FIELDS})
+        for adapter, config in getattr(model, "peft_config", {}).items()
+    }
+
+
+def _adapter_weights(model: Any) -> list[str]:
+    """Their names, without what wrappers such as `_checkpoint_wrapped_module` put in."""
+    adapters = set(getattr(model, "peft_config", ()))
+    paths = (name.split(".") for name, _ in model.named_parameters(remove_duplicate=False))
+    return sorted(
+        ".".join(part for part in path if not part.startswith("_"))
+        for path in paths
+        if not adapters.isdisjoint(path)
+    )
+
+
+def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(json.loads(json.dumps(values, default=lambda value: type(value).__name__)))
+
+
+def require_same_structure(checkpoint: Path, saved: Mapping[str, Any], model: Any) -> None:
+    """Before loading: peft skips the weights that have no place, and leaves the missing ones."""
     for owner, difference in (
-        ("the model's config", config_difference(saved["base_model"]["config"], config)),
-        ("peft_config", first_difference(saved["adapters"], now["adapters"])),
+        ("the model's config", config_difference(saved["config"], model.config)),
+        ("peft_config", first_difference(saved["adapters"], _adapters(model))),
     ):
         if difference:
             key, before, after = difference
@@ -101,7 +129,21 @@ def require_same_model(
                 f"{checkpoint} was trained with {key} = {json.dumps(before)} in {owner}, and this "
                 f"run has {json.dumps(after)}; restore the saved value, {_START_ANEW}"
             )
-    if saved["base_model"]["frozen_weights"] != now["base_model"]["frozen_weights"]:
+    theirs, ours = set(map(str, saved["adapter_weights"])), set(_adapter_weights(model))
+    if theirs != ours:
+        name = str(checkpoint)
+        owner, other = (name, "this run") if theirs - ours else ("this run", name)
+        raise InputError(
+            f"{owner} has {min(theirs - ours or ours - theirs)}, and {other} has not; restore "
+            f"target_modules, modules_to_save and layers_to_transform in peft_config, {_START_ANEW}"
+        )
+
+
+def require_same_frozen_weights(
+    checkpoint: Path, saved: Mapping[str, Any], now: Mapping[str, Any]
+) -> None:
+    """After loading, since peft saves some frozen weights, such as a resized embedding."""
+    if saved["frozen_weights"] != now["frozen_weights"]:
         raise InputError(
             f"{checkpoint} was trained on frozen weights other than this model's; give the trainer "
             "the same base model, and call set_seed before anything that draws new weights, such "
@@ -122,7 +164,14 @@ def report_arguments(checkpoint: Path, saved: Mapping[str, Any], now: Mapping[st
 def optimizer_settings(optimizer: Any) -> list[dict[str, Any]]:
     """Those of each group that holds parameters."""
     groups = (group for group in optimizer.param_groups if group["params"])
-    return [{key: group[key] for key in _OPTIMIZER_SETTINGS if key in group} for group in groups]
+    return [
+        {
+            key: tuple(value) if isinstance(value, list) else value  # as FSDP loads the betas
+            for key, value in group.items()
+            if key in _OPTIMIZER_SETTINGS
+        }
+        for group in groups
+    ]
 
 
 def report_optimizer(checkpoint: Path, asked: list[dict[str, Any]], optimizer: Any) -> None:

@@ -11,10 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import transformers.trainer
 from torch import Tensor, nn
+from transformers.trainer_utils import EvalLoopOutput
 from transformers.utils.versions import require_version
 
 from scheduler_service import advice
@@ -31,7 +33,7 @@ from ..limits import check_config
 from ..packed import PackedCausalLM
 from . import fsdp, refusals
 from .batches import RECORD, TrainerBatches
-from .checkpoints import SafeCheckpoints
+from .decisions import SharedDecisions
 from .feed import ROWS, STEP, DeferredDataLoader, Feed, PlannedDataLoader
 from .logged_loss import LoggedLoss
 from .patching import replaced
@@ -47,7 +49,7 @@ _MICROBATCH = "dyncp_microbatch"
 _log = logging.getLogger(__name__)
 
 
-class Trainer(SafeCheckpoints):
+class Trainer(SharedDecisions):
     """Takes the original's arguments, and trains on the batches that it would draw.
 
     Args:
@@ -184,9 +186,14 @@ class Trainer(SafeCheckpoints):
         )
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        output = super().evaluation_loop(dataloader, *args, **kwargs)
+        is_planned = isinstance(dataloader, PlannedDataLoader)
+        if is_planned and self._runner is None and self._is_diverged_trial():
+            # The start-up check would refuse this model, and so end the search.
+            output: Any = EvalLoopOutput(np.empty(0), None, {}, len(dataloader.dataset))
+        else:
+            output = super().evaluation_loop(dataloader, *args, **kwargs)
         name = f"{kwargs.get('metric_key_prefix', 'eval')}_loss"
-        if isinstance(dataloader, PlannedDataLoader):
+        if is_planned:
             padded = functools.partial(self.get_eval_dataloader, dataloader.dataset)
             self.callback_handler.eval_dataloader = DeferredDataLoader(padded)
             output.metrics.setdefault(name, math.nan)
@@ -219,8 +226,9 @@ class Trainer(SafeCheckpoints):
             self._logged_loss.count(step)
         if not step.supervised_tokens:
             return torch.zeros_like(total)  # without the routers' loss too
-        self._latest = step
         loss: Tensor = self.accelerator.reduce(total, "mean")
+        if loss.isfinite():  # a batch that was bad already is no test of later weights
+            self._latest = step
         return loss
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
