@@ -140,8 +140,9 @@ def test_iterations_to_skip():
 
 def test_a_folder_named_like_the_built_in_model_is_not_passed_over(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert parse_args(["--model", "tiny"]).model.name == "tiny"
-    (tmp_path / "tiny").mkdir()
+    (tmp_path / "tiny").mkdir()  # as the first launch of this command leaves it
+    assert parse_args(["--model", "tiny", "--save", "tiny"]).model.name == "tiny"
+    (tmp_path / "tiny" / "config.json").write_text("{}")
     with pytest.raises(InputError, match=r"could mean the built-in .* --model \./tiny"):
         parse_args(["--model", "tiny"])
     assert parse_args(["--model", "./tiny"]).model.name == "./tiny"

@@ -265,7 +265,9 @@ def _add_megatron_arguments(group: argparse._ArgumentGroup) -> None:
 
 
 def _resolve_model(args: argparse.Namespace) -> None:
-    if args.model == BUILT_IN and Path(BUILT_IN).is_dir():
+    # A folder of checkpoints or of data may bear that name too.
+    configs = (Path(BUILT_IN, name) for name in ("config.json", "adapter_config.json"))
+    if args.model == BUILT_IN and any(path.exists() for path in configs):
         raise InputError(
             f"--model {BUILT_IN} could mean the built-in model or the folder of that name; give "
             f"--model ./{BUILT_IN} for the folder, or leave --model out for the built-in"
