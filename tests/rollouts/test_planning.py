@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -248,3 +249,16 @@ def test_bad_ties_are_refused_on_every_rank(ranks):
     expected = ["fit no group", "2 entries for 3", "one integer", "rank 1 has ties", "no fault"]
     for faults in ranks.run(4, misuse_ties):
         assert all(text in fault for text, fault in zip(expected, faults, strict=True)), faults
+
+
+def warnings_about_masked_batches():
+    with mock.patch("trainer.loader.empty_steps._log") as log, open_loader() as loader:
+        for flag in (True, False):
+            loader.plan(Rollouts([[1, 2, 3]], [[False] * 3]), forward_only=flag)
+    return [call.args[0] % call.args[1:] for call in log.warning.call_args_list]
+
+
+def test_a_run_whose_batches_have_no_targets_says_so(ranks):
+    (step, run), *others = ranks.run(4, warnings_about_masked_batches)
+    assert "has no targets, and so no loss (1 of 1" in step and "has learned nothing" in run
+    assert not any(others)

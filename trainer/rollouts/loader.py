@@ -18,6 +18,7 @@ from ..agreement import Agreement
 from ..attention import Backend
 from ..groups import WAIT_SECONDS, CpGroups
 from ..loader.core import LoaderCore
+from ..loader.empty_steps import EmptySteps
 from ..loader.packing import Packer
 from ..loader.revisions import Revision, Revisions
 from ..loader.rows import RowReader
@@ -85,6 +86,7 @@ class RolloutLoader:
         topology, cost = self.groups.priced(topology or runtime.topology), cost or runtime.cost
         self._client, self._vocab_size = client, vocab_size
         self._plans = 0
+        self._empty_steps = EmptySteps(is_speaker=runtime.agreement.rank == 0)
         self._agreement: Agreement | None = runtime.agreement
         runtime.agreement.require_same(
             {
@@ -173,9 +175,12 @@ class RolloutLoader:
         read = RowReader((), self._vocab_size, batch.read_row).read
         step = core.step(number, lambda *_: (own, read))
         self._plans += 1
+        if not forward_only:
+            self._empty_steps.count(step)
         return RolloutStep(plan, batch, step, agreement, rank=rank, ranks=ranks, number=number)
 
     def close(self) -> None:
+        self._empty_steps.conclude()
         if self._agreement is not None and self._owns_runtime:
             self.runtime.close()
         self._agreement = None
