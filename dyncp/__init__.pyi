@@ -53,4 +53,5 @@ from trainer.loader import add_loader_arguments as add_loader_arguments
 from trainer.recurrent import Stretch as Stretch
 from trainer.runtime import Runtime as Runtime
 from trainer.runtime import set_up as set_up
+from trainer.save_guard import SaveGuard as SaveGuard
 from trainer.sharding import whole_weights as whole_weights

@@ -1,6 +1,7 @@
 """The plugin against verl's own engine, through verl's worker. scripts/check_verl.sh runs this."""
 
 import functools
+import math
 import multiprocessing
 import os
 import subprocess
@@ -23,6 +24,7 @@ from verl.workers.utils.losses import ppo_loss, sft_loss, value_loss
 import dyncp.verl  # noqa: F401
 from scheduler_service.costs import save_cost_file
 from tests.huggingface.models import make_config, make_model
+from tests.lock_holder import held_elsewhere
 from tests.rollouts.cases import fault_of
 from tests.training.harness import DEAR_RINGS, whole
 from trainer.verl import engine as ours
@@ -239,6 +241,34 @@ def test_checkpoints_and_weights_for_rollouts_stay_verls(ranks, saved, tmp_path)
     for before, trained, resumed, stock in ranks.run(3, resume, saved("qwen3"), str(tmp_path)):
         assert trained.equal(resumed) and not trained.equal(before)
         assert (trained - stock).abs().max() <= 8 * 2**-8 * stock.abs().max()  # bfloat16
+
+
+def diverge(folder, outputs):
+    worker = make_worker(folder)
+    worker.set_loss_fn(loss_function("ppo"))
+    before, batch = score(worker), make_batch()
+    batch["advantages"].values().fill_(math.nan if dist.get_rank() == 1 else 1)
+    worker.train_batch(batch)
+    torch.testing.assert_close(score(worker), before, rtol=0, atol=0)  # verl skips the update
+
+    def save(place):
+        return fault_of(worker.save_checkpoint, str(outputs / place), max_ckpt_to_keep=1)
+
+    faults = [save("taken/global_step_1/actor"), save("own/global_step_1/actor")]
+    if dist.get_rank() == 1:
+        next(worker.engine.module.parameters()).to_local().data.fill_(math.inf)
+    return [*faults, save("own/global_step_2/actor")]
+
+
+def test_neither_a_second_job_nor_a_divergence_costs_a_checkpoint(ranks, saved, tmp_path):
+    (tmp_path / "taken").mkdir()
+    (tmp_path / "taken" / "actor").touch()  # a file's lock has the name that this role's has
+    with held_elsewhere(tmp_path / "taken" / "actor") as holder:
+        for taken, sound, ruined in ranks.run(3, diverge, saved("qwen3"), tmp_path):
+            assert f"{tmp_path}/taken is in use by another job, process {holder.pid}" in taken
+            assert sound == "no fault" and "the weights are not finite" in ruined
+    assert [path.parents[2].name for path in tmp_path.glob("*/*/actor/model*rank_0.pt")] == ["own"]
+    assert [path.name for path in tmp_path.glob("*/global_step_*")] == ["global_step_1"]
 
 
 def misuse(folder):

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -26,11 +27,13 @@ from verl.workers.engine.utils import postprocess_batch_func
 
 from scheduler_service import advice
 from scheduler_service.costs import Lora, Settings
+from scheduler_service.output_locks import LOCK_FILE
 
 from ..groups import ranks_per_node
 from ..huggingface import PackedCausalLM
 from ..rollouts import RolloutLoader, RolloutMicrobatch, Rollouts
 from ..runtime import Runtime, set_up
+from ..save_guard import SaveGuard
 from .homes import Homeward
 from .settings import NoGroup, Request, check_configs, read_request
 
@@ -53,7 +56,7 @@ def register() -> None:
 
 
 class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
-    """Replaces the pass alone. The model, the optimizer, offloading and checkpoints are verl's."""
+    """Replaces the pass, and guards each save. The model, optimizer and offloading are verl's."""
 
     # Actor, reference and critic often share a process, and each group takes GPU memory.
     _first_runtime: ClassVar[Runtime | None] = None
@@ -62,6 +65,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         check_configs(model_config, engine_config)
         super().__init__(model_config, engine_config, *args, **kwargs)
         self._loaders: dict[int, RolloutLoader] = {}
+        self._guard: SaveGuard | None = None
 
     @advice.worded_for(advice.VERL)
     def _build_model_optimizer(self) -> None:
@@ -145,6 +149,17 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
                 module.reshard()
         return _summarize(reports, data, forward_only)
 
+    def save_checkpoint(self, local_path: str, *args: Any, **kwargs: Any) -> None:
+        """The job's folder is locked from here on, since only a save tells an engine of it."""
+        folder, role = _folder_and_role(Path(local_path))
+        if self._guard is None or self._guard.folder != folder:
+            if self._guard is not None:
+                self._guard.close()
+            self._guard = None  # in case the new folder is refused
+            self._guard = SaveGuard(folder, _lock_name=f".{role}{LOCK_FILE}")
+        with self._guard.saving(self.module):
+            super().save_checkpoint(local_path, *args, **kwargs)
+
     def _forward(self, mb: RolloutMicrobatch, request: Request) -> tuple[list[str], Tensor]:
         """verl's names for the outputs, and those as `[local tokens, names]`."""
         with self._autocast():
@@ -189,6 +204,16 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
                 runtime=self._runtime,
             )
         return self._loaders[budget]
+
+
+def _folder_and_role(checkpoint: Path) -> tuple[Path, str]:
+    """verl saves to `FOLDER/global_step_N/ROLE`, and its SFT trainer leaves the role out.
+
+    Actor and critic may be in different processes, so each role has a lock of its own.
+    """
+    if checkpoint.parent.name.startswith("global_step_"):
+        return checkpoint.parent.parent, checkpoint.name
+    return checkpoint.parent if checkpoint.name.startswith("global_step_") else checkpoint, "model"
 
 
 def _summarize(reports: Sequence[Report], data: Any, forward_only: bool) -> Any:
