@@ -1,6 +1,6 @@
-"""What a checkpoint records of the model that it belongs to, but does not hold itself.
+"""Describes the parts of a model that a checkpoint depends on but does not store.
 
-That is the config, and the frozen weights under a LoRA. A resume compares both.
+Those are the config, and under LoRA the frozen weights. A resume compares both.
 """
 
 from __future__ import annotations
@@ -31,7 +31,10 @@ _INCIDENTAL = re.compile(
 
 
 def record_of(model: Any, agreement: Agreement) -> dict[str, Any]:
-    """As JSON, and the same on any layout. Collective over the world."""
+    """The config and a digest of the frozen weights, as JSON. All ranks must call it.
+
+    The result does not depend on how the model is sharded.
+    """
     config = config_as_json(model.config)
     return {"config": config, "frozen_weights": frozen_digest(model, agreement)}
 
@@ -39,7 +42,8 @@ def record_of(model: Any, agreement: Agreement) -> dict[str, Any]:
 def config_difference(saved: Mapping[str, Any], config: Any) -> tuple[str, Any, Any] | None:
     """The first key on which a recorded config and a live one differ, with both values.
 
-    Both pass through today's transformers, so that new keys and spellings are no difference.
+    Both are parsed again by the installed transformers, so keys that a newer release has added or
+    renamed do not count as differences.
     """
     if (kind := saved.get("model_type")) != config.model_type:
         return "model_type", kind, config.model_type
@@ -67,10 +71,11 @@ def _essential(values: Mapping[str, Any]) -> dict[str, Any]:
 
 @torch.no_grad()
 def frozen_digest(model: Any, agreement: Agreement) -> str:
-    """Of every value, rounded to bfloat16 as a GPU holds it. Ranks share the hashing.
+    """A digest of all frozen weights, rounded to bfloat16. Ranks share the hashing.
 
-    Names are left out, since wrappers change them. So is what peft trains a copy of, be it a module
-    or a token's row: nothing reads the original, and new tokens' rows are drawn at each launch.
+    Names are left out, since wrappers change them. So is any module or embedding row that peft
+    replaces with a trained copy: the original is never read, and the rows of added tokens are
+    initialised at random in each launch.
     """
     named = model.named_parameters(remove_duplicate=False)
     read = dict.fromkeys(p for name, p in named if ".original_module." not in name)

@@ -42,7 +42,7 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
     control: Any
     current_flos: float
     _trial: Any = None  # of a hyperparameter search
-    _checkpoint: Path | None = None  # that this call of `train` resumes
+    _checkpoint: Path | None = None  # the one that this call of `train` resumes from
     _total_train_tokens = 0  # TRL's name for what it logs as `num_tokens`
     _locks: OutputLocks | None = None
     _saved_record: dict[str, Any] | None = None  # of that checkpoint's run
@@ -54,7 +54,7 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
         raise NotImplementedError
 
     def _gives_finite_loss(self) -> bool:
-        """Whether the weights do, on the latest batch."""
+        """Whether the present weights give a finite loss on the latest batch."""
         raise NotImplementedError
 
     def train(
@@ -140,7 +140,7 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
             records.report_optimizer(Path(checkpoint), asked, self.optimizer)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        """Each step starts here."""
+        """Notes the token counts before each step, so that a failed step can be taken back."""
         self._counts = self.state.num_input_tokens_seen, self.current_flos, self._total_train_tokens
         with self._saving_after_fault():
             return super().get_batch_samples(*args, **kwargs)
@@ -183,7 +183,8 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
         if self._locks is None:  # called by hand, after training
             super()._save_checkpoint(model, trial)
             return
-        # Finite weights can be ruined too, so they are tried before they become the only ones.
+        # Weights can be finite and still give no finite loss. Check that too if this checkpoint
+        # will replace all others, or is the last.
         is_final = self.args.save_total_limit == 1 or self.control.should_training_stop
         self._require_sound_weights(try_them=is_final)
         # A callback may ask for a checkpoint under any strategy, so these may be the first calls.
@@ -201,7 +202,7 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
             records.write_record(Path(output_dir, records.RUN_RECORD), record)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        """After the last update, no further step would show that it has ruined the weights."""
+        """Checks the final weights, since no later step would reveal that they have diverged."""
         self._require_sound_weights(try_them=True)
         return super()._finalize_training(*args, **kwargs)
 
@@ -223,7 +224,7 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
 
     @contextmanager
     def _saving_after_fault(self) -> Iterator[None]:
-        """All ranks raise these faults between the same two steps, so the work can be kept."""
+        """Saves after a data or service error, which all ranks raise between the same steps."""
         try:
             yield
         except (InputError, ServiceError):
@@ -232,7 +233,10 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
             raise
 
     def _save_good_steps(self) -> bool:
-        """These weights may be the cause of the fault, so they displace no checkpoint."""
+        """Saves the steps before a fault, and returns whether it did.
+
+        These weights may have caused the fault, so no older checkpoint is deleted.
+        """
         with replaced(self.args, "save_total_limit", None):
             return self._known_steps is not None and self._save_new_steps()
 

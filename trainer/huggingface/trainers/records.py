@@ -28,7 +28,8 @@ _REPORTED_ARGUMENTS = (
     *("max_grad_norm", "optim", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
     *("max_steps", "num_train_epochs", "bf16", "loss_type", "router_aux_loss_coef"),
 )
-# It takes the optimizer's settings from the checkpoint. These have other names as arguments.
+# A resume takes the optimizer's settings from the checkpoint. This maps their keys in
+# `param_groups` to the names of the trainer's arguments.
 _ARGUMENT_OF = {
     "initial_lr": "learning_rate",
     "betas": "(adam_beta1, adam_beta2)",
@@ -162,7 +163,7 @@ def report_arguments(checkpoint: Path, saved: Mapping[str, Any], now: Mapping[st
 
 
 def optimizer_settings(optimizer: Any) -> list[dict[str, Any]]:
-    """Those of each group that holds parameters."""
+    """The learning rate, betas and so on of each parameter group that is not empty."""
     groups = (group for group in optimizer.param_groups if group["params"])
     return [
         {

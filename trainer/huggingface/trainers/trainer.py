@@ -50,7 +50,9 @@ _log = logging.getLogger(__name__)
 
 
 class Trainer(SharedDecisions):
-    """Takes the original's arguments, and trains on the batches that it would draw.
+    """Takes the arguments of transformers' `Trainer`, and trains on the same batches.
+
+    Comments in this package call the class that we replace "the original".
 
     Args:
         max_tokens_per_rank: The most that a rank holds at once, which decides its memory. A longer
@@ -96,8 +98,8 @@ class Trainer(SharedDecisions):
         self._feed: Feed | None = None
         self._runner: Runner | None = None
         self._batches: TrainerBatches | None = None
-        self._step: Step | None = None  # trained, and not yet reported
-        self._latest: Step | None = None  # that was trained and had targets
+        self._step: Step | None = None  # the step that was trained but not yet reported
+        self._latest: Step | None = None  # the latest trained step that had targets
         self._logged_loss: LoggedLoss | None = None
         self._is_running = self._made_process_group = False
         self._loop_wants_loader = False
@@ -168,7 +170,10 @@ class Trainer(SharedDecisions):
         return self._batches.size if self._batches else size
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        """As for training, but the loop too gets padded batches if it needs their logits."""
+        """Planned steps for the evaluation loop, unless `compute_metrics` needs whole logits.
+
+        In that case, and for any other caller, it returns the original's padded batches.
+        """
         needs_logits = self.compute_metrics is not None and not self.args.prediction_loss_only
         if not self._is_loop_asking() or needs_logits:
             return super().get_eval_dataloader(eval_dataset)
@@ -206,7 +211,10 @@ class Trainer(SharedDecisions):
     def training_step(
         self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None
     ) -> Tensor:
-        """The whole batch's loss, since the trainer's `train_loss` may read one rank's alone."""
+        """Runs all of a step's microbatches, and returns the global batch's loss on every rank.
+
+        The original may take `train_loss` from one rank alone, so it cannot be a rank's share.
+        """
         if STEP not in inputs:
             raise InputError(
                 f"{type(self).__name__} got a batch that was not planned; do not override "
@@ -232,7 +240,7 @@ class Trainer(SharedDecisions):
         return loss
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        """A step's clock covers the optimizer, and stops before whatever falls due after it."""
+        """Stops the step's clock after the optimizer, and before logging, saving or evaluating."""
         if self._step is not None:
             self._opened().training.finish(self._step)
             self._step = None
@@ -288,7 +296,7 @@ class Trainer(SharedDecisions):
         return bool(self.accelerator.reduce(torch.stack(losses).sum(), "sum").isfinite())
 
     def _is_loop_asking(self) -> bool:
-        """The first data loader that `train` or `evaluate` asks for is its loop's."""
+        """Whether the caller is the trainer's own loop, which is the first to ask for a loader."""
         is_loop, self._loop_wants_loader = self._loop_wants_loader, False
         return is_loop
 
@@ -304,7 +312,7 @@ class Trainer(SharedDecisions):
         return dict(packed(microbatch))
 
     def _log_step(self, step: Step, totals: dict[str, Tensor]) -> None:
-        """`totals` are this rank's."""
+        """A hook for a subclass's metrics. `totals` are this rank's sums over the step."""
 
     def _loss(self, step: Step, microbatch: PackedMicrobatch) -> Tensor:
         with self.accelerator.autocast():
@@ -334,7 +342,8 @@ class Trainer(SharedDecisions):
             return
         self._is_running, failed = True, True
         try:
-            # The runner applies Liger in the original's place, so that it is checked and undone.
+            # The original must not apply Liger. `Runner` does, so that it is checked and can be
+            # undone.
             with (
                 advice.worded_for(self._advice),
                 replaced(transformers.trainer, "apply_liger_kernel", lambda *_: None),
