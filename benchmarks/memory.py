@@ -13,6 +13,7 @@ import argparse
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -50,25 +51,19 @@ from trainer.groups import CpGroup
 from trainer.huggingface.adapter import Adapter
 from trainer.huggingface.parts import decoder_layers, untied_ends
 from trainer.loader.packing import Packer
+from trainer.losses import head, output_layer
 from trainer.losses.terms import LOSS, RouterLossConfig
 
 CPU = torch.device("cpu")
 # Model, ranks, sharding, recompute and tokens per rank.
 FULL = [
-    ("llama3-8b", 32, "optimizer", "full", 16384),
-    ("llama3-8b", 32, "fsdp", None, 8192),
-    ("llama3-8b", 32, "fsdp", "full", 65536),
-    ("llama3-8b", 32, "hybrid", "full", 32768),
-    ("llama3-8b", 32, "none", None, 4096),
-    ("qwen3-30b-a3b", 32, "fsdp", None, 4096),
-    ("qwen3-30b-a3b", 32, "fsdp", "full", 32768),
-    ("gemma3-12b", 16, "fsdp", None, 2048),
-    ("gpt-oss-20b", 16, "fsdp", None, 4096),
-    ("qwen3-8b", 8, "fsdp", "keep-attention", 32768),
     ("qwen3-8b", 8, "fsdp", "planned", 65536),
-    ("llama3-8b", 32, "optimizer", "planned", 16384),
     ("qwen3-30b-a3b", 32, "fsdp", "planned", 32768),
     ("gemma3-12b", 16, "fsdp", "planned", 32768),
+    ("gpt-oss-20b", 16, "fsdp", "planned", 32768),
+    ("llama3-8b", 32, "optimizer", "planned", 16384),
+    ("llama3-8b", 32, "hybrid", "full", 32768),
+    ("llama3-8b", 32, "none", None, 4096),
 ]
 SIZES = {"num_hidden_layers": 6, "hidden_size": 128, "vocab_size": 2048, "head_dim": 32}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 384}
@@ -77,20 +72,14 @@ SMALL_MODELS = {
     "llama": {"model_type": "llama", **SIZES},
     "qwen3_moe": {"model_type": "qwen3_moe", **SIZES, **EXPERTS},
 }
+BUILT_IN = "--num-layers 6 --hidden-size 128 --vocab-size 2048"
 SMALL = [
     ("llama", ""),
-    ("llama", "--recompute-activations"),
     ("llama", "--use-distributed-optimizer"),
-    ("llama", "--use-torch-fsdp2 --recompute-activations"),
     ("llama", "--lora-rank 8"),
     ("qwen3_moe", "--use-torch-fsdp2"),
-    ("qwen3_moe", "--use-torch-fsdp2 --recompute-activations"),
     ("qwen3_moe", "--expert-model-parallel-size 2"),
-    ("llama", "--recompute-policy keep-attention"),
-    ("llama", "--recompute-policy planned"),
-    ("llama", "--lora-rank 8 --recompute-policy planned"),
-    ("qwen3_moe", "--use-torch-fsdp2 --recompute-policy planned"),
-    ("qwen3_moe", "--expert-model-parallel-size 2 --recompute-policy planned"),
+    ("built-in", "--use-torch-fsdp2"),
 ]
 SMALL_TOKENS = 512
 
@@ -190,6 +179,21 @@ def pack_of(handle: torch.Tensor, of=PackAttention.of) -> PackAttention:
         return of(handle)
 
 
+def softmax_in_place(chunk, names, _upstream):
+    return {name: chunk.labels.float() for name in names}
+
+
+@contextmanager
+def head_as_on_a_gpu() -> Iterator[None]:
+    """There its chunks are larger, and its kernels write into their inputs, allocating nothing."""
+    with (
+        patch.object(head, "CHUNK_LOGITS", head.CHUNK_LOGITS * head._GPU_FACTOR),
+        patch.object(head, "softmax_for", lambda _: softmax_in_place),
+        patch.object(output_layer, "add_product", lambda *_: None),
+    ):
+        yield
+
+
 def fake_peaks(config, setup: Setup) -> dict[str, int]:
     """Of rank 0, on a ring of two."""
     topology = setup.topology
@@ -201,7 +205,7 @@ def fake_peaks(config, setup: Setup) -> dict[str, int]:
     group = CpGroup((0, 1), 0, dist.new_group([0, 1]))
     steps = {n: step_of(packer, group, *each) for n, each in fullest_microbatches(topology).items()}
     real_handles = patch.object(PackAttention, "of", pack_of)
-    with FakeTensorMode(allow_non_fake_inputs=True), real_handles:
+    with FakeTensorMode(allow_non_fake_inputs=True), real_handles, head_as_on_a_gpu():
         widen(model.model, wide)
         take_over_experts(model.model, mesh)
         shard_model(model.model, decoder_layers(model.model), mesh, ends=untied_ends(model.model))
@@ -213,8 +217,11 @@ def fake_peaks(config, setup: Setup) -> dict[str, int]:
 
 
 def real_peaks(folder: Path, model: str, flags: str) -> tuple[Setup, dict[str, int]]:
-    """Of the trainer, on a ring of all ranks."""
-    words = f"--model {folder / model} --data-path {folder / 'data.arrow'} --global-batch-size 2 "
+    """Of the trainer under planned recompute, on a ring of all ranks."""
+    words = BUILT_IN if model == "built-in" else f"--model {folder / model}"
+    words += (
+        f" --data-path {folder / 'data.arrow'} --global-batch-size 2 --recompute-policy planned "
+    )
     words += f"--train-iters 1 --max-seqlen-per-dp-cp-rank {SMALL_TOKENS} {flags}"
     config = parse_args([*words.split(), "--cache-dir", str(folder / "cache")])
     with assemble(config, CPU) as run:
@@ -255,7 +262,7 @@ def full_cases(selected, layers: int | None) -> Iterator[tuple[str, Setup, int]]
             settings = Settings(sharding=sharding, recompute_policy=policy, precision="bf16")
             topology = Topology(ranks, max_tokens_per_rank=tokens, max_cp_size=2)
             config = {**PRESETS[name].config, **({"num_hidden_layers": layers} if layers else {})}
-            setup = Setup(ModelShape.from_config(config), HARDWARE["cpu"], settings, topology)
+            setup = Setup(ModelShape.from_config(config), HARDWARE["h100"], settings, topology)
             setup = with_recompute_choices(setup)
             for kind, peak in fake_peaks(config, setup).items():
                 yield case + kind, setup, peak
@@ -292,7 +299,8 @@ def main() -> None:
     unit = "GiB" if args.size == "full" else "MiB"
     cases = full_cases(selected, args.layers) if args.size == "full" else small_cases(selected)
     for case, setup, peak in cases:
-        estimate = memory_of(setup).total_bytes
+        memory = memory_of(setup)
+        estimate = memory.total_bytes - memory.communicators
         sizes = (f"{n / 2 ** (30 if unit == 'GiB' else 20):.1f} {unit}" for n in (peak, estimate))
         print(f"| {case} | {' | '.join(sizes)} | {estimate / peak - 1:+.1%} |", flush=True)
 

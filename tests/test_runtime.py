@@ -71,6 +71,19 @@ def test_the_model_and_its_settings_decide_topology_cost_and_memory(ranks, tmp_p
     assert cost == measured and topology.max_tokens_per_rank >= 1024 and most > memory
 
 
+def budget_without_recompute(dtype):
+    deep = transformers.MistralConfig(**CONFIG.to_dict() | {"num_hidden_layers": 16})
+    model = transformers.AutoModelForCausalLM.from_config(deep, dtype=dtype)
+    settings = dyncp.Settings(recompute_policy="planned", precision="bf16")
+    with dyncp.set_up(model, settings) as runtime:
+        return runtime.memory_bytes, runtime.topology.recompute_budgets[0]
+
+
+def test_a_model_in_bfloat16_is_sized_for_its_narrower_hidden_states(ranks):
+    narrow, wide = (ranks.run(1, budget_without_recompute, n)[0] for n in ("bfloat16", "float32"))
+    assert narrow[0] < wide[0] and narrow[1] < wide[1]
+
+
 def set_up_badly():
     own = 64 + int(os.environ["RANK"])
     return [

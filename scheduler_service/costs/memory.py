@@ -13,6 +13,10 @@ from scheduler_service.planning import Recompute
 
 USABLE_SHARE = 0.9  # the rest is for the driver, fragmentation and this estimate's error
 _COMMUNICATOR_BYTES = 2**29
+# On what a layer saves, for the small tensors that are not counted. Without recompute, any error in
+# that count is multiplied by the number of layers.
+_SAVED_MARGIN = 1.03
+_EXPERT_IMBALANCE = 1.2  # the tokens that a rank's experts get, over an even share
 # How many logits the trainer's head holds at a time, and how many of those it widens to float32.
 # On a GPU its kernel works in place.
 _CHUNK_LOGITS = {"gpu": 2**29, "cpu": 2**26}
@@ -28,7 +32,7 @@ class Memory:
         gradients: Also those on their way to being reduced.
         optimizer: Adam's moments.
         activations: What forward keeps of a full microbatch, and one layer's backward.
-        ring: Keys, values and their gradients in flight.
+        ring: Keys, values and their gradients in flight, beyond the room that the MLP has freed.
         head: The loss's logits and gradients, beyond the room that a layer's backward uses later.
         communicators: NCCL's buffers, which lie outside PyTorch's allocator.
     """
@@ -74,13 +78,16 @@ def recompute_budgets(setup: Setup) -> tuple[int, ...]:
     layers, most, stages = setup.shape.layers, setup.topology.max_tokens_per_rank, _stages(setup)
     full = Recompute(layers, True)
 
+    def without_ring(stage: _Stage, recompute: Recompute, tokens: int) -> int:
+        """A full microbatch may run on one rank, so the ring's buffers are no room to count on."""
+        memory = stage.memory(recompute, tokens)
+        return memory.total_bytes - memory.ring
+
     def budget(stage: _Stage, recompute: Recompute) -> int:
-        limit, tokens = stage.memory(full, most).total_bytes, range(1, most + 1)
+        limit, tokens = without_ring(stage, full, most), range(1, most + 1)
         if stage.in_flight > 1:
             tokens = tokens[: int(most * stage.kept(full) / stage.kept(recompute))]
-        return bisect_left(
-            tokens, True, key=lambda n: stage.memory(recompute, n).total_bytes > limit
-        )
+        return bisect_left(tokens, True, key=lambda n: without_ring(stage, recompute, n) > limit)
 
     # Stages round their share up. Of the counts that come to the same, only the last is offered,
     # because it is the one that is priced right.
@@ -148,7 +155,8 @@ class _Stage:
             for saved, per_token, fixed in self._backwards
         )
         during, at_end = _outer_gradients(self._setup)
-        loss = _head(self._setup, tokens) - backward - self._gathered  # none is gathered just then
+        # No layer is gathered while the head runs, but the last one's buffer may still be held.
+        loss = _head(self._setup, tokens) - backward - self._gathered / 2
         activations = int(kept + backward)
         head = max(loss, during, at_end - activations) if self._has_head else 0
         return Memory(
@@ -242,10 +250,10 @@ def _saved(setup: Setup, layer: Layer) -> float:
         # An expert's input, and its output both in the experts' order and in the tokens'.
         tensors = 7 if experts.clamped else 4 if experts.gated else 2
         routed = experts.picked * (3 * experts.inputs + tensors * experts.width)
-        routed += hidden + 2 * experts.count
         if settings.expert > 1:  # the outputs, once more, on the rank that they return to
-            routed += experts.picked * experts.inputs
-    return norms + compute * (whole + split / settings.tensor + routed / peers)
+            routed = _EXPERT_IMBALANCE * routed + experts.picked * experts.inputs
+        routed += hidden + 2 * experts.count
+    return _SAVED_MARGIN * (norms + compute * (whole + split / settings.tensor + routed / peers))
 
 
 def _backward(setup: Setup, layer: Layer) -> tuple[float, float]:
@@ -262,13 +270,22 @@ def _backward(setup: Setup, layer: Layer) -> tuple[float, float]:
 
 
 def _ring(setup: Setup, layer: Layer) -> float:
-    """For each token: the buffers that keys, values and their gradients travel in."""
+    """For each token: the buffers that keys, values and their gradients travel in.
+
+    They exist only during attention, when the layer's MLP holds nothing, and first take its room.
+    """
     attention, topology = layer.attention, setup.topology
     if attention is None or topology.cp_sizes[-1] == 1:
         return 0
     keys, sums = (5, 5) if topology.is_two_level else (2, 3)
     tensor, master = setup.settings.tensor, setup.master_bytes
-    return attention.kv_width(tensor) * (keys * setup.compute_bytes + sums * master)
+    buffers = attention.kv_width(tensor) * (keys * setup.compute_bytes + sums * master)
+    # Even a fused MLP saves its first projections' results and its last one's input.
+    mlp = sum(n.outputs for n in layer.linears if n.name in ("gate_proj", "up_proj"))
+    mlp += sum(n.inputs for n in layer.linears if n.name == "down_proj" and not setup.settings.lora)
+    if experts := layer.experts:
+        mlp += experts.picked * (experts.inputs + experts.width)
+    return max(buffers - mlp * setup.compute_bytes / tensor, 0)
 
 
 def _head(setup: Setup, tokens_per_rank: int) -> float:
@@ -280,7 +297,11 @@ def _head(setup: Setup, tokens_per_rank: int) -> float:
     # Their log-softmax, its gradient, and their own gradient.
     logits += min(_WIDENED_LOGITS[device], whole) * 3 * master
     # The last norm's input and result, the head's input, its rows with targets and their gradient.
-    states = tokens * decoder.hidden_size * (master + 4 * _residual_bytes(setup))
+    # That norm's backward then holds six such tensors in float32.
+    states = tokens * decoder.hidden_size * max(master + 4 * _residual_bytes(setup), 6 * master)
+    # The routers' losses are computed beside the head, from each sparse layer's logits.
+    experts = sum(layer.experts.count for layer in decoder.layers if layer.experts)
+    states += tokens * experts * (compute + 3 * master) / setup.settings.pipeline
     if setup.settings.lora:
         return logits + states
     gradient = decoder.head_parameters * master

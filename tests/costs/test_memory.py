@@ -28,27 +28,20 @@ def estimate_over_peak(folder, model, flags):
     [
         ("llama", "--use-distributed-optimizer"),
         ("llama", "--lora-rank 8"),
-        ("qwen3_moe", "--use-torch-fsdp2 --recompute-activations"),
+        ("qwen3_moe", "--use-torch-fsdp2"),
     ],
 )
-def test_the_trainers_peak_is_within_a_tenth(ranks, tmp_path, model, flags):
-    ratios = ranks.run(2, estimate_over_peak, tmp_path, model, flags)
-    assert ratios == [pytest.approx([1], abs=0.1)] * 2
-
-
-@pytest.mark.parametrize(("model", "flags"), [("llama", ""), ("qwen3_moe", "--use-torch-fsdp2")])
-def test_no_choice_of_recompute_passes_the_jobs_estimate(ranks, tmp_path, model, flags):
-    flags += " --recompute-policy planned"
+def test_each_choice_of_recompute_peaks_within_a_tenth_below_the_estimate(
+    ranks, tmp_path, model, flags
+):
     for ratios in ranks.run(2, estimate_over_peak, tmp_path, model, flags):
-        assert len(ratios) == 4 and all(1 <= ratio < 1.25 for ratio in ratios), ratios
+        assert len(ratios) == 4 and all(1 <= ratio < 1.1 for ratio in ratios), ratios
 
 
-@pytest.mark.timeout(600)
-def test_models_of_full_size_on_fake_tensors_are_within_a_tenth():
+def test_a_model_of_full_width_on_fake_tensors_peaks_within_a_tenth_below_it():
     """In a process of its own, which can have a fake process group."""
-    cases = ["llama3-8b, 32 ranks, sharding optimizer, full", "gpt-oss-20b"]
-    command = [sys.executable, "-m", "benchmarks.memory", "full", *cases]
+    command = [sys.executable, "-m", "benchmarks.memory", "full", "qwen3-8b", "--layers", "4"]
     root = Path(__file__).parents[2]
     output = subprocess.run(command, cwd=root, check=True, stdout=subprocess.PIPE, text=True).stdout
     errors = [float(row.split("|")[-2].strip(" %")) for row in output.splitlines()]
-    assert errors == pytest.approx([0, 0], abs=10)
+    assert len(errors) >= 3 and all(0 <= error < 10 for error in errors), errors

@@ -60,10 +60,12 @@ def test_a_planned_choice_costs_what_its_own_policy_does(model, policy):
 @pytest.mark.parametrize("tokens", [512, 32768])
 def test_each_budget_is_the_most_that_takes_no_more_memory_than_full_recompute(model, tokens):
     setup = setup_of(model, tokens=tokens)
-    limit = memory_of(setup_of(model, "full", tokens)).total_bytes
+    full = memory_of(setup_of(model, "full", tokens))
     for layers, budget in enumerate(setup.topology.recompute_budgets):
-        at, above = (memory_of(setup, Recompute(layers), budget + more) for more in (0, 1))
-        assert at.total_bytes <= limit and (budget == tokens or above.total_bytes > limit)
+        both = [memory_of(setup, Recompute(layers), budget + more) for more in (0, 1)]
+        at, above, limit = (each.total_bytes - each.ring for each in (*both, full))
+        assert at <= limit and (budget == tokens or above > limit)
+        assert both[0].total_bytes <= full.total_bytes
 
 
 def test_any_mix_of_choices_in_a_pipeline_stays_within_full_recompute():

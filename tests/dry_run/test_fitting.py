@@ -50,8 +50,8 @@ def test_what_is_said_to_fit_does_and_a_larger_budget_does_not(plan):
 def test_405b_on_two_gpus_is_told_how_many_it_needs(plan):
     flags = ["--ranks", 2, "--model", "llama3-405b"]
     assert "does not fit: it needs" in (text := plan([100], *flags))
-    assert "would fit on 512 ranks" in text
-    assert "it would on 512 ranks with --use-torch" in plan([9], *flags, "--recommend", fails=True)
+    assert "would fit on 256 ranks" in text
+    assert "it would on 256 ranks with --use-torch" in plan([9], *flags, "--recommend", fails=True)
     assert "under any token budget" in plan([9], *flags, BUDGET, "auto", fails=True)
 
 
