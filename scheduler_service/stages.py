@@ -24,7 +24,7 @@ from scheduler_service.text import plain
 
 STATE_VERSION = 2  # version 1 has one stage, and is still written where that says everything
 
-Record = Mapping[str, Any]  # from `record_of`
+Record = Mapping[str, Any]  # from `Launch.records`
 
 _NEW_STAGE = "begin a new stage with --new-stage (new_stage=True, in your own loop)"
 _ORDER = {
@@ -50,12 +50,13 @@ class Launch:
 
     @cached_property
     def records(self) -> list[Record]:
-        if self.datasets:
-            return [record_of(dataset) for dataset in self.datasets]
-        files = ([list(file) for file in ref.files] for ref in self.refs)
+        contents = [record_of(dataset) for dataset in self.datasets] or [
+            {"fingerprint": ref.fingerprint, "files": [list(file) for file in ref.files]}
+            for ref in self.refs
+        ]
         return [
-            {"fingerprint": ref.fingerprint, "files": own}
-            for ref, own in zip(self.refs, files, strict=True)
+            content | {"path": ref.source.path, "split": ref.source.split}
+            for ref, content in zip(self.refs, contents, strict=True)
         ]
 
     def change(
@@ -112,6 +113,11 @@ class StageRecord:
         tuples = {name: tuple(fields[name]) for name in ("weights", "streams", "first_ends")}
         used = fields["used"] and tuple(DatasetUse(**use) for use in fields["used"])
         return cls(**{**fields, **tuples, "batch": BatchSpec(**fields["batch"]), "used": used})
+
+    def definition(self) -> dict[str, Any]:
+        """What tells it from another stage, for messages. Datasets go by their streams."""
+        blend = {"datasets": list(self.streams), "weights": list(self.weights)}
+        return asdict(self.batch) | blend | dict(self.settings or {})
 
 
 @dataclass(frozen=True)
@@ -170,6 +176,15 @@ class History:
     @property
     def current(self) -> StageRecord:
         return self.stages[-1]
+
+    @property
+    def tokens(self) -> int | None:
+        """Those of all batches so far. None if an earlier release left some uncounted."""
+        if any(stage.used is None for stage in self.stages):
+            return None
+        uses = [use for stage in self.stages for use in stage.used or ()]
+        counted = all(use.samples == use.taken + use.long_taken for use in uses)
+        return sum(use.tokens for use in uses) if counted else None
 
     def end_of(self, index: int) -> int:
         """One more than the last iteration that a stage has trained."""
@@ -311,6 +326,7 @@ class History:
                 if not _keeps_cursor(launch.path(number), change, allow_changed_data):
                     stream = None
             if stream is None:
+                _log.info("%s is new to the run, and is read from its start", launch.path(number))
                 stream = len(records)
                 records.append(record)
             records[stream] = record
@@ -370,15 +386,21 @@ def _is_same(one: Record, other: Record) -> bool:
 
 
 def _is_version_of(one: Record, other: Record) -> bool:
-    """They have a file with rows in common, or files of the same names and counts of rows."""
+    """They have the same path, a file with rows in common, or rows of just the same lengths.
+
+    Equal names and counts of rows prove nothing: `save_to_disk` names all datasets' files alike.
+    """
 
     def digests(record: Record) -> set[str]:
         empty = {name for name, rows, _ in record.get("outline", ()) if not rows}
         return {digest for name, digest in record["files"] if name not in empty}
 
-    sizes = [[file[:2] for file in record.get("outline", ())] for record in (one, other)]
-    same_sizes = bool(one["files"] and sizes[0]) and sizes[0] == sizes[1]
-    return same_sizes or not digests(one).isdisjoint(digests(other))
+    def share(key: str) -> bool:
+        return bool(one.get(key) and one.get(key) == other.get(key))
+
+    same_place = share("path") and one["split"] == other["split"]
+    same_lengths = bool(one["files"]) and share("outline")
+    return same_place or same_lengths or not digests(one).isdisjoint(digests(other))
 
 
 def _keeps_cursor(path: str, change: Change | None, allowed: bool) -> bool:

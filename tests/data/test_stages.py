@@ -161,7 +161,9 @@ def test_a_stage_of_an_earlier_release_is_counted_afterwards(datasets, batch, we
     history, _ = train(None, launch(datasets, weights, batch), 9)
     released, second = as_released(history), BatchSpec(5, seq_length=30, overlong="split")
     whole, part = launch(datasets[::-1], [], second), launch(datasets[:1], [], second)
-    assert train(released, whole, 9)[1] == train(history, whole, 9)[1]
+    (uncounted, ours), (counted, theirs) = train(released, whole, 9), train(history, whole, 9)
+    assert ours == theirs and uncounted.tokens is None
+    assert counted.tokens == history.tokens + sum(length for *_, length in samples_of(ours))
     if needs_data:
         with pytest.raises(InputError, match="takes all of that stage's datasets"):
             train(released, part, 1)
@@ -220,12 +222,18 @@ def test_a_changed_dataset_is_never_taken_for_a_new_one_in_silence(tmp_path):
     for job, message, first_row in [
         (version("repaired", [[9, 9], *rows[1:]]), "It keeps its cursor;", 2),
         (version("grown", rows, [[7]]), "part-1.arrow is new.*starts as a new dataset", 0),
+        (version("first", [[9], *rows[1:]]), "the rows line up. It keeps its cursor;", 2),
+        (version("first", rows[1:]), "6 usable rows and has 5. It starts as a new dataset", 0),
     ]:
         with pytest.raises(InputError, match=f"resembles.*{message}.*--allow-changed-data"):
             train(history, job, 1)
         assert samples_of(train(history, job, 1, allow_changed_data=True)[1])[0][1] == first_row
     assert samples_of(train(history, version("copy", rows), 1)[1])[0][1] == 2
-    assert samples_of(train(history, version("other", rows[1:]), 1)[1])[0][1] == 0
+    # Its file has the same name and as many rows, as when a corpus is cut into equal parts.
+    other = version("other", [[row] * 3 for row in range(6)])
+    assert history.index_of(other, {}, new_stage=True) is None
+    assert samples_of(train(history, other, 1)[1])[0][1] == 0
+    assert history.index_of(version("first", rows[1:]), {}, new_stage=True) == 0
 
 
 def test_a_launch_finds_the_stage_that_it_trained(datasets):

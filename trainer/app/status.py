@@ -19,10 +19,8 @@ def trained_tokens(loader: Loader) -> int | None:
     """In all stages, before the loader's next iteration. None if a stage has not counted them."""
     if loader.iteration == 0:
         return 0
-    stages = History.from_json(loader.state_dict()).stages
-    if any(stage.used is None for stage in stages):
-        return None
-    return sum(use.tokens for stage in stages for use in stage.used or ()) - loader.skipped.tokens
+    tokens = History.from_json(loader.state_dict()).tokens
+    return None if tokens is None else tokens - loader.skipped.tokens
 
 
 class StatusTracker:
