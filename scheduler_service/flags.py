@@ -86,7 +86,7 @@ def add_batch_arguments(group: argparse._ActionsContainer) -> None:
         help=f"samples per iteration (default {_DEFAULT_BATCH_SIZE})",
     )
     size.add_argument(
-        "--global-batch-tokens", type=positive_int, metavar="N", help="tokens per iteration"
+        "--global-batch-tokens", type=_tokens, metavar="N", help="tokens per iteration"
     )
     group.add_argument(
         "--train-iters",

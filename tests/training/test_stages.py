@@ -86,7 +86,8 @@ def test_a_stage_in_its_own_folder_branches_from_any_checkpoint_and_resumes_ther
     assert "has trained 1 iterations" in run("--new-stage --train-iters 1", **branch)
     first = run("--new-stage --train-iters 4 --save-interval 1", **branch)
     assert column(first, "iteration") == [1, 2, 3]
-    assert "which is not of this stage" in run("--new-stage --train-iters 9 --seed 1", **branch)
+    fault = run("--new-stage --train-iters 9 --seed 1", **branch)
+    assert "not of this stage. It had seed = 1234, and this command has 1." in fault
 
     for name in ("iter_0000003", "iter_0000004"):
         shutil.rmtree(tmp_path / "branch" / name)
@@ -96,6 +97,20 @@ def test_a_stage_in_its_own_folder_branches_from_any_checkpoint_and_resumes_ther
     assert again[1]["loss"] == first[1]["loss"] and run(slower, **branch) == again
     run(SHORT, "--train-iters 3 --metrics-file", tmp_path / "branch.jsonl")  # which is done
     assert read_metrics(tmp_path / "branch.jsonl") == again
+
+
+def test_a_script_cannot_lose_a_stage_without_a_word(run, tmp_path):
+    run("--train-tokens 100 --save-interval 1")
+    assert "give another --seed" in run("--new-stage --train-tokens 100", save="more")
+
+    last = max((tmp_path / "saved").iterdir())
+    stopped = "--new-stage --train-tokens 200 --exit-duration-in-mins 1e-7"
+    assert "stage 2 was stopped before its first" in run(stopped, load=last)
+
+    shutil.rmtree(last)  # so the first stage was interrupted
+    decay = "--new-stage --train-tokens 100 --lr-decay-style linear --override-opt-param-scheduler"
+    assert "It had schedule.lr_decay_style = constant" in run(decay, save="decayed")
+    assert "stage 1 stopped before" in run(decay, "--train-iters 9")
 
 
 def test_a_stable_rate_may_go_on_for_longer_until_its_decay_has_begun(run):
@@ -127,6 +142,7 @@ def test_a_checkpoint_of_the_first_release_starts_a_new_stage(ranks, tmp_path):
     expected = json.loads((FORMAT_1 / "later_losses.json").read_text())
     assert column(records, "loss") == pytest.approx(expected, rel=1e-6)
     assert column(records, "stage") == [2] * len(expected)
+    assert "trained_tokens" not in records[0]  # as that release did not count them
 
 
 def read_stage(path, state, steps, *, take_back=False, new_stage=True, **batch):
