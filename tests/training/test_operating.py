@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import signal
 import time
 from collections import UserString
@@ -126,7 +127,13 @@ def test_a_slow_command_gets_every_checkpoint_whole_and_holds_up_no_step(job, tm
     }
     assert f"ended with status 3 for {job.saved}/iter_0000004" in job.log
     assert "--after-save-command failed for iter_0000004" in job.log
-    assert not list(job.saved.glob(".*"))
+
+
+def test_the_next_launch_runs_a_failed_command_again_for_the_checkpoints_that_remain(job, tmp_path):
+    assert job.run(command("exit 20"), "--save-interval 1 --train-iters 2") is None
+    shutil.rmtree(job.saved / "iter_0000001")
+    assert job.run(command(f"echo $DYNCP_ITERATION >> {tmp_path}/done"), "--train-iters 3") is None
+    assert (tmp_path / "done").read_text() == "2\n3\n" and not list(job.saved.glob(".*"))
 
 
 def has_ended(pid_file):

@@ -1,7 +1,7 @@
 """Runs `--after-save-command` for each checkpoint, on rank 0, while training goes on.
 
-A hidden file beside a checkpoint says that its command has not ended yet. So if the job dies
-first, the next launch runs the command again.
+A hidden file beside a checkpoint says that its command has not succeeded yet, so that the next
+launch runs it again. A failure counts too: rsync, for one, answers a pre-emption with status 20.
 """
 
 from __future__ import annotations
@@ -52,19 +52,28 @@ class AfterSave:
         self._is_closed = threading.Event()
 
     def resume(self) -> None:
-        """Start the commands that an earlier launch did not finish."""
-        folder = self._config.save
-        for path in saved_in(folder).values() if folder and self._config.command else ():
-            if _marker(path).exists():
-                _log.warning("%s did not finish for %s, so it runs again", _FLAG, path)
+        """Start the commands that earlier launches left undone, if their checkpoints remain."""
+        if not (self._config.command and (folder := self._config.save)):
+            return
+        checkpoints = {_marker(path): path for path in saved_in(folder).values()}
+        for marker in sorted(folder.glob(_marker(Path("iter_*")).name)):
+            if path := checkpoints.get(marker):
+                _log.warning("%s did not succeed for %s, so it runs again", _FLAG, path)
                 self.submit(path)
+            else:
+                with suppress(OSError):
+                    marker.unlink()
+
+    def expect(self, checkpoint: Path) -> None:
+        """Before the checkpoint is written, so that no kill can leave it without its marker."""
+        if self._config.command:
+            with suppress(OSError):  # then only the second try is lost
+                _marker(checkpoint).touch()
 
     def submit(self, checkpoint: Path) -> None:
         if not self._config.command:
             return
         self._unfinished.add(checkpoint)
-        with suppress(OSError):  # then only the second try after a crash is lost
-            _marker(checkpoint).touch()
         if self._is_closed.is_set():
             return
         if self.is_busy:
@@ -97,7 +106,8 @@ class AfterSave:
         self._is_closed.set()
         self._worker.shutdown(cancel_futures=True)
         if self._failed:
-            _log.warning("%s failed for %s", _FLAG, ", ".join(path.name for path in self._failed))
+            names = ", ".join(path.name for path in self._failed)
+            _log.warning("%s failed for %s; the next launch tries those that remain", _FLAG, names)
         if self._unfinished:
             names = ", ".join(sorted(path.name for path in self._unfinished))
             _log.warning("%s has not finished for %s; the next launch runs it again", _FLAG, names)
@@ -120,8 +130,8 @@ class AfterSave:
             _log.warning("%s %s for %s; training goes on without it", _FLAG, fault, checkpoint)
         else:
             _log.info("%s finished for %s", _FLAG, checkpoint)
-        with suppress(OSError):
-            _marker(checkpoint).unlink()
+            with suppress(OSError):
+                _marker(checkpoint).unlink()
         self._unfinished.discard(checkpoint)
 
     def _exit_status(self, checkpoint: Path) -> int | None:

@@ -73,6 +73,8 @@ class Checkpointer:
         path = path_of(self.config.save, iteration)
         published = partial(self._published, path, prune)
         writer = self._writer(path, retained=self._is_milestone(iteration), published=published)
+        if self.after_save is not None:
+            self.after_save.expect(path)
         options: dict[str, Any] = {"storage_writer": writer, "process_group": self._group}
         with reporting(f"write {writer.final}"):
             if background:

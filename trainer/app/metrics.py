@@ -262,6 +262,6 @@ def _wandb_run(config: WandbConfig) -> Any:
 
 def _lasting_id(file: Path) -> str:
     """Not kept in checkpoints: a job may die before its first, and branches share theirs."""
-    if not (run_id := file.read_text(errors="replace").strip() if file.exists() else ""):
+    if not (run_id := file.read_text("utf-8-sig", "replace").strip() if file.exists() else ""):
         file.write_text(f"{(run_id := uuid.uuid4().hex[:12])}\n")
     return run_id
