@@ -117,7 +117,8 @@ def wrong_on_blocks_of_its_own(version, scores, causal):
 def test_a_kernel_that_fails_on_one_rank_is_left_by_all(ranks, installed, spoil, version, warning):
     choice, warnings = agreed(ranks.run(2, choose, installed, spoil=spoil))
     assert choice == [{version}]
-    assert warning in warnings and warnings.endswith("going on without it")
+    assert warning in warnings and "going on without it" in warnings
+    assert ("much faster attention kernels" in warnings) == (version == 2)
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,7 @@ class KernelSelection:
     def __init__(self, checks: JointChecks, forced: str | None) -> None:
         self._checks, self._forced, self._device = checks, forced, checks.groups.device
         self._rings = [group for group in checks.groups if group.size > 1]
+        self._failed: set[Kernel] = set()  # loaded, and then failed a check
 
     def choose(self, layers: Sequence[AttentionLayer], earlier: ChosenKernels) -> ChosenKernels:
         """The kinds that are in `earlier` keep their kernels, and are not checked again."""
@@ -56,9 +57,9 @@ class KernelSelection:
         return chosen
 
     def advise(self) -> None:
-        """Say what to install, if the GPU has a faster kernel than any that could be loaded."""
+        """Say what to install, if the GPU has a faster kernel than any that works here."""
         suitable = kernels.suitable(self._device)
-        if not self._forced and len(self._candidates) == 1 and suitable:
+        if suitable and not self._forced and {*self._candidates} <= {self._built_in, *self._failed}:
             ways = ", or ".join(way for name, way in _INSTALL.items() if name in suitable)
             self._checks.say(
                 logging.WARNING,
@@ -100,12 +101,14 @@ class KernelSelection:
             try:
                 timed.append(self._timed(kernel, accumulator, layer))
             except UnusableError as error:
+                self._failed.add(kernel)
                 self._reject(str(error), is_last=kernel is able[-1] and not timed, layer=layer)
         timed.sort(key=lambda each: -(each.flops or 0))
         for each in timed:
             try:
                 self._check_for_rings(each, layer)
             except UnusableError as error:
+                self._failed.add(each.kernel)
                 self._reject(str(error), is_last=each is timed[-1], layer=layer)
                 continue
             rates = ", ".join(f"{c.kernel.name} {(c.flops or 0) / 1e12:.3g}" for c in timed)
