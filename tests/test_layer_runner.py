@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -122,11 +123,14 @@ def test_a_deep_copy_runs_on_its_own_weights():
 
 
 @pytest.fixture
-def compiler(request):
+def compiler(request, monkeypatch):
+    """Stands for Inductor. Forcing a backend with `set_stance` would let a graph split unseen."""
     torch.compiler.reset()
     counter = CompileCounterWithBackend(getattr(request, "param", "aot_eager"))
-    with torch.compiler.set_stance(force_backend=counter):
-        yield counter
+    monkeypatch.setattr(
+        "torch._inductor.compile_fx.compile_fx", lambda *given, **_: counter(*given)
+    )
+    return counter
 
 
 @pytest.mark.slow
@@ -152,8 +156,32 @@ def test_a_layer_that_cannot_be_traced_is_compiled_in_parts(compiler, caplog):
         layer.mlp.register_forward_pre_hook(torch.compiler.disable(lambda *_: None))
     adapted = adapt(model, recompute_policy="keep-attention", compile=True)
     assert caplog.text.count("LlamaDecoderLayer cannot be compiled as one graph") == 1
+    assert adapted.settings.compile
     graphs = compiler.frame_count
     assert repeats(adapted, microbatch())[1] == 0
     assert compiler.frame_count == graphs > 2
     repeats(adapt(plain), microbatch())
     assert_same_gradients(model, plain)
+
+
+@pytest.mark.slow
+def test_a_compiler_that_fails_is_dropped_with_its_own_reason(compiler, caplog):
+    with mock.patch("torch._inductor.compile_fx.compile_fx", side_effect=OSError("no ptxas")):
+        assert not adapt(make(), compile=True).settings.compile
+    assert "as one graph (no ptxas)" in caplog.text and "going on without it" in caplog.text
+
+
+def test_a_model_that_the_user_compiled_whole_is_refused():
+    in_place = make()
+    in_place.compile(backend="eager")
+    for model in (in_place, torch.compile(make(), backend="eager")):
+        with pytest.raises(InputError, match=r"compiled as a whole.*Settings\(compile=True\)"):
+            adapt(model)
+
+
+def test_layers_that_the_user_compiled_are_checked_without_compiling():
+    model, counter = make(), CompileCounterWithBackend("eager")
+    for layer in model.model.layers:
+        layer.compile(backend=counter)
+    adapt(model)
+    assert counter.frame_count == 0

@@ -26,7 +26,8 @@ from trainer.runtime import set_up
 
 
 def adapt(model=None, *, device="cpu", groups=None, agreement=None, **settings):
-    model = model or make_model("llama", intermediate_size=32).to(device)
+    if model is None:
+        model = make_model("llama", intermediate_size=32).to(device)
     return adapter.Adapter(model, 32, RouterLossConfig(), groups, Settings(**settings), agreement)
 
 

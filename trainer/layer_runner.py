@@ -29,7 +29,11 @@ _COMPILED_VARIANTS = 64  # of one function: a norm has one for each rank, type a
 _WHOLE_LAYER_CONFIG = {
     "specialize_float": True,  # a norm's epsilon and attention's scale are constants
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # routers record their logits once
+    "optimize_ddp": False,  # it would cut a layer that compiles inside DDP at each gradient bucket
 }
+# On a GPU, Inductor decides by the number of tokens whether to fuse the two sums of a norm's
+# backward, and so would compile again for longer packs.
+_INDUCTOR_OPTIONS: Any = {"triton.mix_order_reduction": False}
 
 _log = logging.getLogger(__name__)
 
@@ -125,7 +129,8 @@ class LayerRunner:
             except torch._dynamo.exc.TorchDynamoException as error:  # raised before anything ran
                 assert self._split_like is not None
                 self._split_like(layer)
-                reason = str(error).strip().splitlines()[0]
+                cause = getattr(error, "inner_exception", error)  # if Inductor itself failed
+                reason = str(cause).strip().partition("\n")[0]
                 _log.warning(
                     "%s cannot be compiled as one graph (%s), so its parts are compiled one by one",
                     *(type(layer).__name__, reason),
@@ -159,10 +164,7 @@ def _compiled_layer() -> Forward:
 
 
 def _compile(function: Forward, *, fullgraph: bool = False) -> Forward:
-    # Without this option, a norm's backward is compiled again on a GPU at 4,096 tokens.
-    option = "triton.mix_order_reduction_non_strict_mode"
-    options: Any = {option: True} if option in torch._inductor.list_options() else None
-    return torch.compile(function, fullgraph=fullgraph, dynamic=True, options=options)
+    return torch.compile(function, fullgraph=fullgraph, dynamic=True, options=_INDUCTOR_OPTIONS)
 
 
 def _compile_parts(module: nn.Module, eager: set[nn.Module], undo: ExitStack) -> None:

@@ -93,7 +93,8 @@ class Adapter:
                 undo.callback(model.set_attn_implementation, self.own_attention)
                 model.set_attn_implementation(IMPLEMENTATION)
                 follow_autocast(model, self._transformed)
-                check = ModelCheck(model, mixers, longest_sample, router_losses, groups)
+                with torch.compiler.set_stance("force_eager"):  # the user may have compiled layers
+                    check = ModelCheck(model, mixers, longest_sample, router_losses, groups)
             self.is_random, self.layers, self.routers = check.is_random, check.layers, check.routers
             self._head, self._limit, self._reaches = check.head, check.limit, check.survey.reaches
             self._packed_kernels = check.packed_kernels
@@ -259,6 +260,12 @@ def _check_loaded(model: Any, groups: CpGroups | None) -> None:
         raise InputError(
             f"expected a transformers model, got {type(model).__name__}; make the PackedCausalLM "
             "first, and put DDP around it"
+        )
+    if hasattr(model, "_orig_mod") or model._compiled_call_impl is not None:
+        raise InputError(
+            "this model is compiled as a whole, which hides its output layer from the chunked "
+            "loss; remove torch.compile, and have each layer compiled with Settings(compile=True), "
+            "or in a Trainer with torch_compile=True"
         )
     if output_layer(model) is None and score_layer(model) is None:
         raise InputError(
