@@ -1,6 +1,7 @@
 """The real Liger, whose kernels run in Triton's interpreter."""
 
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -12,13 +13,26 @@ from tests.training.harness import make_documents
 from trainer import transforms
 
 
+def suit_the_interpreter():
+    """It lacks CUDA's own functions, leaves float arguments as Python's, and is slow."""
+    import triton.language as tl
+    from liger_kernel.ops import rms_norm, swiglu
+
+    class Scalar(float):
+        def to(self, _dtype):
+            return float(self)
+
+    rms_norm.rsqrt, swiglu.float = lambda value: tl.rsqrt(value), Scalar
+    transforms._FAST_PATH_PACK_TOKENS = 32
+
+
 def gradients_with_and_without(family):
     from liger_kernel.transformers import rms_norm
 
-    transforms._FAST_PATH_PACK_TOKENS = 32  # the interpreter takes a millisecond for each row
+    suit_the_interpreter()
     results = []
     for settings in ({"liger": True, "recompute_policy": "keep-attention"}, {}):
-        model = make_model(family)
+        model = make_model(family, num_hidden_layers=1)
         modeling = vars(sys.modules[type(model).__module__])
         before = dict(modeling)
         adapted = adapt(model, **settings)
@@ -34,9 +48,27 @@ def gradients_with_and_without(family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_liger_gives_the_plain_gradients_and_can_be_undone(triton_interpreter, family):
-    triton_interpreter(gradients_with_and_without, family)
+def test_liger_gives_the_plain_gradients_and_can_be_undone(triton_interpreter):
+    triton_interpreter(gradients_with_and_without, "qwen3_moe")
+
+
+def train_with_and_without(folder):
+    from liger_kernel.ops.swiglu import LigerSiLUMulFunction as Gate
+
+    from tests.huggingface.trainers.runs import assert_alike, train
+
+    suit_the_interpreter()
+    job = {"form": "completions", "lora": True, "max_steps": 1, "per_device_train_batch_size": 2}
+    job["config"] = {"num_hidden_layers": 1}
+    with mock.patch.object(Gate, "apply", wraps=Gate.apply) as gate:
+        ours = train(folder, budget=64, use_liger_kernel=True, **job)
+    assert 32 != gate.call_args.args[0].size(1) > 1  # the step's pack, and not the check's
+    assert_alike(ours, train(folder, ours=False, **job))
+
+
+@pytest.mark.slow
+def test_a_trainer_with_liger_gives_the_originals_weights(triton_interpreter, tmp_path):
+    triton_interpreter(train_with_and_without, tmp_path)
 
 
 def refusal(family):

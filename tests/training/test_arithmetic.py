@@ -24,6 +24,8 @@ def model_flags(kind, folder):
     from tests.huggingface.models import save_model
 
     sizes = {"intermediate_size": 32, "initializer_range": 0.02}
+    if kind == "qwen3_moe":  # sparse layers alone, as each kind of layer is compiled apart
+        sizes |= {"num_hidden_layers": 2, "mlp_only_layers": []}
     return ["--lr 3e-3 --model", save_model(folder / "model", kind, **sizes)]
 
 
@@ -168,6 +170,7 @@ def test_a_gpu_without_the_kernels_is_refused_by_name(recipe, capability, name):
 def test_fp8_kernels_pass_the_start_up_check():
     from tests.test_transforms import adapt
 
+    pytest.importorskip("torchao")
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs FP8 kernels")
     assert adapt(device="cuda", fp8_recipe="tensorwise").settings.fp8_recipe == "tensorwise"

@@ -334,7 +334,8 @@ def test_trls_own_memory_savers_work_or_are_refused(tmp_path):
     with calls_logged() as log:
         ours = train(tmp_path, **settings, **selective)
     assert_alike(ours, train(tmp_path, ours=False, **settings))
-    assert [name for name, _ in log[-4:]] == ["forward"] * 2 + ["backward"] * 2
+    passes = "".join(name[0] for name, _ in log)
+    assert passes.rstrip("f").endswith("ffbb" * 3)  # the last weights are tried forward only
     offloading = {"activation_checkpointing_kwargs": {"offload": True}}
     planned = {"recompute_policy": "planned"}
     assert "offload in" in fault(tmp_path, given=planned, **settings, **offloading)
