@@ -21,10 +21,13 @@ test-slow: $(VENV)/.dev $(VENV)/.gpu-packages
 
 CHECK_RANKS ?= gpu
 CHECK_SHARED_RANKS ?= 2 4
-CHECK_SHARED_FLAGS ?= --steps 1 --max-seqlen-per-dp-cp-rank 2048
+# A small model, as its gradients cross loopback, on the kernel that has nothing to compile.
+CHECK_SHARED_FLAGS ?= --steps 1 --max-seqlen-per-dp-cp-rank 1024 --num-layers 1 --hidden-size 512 \
+	--num-attention-heads 4 --num-query-groups 2 --attention-kernel fa2 \
+	--distributed-timeout-minutes 2
 CHECK_ATTENTION ?= --device cuda --tokens 32768 --heads 32 --kv-heads 8 --head-dim 128 \
-	--median-lengths 2048 256
-CHECK_STEPS ?= --steps 3 --global-batch-size 32 --seq-length 65536 --num-layers 4 \
+	--median-lengths 2048 256 --repeats 3
+CHECK_STEPS ?= --steps 2 --global-batch-size 32 --seq-length 65536 --num-layers 4 \
 	--hidden-size 2048 --num-attention-heads 16 --num-query-groups 4
 
 check-gpu:
@@ -32,11 +35,13 @@ check-gpu:
 	@$(MAKE) --no-print-directory --keep-going check-machine
 
 # These use the machine's own Python and torch, so they install nothing and need no network.
-CHECKS := check-cluster check-shared check-tests check-attention check-steps check-fast-step
+# The most important come first, in case the machine is lent for a limited time.
+CHECKS := check-cluster check-shared check-fast-step check-attention check-tests check-steps
 .PHONY: check-machine $(CHECKS)
 .NOTPARALLEL:
 check-machine: $(CHECKS)
 $(CHECKS): export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+$(CHECKS): export PYTHONUNBUFFERED := 1
 $(CHECKS): export GLOO_SOCKET_IFNAME ?= lo
 $(CHECKS): export FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED ?= 1
 TORCHRUN = $(PYTHON) -m torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 \
@@ -55,10 +60,10 @@ check-shared:
 	done
 
 check-tests:
-	$(PYTHON) -m pytest -q -m gpu $$(grep -rl --include='test_*.py' 'mark\.gpu' tests)
+	$(PYTHON) -m pytest -q -m 'gpu and not slow' $$(grep -rl --include='test_*.py' 'mark\.gpu' tests)
 
 check-attention:
-	$(PYTHON) benchmarks/attention.py --ranks 1 --only pack window memory $(CHECK_ATTENTION)
+	$(PYTHON) benchmarks/attention.py --ranks 1 --only pack merging window memory $(CHECK_ATTENTION)
 
 check-steps:
 	$(PYTHON) benchmarks/step.py replay $(CHECK_STEPS)

@@ -2,6 +2,7 @@
 
 ring     one sample over several ranks, against one rank's time divided by their number
 pack     packs of mixed lengths on one rank, against the sum of bare kernel calls
+merging  one member of a ring of 8 with no transfers: its other work, against its kernel calls
 window   a layer with a window, against full attention on the same ranks
 memory   peak bytes per local token as one sample grows, alone and in a ring
 
@@ -16,6 +17,8 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -24,8 +27,19 @@ from torch import Tensor
 from torch.multiprocessing.spawn import spawn
 
 from scheduler_service.errors import InputError
-from trainer.attention import BACKEND_NAMES, PackLayout, attention, select_backend
-from trainer.groups import Buffers, CpGroups
+from trainer.attention import (
+    BACKEND_NAMES,
+    AttentionLayer,
+    PackLayout,
+    attention,
+    select_backend,
+    transport,
+)
+from trainer.attention.blocks import Block, Rows
+from trainer.attention.kernel_check import fused_accumulator
+from trainer.attention.kernels.chosen import LayerKind
+from trainer.device import Stopwatch
+from trainer.groups import Buffers, CpGroup, CpGroups
 
 Run = Callable[[], object]
 
@@ -37,14 +51,12 @@ class Bench:
         self.args, self.device = args, device
         self.dtype = getattr(torch, args.dtype)
         self.groups = CpGroups([args.ranks], device)
-        self.backend = select_backend(
-            args.backend,
-            self.groups,
-            dtype=self.dtype,
-            heads=args.heads,
-            kv_heads=args.kv_heads,
-            head_dim=args.head_dim,
-        )
+        self.layer = AttentionLayer(args.heads, args.kv_heads, args.head_dim)
+        layers = [self.layer, replace(self.layer, window=args.window)]
+        self.backend = select_backend(args.backend, self.groups, dtype=self.dtype, layers=layers)
+        self.chosen = self.backend.kernels[LayerKind.of(self.layer)]
+        if flops := self.chosen.flops:
+            self.say(f"kernel: {self.chosen.kernel.name} at {flops / 1e12:.0f} TFLOP/s")
 
     def say(self, line: str) -> None:
         if dist.get_rank() == 0:
@@ -67,21 +79,21 @@ class Bench:
 
     def bare(self, lengths: Sequence[int]) -> Run:
         """The operators alone, on documents that are already apart. No autograd, no copies."""
-        aten = torch.ops.aten
-        documents = [[t.transpose(0, 1)[None] for t in self.tensors(n)] for n in lengths]
+        aten, kernel = torch.ops.aten, self.chosen.kernel
+        documents = [self.tensors(n) for n in lengths]
+        batched = [[t.transpose(0, 1)[None] for t in document] for document in documents]
+        rows = [Rows.end_to_end(np.array([n]), self.device) for n in lengths]
 
         def on_cpu() -> None:
             forward = aten._scaled_dot_product_flash_attention_for_cpu.default
             backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-            for q, k, v, dout in documents:
+            for q, k, v, dout in batched:
                 backward(dout, q, k, v, *forward(q, k, v, 0.0, True), 0.0, True)
 
         def on_cuda() -> None:
-            forward = aten._scaled_dot_product_flash_attention.default
-            backward = aten._scaled_dot_product_flash_attention_backward.default
-            for q, k, v, dout in documents:
-                *saved, rng_state, unused, _ = forward(q, k, v, 0.0, True)
-                backward(dout, q, k, v, *saved, 0.0, True, rng_state, unused)
+            for (q, k, v, dout), own in zip(documents, rows, strict=True):
+                call = Block(own, own, diagonal=True), self.layer
+                kernel.backward(dout, q, k, v, *kernel.forward(q, k, v, *call), *call)
 
         return on_cuda if self.device.type == "cuda" else on_cpu
 
@@ -131,6 +143,46 @@ class Bench:
                 f"{bare * 1e3:.1f} ms, ours {ours * 1e3:.1f} ms: "
                 f"{statistics.median(ratios):.3f} times ({ratios[0]:.2f} to {ratios[-1]:.2f})"
             )
+
+    def merging(self) -> None:
+        """Each rank plays a middle member. What it receives is its own keys, copied only once."""
+        size, kernel, kind = 8, self.chosen.kernel, LayerKind.of(self.layer)
+        on_gpu, watches = self.device.type == "cuda", []
+
+        def timed(function: Callable[..., object]) -> Callable[..., object]:
+            def call(*arguments: object) -> object:
+                with watches[-1].running():
+                    return function(*arguments)
+
+            return call
+
+        def transfer(tensors: list[Tensor]) -> list[object]:
+            if len(watches) == 1:
+                torch._foreach_copy_(tensors[:2], tensors[2:])
+            return []
+
+        wires = mock.Mock(P2POp=lambda _kind, tensor, *_: tensor, batch_isend_irecv=transfer)
+        watched = SimpleNamespace(forward=timed(kernel.forward), backward=timed(kernel.backward))
+        accumulator = fused_accumulator() if on_gpu else self.chosen.accumulator
+        chosen = replace(self.chosen, kernel=watched, accumulator=accumulator)
+        backend = replace(self.backend, engine=None, kernels={kind: chosen})
+        group = CpGroup(tuple(range(size)), size // 2, None)
+        tokens = max(self.args.tokens // 8, 1) * 2 * size  # a quarter of --tokens on each rank
+        layout = PackLayout([tokens], [tokens], group, self.device, backend)
+        *qkv, dout = self.tensors(layout.local_tokens)
+        qkv = [t.requires_grad_() for t in qkv]
+        shares = []
+        with mock.patch.object(transport, "dist", wires):
+            for _ in range(self.args.repeats + 1):
+                watches.append(Stopwatch(self.device))
+                whole = self.seconds(
+                    lambda: torch.autograd.grad(attention(*qkv, layout), qkv, dout)
+                )
+                shares.append(whole / watches[-1].seconds() - 1)
+        self.say(
+            f"merging: {layout.local_tokens} tokens on each of {size} ranks: the ring adds "
+            f"{statistics.median(shares[1:]):.1%} to the time of its {kernel.name} kernels"
+        )
 
     def window(self) -> None:
         tokens, ranks, window = 2 * self.args.tokens, self.args.ranks, self.args.window
@@ -199,7 +251,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parts = ["ring", "pack", "window", "memory"]
+    parts = ["ring", "pack", "merging", "window", "memory"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--backend", choices=BACKEND_NAMES, default="torch")

@@ -20,6 +20,8 @@ from importlib.util import find_spec
 from unittest import mock
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# TRL's trainer would spread its batches over all the GPUs that it sees.
+os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
 import numpy as np
 import torch
@@ -61,7 +63,7 @@ def make_model(args: argparse.Namespace, **options) -> transformers.PreTrainedMo
     for name in ("hidden_size", "intermediate_size", "vocab_size", "num_attention_heads"):
         sizes[name] = max(sizes[name] // args.shrink, 1)
     sizes["num_key_value_heads"] = max(sizes["num_key_value_heads"] // args.shrink, 1)
-    config = transformers.AutoConfig.for_model(**sizes, max_position_embeddings=args.longest)
+    config = transformers.AutoConfig.for_model(**sizes | {"max_position_embeddings": args.longest})
     torch.manual_seed(0)
     with torch.device(args.device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)
@@ -116,14 +118,15 @@ def run_ours(args: argparse.Namespace, batches: list[Rollouts], settings: dyncp.
     return Result(ends[-1] - ends[0], float(np.mean(losses)), runtime, sum(predicted[1:]))
 
 
-def run_trl(args: argparse.Namespace, batches: list[Rollouts], kernel: str, liger: bool) -> Result:
+def run_trl(
+    args: argparse.Namespace, batches: list[Rollouts], attention: str, liger: bool
+) -> Result:
     """Without padding: several rows in a pass under FlashAttention 3 or 4, and else one."""
     import datasets
     import trl
     from tokenizers import Tokenizer, models
 
-    attention, ends = FLASH_IN_TRANSFORMERS.get(kernel, "sdpa"), []
-    rows = 1 if attention == "sdpa" else 2
+    rows, ends = 1 if attention == "sdpa" else 2, []
     tokens = [each for batch in batches for each in batch.tokens]
     masks = [each.astype(int) for batch in batches for each in batch.loss_masks]
     words = Tokenizer(models.WordLevel({"<pad>": 0, "</s>": 1}, "<pad>"))
@@ -204,7 +207,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--model", default="qwen3-8b", choices=PRESETS)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--shrink", type=int, default=1, help="divide the model's widths by this")
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--global-batch-size", type=int, default=16)
     parser.add_argument("--median", type=int, default=4096)
     parser.add_argument("--longest", type=int, default=32768)
@@ -236,9 +239,10 @@ def main() -> None:
     dist.destroy_process_group()
     if runtime is None:
         raise SystemExit("no row could run")
-    kernel, liger = runtime.backend.kernel, on_gpu and find_spec("liger_kernel") is not None
-    name = f"TRL with full recompute, {kernel}{' and Liger' * liger}"
-    if result := attempt(args, name, run_trl, batches, kernel, liger):
+    attention = FLASH_IN_TRANSFORMERS.get(runtime.backend.kernel, "sdpa")
+    liger = on_gpu and find_spec("liger_kernel") is not None
+    name = f"TRL with full recompute, {attention}{' and Liger' * liger}"
+    if result := attempt(args, name, run_trl, batches, attention, liger):
         report(args, name, result, batches[1:], runtime.setup)
 
 

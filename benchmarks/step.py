@@ -154,6 +154,7 @@ def replay(data: Path, flags: list[str], device: torch.device, ranks: int) -> No
         str(data),
         "--max-seqlen-per-dp-cp-rank",
         str(args.job.batch.seq_length),
+        "--attention-backend=torch",  # only our ring can run without its other members
     ]
     with (
         assemble(parse_args(alone), device) as run,
@@ -176,7 +177,7 @@ def replay(data: Path, flags: list[str], device: torch.device, ranks: int) -> No
 def replay_iteration(run: Run, schedule: Schedule, reader: RowReader, iteration: int) -> float:
     """A microbatch starts when all of its group is free. Its members do equal work."""
     device, planned = run.loader.device, schedule.plan(iteration)
-    packer = Packer(schedule.spec.topology, device)
+    packer = Packer(schedule.spec.topology, device, run.loader.runtime.backend)
     clocks = [0.0] * schedule.spec.topology.ranks
     for mb in planned.plan.microbatches:
         members = range(mb.first_rank, mb.first_rank + mb.cp_size)

@@ -15,6 +15,8 @@ from trainer.app.launch import join_world
 from trainer.attention import attention, keep_attention, select_backend
 from trainer.groups import CpGroups, ranks_per_node
 
+TIMEOUT = timedelta(minutes=2)  # so that a hang leaves time for the other checks
+
 
 def kept(*arguments, **options):
     """Backward repeats what precedes attention, between the transfers of other microbatches."""
@@ -26,10 +28,10 @@ def kept(*arguments, **options):
 
 
 def main():
-    device = join_world("auto", timedelta(minutes=5))
+    device = join_world("auto", TIMEOUT)
     topology = Topology(dist.get_world_size(), ranks_per_node(), ring="two_level")
-    groups = CpGroups(topology.cp_sizes, device, topology=topology)
-    shape = {"dtype": torch.bfloat16, "device": device, "widths": (128, 128)}
+    groups = CpGroups(topology.cp_sizes, device, timeout=TIMEOUT, topology=topology)
+    shape = {"dtype": torch.bfloat16, "device": device, "heads": (8, 2), "widths": (128, 128)}
     work = [
         (Pack([700, 1, 37], group.size, seed=group.size, window=window, **shape), group)
         for group in groups

@@ -17,6 +17,7 @@ def report():
     with contextlib.redirect_stdout(io.StringIO()) as output:
         bench.ring()
         bench.pack()
+        bench.merging()
         bench.window()
         args.tokens = 3072  # where the kernel's scratch space has reached its full size
         bench.memory()
@@ -28,6 +29,7 @@ def test_every_part_reports_and_memory_per_token_does_not_grow(ranks):
     output, silent = ranks.run(2, report)
     assert "% of ideal" in output and " times (" in output and not silent
     assert "a window of 16" in output
+    assert re.search(r"64 tokens on each of 8 ranks: the ring adds \d+\.\d% to", output)
     for cp_size in 1, 2:
         per_token = [int(n) for n in re.findall(rf"cp {cp_size}, .* (\d+) bytes per token", output)]
         assert len(per_token) == 3

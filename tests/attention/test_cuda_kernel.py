@@ -52,7 +52,10 @@ def test_the_ring_matches_float32(device, cp_size, lengths, options):
     verify_group(Pack(lengths, cp_size, device=device, **options), cp_size)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+# On a GPU, version 4 compiles for minutes, since nearly every case needs binaries of its own.
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.slow])]
+)
 @pytest.mark.parametrize(("name", "gpu"), [("fa3", HOPPER), ("fa4", HOPPER), ("fa4", BLACKWELL)])
 @CASES
 def test_a_ring_on_a_newer_flash_attention_matches_float32(device, name, gpu, lengths, options):

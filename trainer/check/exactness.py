@@ -15,12 +15,13 @@ from ..attention.startup_check import compare_with_dense
 from ..compare import EXACT_ATTENTION
 from ..groups import CpGroups
 
-HEADS, KV_HEADS = 4, 2
-# The comparison chooses the sizes of windows and chunks itself.
+# GPUs group their heads as the timed layer does, so FlashAttention 4 compiles once for both.
+_HEADS = {"cpu": (4, 2), "cuda": (8, 2)}
+# The comparison chooses the sizes of windows and chunks itself. Kernels are timed with these.
 _LAYERS: dict[str, dict[str, Any]] = {
     "full": {},
-    "window with sinks": {"window": 1, "sinks": True},
-    "chunks": {"chunk": 1},
+    "window with sinks": {"window": 1024, "sinks": True},
+    "chunks": {"chunk": 1024},
     "soft cap": {"softcap": 2.0},
 }
 FULL, *OTHER_LAYERS = _LAYERS
@@ -50,7 +51,7 @@ def probe_format(device: torch.device) -> tuple[torch.dtype, int]:
 
 
 def probe_layer(name: str, device: torch.device) -> AttentionLayer:
-    return AttentionLayer(HEADS, KV_HEADS, probe_format(device)[1], **_LAYERS[name])
+    return AttentionLayer(*_HEADS[device.type], probe_format(device)[1], **_LAYERS[name])
 
 
 def compare_groups(
