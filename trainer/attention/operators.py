@@ -48,7 +48,9 @@ ATTENTION_BACKWARD = torch.ops.dyncp.attention_backward.default
 
 
 class _Keeping(threading.local):
-    region: "_KeptRegion | None" = None
+    def __init__(self) -> None:
+        # With a default on the class, torch 2.11's compiler would read that in place of this.
+        self.region: _KeptRegion | None = None
 
 
 keeping = _Keeping()
