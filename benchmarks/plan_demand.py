@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 from plan_inputs import COST
 
-from scheduler_service.planning import Topology, plan_batch, warm_up
+from scheduler_service.planning import Prefixes, Topology, plan_batch, warm_up
 from scheduler_service.planning.demand import planning_demand
 
 DEEP = {"sync": "pipeline", "pipeline_stages": 1024, "round_multiple": 1024}
@@ -29,7 +29,13 @@ CASES = {
     "a long tail in pairs": (TAIL, Topology(4096, **PIPELINE), np.arange(len(TAIL)) // 2),
     "planned recompute, 8 ranks": (TAIL[:60_000], Topology(8, sync="lockstep", **PLANNED), None),
     "planned recompute, 4,096 ranks": (TAIL, Topology(4096, **PLANNED), None),
+    "a long tail with shared prefixes": (TAIL + 2048, Topology(4096, sync="lockstep"), None),
 }
+
+
+def one_tree(samples: int) -> Prefixes:
+    """A system prompt of 1,024 tokens, and prompts as long with 8 answers each."""
+    return Prefixes(range(samples), [0] + [2048 if n % 8 else 1024 for n in range(1, samples)])
 
 
 def main() -> None:
@@ -37,14 +43,16 @@ def main() -> None:
     print("| call | seconds | estimate | MiB | estimate |\n" + "| --- " * 5 + "|")
     for name, (lengths, topology, ties) in CASES.items():
         cost = replace(COST, **SHARES) if topology.recompute_budgets else COST
+        shares = "shared prefixes" in name
+        prefixes = one_tree(len(lengths)) if shares else None
         start = time.process_time()
-        plan_batch(lengths, topology, cost, ties)
+        plan_batch(lengths, topology, cost, ties, prefixes)
         seconds = time.process_time() - start
         tracemalloc.start()  # in a second call, since it slows Python down
-        plan_batch(lengths, topology, cost, ties)
+        plan_batch(lengths, topology, cost, ties, prefixes)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        most = planning_demand(len(lengths), int(np.sum(lengths)), topology)
+        most = planning_demand(len(lengths), int(np.sum(lengths)), topology, shares)
         cells = (seconds, most.cpu_seconds, peak / 2**20, most.memory_bytes / 2**20)
         print(f"| {name} | " + " | ".join(f"{cell:,.1f}" for cell in cells) + " |", flush=True)
 

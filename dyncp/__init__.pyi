@@ -27,12 +27,14 @@ from scheduler_service.job import JobSpec as JobSpec
 from scheduler_service.planning import PLANNER_VERSION as PLANNER_VERSION
 from scheduler_service.planning import CostModel as CostModel
 from scheduler_service.planning import Plan as Plan
+from scheduler_service.planning import Prefixes as Prefixes
 from scheduler_service.planning import Recompute as Recompute
 from scheduler_service.planning import Topology as Topology
 from scheduler_service.planning import microbatch_seconds as microbatch_seconds
 from scheduler_service.planning import plan_batch as plan_batch
 from scheduler_service.planning import step_seconds as step_seconds
 from scheduler_service.planning import warm_up as warm_up
+from scheduler_service.prefix_finding import find_prefixes as find_prefixes
 from trainer.attention import AttentionLayer as AttentionLayer
 from trainer.attention import PackLayout as PackLayout
 from trainer.attention import RowExchange as RowExchange

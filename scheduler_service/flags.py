@@ -185,6 +185,9 @@ def _add_packing_arguments(group: argparse._ArgumentGroup) -> None:
         help="how a group that spans nodes passes keys (default two_level; flat where "
         "Transformer Engine is asked for or is faster)",
     )
+    group.add_argument(
+        "--share-prefixes", action="store_true", help="compute a preference pair's prompt once"
+    )
 
 
 @dataclass(frozen=True)
@@ -198,6 +201,7 @@ class JobConfig:
     fixed_cp: bool = False
     ring: Ring = "two_level"
     ring_given: bool = False
+    share_prefixes: bool = False
 
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> Self:
@@ -209,7 +213,8 @@ class JobConfig:
         given: Ring | None = getattr(args, "ring", None)
         ring: Ring = given or ("flat" if only_flat else "two_level")
         tokens = None if budget == "auto" else budget
-        return cls(batch, tokens, *_cp_range(args), fixed, ring, given is not None)
+        shares = getattr(args, "share_prefixes", False)
+        return cls(batch, tokens, *_cp_range(args), fixed, ring, given is not None, shares)
 
     def limits(self, ranks: int) -> dict[str, Any]:
         """The fields of `Topology` that the flags set. The ring is left out if it is open."""
@@ -230,7 +235,11 @@ class JobConfig:
                 "--max-seqlen-per-dp-cp-rank auto needs to know the model; pass it to "
                 "Loader.from_args as `model`, or ask `dyncp plan --recommend` for a number"
             )
-        return JobSpec(self.batch, with_simplest_ring(Topology(ranks=ranks, **fields)), cost)
+        return self.spec_on(with_simplest_ring(Topology(ranks=ranks, **fields)), cost)
+
+    def spec_on(self, topology: Topology, cost: CostModel) -> JobSpec:
+        """On a topology that already obeys `limits`."""
+        return JobSpec(self.batch, topology, cost, share_prefixes=self.share_prefixes)
 
 
 def with_simplest_ring(topology: Topology) -> Topology:

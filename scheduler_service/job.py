@@ -11,7 +11,7 @@ from scheduler_service.data import BatchSpec, DatasetRef, Samples
 from scheduler_service.data.sampling.batches import DatasetUse
 from scheduler_service.data.sampling.stage import Stage
 from scheduler_service.errors import InputError
-from scheduler_service.planning import CostModel, Recompute, Topology
+from scheduler_service.planning import CostModel, Prefixes, Recompute, Topology
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class JobSpec:
     weights: tuple[float, ...] = ()  # one for each dataset; none means in proportion to samples
     revision: int = 0  # rises when a running job adopts another `cost`
     stage: Stage | None = None  # None is a run's first; a loader sets it from the saved state
+    share_prefixes: bool = False  # preference pairs compute their prompt once
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "datasets", tuple(self.datasets))
@@ -167,6 +168,7 @@ class PlanSummary:
     split_rows: int = 0
     tokens_by_recompute: tuple[tuple[str, int], ...] = ()  # by `Recompute.kind`, if it is planned
     datasets: tuple[DatasetUse, ...] = ()  # one for each of the job's; none from an old service
+    shared_tokens: int = 0  # of `tokens`, those that are borrowed and so not computed
 
 
 @dataclass(frozen=True)
@@ -180,6 +182,7 @@ class Assignment:
     predicted_seconds: float
     last_for_group: bool  # no member of the group has a later microbatch in this iteration
     recompute: Recompute | None = None  # None leaves it to the model's own setting
+    prefixes: Prefixes | None = None  # what `samples` share
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,16 @@ from scheduler_service.data import Batch, Batches, Dataset, Samples
 from scheduler_service.data.sampling.stage import Stage
 from scheduler_service.errors import InputError
 from scheduler_service.job import Assignment, JobInfo, JobSpec, PlanSlice, PlanSummary, Progress
-from scheduler_service.planning import PLANNER_VERSION, CostModel, Plan, Recompute, plan_batch
+from scheduler_service.planning import (
+    PLANNER_VERSION,
+    CostModel,
+    Plan,
+    Prefixes,
+    Recompute,
+    plan_batch,
+)
 from scheduler_service.planning.recompute import RECOMPUTE_KINDS
+from scheduler_service.prefix_finding import find_prefixes
 
 
 class IterationPlan:
@@ -50,6 +58,7 @@ class IterationPlan:
                 predicted_seconds=mb.predicted_seconds,
                 last_for_group=bool(last_round[members].max() == mb.round),
                 recompute=mb.recompute,
+                prefixes=mb.prefixes,
             )
             real_tokens = int(assignment.samples.lengths.sum())
             tokens[mb.cp_size] += real_tokens
@@ -73,6 +82,7 @@ class IterationPlan:
                 (kind, recomputed[kind]) for kind in RECOMPUTE_KINDS if kind in recomputed
             ),
             datasets=batch.datasets,
+            shared_tokens=plan.shared_tokens,
         )
         self.idle_recompute = _idle_recompute(plan)
 
@@ -129,6 +139,11 @@ class Schedule:
                 "--overlong truncate, split or drop"
             )
         self._check_pairs_fit()
+        if spec.share_prefixes and not self.batches.paired:
+            raise InputError(
+                "--share-prefixes shares the prompts of preference pairs, and this data holds "
+                "none; drop it, or plan samples in memory with RolloutLoader"
+            )
         self.info = JobInfo(
             datasets=tuple(dataset.ref for dataset in datasets),
             cp_sizes=topology.cp_sizes,
@@ -157,8 +172,17 @@ class Schedule:
 
     def plan(self, iteration: int) -> IterationPlan:
         batch = self.batches.batch(iteration)
-        plan = plan_batch(batch.samples.lengths, self.spec.topology, self.spec.cost, batch.ties)
-        return IterationPlan(iteration, batch, plan, self.spec.topology.ranks)
+        topology, cost = self.spec.topology, self.spec.cost
+        plan = plan_batch(batch.samples.lengths, topology, cost, batch.ties, self.prefixes(batch))
+        return IterationPlan(iteration, batch, plan, topology.ranks)
+
+    def prefixes(self, batch: Batch) -> Prefixes | None:
+        """The shape of the batch's prefix tree, if the job shares prefixes. It reads the rows."""
+        if not self.spec.share_prefixes:
+            return None
+        samples = batch.samples
+        spans = np.stack([samples.datasets, samples.rows, samples.starts, samples.lengths], axis=1)
+        return find_prefixes([self._datasets[data].read(*span) for data, *span in spans.tolist()])
 
     def revised(self, cost: CostModel, revision: int) -> Schedule:
         """The same batches under other cost constants."""

@@ -41,7 +41,8 @@ def run(args: argparse.Namespace) -> int:
     batches = [schedule.batches.batch(iteration) for iteration in range(count)]
     pairs = (tuple(sides.tolist()) for sides, _ in schedule.batches.pairs_above(longest))
     lengths, ties = [b.samples.lengths for b in batches], [b.ties for b in batches]
-    work = Workload(lengths, max(pairs, key=sum, default=(longest,)), ties)
+    prefixes = [schedule.prefixes(batch) for batch in batches]
+    work = Workload(lengths, max(pairs, key=sum, default=(longest,)), ties, prefixes)
     comparison = config.compare(work)
 
     iteration = comparison.typical_iteration()

@@ -195,9 +195,11 @@ def _facts(job: _Json) -> dict[str, list[str]]:
     planning = [f"{name} {_duration(n)}" for name, n in (job["planning_seconds"] or {}).items()]
     tokens, mix = [], []
     if total := totals["tokens"]:
-        padding = totals["padding_tokens"] / (total + totals["padding_tokens"])
+        shared = totals["shared_tokens"]
+        padding = totals["padding_tokens"] / (total - shared + totals["padding_tokens"])
         tokens = [
             f"{total:,} taken up",
+            *([f"{shared / total:.1%} saved by shared prefixes"] if shared else []),
             f"{padding:.1%} padding",
             f"{totals['truncated_tokens']:,} cut",
             f"{totals['dropped_tokens']:,} dropped",

@@ -28,7 +28,7 @@ from scheduler_service.client.remote_job import RemoteJob
 from scheduler_service.client.reporter import Reporter
 from scheduler_service.errors import InputError
 from scheduler_service.job import Job, JobSpec, Member, Progress
-from scheduler_service.planning import PLANNER_VERSION, CostModel, Plan, Topology
+from scheduler_service.planning import PLANNER_VERSION, CostModel, Plan, Prefixes, Topology
 from scheduler_service.wire import convert
 from scheduler_service.wire.limits import MAX_BATCH_SAMPLES, check_limit
 from scheduler_service.wire.transport import (
@@ -129,6 +129,7 @@ class SchedulerClient:
         topology: Topology,
         cost: CostModel,
         ties: Sequence[int] | NDArray[np.integer] | None = None,
+        prefixes: Prefixes | None = None,
     ) -> Plan:
         """Exactly what `plan_batch` returns, so a replica with another planner is passed over."""
         check_limit("the number of samples", len(lengths), MAX_BATCH_SAMPLES)
@@ -136,6 +137,7 @@ class SchedulerClient:
             topology=convert.write(pb.Topology, topology),
             cost=convert.write(pb.CostModel, cost),
             planner_version=PLANNER_VERSION,
+            prefixes=convert.write(pb.Prefixes, prefixes) if prefixes else None,
         )
         try:
             request.lengths.extend(map(operator.index, lengths))

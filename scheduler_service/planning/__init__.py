@@ -8,6 +8,7 @@ from scheduler_service.planning.geometry import Ring
 from scheduler_service.planning.packs import microbatch_seconds
 from scheduler_service.planning.plan import PLANNER_VERSION, Microbatch, Plan
 from scheduler_service.planning.planner import plan_batch, warm_up
+from scheduler_service.planning.prefixes import Prefixes
 from scheduler_service.planning.recompute import Recompute
 from scheduler_service.planning.simulation import step_seconds
 from scheduler_service.planning.topology import Sync, Topology
@@ -17,6 +18,7 @@ __all__ = [
     "CostModel",
     "Microbatch",
     "Plan",
+    "Prefixes",
     "Recompute",
     "Ring",
     "Sync",

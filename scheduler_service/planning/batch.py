@@ -36,10 +36,18 @@ class Batch:
     """
 
     def __init__(
-        self, lengths: Integers, topology: Topology, window: int, ties: Integers | None = None
+        self,
+        lengths: Integers,
+        topology: Topology,
+        window: int,
+        ties: Integers | None = None,
+        borrowed: Ints | None = None,
     ) -> None:
-        self.lengths = _checked_lengths(lengths, topology)
-        tie_of = _checked_ties(ties, len(self.lengths))
+        """`borrowed` has, for each sample, the tokens at its start that it does not compute."""
+        self.lengths = checked_lengths(lengths, topology)
+        tie_of = checked_ties(ties, len(self.lengths))
+        if tie_of is None and borrowed is not None:
+            tie_of = np.arange(len(borrowed))  # samples of one length are no longer alike
         if tie_of is None:
             members, row_of = np.unique(self.lengths, return_inverse=True)
             tie_of, owner = np.arange(len(row_of)), np.arange(len(members))
@@ -47,7 +55,7 @@ class Batch:
             members, owner, row_of = self.lengths, tie_of, np.arange(tie_of.max() + 1)
 
         def load(cp_size: int, unit: int) -> Load:
-            return sample_loads(members, cp_size, unit, window).summed(owner, self.rows)
+            return sample_loads(members, cp_size, unit, window, borrowed).summed(owner, self.rows)
 
         self.rows = int(row_of.max()) + 1
         self.bare = load(1, 1)
@@ -112,7 +120,7 @@ def least_choice(load: Load, cp_size: int | Ints, topology: Topology) -> Ints:
     return np.asarray(np.searchsorted(topology.budgets, load.tokens / cp_size), np.int64)
 
 
-def _checked_lengths(lengths: Integers, topology: Topology) -> Ints:
+def checked_lengths(lengths: Integers, topology: Topology) -> Ints:
     array = _whole_numbers(lengths, "length", "token count")
     if not array.size:
         raise InputError("the batch is empty; give at least one length")
@@ -131,7 +139,7 @@ def _checked_lengths(lengths: Integers, topology: Topology) -> Ints:
     return array.astype(np.int64)
 
 
-def _checked_ties(ties: Integers | None, samples: int) -> Ints | None:
+def checked_ties(ties: Integers | None, samples: int) -> Ints | None:
     """Each sample's tie, numbered as they first appear, or None if no two samples are tied."""
     if ties is None:
         return None

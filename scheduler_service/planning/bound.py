@@ -26,14 +26,20 @@ def lower_bound_seconds(batch: Batch, cost: CostModel) -> float:
         work = _least_work_of_any_recompute(batch, cost)
     else:
         work = _total(_least_work(batch, cost), batch)
-    traffic = cost.weight_traffic * int(batch.lengths.sum()) / topology.max_tokens_per_rank
+    traffic = cost.weight_traffic * _total(batch.bare.tokens, batch) / topology.max_tokens_per_rank
+    spread = max(work, traffic) / (topology.ranks * topology.pipeline_stages)
+    return max(spread, slowest_item_seconds(batch, cost))
+
+
+def slowest_item_seconds(batch: Batch, cost: CostModel) -> float:
+    """The time of the slowest item, alone on its best group."""
+    topology = batch.topology
     alone = [
         seconds_alone(batch, level, inner, cost)
         for level, size in enumerate(topology.cp_sizes)
         for inner in set(topology.inner_ring_sizes(size).values())
     ]
-    spread = max(work, traffic) / (topology.ranks * topology.pipeline_stages)
-    return max(spread, float(np.min(alone, axis=0).max()))
+    return float(np.min(alone, axis=0).max())
 
 
 def least_arithmetic_seconds(batch: Batch, cost: CostModel) -> float:

@@ -214,14 +214,27 @@ class Load(NamedTuple):
         return Load(*(np.bincount(owner, part, owners).astype(np.float64) for part in self))
 
 
-def sample_loads(lengths: Ints, cp_size: int | Ints, unit: int | Ints, window: int) -> Load:
-    """Each sample's load in a group of `cp_size`, where it pads to a multiple of `unit`."""
-    tokens = (lengths + -lengths % unit).astype(np.float64)
-    outside = np.maximum(tokens - window, 0)
+def sample_loads(
+    lengths: Ints, cp_size: int | Ints, unit: int | Ints, window: int, borrowed: Ints | None = None
+) -> Load:
+    """Each sample's load in a group of `cp_size`, where it pads to a multiple of `unit`.
+
+    A sample does not compute the tokens that it has `borrowed`, rounded down to such a multiple.
+    Its other tokens still attend to them.
+    """
+
+    def causal(counts: Ints) -> tuple[Floats, Floats, Floats]:
+        tokens = counts.astype(np.float64)
+        outside = np.maximum(tokens - window, 0)
+        return tokens, tokens * tokens, tokens * tokens - outside * outside
+
+    tokens, squares, inside = whole = causal(lengths + -lengths % unit)
+    if borrowed is not None:
+        tokens, squares, inside = np.subtract(whole, causal(borrowed - borrowed % unit))
     # A rank holds two zigzag chunks of the sample, and each needs the `window` keys before it. But
     # the rank cannot fetch more tokens than the other ranks hold.
     halo = np.minimum(2.0 * window, tokens - tokens / cp_size)
-    return Load(tokens, tokens * tokens, tokens * tokens - outside * outside, halo)
+    return Load(tokens, squares, inside, halo)
 
 
 def pack_seconds(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from scheduler_service.planning.sharing import MOST_SEARCHES
 from scheduler_service.planning.topology import Topology
 
 # A plan may have this many times the rounds that full packs would need, since packs are not full,
@@ -23,7 +24,9 @@ class Demand(NamedTuple):
     memory_bytes: int
 
 
-def planning_demand(samples: int, tokens: int, topology: Topology) -> Demand:
+def planning_demand(
+    samples: int, tokens: int, topology: Topology, share_prefixes: bool = False
+) -> Demand:
     """The demand of a batch of `samples` whose lengths sum to `tokens`, tied or not."""
     ranks, sizes, stages = topology.ranks, topology.cp_sizes, topology.pipeline_stages
     # A sample that is too long for the smallest group may have to pad for the largest.
@@ -49,6 +52,9 @@ def planning_demand(samples: int, tokens: int, topology: Topology) -> Demand:
         (timed_rounds * columns, 1e-7 * stages, 20),
     ]
     searches = _RECOMPUTE_SEARCHES if topology.recompute_choices else 1
+    if share_prefixes:
+        searches *= MOST_SEARCHES
+        counts_and_rates += [(samples * len(sizes), 5e-6, 500), (samples, 1e-5, 500)]  # for cutting
     return Demand(
         searches * sum(count * seconds for count, seconds, _ in counts_and_rates),
         sum(count * size for count, _, size in counts_and_rates),

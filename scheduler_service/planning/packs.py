@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from scheduler_service.planning.cost import (
     sample_loads,
 )
 from scheduler_service.planning.plan import Microbatch
+from scheduler_service.planning.prefixes import Prefixes, PrefixTree
 from scheduler_service.planning.recompute import Recompute
 from scheduler_service.planning.topology import Topology
 
@@ -31,6 +32,7 @@ class Packs:
         samples: The indices of all packs' samples, one pack after another.
         pack_of: The pack that each entry of `samples` belongs to.
         recompute: Each pack's recompute. It is empty unless recompute is planned.
+        prefixes: Of each pack; empty if none shares any.
     """
 
     round: Ints
@@ -39,6 +41,7 @@ class Packs:
     samples: Ints
     pack_of: Ints
     recompute: Sequence[Recompute | None] = ()
+    prefixes: Sequence[Prefixes | None] = ()
 
     @classmethod
     def of(cls, microbatches: Sequence[Microbatch]) -> Packs:
@@ -47,9 +50,21 @@ class Packs:
         samples = itertools.chain.from_iterable(mb.samples for mb in microbatches)
         pack_of = np.repeat(np.arange(len(counts)), counts)
         recompute = [mb.recompute for mb in microbatches]
-        return cls(
-            rounds, first_ranks, cp_sizes, np.fromiter(samples, np.int64), pack_of, recompute
-        )
+        prefixes = [mb.prefixes for mb in microbatches]
+        columns = rounds, first_ranks, cp_sizes, np.fromiter(samples, np.int64), pack_of
+        return cls(*columns, recompute, prefixes if any(prefixes) else ())
+
+    def sharing(self, tree: PrefixTree, topology: Topology) -> Packs:
+        """The same packs, in which each sample borrows all that it can from the others."""
+        entries = np.lexsort((tree.place[self.samples], self.pack_of))
+        units = np.array([topology.sample_unit(size) for size in self.cp_size.tolist()])
+        shared = tree.along(self.samples[entries], self.pack_of)
+        shared -= shared % units[self.pack_of]
+        prefixes: list[Prefixes | None] = [None] * len(units)
+        for pack in np.unique(self.pack_of[shared > 0]).tolist():
+            start, stop = self.pack_of.searchsorted([pack, pack + 1])
+            prefixes[pack] = Prefixes(tuple(entries[start:stop] - start), tuple(shared[start:stop]))
+        return replace(self, prefixes=prefixes)
 
     def microbatches(self, seconds: Floats) -> tuple[Microbatch, ...]:
         samples, edges = self.samples.tolist(), [0, *np.bincount(self.pack_of).cumsum().tolist()]
@@ -58,6 +73,7 @@ class Packs:
             (tuple(samples[start:stop]) for start, stop in itertools.pairwise(edges)),
             seconds.tolist(),
             self.recompute or itertools.repeat(None),
+            self.prefixes or itertools.repeat(None),
         )
         return tuple(map(Microbatch, *columns))
 
@@ -66,8 +82,15 @@ class Packs:
         sizes, level = np.unique(self.cp_size, return_inverse=True)
         units = np.array([(topology.sample_unit(n), topology.pack_unit(n)) for n in sizes.tolist()])
         own_size, own_unit = self.cp_size[self.pack_of], units[level[self.pack_of], 0]
-        samples = sample_loads(lengths[self.samples], own_size, own_unit, window)
+        samples = sample_loads(lengths[self.samples], own_size, own_unit, window, self.borrowed())
         return samples.summed(self.pack_of, len(self.cp_size)).padded(units[level, 1])
+
+    def borrowed(self) -> Ints | None:
+        """The tokens that each entry of `samples` borrows, or None if none does."""
+        if not any(self.prefixes):
+            return None
+        packs = zip(self.prefixes, np.bincount(self.pack_of).tolist(), strict=True)
+        return np.concatenate([each.borrowed() if each else [0] * count for each, count in packs])
 
     def seconds(self, load: Load, topology: Topology, cost: CostModel) -> Floats:
         """The predicted time of each pack, given its load."""
@@ -82,10 +105,18 @@ class Packs:
         return pack_seconds(load, self.cp_size, np.array(inner)[kind_of], cost, repeats)
 
 
-def microbatch_load(lengths: Iterable[int], cp_size: int, topology: Topology, window: int) -> Load:
+def microbatch_load(
+    lengths: Iterable[int],
+    cp_size: int,
+    topology: Topology,
+    window: int,
+    prefixes: Prefixes | None = None,
+) -> Load:
     """The load of one pack, given its samples' lengths."""
     own = np.fromiter(lengths, np.int64)
-    pack = Packs.of([Microbatch(0, 0, cp_size, tuple(range(len(own))), 0.0)])
+    if prefixes is not None:
+        prefixes.check(own)
+    pack = Packs.of([Microbatch(0, 0, cp_size, tuple(range(len(own))), 0.0, prefixes=prefixes)])
     return pack.load(own, topology, window)
 
 
@@ -97,9 +128,10 @@ def microbatch_seconds(
     cost: CostModel,
     *,
     recompute: Recompute | None = None,
+    prefixes: Prefixes | None = None,
 ) -> float:
     """Predicted time of one pack on one group, given its samples' unpadded lengths."""
-    load = microbatch_load(lengths, cp_size, topology, cost.window)
+    load = microbatch_load(lengths, cp_size, topology, cost.window, prefixes)
     inner = topology.inner_ring_size(first_rank, cp_size)
     repeats = Repeats.of([recompute], topology.layers)
     return float(pack_seconds(load, cp_size, inner, cost, repeats)[0])

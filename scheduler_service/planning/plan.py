@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from scheduler_service.planning.prefixes import Prefixes
 from scheduler_service.planning.recompute import Recompute
 
 PLANNER_VERSION = 4
@@ -24,6 +25,8 @@ class Microbatch:
         samples: Indices into the batch's lengths, never empty.
         predicted_seconds: For the whole model, so in a pipeline it covers all stages.
         recompute: What it runs again in backward. None leaves that to the model's own setting.
+        prefixes: What its samples share, if anything. The order indexes `samples`, and each shared
+            length is a multiple of what a sample pads to.
     """
 
     round: int
@@ -32,6 +35,7 @@ class Microbatch:
     samples: tuple[int, ...]
     predicted_seconds: float
     recompute: Recompute | None = None
+    prefixes: Prefixes | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Plan:
         lower_bound_seconds: No valid plan is faster than this under the same model.
         padding_tokens: Tokens that are computed but belong to no sample.
         model_layers: The model's decoder layers if recompute is planned, and otherwise 0.
+        shared_tokens: Tokens that are not computed, because their sample borrows them from another.
     """
 
     microbatches: tuple[Microbatch, ...]
@@ -53,6 +58,7 @@ class Plan:
     lower_bound_seconds: float
     padding_tokens: int
     model_layers: int = 0
+    shared_tokens: int = 0
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Plan:
@@ -61,6 +67,7 @@ class Plan:
         def microbatch(mb: dict[str, Any]) -> Microbatch:
             recompute = mb["recompute"] and Recompute(**mb["recompute"])
             mb = mb | {"samples": tuple(mb["samples"]), "recompute": recompute}
+            mb["prefixes"] = mb["prefixes"] and Prefixes(**mb["prefixes"])
             return Microbatch(**mb)
 
         return cls(**{**fields, "microbatches": tuple(map(microbatch, fields["microbatches"]))})
@@ -74,4 +81,6 @@ class Plan:
             # Each optional part starts with a negative tag, which no round can be mistaken for.
             if mb.recompute is not None:
                 numbers += (-1, mb.recompute.layers, mb.recompute.attention)
+            if mb.prefixes is not None:
+                numbers += (-2, *mb.prefixes.order, *mb.prefixes.shared)
         return hashlib.sha256(np.array(numbers, dtype="<i8").tobytes()).hexdigest()[:32]

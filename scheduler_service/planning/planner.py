@@ -13,7 +13,9 @@ from scheduler_service.planning.bound import least_arithmetic_seconds, lower_bou
 from scheduler_service.planning.cost import CostModel, Floats, Load
 from scheduler_service.planning.packs import Packs
 from scheduler_service.planning.plan import Plan
+from scheduler_service.planning.prefixes import Prefixes, PrefixTree
 from scheduler_service.planning.recompute import Recompute
+from scheduler_service.planning.sharing import SharingBatch
 from scheduler_service.planning.simulation import finish_seconds
 from scheduler_service.planning.topology import Sync, Topology
 
@@ -24,14 +26,21 @@ if TYPE_CHECKING:
 # usual effort makes it take about as long as a search with one budget.
 _LARGE_JOB = 2**19  # ranks × samples or ties
 _LARGE_JOB_EFFORT = {"free": 0.4, "lockstep": 0.9, "pipeline": 0.5}
+_WORTH_A_SEARCH = 1.01  # a further cut of the prefix trees must promise to gain so much
 
 
 def plan_batch(
-    lengths: Integers, topology: Topology, cost: CostModel, ties: Integers | None = None
+    lengths: Integers,
+    topology: Topology,
+    cost: CostModel,
+    ties: Integers | None = None,
+    prefixes: Prefixes | None = None,
 ) -> Plan:
     """Packs every sample exactly once, for the shortest step that the search finds.
 
     `ties` has a label for each sample, and samples with equal labels share a microbatch.
+    `prefixes` says which samples begin alike. Those of one microbatch compute their common tokens
+    once, and the plan is never predicted to be slower for that.
 
     The plan depends on the arguments and `PLANNER_VERSION` alone. Threads may call this at once,
     and the search releases the GIL.
@@ -40,12 +49,50 @@ def plan_batch(
         InputError: The batch is empty, a length is not from 1 to `max_sample_length`, or tied
             samples fit no group together.
     """
+    if sharing := SharingBatch.of(lengths, topology, cost, ties, prefixes):
+        return _plan_sharing(sharing, cost)
     return plan_tuned(Batch(lengths, topology, cost.window, ties), cost)
+
+
+def batch_bound_seconds(
+    lengths: Integers,
+    topology: Topology,
+    cost: CostModel,
+    ties: Integers | None = None,
+    prefixes: Prefixes | None = None,
+) -> float:
+    """The lower bound of `plan_batch`, without its search."""
+    if sharing := SharingBatch.of(lengths, topology, cost, ties, prefixes):
+        return sharing.lower_bound_seconds()
+    return lower_bound_seconds(Batch(lengths, topology, cost.window, ties), cost)
 
 
 def plan_tuned(batch: Batch, cost: CostModel, **tuning: float) -> Plan:
     """`plan_batch`, with other values for some fields of `search.tuning.Tuning`."""
-    fastest = _FastestPlan(batch, cost, tuning)
+    return _search(_FastestPlan(batch, cost, tuning), batch, cost)
+
+
+def _plan_sharing(sharing: SharingBatch, cost: CostModel) -> Plan:
+    """Searches a few cuts of the trees. Pieces that meet in one pack share there as well."""
+    plans: list[Plan] = []
+
+    def fastest() -> Plan:
+        return min(plans, key=lambda plan: plan.predicted_seconds)
+
+    def search(batch: Batch) -> None:
+        if not plans or lower_bound_seconds(batch, cost) < fastest().predicted_seconds:
+            plans.append(_search(_FastestPlan(batch, cost, {}, sharing.tree), batch, cost))
+
+    for cut in sharing.cuts():
+        if not plans or cut.seconds * _WORTH_A_SEARCH < fastest().predicted_seconds:
+            search(sharing.in_pieces(cut.piece_of))
+    for batch in sharing.uncombined():
+        search(batch)
+    bound = min(sharing.lower_bound_seconds(), fastest().predicted_seconds)
+    return replace(fastest(), lower_bound_seconds=bound)
+
+
+def _search(fastest: _FastestPlan, batch: Batch, cost: CostModel) -> Plan:
     if not batch.topology.recompute_choices:
         fastest.search(batch, cost)
     elif cost.prices_recompute:
@@ -101,8 +148,14 @@ class _Timed(NamedTuple):
 class _FastestPlan:
     """Keeps the fastest result of one or more searches, timed by the cost formula itself."""
 
-    def __init__(self, batch: Batch, cost: CostModel, tuning: dict[str, float]) -> None:
-        self._batch, self._cost, self._tuning = batch, cost, tuning
+    def __init__(
+        self,
+        batch: Batch,
+        cost: CostModel,
+        tuning: dict[str, float],
+        tree: PrefixTree | None = None,
+    ) -> None:
+        self._batch, self._cost, self._tuning, self._tree = batch, cost, tuning, tree
         self._best: _Timed | None = None
         self._bound = lower_bound_seconds(batch, cost)
 
@@ -132,11 +185,12 @@ class _FastestPlan:
     def plan(self) -> Plan:
         assert self._best is not None
         predicted, packs, load, seconds, rounds = self._best
-        padding = int(load.tokens.astype(np.int64).sum() - self._batch.lengths.sum())
+        shared = sum(sum(each.shared) for each in packs.prefixes if each)
+        padding = int(load.tokens.astype(np.int64).sum() - self._batch.lengths.sum()) + shared
         # Rounding must not put the bound above the predicted time.
         bound = min(self._bound, predicted)
         layers = self._batch.topology.layers
-        return Plan(packs.microbatches(seconds), rounds, predicted, bound, padding, layers)
+        return Plan(packs.microbatches(seconds), rounds, predicted, bound, padding, layers, shared)
 
     def has_reached(self, seconds: float) -> bool:
         """Whether a plan has been found that takes no longer than this."""
@@ -145,6 +199,7 @@ class _FastestPlan:
     def _enter(self, packing: Packing, searched: Batch) -> None:
         topology, cost = self._batch.topology, self._cost
         packs = _packs_of(packing, searched)
+        packs = packs.sharing(self._tree, topology) if self._tree else packs
         load = packs.load(searched.lengths, topology, cost.window)
         packs = _with_least_recompute(packs, load, topology)
         seconds, rounds = packs.seconds(load, topology, cost), int(packs.round[-1]) + 1

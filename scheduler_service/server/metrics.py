@@ -58,6 +58,7 @@ _JOB_COUNTERS = {
 _TOTALS = {
     "samples": "Samples taken up",
     "padding_tokens": "Padding in the plans taken up",
+    "shared_tokens": "Tokens not computed, because samples shared a prefix",
     "truncated_tokens": "Tokens cut from overlong rows",
     "dropped_tokens": "Tokens in dropped rows",
     "dropped_rows": "Overlong rows dropped",

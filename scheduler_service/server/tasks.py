@@ -15,7 +15,7 @@ from scheduler_service.calibration import Calibrator, CostFit
 from scheduler_service.data import Dataset
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec
-from scheduler_service.planning import PLANNER_VERSION, CostModel, Topology, plan_batch
+from scheduler_service.planning import PLANNER_VERSION, CostModel, Prefixes, Topology, plan_batch
 from scheduler_service.planning.demand import planning_demand
 from scheduler_service.schedule import IterationPlan, Schedule
 from scheduler_service.server.faults import Refusal, check_planner
@@ -124,10 +124,12 @@ class Tasks:
         check_limit("the number of samples", len(request.lengths), limits.MAX_BATCH_SAMPLES)
         topology, cost = convert.read_topology(request.topology), convert.read_cost(request)
         lengths = np.fromiter(request.lengths, np.uint64)
+        shares = request.HasField("prefixes")
         if len(lengths):
-            self._check_demand(lengths, len(lengths), topology)
+            self._check_demand(lengths, len(lengths), topology, shares)
+        prefixes = convert.read(Prefixes, request.prefixes) if shares else None
         ties = np.fromiter(request.ties, np.int64) if request.ties else None
-        answer = convert.write(pb.Plan, plan_batch(lengths, topology, cost, ties))
+        answer = convert.write(pb.Plan, plan_batch(lengths, topology, cost, ties, prefixes))
         answer.tied, answer.planner_version = ties is not None, PLANNER_VERSION
         return answer.SerializeToString()
 
@@ -174,9 +176,11 @@ class Tasks:
                 samples = int(tokens / lengths.mean())
                 what = f"the number of samples expected in a batch of {tokens:,} tokens"
                 check_limit(what, samples, limits.MAX_BATCH_SAMPLES)
-            self._check_demand(lengths, samples, spec.topology)
+            self._check_demand(lengths, samples, spec.topology, spec.share_prefixes)
 
-    def _check_demand(self, lengths: NDArray[np.integer], samples: int, topology: Topology) -> None:
+    def _check_demand(
+        self, lengths: NDArray[np.integer], samples: int, topology: Topology, share_prefixes: bool
+    ) -> None:
         """Refuses a batch of `samples` with such lengths, if planning it would exceed a limit."""
         fitting = np.minimum(lengths, topology.max_sample_length).astype(np.int64)
         # Each sample is padded for the smallest group that holds it, which can be very large.
@@ -189,7 +193,10 @@ class Tasks:
         )
         check_limit("the expected number of rounds × ranks", shares, limits.MAX_PLAN_SHARES)
 
-        demand, settings = planning_demand(samples, tokens, topology), self._settings
+        demand, settings = (
+            planning_demand(samples, tokens, topology, share_prefixes),
+            self._settings,
+        )
         if demand.memory_bytes > settings.work_bytes or demand.cpu_seconds > settings.work_seconds:
             raise Refusal(
                 StatusCode.RESOURCE_EXHAUSTED,

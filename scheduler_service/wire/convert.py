@@ -28,7 +28,7 @@ from scheduler_service.job import (
     Progress,
     RunStatus,
 )
-from scheduler_service.planning import CostModel, Microbatch, Recompute, Topology
+from scheduler_service.planning import CostModel, Microbatch, Prefixes, Recompute, Topology
 from scheduler_service.planning.recompute import RECOMPUTE_KINDS
 from scheduler_service.text import plain
 from scheduler_service.wire import limits
@@ -59,6 +59,7 @@ _NESTED = {
         Microbatch,
         MicrobatchTiming,
         PlanSummary,
+        Prefixes,
         Recompute,
         RunStatus,
         Stage,
@@ -95,7 +96,8 @@ def _written(value: Any, name: str = "") -> Any:
         return [dict(zip(_PAIRS[name], pair, strict=True)) for pair in value]
     if isinstance(value, Assignment):  # a plan has thousands, so these take the short way
         columns = {name: getattr(value.samples, name).tolist() for name in _SAMPLE_COLUMNS}
-        return vars(value) | {"samples": columns, "recompute": _written(value.recompute)}
+        nested = {"recompute": _written(value.recompute), "prefixes": _written(value.prefixes)}
+        return vars(value) | nested | {"samples": columns}
     if isinstance(value, tuple | list) and value and is_dataclass(value[0]):
         return list(map(_written, value))
     if not is_dataclass(value):

@@ -23,11 +23,11 @@ def round_up(number, multiple):
     return -(-number // multiple) * multiple
 
 
-def padded_pack(lengths, size, topology):
-    """The padded samples, and the length of the whole pack."""
+def padded_pack(lengths, size, topology, borrowed=()):
+    """The padded samples, and the length of the whole pack, which leaves out borrowed tokens."""
     unit = topology.sample_multiple * (1 if size == 1 else 2 * size)
     samples = [round_up(n, unit) for n in lengths]
-    total = sum(samples)
+    total = sum(samples) - sum(borrowed)
     while total // size % topology.pack_multiple:
         total += unit
     return samples, total
@@ -39,11 +39,12 @@ def budget_of(recompute, topology):
     return topology.recompute_budgets[recompute.layers]
 
 
-def least_recompute(lengths, size, topology):
+def least_recompute(lengths, size, topology, borrowed=()):
     """The least under which a pack fits, or else full recompute. None unless it is planned."""
     if not topology.recompute_budgets:
         return None
-    layers, total = len(topology.recompute_budgets) - 1, padded_pack(lengths, size, topology)[1]
+    layers = len(topology.recompute_budgets) - 1
+    total = padded_pack(lengths, size, topology, borrowed)[1]
     fitting = (k for k, budget in enumerate(topology.recompute_budgets) if total <= size * budget)
     return next(map(Recompute, fitting), Recompute(layers, True))
 
@@ -65,19 +66,24 @@ def cost_under(recompute, topology, cost):
     return replace(cost, **{name: getattr(cost, name) * (1 - saved[name]) for name in saved})
 
 
-def pack_seconds(lengths, first, size, topology, cost, recompute=None):
-    samples, total = padded_pack(lengths, size, topology)
+def pack_seconds(lengths, first, size, topology, cost, recompute=None, borrowed=()):
+    samples, total = padded_pack(lengths, size, topology, borrowed)
     if total > size * budget_of(recompute, topology):
         return math.inf
     cost = cost_under(recompute, topology, cost)
     nodes = [rank // topology.ranks_per_node for rank in range(first, first + size)]
     link = "in_node" if len(set(nodes)) == 1 else "across_nodes"
     seconds = cost.per_microbatch + cost.per_token * total / size + (size - 1) * cost.per_hop
-    seconds += _ring_seconds(samples, total / size, len(set(nodes)) > 1, size, topology, cost)
-    for n in samples:
-        inside = min(n, cost.window)  # a triangle of pairs, then a band
-        seconds += cost.window_per_token_squared * (inside**2 + 2 * inside * (n - inside)) / size
-        fetched = min(2 * cost.window, n * (size - 1) / size)
+    parts = list(itertools.zip_longest(samples, borrowed, fillvalue=0))
+    # A sample's own tokens see a triangle of each other, and a rectangle of the borrowed ones.
+    squares = sum((n - start) ** 2 + 2 * (n - start) * start for n, start in parts)
+    seconds += _ring_seconds(squares, total / size, len(set(nodes)) > 1, size, topology, cost)
+    for n, start in parts:
+        for tokens, sign in (n, 1), (start, -1):
+            inside = min(tokens, cost.window)  # a triangle of pairs, then a band
+            pairs = inside**2 + 2 * inside * (tokens - inside)
+            seconds += sign * cost.window_per_token_squared * pairs / size
+        fetched = min(2 * cost.window, (n - start) * (size - 1) / size)
         seconds += getattr(cost, f"halo_per_token_{link}") * fetched
     if size > 1:
         sent = total / size - total / size**2
@@ -85,9 +91,9 @@ def pack_seconds(lengths, first, size, topology, cost, recompute=None):
     return max(seconds, cost.weight_traffic)
 
 
-def _ring_seconds(samples, tokens, spans, size, topology, cost):
+def _ring_seconds(squares, tokens, spans, size, topology, cost):
     """Follows one member's clock: a block of attention starts once its keys have arrived."""
-    block = sum(cost.per_token_squared * (n / size) ** 2 for n in samples)
+    block = cost.per_token_squared * squares / size**2
     lap = size
     if spans:
         laps = [n for n in range(1, size) if size % n == 0 and topology.ranks_per_node % n == 0]
@@ -153,16 +159,25 @@ def check_plan(plan, lengths, topology, cost):
         slots = {(mb.round, mb.first_rank + i) for i in range(mb.cp_size)}
         assert not slots & taken
         taken |= slots
-        own = [lengths[i] for i in mb.samples]
-        seconds = pack_seconds(own, mb.first_rank, mb.cp_size, topology, cost, mb.recompute)
+        own, borrowed = _contents(mb, lengths)
+        group = mb.first_rank, mb.cp_size
+        seconds = pack_seconds(own, *group, topology, cost, mb.recompute, borrowed)
         assert math.isclose(mb.predicted_seconds, seconds, rel_tol=1e-9)  # so it fits, too
         packs.append((mb.round, mb.first_rank, mb.cp_size, seconds))
-        tokens += padded_pack(own, mb.cp_size, topology)[1]
+        tokens += padded_pack(own, mb.cp_size, topology, borrowed)[1] + sum(borrowed)
     _check_recompute(plan, lengths, topology)
     assert plan.padding_tokens == tokens - sum(lengths)
+    assert plan.shared_tokens == sum(sum(_contents(mb, lengths)[1]) for mb in plan.microbatches)
     expected = finish(packs, plan.rounds, topology, cost)
     assert math.isclose(plan.predicted_seconds, expected, rel_tol=1e-9)
     assert 0 <= plan.lower_bound_seconds <= plan.predicted_seconds
+
+
+def _contents(mb, lengths):
+    """The lengths of a microbatch's samples, and what each of them borrows."""
+    if mb.prefixes is None:
+        return [lengths[i] for i in mb.samples], ()
+    return [lengths[mb.samples[i]] for i in mb.prefixes.order], mb.prefixes.shared
 
 
 def _check_recompute(plan, lengths, topology):
@@ -171,7 +186,8 @@ def _check_recompute(plan, lengths, topology):
         chosen, needed = [], []
         for mb in together:
             chosen.append(mb.recompute)
-            needed.append(least_recompute([lengths[i] for i in mb.samples], mb.cp_size, topology))
+            own, borrowed = _contents(mb, lengths)
+            needed.append(least_recompute(own, mb.cp_size, topology, borrowed))
         assert chosen == ([max(needed)] * len(needed) if topology.recompute_by_round else needed)
 
 

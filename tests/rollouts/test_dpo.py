@@ -4,6 +4,7 @@ import contextlib
 import io
 import re
 
+import numpy as np
 import pyarrow as pa
 import pytest
 import torch
@@ -11,9 +12,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from examples import dpo
+from scheduler_service.data import Row
 from tests.huggingface.models import make_model
 from tests.huggingface.reference import assert_close
-from tests.rollouts.cases import CAP, cp_sizes, open_loader
+from tests.rollouts.cases import CAP, cp_sizes, fault_of, open_loader
 from tests.training.harness import job_flags, words
 from trainer.huggingface import PackedCausalLM
 from trainer.loader import Loader
@@ -82,11 +84,13 @@ def by_trl(tmp_path_factory):
     return loss.item(), {name: weight.grad for name, weight in policy.named_parameters()}
 
 
-def one_pass(flags):
+def one_pass(flags, share_prefixes):
     model, reference = make_models()
     arguments = DistributedDataParallel(PackedCausalLM(model)), PackedCausalLM(reference)
     if flags:
-        with Loader.from_args(dpo.parse_args(flags), pairs=True) as loader:
+        with Loader.from_args(
+            dpo.parse_args(flags + ["--share-prefixes"] * share_prefixes), pairs=True
+        ) as loader:
             step = next(iter(loader))
             sizes = set(dict(step.summary.tokens_by_cp_size))
             loss, _ = dpo.backward(*arguments, step, step.summary.samples // 2, BETA)
@@ -95,18 +99,39 @@ def one_pass(flags):
         rows = [(*side(pair, name), tie) for tie, pair in own for name in ("chosen", "rejected")]
         tokens, masks, ties = zip(*rows, strict=True)
         with open_loader() as loader:
-            step = loader.plan(loader.share(Rollouts(tokens, masks, ties=ties)))
+            batch = loader.share(Rollouts(tokens, masks, ties=ties))
+            step = loader.plan(batch, share_prefixes=share_prefixes)
             sizes = cp_sizes(step)
             loss, _ = dpo.backward(*arguments, step, len(LENGTHS), BETA)
+    assert bool(step.summary.shared_tokens) == share_prefixes
     return loss.item(), {name: weight.grad for name, weight in model.named_parameters()}, sizes
 
 
 @pytest.mark.parametrize("source", ["rollouts", "dataset"])
-def test_loss_and_gradients_match_trls(ranks, by_trl, flags, source):
-    for loss, gradients, sizes in ranks.run(3, one_pass, flags if source == "dataset" else None):
+@pytest.mark.parametrize("share_prefixes", [False, True])
+def test_loss_and_gradients_match_trls(ranks, by_trl, flags, source, share_prefixes):
+    flags = flags if source == "dataset" else None
+    for loss, gradients, sizes in ranks.run(3, one_pass, flags, share_prefixes):
         assert sizes == {1, 3}
         assert loss == pytest.approx(by_trl[0], rel=1e-5)
         assert_close(gradients, by_trl[1], 1e-4)
+
+
+def read_other_rows(flags, fault):
+    def read_row(_dataset, row, _start, length):
+        tokens, mask = map(np.array, side(make_pairs()[row // 2], ("chosen", "rejected")[row % 2]))
+        return Row(tokens + row % 2, mask) if fault == "tokens" else Row(tokens, None)
+
+    args = dpo.parse_args([*flags, "--share-prefixes"])
+    with Loader.from_args(args, pairs=True, read_row=read_row) as loader:
+        next(iter(loader))
+
+
+def test_rows_that_do_not_share_what_was_planned_are_refused(ranks, flags):
+    for fault, words_of_it in ("tokens", "begins differently"), ("mask", "has a label among them"):
+        assert all(
+            words_of_it in each for each in ranks.run(3, fault_of, read_other_rows, flags, fault)
+        )
 
 
 def run_example(flags):

@@ -172,6 +172,13 @@ def test_planned_recompute_is_refused_by_name(request, service, rows, run_id, re
         assert list(plans) == slices(in_process(spec, rows), range(2))
 
 
+def test_shared_prefixes_are_refused_by_name(second_service, run_id):
+    spec = replace(make_spec(1), share_prefixes=True)
+    with SchedulerClient(second_service.address) as client, pytest.raises(InputError) as caught:
+        client.open_job(spec, member(run_id, 0, 1))
+    assert "too old to plan with share_prefixes" in str(caught.value)
+
+
 def refusal_of_a_loader(address, spec):
     with pytest.raises(DyncpError) as caught:
         steps_on_two_nodes(address, spec)

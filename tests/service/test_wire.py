@@ -24,14 +24,14 @@ from scheduler_service.job import (
     Progress,
     RunStatus,
 )
-from scheduler_service.planning import CostModel, Microbatch, Plan, Topology
+from scheduler_service.planning import CostModel, Microbatch, Plan, Prefixes, Topology
 from scheduler_service.wire import convert
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 from tests.service.support import channel
 
 CARRIED = [BatchSpec, DatasetRef, DataSource, Samples, JobInfo, JobSpec, Member, MicrobatchTiming]
 CARRIED += [Progress, CostModel, Microbatch, Plan, Topology, Assignment, PlanSlice, PlanSummary]
-CARRIED += [DatasetCursor, DatasetUse, RunStatus, Stage, Taken]
+CARRIED += [DatasetCursor, DatasetUse, Prefixes, RunStatus, Stage, Taken]
 
 
 def contract(file):

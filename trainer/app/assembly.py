@@ -97,7 +97,7 @@ def _assemble(
         ranks_per_node=mesh.places_per_node(ranks_per_node()),
         **limits,
     )
-    spec, setup = JobSpec(config.job.batch, runtime.topology, runtime.cost), runtime.setup
+    spec, setup = config.job.spec_on(runtime.topology, runtime.cost), runtime.setup
     assert setup is not None  # as a model was described
     warm_world(device)
 

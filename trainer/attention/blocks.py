@@ -24,14 +24,15 @@ class Rows:
             copy.
     """
 
-    def __init__(self, runs: Runs, device: torch.device) -> None:
-        starts, lengths = runs
+    def __init__(self, runs: Runs, device: torch.device, sequences: Ints | None = None) -> None:
+        """With `sequences`, the kernel takes the gathered rows in stretches of those lengths."""
+        starts, lengths = runs.starts, runs.lengths if sequences is None else sequences
         bounds = running_sum(lengths)
         self.lengths: list[int] = lengths.tolist()
         self.longest, self.count, self.first = int(lengths.max()), int(bounds[-1]), int(starts[0])
         self.boundaries = upload(bounds.astype(np.int32), device)
         self.index: Tensor | None = None
-        if not np.array_equal(starts - starts[0], bounds[:-1]):
+        if not np.array_equal(starts - starts[0], running_sum(runs.lengths)[:-1]):
             self.index = upload(runs.indices(), device)
 
     @classmethod

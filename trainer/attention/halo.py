@@ -31,7 +31,7 @@ class Halo:
         layer: AttentionLayer,
     ) -> None:
         members = range(group.size)
-        queries, keys = zip(*(_sequences(sharding, m, layer) for m in members), strict=True)
+        queries, keys = zip(*(sequences(sharding, m, layer) for m in members), strict=True)
         self._block = Block(
             Rows.end_to_end(queries[group.index].lengths, device),
             Rows.end_to_end(keys[group.index].lengths, device),
@@ -67,12 +67,12 @@ class Halo:
         return k.contiguous(), v.contiguous()
 
 
-def _sequences(sharding: Sharding, cp_rank: int, layer: AttentionLayer) -> tuple[Runs, Runs]:
+def sequences(sharding: Sharding, cp_rank: int, layer: AttentionLayer) -> tuple[Runs, Runs]:
     """A member's rows in the pack, cut wherever a chunk ends, and the keys that each run sees."""
     starts, lengths = sharding.zigzag(cp_rank)
     starts, ends = starts[lengths > 0], (starts + lengths)[lengths > 0]
     # The earliest key that a run could see: the start of its document, or of its chunk.
-    floors = sharding.bounds[sharding.bounds.searchsorted(starts, "right") - 1]
+    floors = sharding.origins[sharding.bounds.searchsorted(starts, "right") - 1]
     if chunk := layer.chunk:
         first = (starts - floors) // chunk
         counts = (ends - 1 - floors) // chunk - first + 1

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from scheduler_service.errors import InputError
+from scheduler_service.planning import Prefixes
 
 from ..device import Stopwatch, upload
 from ..groups import CpGroup
@@ -15,6 +16,7 @@ from .kernels.chosen import ChosenKernels, LayerKind
 from .pack import PackAttention
 from .sharding import Ints, Lengths, Sharding, as_counts, running_sum
 from .te_backend import TransformerEngine
+from .tree import TreeSharding
 
 _MAX_PACK_TOKENS = 2**31 - 1  # the kernels take int32 boundaries
 
@@ -68,10 +70,10 @@ class PackLayout:
         lengths: real tokens in each document of the whole pack; 0 for one that is all padding.
         padded_lengths: the same with the padding at each document's end.
         group: the ranks that share the pack.
-        sharding: which rows each of them holds.
+        prefixes: the documents' order and what they share, or None. A borrowed token has no row.
+        sharding: which rows each member holds.
         local_tokens: the rows that this rank holds, padding included.
         max_seqlen: the longest padded document.
-        cu_seqlens, cu_seqlens_padded: running sums of the two lengths; int32, on the device.
         waits: a stopwatch that runs while this rank is blocked on the others.
         handle: a small CPU tensor that stands for this layout in the attention operator.
         engine: Transformer Engine, if it runs this pack's full attention.
@@ -84,27 +86,57 @@ class PackLayout:
         group: CpGroup,
         device: torch.device | str = "cpu",
         backend: Backend | None = None,
+        prefixes: Prefixes | None = None,
     ) -> None:
         self.sharding = Sharding(padded_lengths, group.size)
         self.sharding.check_member(group.index)
         padded = self.sharding.padded_lengths
         real = _checked_lengths(lengths, padded)
+        if prefixes is not None:
+            prefixes.check(real)
+            self.sharding = TreeSharding(padded, group.size, prefixes)
+        self.prefixes = prefixes
         self.lengths: tuple[int, ...] = tuple(real.tolist())
         self.padded_lengths: tuple[int, ...] = tuple(padded.tolist())
         self.group = group
         self.backend = backend
         self.local_tokens = self.sharding.local_tokens
         self.max_seqlen = int(padded.max())
-        self.cu_seqlens = upload(running_sum(real).astype(np.int32), torch.device(device))
-        self.device = self.cu_seqlens.device  # "cuda" resolved to an index
-        self.cu_seqlens_padded = upload(self.sharding.bounds.astype(np.int32), self.device)
+        self._bounds = upload(running_sum(real).astype(np.int32), torch.device(device))
+        self.device = self._bounds.device  # "cuda" resolved to an index
+        self._padded_bounds = upload(self.sharding.bounds.astype(np.int32), self.device)
         self.waits = Stopwatch(self.device)
         kernels = backend.kernels if isinstance(backend, Choice) else {}
         pack = PackAttention(self.sharding, group, self.device, self.waits, kernels)
         self.handle = pack.register()
-        # Transformer Engine has only a flat ring.
-        self.engine = backend.engine if backend and not group.inner else None
+        # Transformer Engine has only a flat ring, and no mask for a tree.
+        self.engine = backend.engine if backend and not (group.inner or prefixes) else None
         self._cache: dict[Hashable, Any] = {}
+
+    @property
+    def cu_seqlens(self) -> torch.Tensor:
+        """The running sum of `lengths`; int32, on the device."""
+        self.require_whole_documents("a kernel that takes cu_seqlens")
+        return self._bounds
+
+    @property
+    def cu_seqlens_padded(self) -> torch.Tensor:
+        """The same of `padded_lengths`."""
+        self.require_whole_documents("a kernel that takes cu_seqlens_padded")
+        return self._padded_bounds
+
+    @property
+    def lengths_on_device(self) -> torch.Tensor:
+        """`lengths`, as int32."""
+        return self._bounds.diff()
+
+    def require_whole_documents(self, user: str) -> None:
+        """For code that takes each document for a stretch of the pack's rows."""
+        if self.prefixes:
+            raise InputError(
+                f"{user} cannot share prefixes, since it needs every row of each document; "
+                "plan without share_prefixes"
+            )
 
     @property
     def wait_seconds(self) -> float:

@@ -22,6 +22,8 @@ from .kernels.chosen import ChosenKernel, ChosenKernels, LayerKind
 from .layer import AttentionLayer
 from .ring import Ring
 from .sharding import Sharding
+from .tree import TreeSharding, ancestor_blocks
+from .tree_halo import TreeHalo
 
 _numbers = itertools.count()
 _registered: dict[int, "PackAttention"] = {}
@@ -41,9 +43,12 @@ class PackAttention:
     ) -> None:
         self.local_tokens = sharding.local_tokens
         self._sharding, self._group, self._device, self._waits = sharding, group, device, waits
-        self._longest = int(sharding.padded_lengths.max())
+        self._longest = sharding.longest
         self._blocks, self._kernels = ring_blocks(sharding, group.index, device), kernels
-        self._halos: dict[tuple[int | None, int | None], Halo] = {}
+        if isinstance(sharding, TreeSharding):
+            ancestors = ancestor_blocks(sharding, device)
+            self._blocks = [[*blocks, *ancestors] for blocks in self._blocks]
+        self._halos: dict[tuple[int | None, int | None], Halo | TreeHalo] = {}
 
     def register(self) -> Tensor:
         """Returns a handle: a CPU tensor that holds the number under which `of` finds this object.
@@ -87,7 +92,7 @@ class PackAttention:
 
     def _route(
         self, q: Tensor, layer: AttentionLayer
-    ) -> tuple[Ring | Halo, Kernel, AttentionLayer]:
+    ) -> tuple[Ring | Halo | TreeHalo, Kernel, AttentionLayer]:
         built_in, kind = kernel_for(q.device, q.dtype, layer), LayerKind.of(layer)
         if (chosen := self._kernels.get(kind)) is None:
             chosen = ChosenKernel(built_in)
@@ -103,11 +108,14 @@ class PackAttention:
         ring = Ring(self._blocks, self._group, self._waits, chosen.accumulator)
         return ring, chosen.kernel, layer
 
-    def _halo(self, layer: AttentionLayer) -> Halo:
+    def _halo(self, layer: AttentionLayer) -> Halo | TreeHalo:
         if (spans := (layer.window, layer.chunk)) not in self._halos:
+            sharding, given = self._sharding, (self._group, self._device, self._waits, layer)
             with torch.inference_mode(False):
-                halo = Halo(self._sharding, self._group, self._device, self._waits, layer)
-            self._halos[spans] = halo
+                if isinstance(sharding, TreeSharding):
+                    self._halos[spans] = TreeHalo(sharding, *given)
+                else:
+                    self._halos[spans] = Halo(sharding, *given)
         return self._halos[spans]
 
 

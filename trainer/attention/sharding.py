@@ -37,6 +37,9 @@ class Sharding:
         padded_lengths: each document's length with its padding.
         bounds: where each document begins in the pack, and where the last one ends.
         local_tokens: the rows that each member holds.
+        longest: the longest padded document.
+        documents, origins: for each entry of `padded_lengths`, its document, and the row at which
+            that document's position 0 would lie. They matter where documents share prefixes.
     """
 
     def __init__(self, padded_lengths: Lengths, cp_size: int) -> None:
@@ -53,6 +56,8 @@ class Sharding:
         self.padded_lengths, self.cp_size = padded, cp_size
         self.bounds = running_sum(padded)
         self.local_tokens = int(self.bounds[-1]) // cp_size
+        self.longest = int(padded.max(initial=0))
+        self.documents, self.origins = np.arange(len(padded)), self.bounds[:-1]
 
     def zigzag(self, cp_rank: int) -> Runs:
         """The rows that a member holds, in its own order.
@@ -78,7 +83,7 @@ class Sharding:
 
     def positions(self, cp_rank: int) -> Ints:
         """Where in its document each of a member's rows lies."""
-        starts = np.repeat(self.bounds[:-1], self.padded_lengths // self.cp_size)
+        starts = np.repeat(self.origins, self.padded_lengths // self.cp_size)
         return self.indices(cp_rank) - starts
 
     def check_member(self, cp_rank: int) -> None:

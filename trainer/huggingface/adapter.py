@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from scheduler_service import architectures
 from scheduler_service.costs import Settings
 from scheduler_service.errors import InputError
-from scheduler_service.planning import Recompute
+from scheduler_service.planning import Prefixes, Recompute
 
 from ..agreement import Agreement
 from ..attention import all_gather
@@ -62,6 +62,7 @@ class Adapter:
         own_attention: The attention implementation that the model came with.
         is_random: Whether training draws random numbers, as dropout does.
         layers: Each kind of attention layer, for `select_backend`.
+        sharing_obstacle: What keeps the model's samples from sharing prefixes, if anything does.
         settings: The given settings, without any speed-up that failed its check.
     """
 
@@ -98,6 +99,7 @@ class Adapter:
             self.is_random, self.layers, self.routers = check.is_random, check.layers, check.routers
             self._head, self._limit, self._reaches = check.head, check.limit, check.survey.reaches
             self._packed_kernels = check.packed_kernels
+            self.sharing_obstacle = check.sharing_obstacle
             # Padding is filled with a token other than the pad token. The pad token's embedding is
             # zero, and some norms have no finite gradient at zero (Gemma 3n).
             self._filler = int(self._pad_token == 0)
@@ -169,6 +171,7 @@ class Adapter:
         """
         self._check_request(set(names), reader)
         self._check_recompute(microbatch.recompute)
+        self._check_sharing(microbatch)
         layout, model = microbatch.layout, self._model
         self._check_length(max(layout.lengths))
         # Padding may lie beyond the end of a position table.
@@ -231,6 +234,14 @@ class Adapter:
                 "make it with PackedCausalLM(model, runtime=loader.runtime)"
             )
 
+    def _check_sharing(self, microbatch: PackedMicrobatch) -> None:
+        shares = microbatch._step_shares_prefixes or microbatch.layout.prefixes
+        if shares and self.sharing_obstacle:
+            raise InputError(
+                f"{type(self._model).__name__} cannot share prefixes, since it has "
+                f"{self.sharing_obstacle}; plan without share_prefixes"
+            )
+
     def _check_length(self, longest_sample: int) -> None:
         if self._limit is not None:
             self._limit.check(longest_sample)
@@ -246,13 +257,25 @@ def _last_rows(microbatch: PackedMicrobatch, pad_token: int | None) -> Tensor:
     was therefore never trained to score the end token.
     """
     layout, documents, positions = microbatch.layout, microbatch.documents, microbatch.positions
-    last = layout.cu_seqlens.diff() - 1
+    last = layout.lengths_on_device - 1
     if pad_token is not None:
         skipped = microbatch.padding_mask | (microbatch.tokens == pad_token)
         own = positions.new_zeros(len(last))
         own.scatter_reduce_(0, documents, positions.masked_fill(skipped, 0), "amax")
         last = all_gather(own, layout.group, layout.waits).amax(0)
+        if layout.prefixes:
+            _require_unshared(last.tolist(), layout.prefixes)
     return (positions == last[documents]) & ~microbatch.padding_mask
+
+
+def _require_unshared(last_rows: list[int], prefixes: Prefixes) -> None:
+    """A reward on a shared row would count for every sample that holds the row."""
+    for sample, before, tokens in prefixes.loans():
+        if min(last_rows[sample], last_rows[before]) < tokens:
+            raise InputError(
+                "a sample ends in the model's pad token, and the token before that, where its "
+                "reward is read, lies in a shared prefix; plan rewards without share_prefixes"
+            )
 
 
 def _check_loaded(model: Any, groups: CpGroups | None) -> None:

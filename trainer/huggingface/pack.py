@@ -49,7 +49,7 @@ class PackContext:
     ) -> None:
         self.layout, self.positions, self.documents = layout, positions, documents
         self._reaches = reaches
-        self.lengths = layout.cu_seqlens.diff()[documents]
+        self.lengths = layout.lengths_on_device[documents]
         self.packed_kernels = packed_kernels
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:

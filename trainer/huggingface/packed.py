@@ -115,6 +115,11 @@ class PackedCausalLM(nn.Module):
         """Each kind that the model has, for `select_backend`."""
         return list(self._adapter.layers)
 
+    @property
+    def can_share_prefixes(self) -> bool:
+        """Whether it takes steps that were planned with `share_prefixes`."""
+        return self._adapter.sharing_obstacle is None
+
     def forward(
         self,
         microbatch: PackedMicrobatch | None = None,

@@ -52,15 +52,20 @@ def longrope_by_document(model: Any, pack: PackContext) -> Iterator[None]:
 
     transformers would pick one set for the whole pack, by its largest position.
     """
-    config = model.config.get_text_config()
-    rope = getattr(config, "rope_parameters", None) or {}
     with ExitStack() as hooks:
-        kind = rope.get("rope_type", "default")
-        # PhiMoE picks its amplitude in the same way, under any scaled RoPE.
-        if kind == "longrope" or (kind != "default" and "long_mscale" in rope):
-            choose = functools.partial(_choose, rope["original_max_position_embeddings"], pack)
+        if (threshold := longrope_threshold(model)) is not None:
+            choose = functools.partial(_choose, threshold, pack)
             hooks.enter_context(_rotary(model).register_forward_hook(choose, with_kwargs=True))
         yield
+
+
+def longrope_threshold(model: Any) -> int | None:
+    """The length above which all of a document's tokens get other factors, if there is one."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    kind = rope.get("rope_type", "default")
+    # PhiMoE picks its amplitude in the same way, under any scaled RoPE.
+    is_long = kind == "longrope" or (kind != "default" and "long_mscale" in rope)
+    return int(rope["original_max_position_embeddings"]) if is_long else None
 
 
 def _rotary(model: Any) -> nn.Module:

@@ -18,6 +18,7 @@ from scheduler_service import advice
 from scheduler_service.architectures import Obstacle, Unsupported
 from scheduler_service.errors import InputError
 
+from ..loader.borrowing import Borrowing
 from ..loader.packing import PackedMicrobatch
 from ..losses.routers import RouterLosses, Tally, tally
 from ..losses.terms import RouterLossConfig
@@ -93,11 +94,13 @@ class Routers:
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         picks = logits.topk(self._top_k).indices  # before any bias or limit on groups of experts
         pack = microbatch.documents, microbatch.padding_mask, len(microbatch.layout.lengths)
-        counted = tally(logits, picks, *pack)
+        borrowing = Borrowing.of(microbatch.layout)
+        counted = tally(logits, picks, *pack, borrowing)
         if not router.sigmoid:
             return counted
         # The softmax of a log-sigmoid is the sigmoid, normalised over all experts.
-        return counted._replace(probabilities=tally(logsigmoid(logits), picks, *pack).probabilities)
+        normalised = tally(logsigmoid(logits), picks, *pack, borrowing)
+        return counted._replace(probabilities=normalised.probabilities)
 
 
 def _own_balance_weight(config: Any, top_k: int, layers: int) -> float:

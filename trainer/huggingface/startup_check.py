@@ -10,6 +10,9 @@ layers, one after another, so every pass does as much as it can:
 5. If there are CP groups, run the documents as one pack across the smallest, on the real kernels.
 
 A model with recurrent scans takes one more pass, which checks their kernels.
+
+Pass 4 also shows that a row depends on nothing but its token, its position and what the pack
+returns for it. Samples may then share a prefix, unless the pack itself cannot serve such a row.
 """
 
 from __future__ import annotations
@@ -63,7 +66,7 @@ from .interface import (
 )
 from .mixers import Mixers, unhooked
 from .pack import PLAIN, PackContext, Reach
-from .positions import early_temperature
+from .positions import early_temperature, longrope_threshold
 from .routers import Routers
 
 # A pack holds three pairs of a long and a short document, and passes if its best pair matches the
@@ -93,6 +96,7 @@ class ModelCheck:
         is_random: Whether training draws random numbers, as dropout does.
         epsilon: The machine epsilon of the narrowest type that the model computes in.
         packed_kernels: Whether recurrent layers may give their kernels many documents at once.
+        sharing_obstacle: What keeps the model's samples from sharing prefixes, if anything does.
     """
 
     def __init__(
@@ -117,6 +121,14 @@ class ModelCheck:
                 groups.connect_all_pairs()
             if group.size > 1:
                 self._check_across(group)
+
+    @property
+    def sharing_obstacle(self) -> str | None:
+        if self._mixers.layers:
+            return "recurrent layers, whose state cannot branch"
+        if longrope_threshold(self._model) is not None:
+            return "longrope, under which a token's rotation depends on its sample's length"
+        return None
 
     def _check_on_one_rank(
         self, longest_sample: int | None, router_losses: RouterLossConfig, group: CpGroup

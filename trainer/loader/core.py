@@ -189,7 +189,7 @@ class LoaderCore:
             owns = planned is not None and group.index == 0
             microbatches.append(
                 replace(
-                    packer.pack(rows, group),
+                    packer.pack(rows, group, planned.prefixes if planned else None),
                     samples=planned.samples if planned else None,
                     owned_samples=tuple(planned.samples.rows.tolist()) if planned and owns else (),
                     round=number,

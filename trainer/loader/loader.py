@@ -117,6 +117,11 @@ class Loader:
         require_process_group()
         if prefetch < 1:
             raise InputError(f"prefetch must be at least 1, got {prefetch}")
+        if spec.share_prefixes and mtp_depths:
+            raise InputError(
+                "multi-token prediction gives a shared prefix's last rows the labels of several "
+                "samples; drop --share-prefixes"
+            )
         if spec.stage is not None:
             raise InputError("a loader takes its stage from load_state_dict; give it stage=None")
         if groups := runtime.groups if runtime else groups:
@@ -245,7 +250,7 @@ class Loader:
             name: options[name] for name in ("device", "timeout", "groups") if name in options
         }
         runtime = set_up(model, settings, cost=cost, sync=sync, **shared, **job.limits(ranks))
-        spec = JobSpec(job.batch, runtime.topology, runtime.cost)
+        spec = job.spec_on(runtime.topology, runtime.cost)
         loader = cls.from_config(config, spec, runtime=runtime, **options)
         loader._owned.enter_context(runtime)
         return loader

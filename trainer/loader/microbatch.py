@@ -18,6 +18,7 @@ from scheduler_service.planning import Recompute
 from ..attention import PackLayout, Sharding
 from ..device import upload
 from ..groups import CpGroup
+from .borrowing import Borrowing, require_common_field
 from .fields import Fields
 
 NOWHERE = -1
@@ -48,6 +49,8 @@ class PackedMicrobatch:
     Each token is on one rank of the group, and the group's first rank owns the samples. So a plain
     `.sum()` of per-token or per-sample losses counts everything once, in value and in gradient. A
     rank that owns no sample gets empty tensors, and must still compute and backpropagate its loss.
+
+    Where samples share a prefix, its rows belong to the one sample that may have labels there.
 
     Attributes:
         tokens: Token ids; 0 on padding.
@@ -91,6 +94,7 @@ class PackedMicrobatch:
     recompute: Recompute | None = None
     _fields: Fields = field(default_factory=Fields)
     _host_labels: tuple[HostCopy, ...] = ()  # of `labels` and `future_labels`
+    _step_shares_prefixes: bool = False  # so that a model that cannot says so on every rank
 
     def __post_init__(self) -> None:
         if self.loss_mask is None:
@@ -119,7 +123,10 @@ class PackedMicrobatch:
 
     def at_tokens(self, name: str) -> Tensor:
         """A field lined up with `tokens`, as a model's inputs are, with 0 on padding."""
-        return self._along(name, ahead=0)
+        values, layout = self._along(name, ahead=0), self.layout
+        if layout.prefixes:
+            require_common_field(name, self._fields, layout.lengths, layout.prefixes)
+        return values
 
     def per_sample(self, name: str) -> Tensor:
         """A per-sample field, as `[owned samples, ...]`."""
@@ -147,8 +154,12 @@ class PackedMicrobatch:
         The group's first rank owns the pack's samples, and the others get no rows. Differentiable,
         and collective over the group. Only rows in `where` count: by default those with a label,
         and never padding. Floats add up in float32 or wider, and the rest in int64.
+
+        A shared row counts for every sample that holds it, unless it has a label. It then counts
+        only for the sample whose label that is.
         """
         require_rows("sum_per_sample", values, len(self.tokens), "local token")
+        borrowing = None if where is None else Borrowing.of(self.layout)
         where = self.labels != IGNORED if where is None else where
         if where.shape != self.tokens.shape or where.dtype != torch.bool:
             raise InputError(
@@ -159,6 +170,8 @@ class PackedMicrobatch:
         wide = torch.promote_types(values.dtype, torch.float32) if inexact else torch.int64
         counted = _keep_rows(values.to(wide), where & ~self.padding_mask)
         sums = counted.new_zeros(len(self.layout.lengths), *values.shape[1:])
+        if borrowing:
+            sums = borrowing.sums(_keep_rows(counted, self.labels == IGNORED))
         sums = sums.index_add(0, self.documents, counted)[: self._pack_samples]
         return sums if self.layout.group.size == 1 else _to_owner(sums, self.layout.group)
 
@@ -196,9 +209,8 @@ class PackedMicrobatch:
 
 def locate_shard(sharding: Sharding, cp_rank: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """For each token that a rank holds, its document and its position in that document."""
-    held = sharding.indices(cp_rank)
-    documents = np.searchsorted(sharding.bounds[1:], held, side="right")
-    return documents, held - sharding.bounds[documents]
+    documents = np.repeat(sharding.documents, sharding.padded_lengths // sharding.cp_size)
+    return documents, sharding.positions(cp_rank)
 
 
 def require_rows(call: str, values: Tensor, rows: int, unit: str) -> None:

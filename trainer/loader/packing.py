@@ -10,11 +10,12 @@ import torch
 from numpy.typing import NDArray
 
 from scheduler_service.data import Row
-from scheduler_service.planning import Topology
+from scheduler_service.planning import Prefixes, Topology
 
 from ..attention import Backend, PackLayout
 from ..device import upload
 from ..groups import CpGroup
+from .borrowing import require_common_rows
 from .fields import Fields
 from .microbatch import IGNORED, HostCopy, PackedMicrobatch, locate_shard
 
@@ -30,9 +31,16 @@ class Packer:
     backend: Backend | None = None
     mtp_depths: int = 0
 
-    def pack(self, rows: Sequence[Row], group: CpGroup) -> PackedMicrobatch:
+    def pack(
+        self, rows: Sequence[Row], group: CpGroup, prefixes: Prefixes | None = None
+    ) -> PackedMicrobatch:
         """This rank's shard of the packed rows. Without rows, the microbatch is all padding."""
-        return self._shard(rows, *self._lengths(rows, group.size), group)
+        lengths, padded = self._lengths(rows, group.size, sum(prefixes.shared) if prefixes else 0)
+        if prefixes:
+            require_common_rows(rows, prefixes)
+            if len(lengths) > len(rows):  # a document of padding follows
+                prefixes = Prefixes((*prefixes.order, len(rows)), (*prefixes.shared, 0))
+        return self._shard(rows, lengths, padded, group, prefixes)
 
     def _shard(
         self,
@@ -40,8 +48,9 @@ class Packer:
         lengths: NDArray[np.int64],
         padded: NDArray[np.int64],
         group: CpGroup,
+        prefixes: Prefixes | None = None,
     ) -> PackedMicrobatch:
-        layout = PackLayout(lengths, padded, group, self.device, self.backend)
+        layout = PackLayout(lengths, padded, group, self.device, self.backend, prefixes)
         documents, positions = locate_shard(layout.sharding, group.index)
         remaining = lengths[documents] - positions  # real tokens from here to the document's end
 
@@ -76,11 +85,12 @@ class Packer:
         )
 
     def _lengths(
-        self, rows: Sequence[Row], cp_size: int
+        self, rows: Sequence[Row], cp_size: int, borrowed: int = 0
     ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         lengths = [len(row.tokens) for row in rows]
         padded = [self.topology.padded_length(length, cp_size) for length in lengths]
-        if filler := self.topology.pack_length(lengths or [1], cp_size) - sum(padded):
+        computed = sum(padded) - borrowed
+        if filler := self.topology.pack_length([computed or 1], cp_size) - computed:
             lengths.append(0)
             padded.append(filler)
         return np.array(lengths, np.int64), np.array(padded, np.int64)

@@ -41,7 +41,12 @@ class Step:
         self.supervised_tokens = targets[0]
         self.targets, *self.future_targets = (max(count, 1) for count in targets)
         self.microbatches = tuple(
-            replace(mb, loss_scale=ranks / self.targets, sample_scale=ranks / plan.summary.samples)
+            replace(
+                mb,
+                loss_scale=ranks / self.targets,
+                sample_scale=ranks / plan.summary.samples,
+                _step_shares_prefixes=plan.summary.shared_tokens > 0,
+            )
             for mb in microbatches
         )
         self.wait_seconds = 0.0
@@ -92,13 +97,14 @@ class Step:
                 continue  # there are no seconds if the loop took microbatches without iterating
             layout, waited = microbatch.layout, microbatch.layout.wait_seconds
             lengths = np.array(layout.padded_lengths, np.int64)
-            load = sample_loads(lengths, planned.cp_size, 1, self.cost_window)
+            borrowed = layout.prefixes.borrowed() if layout.prefixes else None
+            load = sample_loads(lengths, planned.cp_size, 1, self.cost_window, borrowed)
             timings.append(
                 MicrobatchTiming(
                     round=planned.round,
                     first_rank=planned.first_rank,
                     cp_size=planned.cp_size,
-                    tokens=sum(layout.padded_lengths),
+                    tokens=layout.local_tokens * planned.cp_size,
                     squared_tokens=float(load.squares.sum()),
                     seconds=max(seconds - waited, 0.0),
                     wait_seconds=waited,

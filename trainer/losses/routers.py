@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..loader.borrowing import Borrowing
 from .terms import BALANCE_LOSS, Z_LOSS, RouterLossConfig
 
 
@@ -20,17 +21,29 @@ class Tally(NamedTuple):
     squared_log_partition: Tensor
 
 
-def tally(logits: Tensor, picks: Tensor, documents: Tensor, padding: Tensor, count: int) -> Tally:
-    """From `[T, E]` logits, `[T, k]` chosen experts, and each token's document of `count`."""
+def tally(
+    logits: Tensor,
+    picks: Tensor,
+    documents: Tensor,
+    padding: Tensor,
+    count: int,
+    borrowing: Borrowing | None = None,
+) -> Tally:
+    """From `[T, E]` logits, `[T, k]` chosen experts, and each token's document of `count`.
+
+    A token of a shared prefix counts once for each document that holds it.
+    """
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     real = (~padding).to(logits.dtype).unsqueeze(1)
     chosen = torch.zeros_like(logits).scatter_(1, picks, 1.0)
     empty = logits.new_zeros(count, logits.shape[1])
-    return Tally(
-        empty.index_add(0, documents, logits.softmax(-1) * real),
-        empty.index_add(0, documents, chosen * real),
-        (logits.logsumexp(-1, keepdim=True).square() * real).sum(),
-    )
+
+    def by_document(values: Tensor) -> Tensor:
+        return (borrowing.sums(values) if borrowing else empty).index_add(0, documents, values)
+
+    squares = logits.logsumexp(-1, keepdim=True).square() * real
+    z = squares.sum() + borrowing.sums(squares).sum() if borrowing else squares.sum()
+    return Tally(by_document(logits.softmax(-1) * real), by_document(chosen * real), z)
 
 
 class RouterLosses:

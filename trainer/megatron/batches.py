@@ -13,6 +13,7 @@ from torch import Tensor
 
 from scheduler_service.data import Row
 from scheduler_service.errors import InputError
+from scheduler_service.planning import Prefixes
 
 from ..device import upload
 from ..groups import CpGroup
@@ -62,8 +63,11 @@ class MegatronPacker(Packer):
     tp_cp_groups: Mapping[int, dist.ProcessGroup]
     params_type: Callable[..., Any]
 
-    def pack(self, rows: Sequence[Row], group: CpGroup) -> MegatronMicrobatch:
-        shard = super().pack(rows, group)
+    def pack(
+        self, rows: Sequence[Row], group: CpGroup, prefixes: Prefixes | None = None
+    ) -> MegatronMicrobatch:
+        shard = super().pack(rows, group, prefixes)
+        shard.layout.require_whole_documents("Megatron's attention")
         batch = self._shard_batch(shard) if self.sharded else self._whole_batch(rows, group.size)
         return MegatronMicrobatch(**vars(shard), batch=batch)
 

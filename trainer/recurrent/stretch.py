@@ -40,6 +40,7 @@ class Stretch:
         return stretch
 
     def __init__(self, layout: PackLayout) -> None:
+        layout.require_whole_documents("a recurrent layer")
         self._group, self._device = group, device = layout.group, layout.device
         self._rows = rows = layout.local_tokens
         self._waits = layout.waits

@@ -161,6 +161,13 @@ class FlatBatch:
             per_sample={name: values[row] for name, values in self.per_sample.items()},
         )
 
+    def rows(self) -> list[Row]:
+        """Every sample's tokens and mask, without its fields."""
+        columns = (
+            np.split(each.numpy(), self.starts[1:]) for each in (self.tokens, self.loss_mask)
+        )
+        return list(map(Row, *columns))
+
     def split(self, values: Tensor) -> list[Tensor]:
         """Values laid out like `tokens`, as one tensor per sample."""
         return list(values.split(self.lengths.tolist()))

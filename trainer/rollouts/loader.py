@@ -10,7 +10,8 @@ import torch
 from scheduler_service.client import SchedulerClient
 from scheduler_service.costs.settings import RecomputePolicy, Settings
 from scheduler_service.errors import InputError
-from scheduler_service.planning import CostModel, Topology, plan_batch
+from scheduler_service.planning import CostModel, Plan, Topology, plan_batch
+from scheduler_service.prefix_finding import find_prefixes
 from scheduler_service.schedule import slice_in_memory
 
 from .. import host_exchange as exchange
@@ -144,17 +145,22 @@ class RolloutLoader:
         }
         return FlatBatch.from_columns(columns).rollouts()
 
-    def plan(self, rollouts: Rollouts, *, forward_only: bool = False) -> RolloutStep:
+    def plan(
+        self, rollouts: Rollouts, *, forward_only: bool = False, share_prefixes: bool = False
+    ) -> RolloutStep:
         """Plan and pack a batch that every rank holds, as it is now.
 
         A `forward_only` pass has its own cost and the larger budget, so run no backward on it.
+        With `share_prefixes`, samples that begin alike compute their common tokens once in a
+        microbatch. A sample borrows no token from its first target on, so give it `loss_masks`.
         """
         agreement = self._open_agreement()
         core = self._scoring if forward_only else self._training
         topology, cost = core.packer.topology, core.revisions.latest.cost
         with agreement.together():
             batch = FlatBatch.of(rollouts)
-        exchange.meet(agreement, f"plan(forward_only={bool(forward_only)})", None)
+        sharing = ", share_prefixes=True" if share_prefixes else ""
+        exchange.meet(agreement, f"plan(forward_only={bool(forward_only)}{sharing})", None)
         agreement.require_same(
             {"samples": len(batch.lengths)}
             | {name: exchange.digest(values) for name, values in batch.columns().items()},
@@ -169,7 +175,12 @@ class RolloutLoader:
             )
         planner = self._client.plan_lengths if self._client else plan_batch
         ties = None if batch.ties is None else batch.ties.numpy()
-        plan = exchange.plan_once(agreement, lambda: planner(lengths, topology, cost, ties))
+
+        def make_plan() -> Plan:
+            prefixes = find_prefixes(batch.rows()) if share_prefixes else None
+            return planner(lengths, topology, cost, ties, prefixes)
+
+        plan = exchange.plan_once(agreement, make_plan)
         rank, ranks, number = self.groups.rank, topology.ranks, self._plans
         own = slice_in_memory(plan, lengths, ranks, rank, iteration=number)
         read = RowReader((), self._vocab_size, batch.read_row).read

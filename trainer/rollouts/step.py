@@ -53,13 +53,16 @@ class RolloutStep(Step):
         """Outputs lined up with `labels`, such as log-probabilities; undoes `at_labels`.
 
         Each sample gets `[its tokens, ...]`, where entry t is about token t and entry 0 is 0.
+        On a shared prefix it gets the shared rows' outputs, but 0 where another sample has a label.
         """
         flat = self._gather("gather_at_labels", outputs, lambda mb: self._token_indices(mb, 1))
+        self._copy_to_borrowers(flat, ahead=1)
         return self._batch.split(flat)
 
     def gather_at_tokens(self, outputs: Outputs) -> list[Tensor]:
         """Outputs lined up with `tokens`, such as hidden states; undoes `at_tokens`."""
         flat = self._gather("gather_at_tokens", outputs, lambda mb: self._token_indices(mb, 0))
+        self._copy_to_borrowers(flat, ahead=0)
         return self._batch.split(flat)
 
     def gather_per_sample(self, outputs: Outputs) -> Tensor:
@@ -78,6 +81,16 @@ class RolloutStep(Step):
             return samples
         starts = self._batch.starts[microbatch.samples.rows]
         return np.where(samples == NOWHERE, NOWHERE, starts[samples] + positions)
+
+    def _copy_to_borrowers(self, flat: Tensor, ahead: int) -> None:
+        """Completes gathered outputs, in which only a shared row's owner has that row's value."""
+        rows, starts = exchange.as_bytes(flat), self._batch.starts + ahead
+        for mb in self.plan.microbatches:
+            for *pair, tokens in mb.prefixes.loans() if mb.prefixes else ():
+                own, before = (starts[mb.samples[sample]] for sample in pair)
+                rows[own : own + tokens] = rows[before : before + tokens]
+                if ahead:
+                    rows[own : own + tokens][self._batch.loss_mask[before : before + tokens]] = 0
 
     def _gather(
         self,

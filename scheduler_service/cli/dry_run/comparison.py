@@ -18,14 +18,14 @@ from scheduler_service.planning import (
     CostModel,
     Microbatch,
     Plan,
+    Prefixes,
     Recompute,
     Topology,
     microbatch_seconds,
     plan_batch,
 )
-from scheduler_service.planning.batch import Batch
-from scheduler_service.planning.bound import lower_bound_seconds
 from scheduler_service.planning.group_sizes import divisors
+from scheduler_service.planning.planner import batch_bound_seconds
 
 Lengths = NDArray[np.int64]
 
@@ -38,14 +38,17 @@ class Workload:
         longest: The longest sample, or pair, of the whole job. A job cannot change its fixed size
             or its budget for a later batch.
         ties: Of each batch, where some samples must share a microbatch.
+        prefixes: Of each batch, if the job shares them.
     """
 
     batches: Sequence[Lengths]
     longest: tuple[int, ...]
     ties: Sequence[Lengths | None] = ()
+    prefixes: Sequence[Prefixes | None] = ()
 
-    def __iter__(self) -> Iterator[tuple[Lengths, Lengths | None]]:
-        return zip(self.batches, self.ties or [None] * len(self.batches), strict=True)
+    def __iter__(self) -> Iterator[tuple[Lengths, Lengths | None, Prefixes | None]]:
+        nothing = [None] * len(self.batches)
+        return zip(self.batches, self.ties or nothing, self.prefixes or nothing, strict=True)
 
     def fits(self, topology: Topology) -> bool:
         sizes = topology.cp_sizes
@@ -96,8 +99,8 @@ class Candidate:
     def _arithmetic_seconds(self, mb: Microbatch, batch: Lengths) -> float:
         instant = replace(self.cost.without_transfers(), weight_traffic=0)
         lengths = batch[list(mb.samples)].tolist()
-        group = mb.first_rank, mb.cp_size
-        return microbatch_seconds(lengths, *group, self.topology, instant, recompute=mb.recompute)
+        given = lengths, mb.first_rank, mb.cp_size, self.topology, instant
+        return microbatch_seconds(*given, recompute=mb.recompute, prefixes=mb.prefixes)
 
 
 @dataclass(frozen=True)
@@ -191,12 +194,12 @@ def _fastest(work: Workload, candidates: Sequence[Candidate]) -> Candidate:
     best, to_beat = candidates[0], math.inf
     for candidate in candidates:
         topology, cost, plans = candidate.topology, candidate.cost, []
-        checked = (Batch(lengths, topology, cost.window, ties) for lengths, ties in work)
-        bounds = [lower_bound_seconds(batch, cost) for batch in checked]
+        problems = [(lengths, topology, cost, ties, prefixes) for lengths, ties, prefixes in work]
+        bounds = [batch_bound_seconds(*problem) for problem in problems]
         slack = (to_beat - candidate.reduction_seconds) * len(bounds) - sum(bounds)
-        for (lengths, ties), bound in zip(work, bounds, strict=True):
+        for problem, bound in zip(problems, bounds, strict=True):
             if slack > 0:
-                plans.append(plan_batch(lengths, topology, cost, ties))
+                plans.append(plan_batch(*problem))
                 slack -= plans[-1].predicted_seconds - bound
         if slack > 0:
             best = replace(candidate, plans=tuple(plans))

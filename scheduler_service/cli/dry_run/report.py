@@ -98,6 +98,7 @@ def _figures(comparison: CpComparison, run: Candidate) -> Report:
     step = run.step_seconds
     exposed /= topology.ranks * topology.pipeline_stages * count
     padding = sum(plan.padding_tokens for plan in run.plans)
+    shared = sum(plan.shared_tokens for plan in run.plans)
 
     def unused(seconds: float) -> float:
         return max(1 - seconds / step, 0.0) if step else 0.0
@@ -111,7 +112,8 @@ def _figures(comparison: CpComparison, run: Candidate) -> Report:
         "idle_share": unused(mean_busy),
         "bubble_share": unused(most_busy) if topology.sync == "pipeline" else 0.0,
         "transfer_share": exposed / step if step else 0.0,
-        "padding_share": padding / (padding + tokens.total()),
+        "padding_share": padding / (padding + tokens.total() - shared),
+        "shared_tokens": shared,
         "rounds": sum(plan.rounds for plan in run.plans) / count,
         "tokens_by_cp_size": {str(size): tokens[size] for size in sorted(tokens)},
         "tokens_by_recompute": {n: by_recompute[n] for n in RECOMPUTE_KINDS if n in by_recompute},
@@ -248,6 +250,9 @@ def _times(report: Report) -> Table:
             "padding": f"{side['padding_share']:.2%}",
             "rounds": f"{side['rounds']:,.1f}",
         }
+        if any(report[name]["shared_tokens"] for name in ("dynamic", "fixed")):
+            saved = side["shared_tokens"] / report["lengths"]["tokens"]
+            cells["tokens saved by shared prefixes"] = f"{saved:.1%}"
         if report["sync"] != "pipeline":
             del cells["  in the bubble"]
         if "command" in report:

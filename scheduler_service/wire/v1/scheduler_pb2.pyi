@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class JobSpec(_message.Message):
-    __slots__ = ("batch", "topology", "cost", "datasets", "weights", "revision", "stage")
+    __slots__ = ("batch", "topology", "cost", "datasets", "weights", "revision", "stage", "share_prefixes")
     BATCH_FIELD_NUMBER: _ClassVar[int]
     TOPOLOGY_FIELD_NUMBER: _ClassVar[int]
     COST_FIELD_NUMBER: _ClassVar[int]
@@ -14,6 +14,7 @@ class JobSpec(_message.Message):
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
+    SHARE_PREFIXES_FIELD_NUMBER: _ClassVar[int]
     batch: BatchSpec
     topology: Topology
     cost: CostModel
@@ -21,7 +22,8 @@ class JobSpec(_message.Message):
     weights: _containers.RepeatedScalarFieldContainer[float]
     revision: int
     stage: Stage
-    def __init__(self, batch: _Optional[_Union[BatchSpec, _Mapping]] = ..., topology: _Optional[_Union[Topology, _Mapping]] = ..., cost: _Optional[_Union[CostModel, _Mapping]] = ..., datasets: _Optional[_Iterable[str]] = ..., weights: _Optional[_Iterable[float]] = ..., revision: _Optional[int] = ..., stage: _Optional[_Union[Stage, _Mapping]] = ...) -> None: ...
+    share_prefixes: bool
+    def __init__(self, batch: _Optional[_Union[BatchSpec, _Mapping]] = ..., topology: _Optional[_Union[Topology, _Mapping]] = ..., cost: _Optional[_Union[CostModel, _Mapping]] = ..., datasets: _Optional[_Iterable[str]] = ..., weights: _Optional[_Iterable[float]] = ..., revision: _Optional[int] = ..., stage: _Optional[_Union[Stage, _Mapping]] = ..., share_prefixes: bool = ...) -> None: ...
 
 class Stage(_message.Message):
     __slots__ = ("number", "first_iteration", "cursors")
@@ -302,7 +304,7 @@ class PlanSlice(_message.Message):
     def __init__(self, iteration: _Optional[int] = ..., digest: _Optional[str] = ..., rounds: _Optional[int] = ..., microbatches: _Optional[_Iterable[_Union[Assignment, _Mapping]]] = ..., summary: _Optional[_Union[PlanSummary, _Mapping]] = ..., idle_recompute: _Optional[_Iterable[_Union[Recompute, _Mapping]]] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("round", "first_rank", "cp_size", "samples", "predicted_seconds", "last_for_group", "recompute")
+    __slots__ = ("round", "first_rank", "cp_size", "samples", "predicted_seconds", "last_for_group", "recompute", "prefixes")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
     CP_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -310,6 +312,7 @@ class Assignment(_message.Message):
     PREDICTED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LAST_FOR_GROUP_FIELD_NUMBER: _ClassVar[int]
     RECOMPUTE_FIELD_NUMBER: _ClassVar[int]
+    PREFIXES_FIELD_NUMBER: _ClassVar[int]
     round: int
     first_rank: int
     cp_size: int
@@ -317,7 +320,16 @@ class Assignment(_message.Message):
     predicted_seconds: float
     last_for_group: bool
     recompute: Recompute
-    def __init__(self, round: _Optional[int] = ..., first_rank: _Optional[int] = ..., cp_size: _Optional[int] = ..., samples: _Optional[_Union[Samples, _Mapping]] = ..., predicted_seconds: _Optional[float] = ..., last_for_group: bool = ..., recompute: _Optional[_Union[Recompute, _Mapping]] = ...) -> None: ...
+    prefixes: Prefixes
+    def __init__(self, round: _Optional[int] = ..., first_rank: _Optional[int] = ..., cp_size: _Optional[int] = ..., samples: _Optional[_Union[Samples, _Mapping]] = ..., predicted_seconds: _Optional[float] = ..., last_for_group: bool = ..., recompute: _Optional[_Union[Recompute, _Mapping]] = ..., prefixes: _Optional[_Union[Prefixes, _Mapping]] = ...) -> None: ...
+
+class Prefixes(_message.Message):
+    __slots__ = ("order", "shared")
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    order: _containers.RepeatedScalarFieldContainer[int]
+    shared: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, order: _Optional[_Iterable[int]] = ..., shared: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Samples(_message.Message):
     __slots__ = ("datasets", "rows", "starts", "lengths")
@@ -332,7 +344,7 @@ class Samples(_message.Message):
     def __init__(self, datasets: _Optional[_Iterable[int]] = ..., rows: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., lengths: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PlanSummary(_message.Message):
-    __slots__ = ("samples", "tokens", "padding_tokens", "predicted_seconds", "lower_bound_seconds", "tokens_by_cp_size", "truncated_tokens", "dropped_tokens", "dropped_rows", "split_rows", "tokens_by_recompute", "datasets")
+    __slots__ = ("samples", "tokens", "padding_tokens", "predicted_seconds", "lower_bound_seconds", "tokens_by_cp_size", "truncated_tokens", "dropped_tokens", "dropped_rows", "split_rows", "tokens_by_recompute", "datasets", "shared_tokens")
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PADDING_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -345,6 +357,7 @@ class PlanSummary(_message.Message):
     SPLIT_ROWS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_BY_RECOMPUTE_FIELD_NUMBER: _ClassVar[int]
     DATASETS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     samples: int
     tokens: int
     padding_tokens: int
@@ -357,7 +370,8 @@ class PlanSummary(_message.Message):
     split_rows: int
     tokens_by_recompute: _containers.RepeatedCompositeFieldContainer[RecomputeTokens]
     datasets: _containers.RepeatedCompositeFieldContainer[DatasetUse]
-    def __init__(self, samples: _Optional[int] = ..., tokens: _Optional[int] = ..., padding_tokens: _Optional[int] = ..., predicted_seconds: _Optional[float] = ..., lower_bound_seconds: _Optional[float] = ..., tokens_by_cp_size: _Optional[_Iterable[_Union[CpTokens, _Mapping]]] = ..., truncated_tokens: _Optional[int] = ..., dropped_tokens: _Optional[int] = ..., dropped_rows: _Optional[int] = ..., split_rows: _Optional[int] = ..., tokens_by_recompute: _Optional[_Iterable[_Union[RecomputeTokens, _Mapping]]] = ..., datasets: _Optional[_Iterable[_Union[DatasetUse, _Mapping]]] = ...) -> None: ...
+    shared_tokens: int
+    def __init__(self, samples: _Optional[int] = ..., tokens: _Optional[int] = ..., padding_tokens: _Optional[int] = ..., predicted_seconds: _Optional[float] = ..., lower_bound_seconds: _Optional[float] = ..., tokens_by_cp_size: _Optional[_Iterable[_Union[CpTokens, _Mapping]]] = ..., truncated_tokens: _Optional[int] = ..., dropped_tokens: _Optional[int] = ..., dropped_rows: _Optional[int] = ..., split_rows: _Optional[int] = ..., tokens_by_recompute: _Optional[_Iterable[_Union[RecomputeTokens, _Mapping]]] = ..., datasets: _Optional[_Iterable[_Union[DatasetUse, _Mapping]]] = ..., shared_tokens: _Optional[int] = ...) -> None: ...
 
 class DatasetUse(_message.Message):
     __slots__ = ("samples", "tokens", "epochs", "taken", "long_epochs", "long_taken")
@@ -392,21 +406,23 @@ class CpTokens(_message.Message):
     def __init__(self, cp_size: _Optional[int] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class PlanLengthsRequest(_message.Message):
-    __slots__ = ("lengths", "topology", "cost", "planner_version", "ties")
+    __slots__ = ("lengths", "topology", "cost", "planner_version", "ties", "prefixes")
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     TOPOLOGY_FIELD_NUMBER: _ClassVar[int]
     COST_FIELD_NUMBER: _ClassVar[int]
     PLANNER_VERSION_FIELD_NUMBER: _ClassVar[int]
     TIES_FIELD_NUMBER: _ClassVar[int]
+    PREFIXES_FIELD_NUMBER: _ClassVar[int]
     lengths: _containers.RepeatedScalarFieldContainer[int]
     topology: Topology
     cost: CostModel
     planner_version: int
     ties: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, lengths: _Optional[_Iterable[int]] = ..., topology: _Optional[_Union[Topology, _Mapping]] = ..., cost: _Optional[_Union[CostModel, _Mapping]] = ..., planner_version: _Optional[int] = ..., ties: _Optional[_Iterable[int]] = ...) -> None: ...
+    prefixes: Prefixes
+    def __init__(self, lengths: _Optional[_Iterable[int]] = ..., topology: _Optional[_Union[Topology, _Mapping]] = ..., cost: _Optional[_Union[CostModel, _Mapping]] = ..., planner_version: _Optional[int] = ..., ties: _Optional[_Iterable[int]] = ..., prefixes: _Optional[_Union[Prefixes, _Mapping]] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("microbatches", "rounds", "predicted_seconds", "lower_bound_seconds", "padding_tokens", "planner_version", "tied", "model_layers")
+    __slots__ = ("microbatches", "rounds", "predicted_seconds", "lower_bound_seconds", "padding_tokens", "planner_version", "tied", "model_layers", "shared_tokens")
     MICROBATCHES_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
     PREDICTED_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -415,6 +431,7 @@ class Plan(_message.Message):
     PLANNER_VERSION_FIELD_NUMBER: _ClassVar[int]
     TIED_FIELD_NUMBER: _ClassVar[int]
     MODEL_LAYERS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     microbatches: _containers.RepeatedCompositeFieldContainer[Microbatch]
     rounds: int
     predicted_seconds: float
@@ -423,23 +440,26 @@ class Plan(_message.Message):
     planner_version: int
     tied: bool
     model_layers: int
-    def __init__(self, microbatches: _Optional[_Iterable[_Union[Microbatch, _Mapping]]] = ..., rounds: _Optional[int] = ..., predicted_seconds: _Optional[float] = ..., lower_bound_seconds: _Optional[float] = ..., padding_tokens: _Optional[int] = ..., planner_version: _Optional[int] = ..., tied: bool = ..., model_layers: _Optional[int] = ...) -> None: ...
+    shared_tokens: int
+    def __init__(self, microbatches: _Optional[_Iterable[_Union[Microbatch, _Mapping]]] = ..., rounds: _Optional[int] = ..., predicted_seconds: _Optional[float] = ..., lower_bound_seconds: _Optional[float] = ..., padding_tokens: _Optional[int] = ..., planner_version: _Optional[int] = ..., tied: bool = ..., model_layers: _Optional[int] = ..., shared_tokens: _Optional[int] = ...) -> None: ...
 
 class Microbatch(_message.Message):
-    __slots__ = ("round", "first_rank", "cp_size", "samples", "predicted_seconds", "recompute")
+    __slots__ = ("round", "first_rank", "cp_size", "samples", "predicted_seconds", "recompute", "prefixes")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
     CP_SIZE_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     PREDICTED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RECOMPUTE_FIELD_NUMBER: _ClassVar[int]
+    PREFIXES_FIELD_NUMBER: _ClassVar[int]
     round: int
     first_rank: int
     cp_size: int
     samples: _containers.RepeatedScalarFieldContainer[int]
     predicted_seconds: float
     recompute: Recompute
-    def __init__(self, round: _Optional[int] = ..., first_rank: _Optional[int] = ..., cp_size: _Optional[int] = ..., samples: _Optional[_Iterable[int]] = ..., predicted_seconds: _Optional[float] = ..., recompute: _Optional[_Union[Recompute, _Mapping]] = ...) -> None: ...
+    prefixes: Prefixes
+    def __init__(self, round: _Optional[int] = ..., first_rank: _Optional[int] = ..., cp_size: _Optional[int] = ..., samples: _Optional[_Iterable[int]] = ..., predicted_seconds: _Optional[float] = ..., recompute: _Optional[_Union[Recompute, _Mapping]] = ..., prefixes: _Optional[_Union[Prefixes, _Mapping]] = ...) -> None: ...
 
 class ReportProgressRequest(_message.Message):
     __slots__ = ("member", "progress", "spec")

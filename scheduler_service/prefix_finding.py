@@ -1,0 +1,116 @@
+"""Finds in a batch's tokens which samples can borrow their first rows from which others.
+
+Row i of a sample reads its tokens up to i and predicts token i + 1. Two samples that begin alike
+compute equal rows, but a row can carry only one label. So a sample borrows only rows before its
+own first label, and from a sample whose labels begin no later. A prompt is then computed once for
+all its answers, and so is each turn of a chat that has one sample for each turn.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scheduler_service.data import Row
+from scheduler_service.planning import Prefixes
+
+Tokens = NDArray[np.int64]
+
+# Tokens compared at a time. Most samples differ early, and a long stretch should stay in cache.
+_FIRST_STRIDE, _LONGEST_STRIDE = 256, 16_384
+
+
+def find_prefixes(rows: Sequence[Row]) -> Prefixes | None:
+    """The tree in which the fewest rows are computed, or None if no sample can borrow any."""
+    first_labels = [first_label(row) for row in rows]
+    if not any(first_labels):
+        return None
+    # A sample keeps its last row to itself, since a reward is read there.
+    links = sorted(_links([row.tokens[:-1] for row in rows]), reverse=True)
+
+    # Join samples from the longest common prefix down, as Kruskal's algorithm does. In each
+    # cluster, the sample whose labels begin first owns the common rows.
+    owner_of = list(range(len(rows)))
+    borrowers: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+    for common, *ends in links:
+        owners = (_root(owner_of, end) for end in ends)
+        lender, borrower = sorted(owners, key=lambda sample: (first_labels[sample], sample))
+        if tokens := min(common, first_labels[borrower]):
+            borrowers[lender].append((tokens, borrower))
+        owner_of[borrower] = lender
+    return _depth_first(len(rows), borrowers) if borrowers else None
+
+
+def first_label(row: Row) -> int:
+    """The first of a sample's rows that has a label, or else its last row."""
+    last = len(row.tokens) - 1
+    if row.loss_mask is None or not last:
+        return 0
+    labelled = np.asarray(row.loss_mask[1:], bool)
+    first = int(labelled.argmax())
+    return first if labelled[first] else last
+
+
+def _links(samples: Sequence[Tokens]) -> Iterator[tuple[int, int, int]]:
+    """(common tokens, sample, sample) for the edges of a spanning tree with the longest prefixes.
+
+    As in quicksort, a set of samples that are known to begin alike is compared with one of them.
+    Those that leave it at the same place with the same token form a set again. So each token is
+    read about once, however deep the tree is.
+    """
+    pending = [(list(range(len(samples))), 0)]
+    while pending:
+        alike, known = pending.pop()
+        pivot = _pivot(alike)
+        branches: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+        for sample in alike:
+            if sample != pivot:
+                tokens = samples[sample]
+                common = _common_length(tokens, samples[pivot], known)
+                if common == len(tokens):
+                    yield common, pivot, sample
+                else:
+                    branches[common, int(tokens[common])].append(sample)
+        for (common, _), branch in branches.items():
+            yield common, pivot, _pivot(branch)
+            if len(branch) > 1:
+                pending.append((branch, common + 1))
+
+
+def _pivot(samples: list[int]) -> int:
+    """The middle one halves the turns of a chat, which usually come in order."""
+    return samples[len(samples) // 2]
+
+
+def _common_length(one: Tokens, other: Tokens, known: int) -> int:
+    end, stride = min(len(one), len(other)), _FIRST_STRIDE
+    while known < end:
+        span = slice(known, min(known + stride, end))
+        differs = one[span] != other[span]
+        if differs[first := int(differs.argmax())]:
+            return known + first
+        known, stride = span.stop, min(4 * stride, _LONGEST_STRIDE)
+    return end
+
+
+def _root(parent_of: list[int], sample: int) -> int:
+    while parent_of[sample] != sample:
+        parent_of[sample] = parent_of[parent_of[sample]]
+        sample = parent_of[sample]
+    return sample
+
+
+def _depth_first(samples: int, borrowers: dict[int, list[tuple[int, int]]]) -> Prefixes:
+    """A lender's borrowers follow it, with those that borrow most first."""
+    borrowing = {sample for each in borrowers.values() for _, sample in each}
+    pending = [(0, sample) for sample in reversed(range(samples)) if sample not in borrowing]
+    order, shared = [], []
+    while pending:
+        tokens, sample = pending.pop()
+        order.append(sample)
+        shared.append(tokens)
+        pending += sorted(borrowers.get(sample, ()), key=lambda loan: (loan[0], -loan[1]))
+    return Prefixes(tuple(order), tuple(shared))

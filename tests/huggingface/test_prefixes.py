@@ -1,0 +1,121 @@
+"""Each family of models is exact on shared prefixes, or says on every rank why it is not."""
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.functional import cross_entropy
+from transformers import AutoModelForSequenceClassification
+
+from scheduler_service.data import Row
+from tests.huggingface.families import FAMILIES, RECURRENT, make_family
+from tests.huggingface.models import make_config, make_model
+from tests.huggingface.reference import assert_close
+from tests.huggingface.test_families import arithmetic
+from tests.prefix_trees import answers, chat
+from tests.rollouts.cases import fault_of
+from tests.rollouts.test_prefixes import loader_for
+from trainer.huggingface import PackedCausalLM
+from trainer.rollouts import Rollouts
+
+RANDOM = np.random.default_rng(0)
+SYSTEM = RANDOM.integers(3, 64, size=19)
+ROWS = [
+    *answers(np.append(SYSTEM, [5] * 14), [9, 1, 4], RANDOM, 64),
+    *answers(np.append(SYSTEM, [7] * 3), [30], RANDOM, 64),
+    *chat([12, 15, 9], RANDOM, 64),
+]
+REFUSED = dict.fromkeys([*RECURRENT, "qwen3_5"], "recurrent layers") | {"phi3": "longrope"}
+FAST = ["gpt_oss", "lfm2", "phi3"]
+
+
+def step_of(rows, kind="ring", share_prefixes=True):
+    return loader_for(kind).plan(Rollouts(*zip(*rows, strict=True)), share_prefixes=share_prefixes)
+
+
+def summed_gradients(model):
+    gradients = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+    for gradient in gradients.values():
+        dist.all_reduce(gradient)
+    model.zero_grad()
+    return gradients
+
+
+def shared_update(family):
+    model = make_family(family)
+    with arithmetic(model, wide=True):
+        packed, step = PackedCausalLM(model, balance="none"), step_of(ROWS)
+        assert packed.can_share_prefixes and step.plan.shared_tokens > 100
+        log_probs = [packed(mb, returns="log_probs").log_probs for mb in step]
+        (-sum(each.sum() for each in log_probs)).backward()
+    return summed_gradients(model) | {"log_probs": torch.cat(step.gather_at_labels(log_probs))}
+
+
+def refusal(family):
+    """One rank has the only pack that shares anything."""
+    packed = PackedCausalLM(make_family(family))
+    step = step_of([*ROWS[:2], Row(np.arange(46), np.ones(46, bool))], "lockstep")
+    assert not packed.can_share_prefixes
+    return fault_of(packed, step.microbatches[0]), step.microbatches[0].layout.prefixes is None
+
+
+@pytest.mark.parametrize(
+    "family", [f if f in FAST else pytest.param(f, marks=pytest.mark.slow) for f in FAMILIES]
+)
+def test_a_family_is_exact_or_refused(ranks, family):
+    if family in REFUSED:
+        faults, unshared = zip(*ranks.run(2, refusal, family), strict=True)
+        assert all(f"cannot share prefixes, since it has {REFUSED[family]}" in f for f in faults)
+        assert sorted(unshared) == [False, True]
+        return
+    model, log_probs = make_family(family), []
+    with arithmetic(model, wide=True):
+        for tokens, mask in (map(torch.from_numpy, row) for row in ROWS):
+            logits = model(input_ids=tokens[None], use_cache=False).logits[0].double()
+            losses = cross_entropy(logits[:-1], tokens[1:], reduction="none") * mask[1:]
+            log_probs += [losses.new_zeros(1), -losses]
+        (-torch.cat(log_probs).sum()).backward()
+    expected = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+    found, _ = ranks.run(2, shared_update, family)
+    assert_close(found, expected | {"log_probs": torch.cat(log_probs)}, 1e-10)
+
+
+def router_losses(family):
+    model, results = make_model(family).double(), []
+    model.set_experts_implementation("eager")
+    packed = PackedCausalLM(model, balance_weight=0.5, z_weight=0.1)
+    for share_prefixes in True, False:
+        loss = sum(packed(mb).router_loss for mb in step_of(ROWS, "ring", share_prefixes))
+        loss.backward()
+        dist.all_reduce(loss := loss.detach())
+        results.append(summed_gradients(model) | {"loss": loss})
+    return results
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_router_losses_count_a_shared_token_for_each_of_its_samples(ranks, family):
+    assert_close(*ranks.run(2, router_losses, family)[0])
+
+
+def make_judge(pad_token):
+    torch.manual_seed(0)
+    config = make_config("qwen3", num_labels=1, pad_token_id=pad_token)
+    return AutoModelForSequenceClassification.from_config(config).double().eval()
+
+
+@torch.no_grad()
+def rewards(pad_token):
+    judge, step = PackedCausalLM(make_judge(pad_token)), step_of(ROWS)
+    return step.gather_per_sample(
+        mb.sum_per_sample(judge(mb, returns="rewards").rewards[:, 0], where=~mb.padding_mask)
+        for mb in step
+    )
+
+
+@torch.no_grad()
+def test_each_sample_gets_its_own_reward_unless_that_would_lie_on_a_shared_row(ranks):
+    judge = make_judge(64 - 1)
+    expected = torch.cat([judge(torch.from_numpy(row.tokens)[None]).logits[0] for row in ROWS])
+    assert_close({"rewards": ranks.run(2, rewards, 64 - 1)[0]}, {"rewards": expected})
+    (fault,) = ranks.run(1, fault_of, rewards, int(ROWS[-2].tokens[-1]))
+    assert "where its reward is read, lies in a shared prefix" in fault
