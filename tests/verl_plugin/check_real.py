@@ -28,6 +28,7 @@ from tests.lock_holder import held_elsewhere
 from tests.rollouts.cases import fault_of
 from tests.training.harness import DEAR_RINGS, whole
 from trainer.verl import engine as ours
+from trainer.verl.settings import SHARE_PREFIXES, answer_masks
 
 CAP = 16
 # Each rank's prompt and response lengths. Rank 2 has no sample in some rounds.
@@ -111,6 +112,9 @@ def make_batch(sft=False, **options):
         return nested(mean + torch.randn(n, generator=random) for _, n in lengths)
 
     tokens = [torch.randint(64, (sum(each),), generator=random) for each in lengths]
+    if os.environ.get(SHARE_PREFIXES):  # every prompt begins the longest, on all ranks
+        for ids, (prompt, _) in zip(tokens, lengths, strict=True):
+            ids[:prompt] = 7 * torch.arange(prompt) % 64
     mask = nested((torch.arange(n) != 2).long() for _, n in lengths)
     columns = {
         "input_ids": nested(tokens),
@@ -145,8 +149,15 @@ def loss_function(name):
 def score(worker, **options):
     """A sample's last log-probability is left out: verl's is of the next sample's first token."""
     output = worker.infer_batch(make_batch(compute_loss=False, **options))
+    # With shared prefixes, only the outputs that verl slices out for the response are computed.
+    starts = [(n - 1) * (SHARE_PREFIXES in os.environ) for n, _ in LENGTHS[dist.get_rank()]]
     return {
-        name: torch.cat([row[:-1] if name == "log_probs" else row for row in rows.unbind()])
+        name: torch.cat(
+            [
+                row[start : -1 if name == "log_probs" else None]
+                for row, start in zip(rows.unbind(), starts, strict=True)
+            ]
+        )
         for name, rows in output.items()
         if name != "metrics"
     }
@@ -173,14 +184,16 @@ def exercise(folder, loss, options, stock):
 
 
 def both_engines(folder, loss, options):
-    sizes = set()
+    sizes, options = set(), dict(options)
+    environment = {SHARE_PREFIXES: "1"} if options.pop("share_prefixes", False) else {}
 
     class Spy(ours.Homeward):
         def __init__(self, plan, *others):
             super().__init__(plan, *others)
             sizes.update(mb.cp_size for mb in plan.microbatches)
+            assert bool(plan.shared_tokens) == bool(environment)
 
-    with patch.object(ours, "Homeward", Spy):
+    with patch.object(ours, "Homeward", Spy), patch.dict(os.environ, environment):
         return *(exercise(folder, loss, options, stock) for stock in (False, True)), sizes
 
 
@@ -200,6 +213,9 @@ PLAIN = {
         pytest.param("qwen3", "ppo", {"model": {"lora_rank": 3}}, id="lora"),
         pytest.param("qwen3", "value", {}, id="critic"),
         pytest.param("qwen3", "ppo", {"engine": {"forward_only": True}}, id="reference"),
+        pytest.param("qwen3", "ppo", {"share_prefixes": True}, id="shared-ppo"),
+        pytest.param("qwen2", "sft", {"share_prefixes": True}, id="shared-sft"),
+        pytest.param("qwen3", "value", {"share_prefixes": True}, id="shared-critic"),
     ],
 )
 def test_outputs_and_gradients_match_verls_own_engine(ranks, saved, family, loss, options):
@@ -219,6 +235,18 @@ def test_outputs_and_gradients_match_verls_own_engine(ranks, saved, family, loss
             sums = {"loss", "grad_norm", "actor/pg_loss", "kl_loss", "critic/vf_loss"}
             for name in sums & theirs.keys():
                 assert metrics[name] == pytest.approx(theirs[name], rel=1e-4), name
+
+
+def test_answers_are_found_behind_padded_prompts_and_in_a_loss_mask():
+    tokens, expected = [torch.arange(5), torch.arange(3)], [[0, 0, 0, 1, 1], [0, 1, 1]]
+    data = {"input_ids": torch.nested.as_nested_tensor(tokens, layout=torch.jagged)}
+    real = torch.tensor([[1, 1, 1, 1, 1, 0], [0, 0, 1, 1, 1, 0]])
+    masks = [torch.tensor([0, 0, 0, 1, 0]), torch.tensor([0, 1, 1])]
+    for columns in (
+        {"prompts": torch.zeros(2, 3), "attention_mask": real},
+        {"loss_mask": torch.nested.as_nested_tensor(masks, layout=torch.jagged)},
+    ):
+        assert [mask.tolist() for mask in answer_masks(data | columns)] == expected
 
 
 def resume(folder, checkpoint):

@@ -35,7 +35,7 @@ from ..rollouts import RolloutLoader, RolloutMicrobatch, Rollouts
 from ..runtime import Runtime, set_up
 from ..save_guard import SaveGuard
 from .homes import Homeward
-from .settings import NoGroup, Request, check_configs, read_request
+from .settings import NoGroup, Request, answer_masks, check_configs, read_request
 
 COST_FILE = "DYNCP_COST_FILE"
 
@@ -109,6 +109,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         agreement = self._runtime.agreement
         with agreement.together():
             request = read_request(data)
+            masks = answer_masks(data) if request.share_prefixes else None
         agreement.require_same(request._asdict(), fix="give every rank the same settings")
         counts, targets = np.transpose(
             agreement.gather([len(data), data["loss_mask"].sum().item()])
@@ -122,10 +123,10 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         own = range(first, first + len(data))
 
         loader = self._loader(request.max_tokens_per_rank)
-        batch = loader.share(Rollouts(data["input_ids"].unbind()))
+        batch = loader.share(Rollouts(data["input_ids"].unbind(), masks))
         batch.ties = np.arange(len(batch)) // request.tied
         lengths = np.array([len(tokens) for tokens in batch.tokens])
-        step = loader.plan(batch, forward_only=forward_only)
+        step = loader.plan(batch, forward_only=forward_only, share_prefixes=request.share_prefixes)
 
         reports = []
         for mb in step:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.model import extract_multi_modal_inputs
 
 from scheduler_service.errors import InputError
+
+SHARE_PREFIXES = "DYNCP_SHARE_PREFIXES"
 
 
 class Request(NamedTuple):
@@ -18,6 +21,7 @@ class Request(NamedTuple):
     temperature: float
     entropy: bool
     tied: int
+    share_prefixes: bool
 
 
 def check_configs(model: Any, engine: Any) -> None:
@@ -43,6 +47,7 @@ def read_request(data: Any) -> Request:
 
     temperatures = torch.as_tensor(data["temperature"], dtype=torch.float64).unique()
     budget, tied = option("max_token_len_per_gpu", None), option("force_group_size", 1)
+    shares = os.environ.get(SHARE_PREFIXES) or "0"
     media = extract_multi_modal_inputs(data.get("multi_modal_inputs", []))
     _refuse(
         (
@@ -54,13 +59,28 @@ def read_request(data: Any) -> Request:
         (len(temperatures) != 1, "a temperature for each sample", "use one for the batch"),
         (option("calculate_sum_pi_squared"), "calculate_sum_pi_squared", "turn it off"),
         (option("distillation_use_topk"), "distillation_use_topk", "use a sampled-token loss"),
+        (shares not in ("0", "1"), f"{SHARE_PREFIXES}={shares}", "set it to 0 or 1"),
         (media, "multi_modal_inputs", "train on text alone"),
         (len(data) % tied, f"force_group_size={tied} on {len(data)} samples", "give a multiple"),
     )
     for index, positions in enumerate(data["position_ids"].unbind()):
         if (positions != torch.arange(positions.shape[-1], device=positions.device)).any():
             _refuse((True, f"the position_ids of sample {index}", "number each sample from 0"))
-    return Request(budget, float(temperatures), bool(option("calculate_entropy")), tied)
+    entropy = bool(option("calculate_entropy"))
+    return Request(budget, float(temperatures), entropy, tied, shares == "1")
+
+
+def answer_masks(data: Any) -> list[torch.Tensor]:
+    """For each sample, True from the first token on whose outputs verl's losses may read."""
+    if "prompts" not in data:  # as in SFT, whose loss mask covers the whole sample
+        return [mask.cumsum(0) > 0 for mask in data["loss_mask"].unbind()]
+    prompts = data["prompts"]
+    if prompts.is_nested:
+        starts = prompts.offsets().diff()
+    else:
+        starts = data["attention_mask"][:, : prompts.size(1)].sum(1)
+    samples = zip(data["input_ids"].unbind(), starts.tolist(), strict=True)
+    return [torch.arange(len(tokens)) >= start for tokens, start in samples]
 
 
 def _refuse(*checks: tuple[Any, str, str]) -> None:
