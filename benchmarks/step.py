@@ -1,7 +1,8 @@
 """Real training steps of the built-in model: dynamic CP against every fixed size that fits.
 
 `wall` runs under torchrun, with plans from a real service, and also times --performance-mode.
-`recompute` does the same for the three recompute policies.
+`recompute` does the same for the three recompute policies. With --calibrate, the predictions of
+both come from a profile of this machine.
 `replay` needs one process and one device. It times one rank's share of each microbatch of a
 larger cluster's plans, with no transfers, and lays those times along the plan's timeline.
 
@@ -118,6 +119,9 @@ def wall(
             )
             for name, own in settings.items()
         }
+        for run in runs.values() if args.loader.calibrate else ():
+            run.loader.profile(run.engine.forward_backward)
+            run.engine.gradients.zero()
         steps = {name: iter(run.loader) for name, run in runs.items()}
         for _ in range(args.loader.train_iters):
             for name, run in runs.items():

@@ -17,6 +17,7 @@ from tests.attention.test_operator import calls_logged
 from tests.huggingface.models import make_model, pack_alone
 from tests.test_transforms import adapt
 from tests.training.harness import make_documents
+from trainer.layer_runner import _compile
 
 LAYERS = 3
 
@@ -185,3 +186,11 @@ def test_layers_that_the_user_compiled_are_checked_without_compiling():
         layer.compile(backend=counter)
     adapt(model)
     assert counter.frame_count == 0
+
+
+@pytest.mark.slow
+def test_the_experts_sort_compiles_once_for_packs_of_any_length():
+    sort = _compile(lambda picks: torch.sort(picks), fullgraph=True)
+    sort(torch.arange(100))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert sort(torch.randperm(40_000)).values.equal(torch.arange(40_000))

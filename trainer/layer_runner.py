@@ -164,6 +164,11 @@ def _compiled_layer() -> Forward:
 
 
 def _compile(function: Forward, *, fullgraph: bool = False) -> Forward:
+    from torch._inductor.lowering import make_fallback  # importing Inductor takes seconds
+
+    # Experts sort their tokens. Inductor leaves a sort of symbolic length to PyTorch anyway, but
+    # first guards on that length, and so would compile again when a pack passes 32,767 picks.
+    make_fallback(torch.ops.aten.sort.default, warn=False)
     return torch.compile(function, fullgraph=fullgraph, dynamic=True, options=_INDUCTOR_OPTIONS)
 
 

@@ -1,4 +1,4 @@
-"""Plays a plan through time, under the rules of its sync mode."""
+"""Simulates a plan's timeline under its sync mode, to predict the step time."""
 
 from __future__ import annotations
 
@@ -31,8 +31,10 @@ class Pass(NamedTuple):
 def one_forward_one_backward(tick: int, stage: Stage, stages: int) -> tuple[Stage, Stage, Stage]:
     """What a stage does in one of the `2 * (rounds + stages - 1)` ticks of a 1F1B pipeline.
 
-    Returns the round, which may not exist; the pass's thirds of the stage's time, 1 for forward
-    and 2 for backward; and the neighbouring stage whose pass of the previous tick it waits for.
+    Returns three values. The first is the round that the stage works on; outside `range(rounds)`
+    the stage is idle. The second is the pass's duration in thirds of the stage's time for that
+    round: 1 for forward and 2 for backward. The third is the neighbouring stage whose pass of the
+    previous tick must end first.
     """
     backward = (tick - stage) & 1
     number = ((tick - stage) >> 1) - backward * (stages - 1 - stage)
@@ -77,7 +79,11 @@ class _Tick(NamedTuple):
 
 
 class _Grid:
-    """A plan as rounds by columns. A column is a run of ranks that no group's edge divides."""
+    """A plan as a table of rounds by columns.
+
+    A column is a run of consecutive ranks that are in the same group in every round, and so share
+    one clock.
+    """
 
     def __init__(
         self, packs: Packs, seconds: Floats, rounds: int, topology: Topology, cost: CostModel
@@ -92,7 +98,8 @@ class _Grid:
         joins = np.zeros((rounds, len(self.edges)), np.int8)
         joins[numbers, firsts + 1] += 1
         joins[numbers, stops] -= 1
-        self._leads = joins.cumsum(axis=1, dtype=np.int8)[:, :-1] == 0  # an idle column leads too
+        # True at the first column of each group, and at every idle column.
+        self._leads = joins.cumsum(axis=1, dtype=np.int8)[:, :-1] == 0
 
     def play(self) -> Iterator[_Tick]:
         rounds, columns = self._seconds.shape

@@ -15,13 +15,17 @@ from .parts import experts_of
 
 
 def is_stacked(experts: nn.Module) -> bool:
-    """Whether it follows transformers' `ExpertsInterface`, with a slice of each weight each."""
+    """Whether it follows transformers' `ExpertsInterface`: weights are `[experts, ...]`."""
     counts = {len(weight) for weight in experts.parameters(recurse=False)}
     return hasattr(experts, "is_transposed") and counts == {getattr(experts, "num_experts", None)}
 
 
 def follow_autocast(model: nn.Module, undo: ExitStack) -> None:
-    """The grouped product ignores autocast, and in float32 it is a loop that waits for the GPU."""
+    """Makes the model's stacked experts multiply in autocast's dtype.
+
+    PyTorch's grouped matmul ignores autocast, and in float32 it falls back to a loop that
+    synchronises with the GPU.
+    """
     for experts in experts_of(model).values():
         if is_stacked(experts) and "forward" not in vars(experts):
             patch(undo, experts, "forward", MethodType(_forward, experts))

@@ -1,9 +1,10 @@
 """Evens a packing out by simulated annealing: items move and swap between packs.
 
-A step's time is made of maxima, which one change seldom lowers. So each round gets a deadline a
-little below its slowest pack, and the search lowers the summed squares of the overruns. Over the
-sweeps it cools, and the deadlines close in on the maxima. Freely running ranks count as one round,
-in which a rank's packs add up.
+The step time is a sum of maxima, which a single move seldom lowers, so it is a poor objective.
+Instead each round gets a deadline a little below its slowest pack, and the search minimises the sum
+of squared overruns. With each sweep the temperature falls, and the deadlines move up towards the
+maxima. Under sync "free" the whole step counts as one round, in which a rank's time is the sum of
+its packs'.
 """
 
 from __future__ import annotations
@@ -30,12 +31,14 @@ from scheduler_service.planning.search.problem import (
 from scheduler_service.planning.search.records import Table, record, table
 
 _NEWTON_STEPS = 5
-_PACKS_PER_SPARE = 4  # free ranks get empty packs too, in which an item can try another group
+# Under sync "free", one empty pack is added for this many, so that an item can move to a new group.
+_PACKS_PER_SPARE = 4
 _LEAST_CHANGES = 64  # in a sweep, so that setting its deadlines stays a small part of it
 _ITEMS_PER_CHANGE = 4  # in a sweep, beside three changes for each pack
 _STEPS_PER_CHANGE = 2.5
 _MOST_GAIN = 0.05  # of the step; more idle time than this is beyond small changes
-_COARSENESS = 4  # over the squared number of items: the share of a step that one change moves
+# One move changes the step by about this share, divided by the squared number of items.
+_COARSENESS = 4
 
 
 class _Cell:
@@ -57,7 +60,8 @@ class _Settings:
     free: bool
     sweeps: int
     changes: int  # tried in each sweep
-    work_penalty: float  # on any rank-second, which keeps needless work out
+    # The penalty for each added rank-second, which discourages needlessly large groups.
+    work_penalty: float
 
 
 class _State(NamedTuple):

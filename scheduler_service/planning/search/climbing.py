@@ -1,7 +1,8 @@
 """Hill climbing over recipes, for lockstep and for pipelines.
 
-A recipe is changed a little and followed. It replaces the current one unless it is clearly worse;
-what counts as clearly shrinks to nothing as the effort runs out (threshold accepting).
+Each iteration changes the recipe a little, and builds the plan that it describes. The new recipe
+replaces the current one unless it is worse by more than a threshold, which shrinks to zero as the
+search's steps run out (threshold accepting).
 """
 
 from __future__ import annotations
@@ -76,7 +77,8 @@ def _climb(
         if left <= 0 or abs(best.seconds) <= goal.enough:
             if improved or last:
                 return
-            recipes[2], bar, last = best, np.inf, True  # once more, for its draft
+            # Build the best recipe again, so that `draft` holds its plan.
+            recipes[2], bar, last = best, np.inf, True
         else:
             bar = current.score + goal.tolerance * abs(best.seconds) * left * uniform(seed)
             recipes[2] = current
@@ -87,7 +89,10 @@ def _climb(
 def _follow_in_lockstep(
     problem: Problem, goal: Goal, recipe: Recipe, draft: Draft, lanes: Table[Lane], bar: float
 ) -> None:
-    """Scores the rounds' waste. That is their time less the work in them, up to `bar`."""
+    """Builds the recipe's rounds, and scores it by their time minus their useful work.
+
+    It gives up, with an infinite score, once that waste exceeds `bar`.
+    """
     facts, tally = problem.facts, draft.tally
     recipe.seconds = recipe.score = np.inf
     elapsed = waste = 0.0
@@ -108,7 +113,10 @@ def _follow_in_lockstep(
 def _follow_in_pipeline(
     problem: Problem, goal: Goal, recipe: Recipe, draft: Draft, lanes: Table[Lane], times: Timetable
 ) -> None:
-    """Scores the slowest lane, and the mean a little, as time saved in any can be shared out."""
+    """Builds and orders the recipe's rounds, and scores it by its slowest lane.
+
+    The lanes' mean also counts a little, since a later change can move work to a faster lane.
+    """
     facts, count = problem.facts, ZERO
     while largest_unpacked(draft) != NONE:
         made = times.rounds[recipe.rounds]

@@ -64,7 +64,8 @@ def _fill(problem: Problem, draft: Draft, limit: float) -> bool:
     task.smallest_level = 0
     for level in range(levels - 1, -1, -1):
         fill_level(problem, draft, level)
-    # What is left over gets a larger group, which can use the scraps of time on several ranks.
+    # Items that are left over get larger groups, which can use the little time that remains on each
+    # of several ranks.
     for level in range(1, levels):
         task.smallest_level = level
         fill_level(problem, draft, level)

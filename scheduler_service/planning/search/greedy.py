@@ -33,7 +33,7 @@ from scheduler_service.planning.search.problem import (
 )
 from scheduler_service.planning.search.records import Table, record, table
 
-_ROUNDING = 1.001  # a filler that costs the same as elsewhere must not lose to rounding
+_ROUNDING = 1.001  # so that rounding does not reject a filler that costs the same here as elsewhere
 # Effort, in steps (see `tuning`):
 _ITEMS_PER_STEP = 64  # to unpack
 RANKS_PER_STEP = 8  # to clear or to read
@@ -150,7 +150,8 @@ def fill_level(problem: Problem, draft: Draft, level: int) -> None:
 def _suits_smaller(problem: Problem, task: Task, item: int, level: int) -> bool:
     """Whether a lower level can run the item within the limit.
 
-    Where packs stack, it must also not be dearer there for the recompute that it would need.
+    If a rank runs several packs (`task.stack`), the lower level must also not cost more work
+    through the extra recompute that it would need.
     """
     for smaller in range(level - 1, task.smallest_level - 1, -1):
         kind = kind_of(problem, smaller, task.first_rank)
@@ -203,7 +204,8 @@ def _find_fitting(
             span -= half
         item = _unpacked_from(draft.onward, item + 1)
         draft.tally.steps += _BISECTION_STEPS
-    # That is nearly always the answer. Where it is too dear, growing strides look further.
+    # That item fits, and nearly always suits the pack. If it would cost too much here, try smaller
+    # ones, in growing strides.
     while item < items and not _suits(problem, task, pack, item, room, one_choice):
         stride += 1 + stride // 2
         item = _unpacked_from(draft.onward, min(item + stride, items))
@@ -215,7 +217,11 @@ def _find_fitting(
 def _suits(
     problem: Problem, task: Task, pack: Pack, item: int, room: float, one_choice: bool
 ) -> bool:
-    """Where packs stack, spare time is of use later, so a filler must cost no more than usual."""
+    """Whether the item fits in `room`, and is worth adding to this pack.
+
+    If a rank runs several packs, its spare time is not wasted. So a short item joins a large group
+    only if it costs no more there than on its own best group.
+    """
     seconds = seconds_adding(problem, pack, item, one_choice)
     if seconds > room or not (task.stack and pack.count):
         return seconds <= room

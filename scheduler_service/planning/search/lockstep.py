@@ -1,10 +1,11 @@
 """Plans for ranks that wait for each other after every round.
 
-The step is the sum of the rounds, so their order is of no account and their limits are everything.
-A round's waste is its time less the work that it holds. Nearly all waste is in the first few
-rounds, those of the largest items, and these are quick to build. So the search tries thousands of
-recipes for that opening alone, from a few starts, then finds a recipe for the items that the best
-opening leaves, and last balances the whole.
+The step time is the sum of the rounds' times, so their order does not matter, and the search only
+chooses each round's time limit. A round's *waste* is its time minus the useful work in it. Nearly
+all waste is in the first few rounds, which hold the largest items and are quick to build; we call
+them the *opening*. So the search tries thousands of recipes for the opening alone, from a few
+starting points. It then finds a recipe for the remaining items (the *ending*), and finally balances
+the whole plan by annealing.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ _OPENINGS = (2, 3, 5)
 
 
 class _Part(NamedTuple):
-    """Rounds for a problem's items, but for those in `rest`."""
+    """The rounds that pack some of a problem's items. `rest` lists those that are left."""
 
     seconds: float
     recipe: Recipe

@@ -35,7 +35,7 @@ class Timetable(NamedTuple):
     rounds: Table[Round]  # of all lanes, by number
     own: Table[Round]  # of the lane at hand, about longest first
     by_position: Floats
-    clocks: Floats  # by stage, between two that stay zero
+    clocks: Floats  # each stage's clock, with an entry that stays zero at either end
 
 
 def make_timetable(rounds: int, stages: int) -> Timetable:
@@ -48,7 +48,9 @@ def make_timetable(rounds: int, stages: int) -> Timetable:
 def arrange(
     times: Timetable, lane: int, made: int, count: int, idle_seconds: float, most_tries: int
 ) -> tuple[float, int]:
-    """Positions a lane's share of the `made` rounds, after idle ones that bring it to `count`.
+    """Orders the rounds of one lane, after padding them with idle rounds to `count`.
+
+    `made` is the number of rounds in all lanes.
 
     Returns the lane's step time, and how many orders were timed.
     """

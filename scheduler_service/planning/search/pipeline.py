@@ -1,10 +1,11 @@
 """Plans for a 1F1B pipeline.
 
-With equal rounds, the bubble lasts as long as one round for each stage after the first. Rounds
-that ramp down, and are then put in a good order (`ordering`), shrink it to about a third. A very
-long sample still stalls every rank that shares its rounds, so the ranks may be split into lanes,
-and that sample's lane given little else. The search races recipes with each number of lanes, and
-gives ever more effort to the leaders (successive halving).
+With equal rounds, the bubble lasts one round for each stage after the first. Rounds of decreasing
+length, put in a good order (`ordering`), shrink it to about a third of that. A very long sample
+still stalls every rank that shares its rounds. So the ranks may be split into *lanes*, which have
+separate rounds, and that sample's lane gets little else. The search starts from recipes with each
+number of lanes, and repeatedly keeps the best few and searches them for longer (successive
+halving).
 """
 
 from __future__ import annotations
@@ -17,15 +18,18 @@ from scheduler_service.planning.search.problem import Packing, Problem, new_seed
 from scheduler_service.planning.search.recipes import MAX_LANES, Recipe, long_rounds, plain_recipe
 from scheduler_service.planning.search.records import record
 
-_FINALISTS = (3, 1)  # how many runners go on to each further heat
+_FINALISTS = (3, 1)  # how many recipes are kept for each later stage of successive halving
 _RAMPS = (1, 0.55, 1.8)  # times `Tuning.first_ramp_share`
-_MOST_OVERSPENT = 4  # times the effort: with very many stages, one plan can take more than a heat
+# A stage of the search stops early once this many times the whole effort is spent. With very many
+# pipeline stages, timing one plan can cost more than the stage's share.
+_MOST_OVERSPENT = 4
 
 
 def search(problem: Problem, batch: Batch) -> Packing:
     results = [_race(problem, list(_starts(problem, batch)))]
     if limits := [seconds for _, seconds in long_rounds(problem)]:
-        # In a race of their own, since they pay only with many such items, and mislead otherwise.
+        # Recipes with long rounds get a separate search. They win only if many items need a much
+        # larger group, and otherwise they would displace better recipes early on.
         runners = list(_starts(problem, batch))
         for recipe in runners:
             recipe.round_seconds = max(limits)
@@ -56,7 +60,7 @@ def _race(problem: Problem, runners: list[Recipe]) -> Result:
 
 
 def _starts(problem: Problem, batch: Batch) -> Iterator[Recipe]:
-    """Gentle to steep ramps, for each width of lane that holds every item."""
+    """Starting recipes: three slopes of round length, for each lane width that fits all items."""
     tuning, ranks = problem.tuning, batch.topology.ranks
     # Lanes make their rounds apart from each other, so they could not agree on a round's recompute.
     most_lanes = 1 if problem.facts.by_round else MAX_LANES

@@ -22,7 +22,8 @@ from scheduler_service.planning.search.records import Table, record, table
 from scheduler_service.planning.search.tuning import Tuning, effort
 
 NONE = -1
-# Numba compiles a kernel once more for each one_choice constant that it is called with.
+# Numba compiles a function again for each literal argument that it is called with. These NumPy
+# scalars are not literals.
 ZERO = cast(int, np.int64(0))
 YES, NO = cast(bool, np.True_), cast(bool, np.False_)
 _ROUNDING = 1 + 1e-12  # the formula and its mirror may differ in their last digits
@@ -62,11 +63,11 @@ class Detail:
 
     last_seconds: float  # added to `window_seconds` under the last choice, which repeats attention
     choice: int  # the least that holds it
-    work: float  # its share of the rank-seconds of a pack full of its like
+    work: float  # the rank-seconds that it costs in a pack full of equal items
 
 
 class Pack:
-    """A microbatch in the making, with the sums of its pieces.
+    """A microbatch that is being filled, with the sums of its items' `Piece` fields.
 
     It takes the cheapest of its prices that holds its tokens.
     """
@@ -117,7 +118,7 @@ class Problem(NamedTuple):
         return Problem(self.lengths[items], self.work[items], self.row_of[items], *self[3:])
 
     def price(self, level: int, choice: int) -> Price:
-        """Of the level's first group. Choice -1 is the last."""
+        """The price of the level's first group under one choice of recompute; -1 is the last."""
         choices = self.facts.choices
         return self.prices[int(self.kind_at[level, 0] * choices + choice % choices)]
 
@@ -165,9 +166,19 @@ def make_problem(
         by_round=topology.recompute_by_round and choices > 1,
         one_choice=choices == 1,
     )
-    items = batch.bare.tokens[rows], details["work"].min(axis=0)[rows], rows
-    tables = pieces, details, prices, kind_at, np.array(topology.cp_sizes)
-    return Problem(*items, *tables, record(Pack), facts, record(Tuning, **tuning))
+    return Problem(
+        lengths=batch.bare.tokens[rows],
+        work=details["work"].min(axis=0)[rows],
+        row_of=rows,
+        pieces=pieces,
+        details=details,
+        prices=prices,
+        kind_at=kind_at,
+        cp_sizes=np.array(topology.cp_sizes),
+        empty=record(Pack),
+        facts=facts,
+        tuning=record(Tuning, **tuning),
+    )
 
 
 def _fill_prices(
@@ -223,7 +234,10 @@ def _piece_columns(
 
 @inlined
 def seconds_with(price: Price, tokens: float, squares: float, window_seconds: float) -> float:
-    """The mirror of `cost.pack_seconds`, with `_fill_prices`. Infinite if the tokens do not fit."""
+    """The Numba copy of `cost.pack_seconds`. It is infinite if the tokens do not fit.
+
+    `_fill_prices` holds the part of the formula that does not depend on the pack.
+    """
     if tokens > price.capacity:
         return np.inf
     if price.pack_unit:
@@ -238,7 +252,7 @@ def seconds_with(price: Price, tokens: float, squares: float, window_seconds: fl
 def _seconds_choosing(
     prices: Table[Price], first: int, last: int, pack: Pack, piece: Piece, detail: Detail
 ) -> float:
-    """Of a pack with one more piece, at the first of these prices that holds it.
+    """The time of a pack with one more piece, at the first of these prices that holds it.
 
     It is a real call, so that the inner loops of a search with one choice stay small.
     """

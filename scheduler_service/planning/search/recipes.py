@@ -1,4 +1,8 @@
-"""Recipes: the few numbers from which `rounds` builds a whole plan, and random changes to them."""
+"""Recipes, and random changes to them.
+
+A recipe is a short vector of parameters from which `rounds` builds a whole plan. The search tunes
+those, and does not move single items. A *tweak* is a parameter for one round.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +18,11 @@ from scheduler_service.planning.search.records import record
 MAX_LANES = 32
 TWEAKS = 32  # rounds beyond this many share their tweaks with earlier ones
 
-SLACK = 1.002  # on a limit that is meant to be just enough, lest it leave scraps for another round
+# A margin on a limit that should just suffice, so that no few items spill into another round.
+SLACK = 1.002
 _MOST_QUOTA = 10  # a round seldom has more packs on large groups
 _MOST_WEIGHT = 8  # enough to choose the smallest group that fits
-_SQUEEZE = 0.7  # a stretch that leaves a round's limit to its largest item
+_SQUEEZE = 0.7  # a `stretch` so low that the round's largest item sets its limit
 
 
 class Recipe:
@@ -42,7 +47,7 @@ class Recipe:
 
 
 def plain_recipe(problem: Problem) -> Recipe:
-    """One lane, no ramp, and rounds as long as a full pack of typical items."""
+    """The starting recipe: one lane, and equal rounds as long as a full pack of typical items."""
     typical = len(problem.lengths) // 2
     tokens = problem.pieces[0, problem.row_of[typical]].tokens
     seconds = problem.work[typical] / tokens * problem.facts.tokens_per_rank * SLACK

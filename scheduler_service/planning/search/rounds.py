@@ -77,7 +77,7 @@ def add_round(
 
 @inlined
 def _neediest_lane(lanes: Table[Lane], count: int, work: float) -> tuple[int, float]:
-    """The lane with most credit, and its part of `work` if the lanes are to end level."""
+    """The lane that is furthest behind, and its share of `work` if all are to end together."""
     best = 0
     for lane in range(count):
         if lanes[lane].credit > lanes[best].credit:

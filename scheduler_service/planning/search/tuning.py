@@ -1,4 +1,4 @@
-"""The search's effort, and the numbers that were found by trial.
+"""The number of steps that the search takes, and its empirically tuned constants.
 
 `benchmarks/plan_tuning.py` tries other values. Any change here changes plans, so it needs a new
 `PLANNER_VERSION`.
@@ -21,7 +21,8 @@ def effort(items: int) -> int:
 
 
 class Tuning:
-    close_enough: float = 0.001  # to the bound; no cost model is as good as this
+    # Stop within this share of the lower bound, which is below any cost model's error.
+    close_enough: float = 0.001
 
     # Shares of the effort. They trade planning time for step time.
     free_effort: float = 0.45  # for balancing; the greedy part takes what it needs
