@@ -28,6 +28,7 @@ from tests.lock_holder import held_elsewhere
 from tests.rollouts.cases import fault_of
 from tests.training.harness import DEAR_RINGS, whole
 from trainer.verl import engine as ours
+from trainer.verl import resuming
 from trainer.verl.settings import SHARE_PREFIXES, answer_masks
 
 CAP = 16
@@ -61,7 +62,7 @@ def saved(tmp_path_factory):
     return save
 
 
-def make_worker(folder, *, stock=False, critic=False, model=None, engine=None):
+def make_worker(folder, *, stock=False, critic=False, model=None, engine=None, saves=None):
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "RAY_LOCAL_WORLD_SIZE": "3"}
     os.environ[ours.COST_FILE] = str(folder / "cost.json")
     model_config = configs.HFModelConfig(
@@ -86,7 +87,7 @@ def make_worker(folder, *, stock=False, critic=False, model=None, engine=None):
         optimizer_config=configs.FSDPOptimizerConfig(
             optimizer="SGD", lr=0.1, total_training_steps=9
         ),
-        checkpoint_config=CheckpointConfig(),
+        checkpoint_config=CheckpointConfig(**saves or {}),
     )
     with patch.dict(os.environ, {"VERL_ENGINE_VENDOR": "other"} if stock else {}):
         worker = TrainingWorker(config)
@@ -269,6 +270,30 @@ def test_checkpoints_and_weights_for_rollouts_stay_verls(ranks, saved, tmp_path)
     for before, trained, resumed, stock in ranks.run(3, resume, saved("qwen3"), str(tmp_path)):
         assert trained.equal(resumed) and not trained.equal(before)
         assert (trained - stock).abs().max() <= 8 * 2**-8 * stock.abs().max()  # bfloat16
+
+
+def resume_on_other_bases(folder, outputs):
+    """What each resume says: unchanged, with another config, and with other frozen weights."""
+    lora = make_worker(folder, model={"lora_rank": 3}, saves={"save_lora_only": True})
+    full, said = make_worker(folder), []
+    for name, worker in {"lora": lora, "full": full}.items():
+        model, checkpoint = worker.engine.module, str(outputs / name)
+        worker.save_checkpoint(checkpoint)
+        with patch.object(resuming._log, "warning") as warning:
+            said.append(fault_of(worker.load_checkpoint, checkpoint))
+            with patch.object(model.config, "hidden_act", "gelu"):
+                said.append(fault_of(worker.load_checkpoint, checkpoint))
+            model.get_input_embeddings().weight.to_local().data.add_(1)
+            said.append(fault_of(worker.load_checkpoint, checkpoint))
+    return said, [call.args[-1] for call in warning.call_args_list]
+
+
+def test_a_lora_resumes_only_on_its_base(ranks, saved, tmp_path):
+    outcomes = ranks.run(3, resume_on_other_bases, saved("qwen3"), tmp_path)
+    for (same, other_config, other_weights, *without_lora), _ in outcomes:
+        assert {same, *without_lora} == {"no fault"}
+        assert 'hidden_act = "silu"' in other_config and "frozen weights other" in other_weights
+    assert outcomes[0][1] == ['hidden_act = "silu" in the model\'s config, not "gelu"']
 
 
 def diverge(folder, outputs):

@@ -35,6 +35,7 @@ from ..rollouts import RolloutLoader, RolloutMicrobatch, Rollouts
 from ..runtime import Runtime, set_up
 from ..save_guard import SaveGuard
 from .homes import Homeward
+from .resuming import compare_base_model, record_base_model
 from .settings import NoGroup, Request, answer_masks, check_configs, read_request
 
 COST_FILE = "DYNCP_COST_FILE"
@@ -56,7 +57,7 @@ def register() -> None:
 
 
 class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
-    """Replaces the pass, and guards each save. The model, optimizer and offloading are verl's."""
+    """Replaces the pass, and guards checkpoints. The model, optimizer and offloading are verl's."""
 
     # Actor, reference and critic often share a process, and each group takes GPU memory.
     _first_runtime: ClassVar[Runtime | None] = None
@@ -160,6 +161,12 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
             self._guard = SaveGuard(folder, _lock_name=f".{role}{LOCK_FILE}")
         with self._guard.saving(self.module):
             super().save_checkpoint(local_path, *args, **kwargs)
+            record_base_model(Path(local_path), self.module, self._runtime.agreement)
+
+    def load_checkpoint(self, local_path: str | None, *args: Any, **kwargs: Any) -> None:
+        super().load_checkpoint(local_path, *args, **kwargs)
+        if local_path is not None:
+            compare_base_model(Path(local_path), self.module, self._runtime.agreement)
 
     def _forward(self, mb: RolloutMicrobatch, request: Request) -> tuple[list[str], Tensor]:
         """verl's names for the outputs, and those as `[local tokens, names]`."""
