@@ -314,8 +314,8 @@ def _backend_for(name: str, settings: Settings) -> str:
     keeps_attention = settings.policy in ("keep-attention", "planned")
     if name == "te" and keeps_attention:
         raise InputError(
-            f"--recompute-policy {settings.policy} cannot keep the output of Transformer Engine's "
-            "attention; use --recompute-policy full, or our attention"
+            f"the recompute policy {settings.policy} cannot keep the output of Transformer "
+            "Engine's attention; use the policy full, or our attention"
         )
     return "torch" if name == "auto" and (keeps_attention or settings.compile) else name
 

@@ -14,12 +14,12 @@ import torch.distributed as dist
 from scheduler_service.costs.setup import Setup
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec
+from scheduler_service.output_locks import OutputLocks
 
 from .. import sizing
 from ..agreement import Agreement
 from ..groups import ranks_per_node, wait_seconds, warm_world
 from ..loader import Loader
-from ..output_locks import OutputLocks
 from ..runtime import Runtime, set_up
 from . import checkpoint_files, performance, staging
 from .checkpoint import Checkpointer

@@ -18,10 +18,11 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
+from scheduler_service.output_locks import OutputLocks
+
 from ..agreement import Agreement, host_group
 from ..divergence import DivergenceError, weights_are_finite
 from ..loader import Loader
-from ..output_locks import OutputLocks
 from .after_save import AfterSave
 from .checkpoint_files import DIVERGED, Found, Writer, delete_older, path_of, reporting, saved_in
 from .config import BUILT_IN, CheckpointConfig

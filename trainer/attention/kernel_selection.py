@@ -21,9 +21,10 @@ from .layer import AttentionLayer
 from .layout import Choice
 from .startup_check import Outcome
 
+_OPTION = "--attention-kernel (attention_kernel, in Python)"
 _INSTALL = {
     "fa4": "install FlashAttention 4 with pip install 'dyncp[gpu]'",
-    "fa3": "take FlashAttention 3 from the Hugging Face hub with --attention-kernel fa3-hub",
+    "fa3": f"take FlashAttention 3 from the Hugging Face hub, by giving {_OPTION} fa3-hub",
     "fa3-hub": "see that the `kernels` package is installed, and that the hub can be reached",
 }
 
@@ -86,7 +87,7 @@ class KernelSelection:
                 continue
             reason = f"{_title(name)} cannot be loaded {fault}"
             if self._forced and name.removesuffix("-hub") in kernels.suitable(self._device):
-                raise InputError(f"{reason}; {_INSTALL[name]}, or drop --attention-kernel")
+                raise InputError(f"{reason}; {_INSTALL[name]}, or drop {_OPTION}")
             self._reject(reason)
         return loaded
 
@@ -132,7 +133,7 @@ class KernelSelection:
         if kernel.document_counts:  # it compiles now, so that no rank waits for that in a ring
             given = kernel, self._device, checks.dtype, layer, bool(self._rings)
             checks.check_alone(title, partial(kernel_check.compare_on_blocks, *given))
-        remedy = "with another --attention-kernel, or on other nodes"
+        remedy = f"with another {_OPTION}, or on other nodes"
         checks.check_in_groups(title, _backend_of(chosen, layer), [layer], self._rings, remedy)
 
     def _accumulator(self, layer: AttentionLayer) -> Accumulator:
@@ -156,7 +157,7 @@ class KernelSelection:
         support. If all fused kernels fail on any other layer, the installation is broken.
         """
         if self._forced:
-            raise InputError(f"{reason}; choose another --attention-kernel, or drop it")
+            raise InputError(f"{reason}; choose another {_OPTION}, or drop it")
         if is_last and layer and not self._built_in.obstacle(layer):
             raise InputError(
                 f"{reason}. No other kernel is left; start again on other nodes, or with another "
