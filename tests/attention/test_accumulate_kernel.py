@@ -72,6 +72,7 @@ def start_up_check_passes():
     return len(differences), [str(each) for each in differences if not each.passed]
 
 
+@pytest.mark.slow
 def test_the_interpreted_kernels_give_right_values(triton_interpreter):
     for shape in SHAPES:
         triton_interpreter(check_against_the_definition, "cpu", *shape)

@@ -33,6 +33,7 @@ from trainer.loader.revisions import Revisions
 DOCUMENTS = make_documents([40, 3, 17, 40, 9, 21, 1, 22, 14, 5, 18, 45, 47, 20, 23, 19, 16])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("world", "layout"), [(2, ""), (2, "--fsdp"), (4, "--pipeline-model-parallel-size 2")]
 )
@@ -96,6 +97,7 @@ def test_ranks_adopt_revisions_together_with_no_service(ranks, tmp_path):
     assert_in_agreement(ranks.run(2, follow_revisions, tmp_path / "data.arrow", 16), unchanged)
 
 
+@pytest.mark.slow
 def test_a_service_killed_during_an_adoption_parts_no_ranks(ranks, tmp_path):
     job_flags(tmp_path, DOCUMENTS, cap=24)
     gate = tmp_path / "gate"

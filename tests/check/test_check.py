@@ -121,6 +121,7 @@ def compare_with_a_faulty_rank():
         return list(exactness.compare_groups(two_level_groups(2), backend, ["full"], agreement))
 
 
+@pytest.mark.slow
 def test_a_wrong_result_fails_on_every_rank(ranks):
     for (comparison,) in ranks.run(4, compare_with_a_faulty_rank):
         assert (comparison.ring, comparison.cp_size, comparison.passed) == ("two_level", 4, False)

@@ -13,6 +13,7 @@ def plain_attention(q, k, v, layout):
     return F.scaled_dot_product_attention(*heads_first, is_causal=True).transpose(0, 1)
 
 
+@pytest.mark.slow
 def test_the_example_under_ddp_follows_one_process_under_sgd(tmp_path, monkeypatch):
     """SGD, unlike Adam, shows a wrong gradient scale in the next loss."""
     documents = make_documents(mixed_lengths(3, 24), supervised=1)

@@ -49,6 +49,7 @@ def test_torchrun_with_the_service_equals_planning_in_process(ranks, tmp_path):
     assert job["completed_iterations"] == 6
 
 
+@pytest.mark.slow
 def test_a_validation_stream_from_the_service_leaves_training_alone(ranks, tmp_path):
     assert ranks.run(4, run_training, flags(tmp_path, "plain", 4)) == [None] * 4
     held_out = write_dataset(tmp_path / "held.arrow", make_documents([30, 7, 12] * 4, seed=1))
@@ -149,6 +150,7 @@ def test_faults_reach_every_rank_through_the_service(ranks, tmp_path):
             assert all(re.search(message, fault) for fault in faults), faults
 
 
+@pytest.mark.slow
 def test_a_wrong_address_is_one_line_and_a_failure_on_every_rank(tmp_path):
     address = free_address()
     argv = words(flags(tmp_path, "metrics", 1, address), "--scheduler-timeout 1")

@@ -61,6 +61,7 @@ def test_mixed_cp_sizes_match_plain_transformers(check, family, flags):
     assert cp_sizes_used(outcomes) == {1, 2, 4}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "flags"),
     [*((family, FSDP) for family in MAIN_FAMILIES), ("qwen3_moe", ""), ("deepseek_v3", RECOMPUTE)],

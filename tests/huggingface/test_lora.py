@@ -86,6 +86,7 @@ def test_the_base_is_frozen_in_bfloat16(ranks, saved, tmp_path, flags):
         assert {name.split(".")[5] for name in result.first.gradients} == {"q_proj", "v_proj"}
 
 
+@pytest.mark.slow
 def test_checkpoints_exports_and_an_adapter_as_the_model(ranks, saved, tmp_path):
     base, out = saved("llama"), tmp_path
     other = save_model(out / "other", "llama", initializer_range=0.1)

@@ -42,6 +42,7 @@ def run_example(argv):
     huggingface_loop.train(huggingface_loop.parse_args(argv), "cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_the_example_takes_the_steps_of_plain_transformers(ranks, saved, tmp_path, family):
     documents = make_documents(mixed_lengths(4, 16))

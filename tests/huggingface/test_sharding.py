@@ -56,14 +56,15 @@ def unprefixed(tensors):
     return {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
         ("qwen3_moe", f"{EXPERT_PARALLEL} {OPTIMIZER} {RECOMPUTE}"),
-        pytest.param("llama", OPTIMIZER, marks=pytest.mark.slow),
-        pytest.param("llama", f"{HYBRID} {RECOMPUTE}", marks=pytest.mark.slow),
-        pytest.param("phi", HYBRID, marks=pytest.mark.slow),  # its head is untied, and has a bias
-        pytest.param("deepseek_v3", "--expert-model-parallel-size 4", marks=pytest.mark.slow),
+        ("llama", OPTIMIZER),
+        ("llama", f"{HYBRID} {RECOMPUTE}"),
+        ("phi", HYBRID),  # its head is untied, and has a bias
+        ("deepseek_v3", "--expert-model-parallel-size 4"),
     ],
 )
 def test_three_updates_match_plain_transformers(ranks, saved, argv, family, flags):

@@ -59,6 +59,7 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
@@ -108,6 +109,7 @@ def test_a_checkpoint_names_its_model_and_refuses_another(train, saved, tmp_path
     assert "holds a model with" in train(saved("qwen2"), "--load", folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "flags"), [("llama", FSDP), ("qwen3_moe", "")])
 def test_the_export_has_the_form_that_the_model_came_in(train, tmp_path, family, flags):
     source, export = save_model(tmp_path / "model", family, torch.bfloat16), tmp_path / "export"

@@ -79,6 +79,7 @@ def check_hard_rows(device, dtype, vocabulary):
     assert_close(our_gradients, their_gradients, max(TOLERANCES[dtype][1], 1e-4))
 
 
+@pytest.mark.slow
 def test_the_interpreted_kernel_gives_the_values_of_whole_logits(triton_interpreter):
     names = ["loss with metrics", "readings everywhere", "forward KL", "Jensen-Shannon"]
     triton_interpreter(check_cases, "cpu", torch.float32, names, {"tokens": 5})

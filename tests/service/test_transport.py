@@ -33,6 +33,7 @@ def test_grpc_itself_will_not_share_the_port():
     asyncio.run(bind_twice())
 
 
+@pytest.mark.slow
 def test_thousands_of_streams_at_once_all_get_plans_that_are_made_once(service, client, run_id):
     ranks = 2048
     request = opening(make_spec(ranks), member(run_id, 0, ranks), stop=2)

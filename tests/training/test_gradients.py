@@ -48,7 +48,7 @@ def check(ranks, tmp_path):
 
 
 @pytest.mark.parametrize("recompute", ["", RECOMPUTE])
-@pytest.mark.parametrize("world", [1, 2, 3, 4, 6])
+@pytest.mark.parametrize("world", [1, 2, 3, 4, pytest.param(6, marks=pytest.mark.slow)])
 def test_mixed_cp_sizes_match_one_document_at_a_time(check, world, recompute):
     outcomes = check(world, make_documents(mixed_lengths(world, CAP)), recompute)
     assert cp_sizes_used(outcomes) >= {1, world}
@@ -77,9 +77,11 @@ def test_mixed_cp_sizes_match_one_document_at_a_time(check, world, recompute):
         (4, 2, f"{SEQUENCE} {EXPERTS} --moe-router-load-balancing-type aux_loss {FAST}"),
         (4, 2, f"{PIPELINE} {KEEP}"),
         (4, 2, f"{PIPELINE} {EXPERT_PARALLEL} {RECOMPUTE} {FAST}"),
-        (8, 2, f"{TENSOR} {PIPELINE}"),
-        (8, 2, f"{SEQUENCE} {PIPELINE} {EXPERT_PARALLEL}"),
-        (8, 2, "--pipeline-model-parallel-size 4 --num-layers 4"),
+        pytest.param(8, 2, f"{TENSOR} {PIPELINE}", marks=pytest.mark.slow),
+        pytest.param(8, 2, f"{SEQUENCE} {PIPELINE} {EXPERT_PARALLEL}", marks=pytest.mark.slow),
+        pytest.param(
+            8, 2, "--pipeline-model-parallel-size 4 --num-layers 4", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_every_layout_matches_with_mixed_cp_sizes(check, world, places, flags):

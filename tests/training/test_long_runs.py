@@ -463,6 +463,7 @@ def test_a_signal_is_answered_while_the_service_is_down(job):
     assert stats["run_name"] == "nightly"
 
 
+@pytest.mark.slow
 def test_sigterm_to_torchrun_keeps_every_finished_step(job):
     with Torchrun(
         2,

@@ -84,6 +84,7 @@ def test_sharding_combines_with_the_other_layouts(check, world, flags):
     check(world, flags)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_all_kinds_of_sharding(ranks, tmp_path):
     job = words(job_flags(tmp_path, DOCUMENTS, cap=24, batch=4), SMALL, EXPERTS)
     job += words("--valid-data-path", tmp_path / "data.arrow", "--eval-iters 1 --eval-interval 1")
