@@ -93,12 +93,14 @@ def set_up_badly():
         fault_of(dyncp.set_up, CONFIG, cost="absent.json" if own == 65 else None),
         fault_of(dyncp.set_up, None, dyncp.Settings(recompute_policy="planned")),
         fault_of(dyncp.set_up, CONFIG, recompute_budgets=(8, 16)),
+        fault_of(dyncp.set_up, recompute_budgets=(8, 16), sync="lockstep"),
     ]
 
 
 def test_bad_arguments_are_refused_on_every_rank(ranks):
     messages = ["needs to know the model", "shape of a str", "per_rank = 65", "absent.json"]
     messages += ["derives its token budgets from the model", "2 entries, and the model 2 layers"]
+    messages += ["need recompute_by_round=True"]
     for faults in ranks.run(2, set_up_badly):
         for fault, message in zip(faults, messages, strict=True):
             assert message in fault

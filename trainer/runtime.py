@@ -286,6 +286,15 @@ def _check_planned(topology: Topology, shape: ModelShape | None) -> None:
             f"recompute_budgets has {topology.layers + 1} entries, and the model {shape.layers} "
             f"layers; give {shape.layers + 1}, or leave them to be derived"
         )
+    if (
+        topology.recompute_budgets
+        and topology.sync == "lockstep"
+        and not topology.recompute_by_round
+    ):
+        raise InputError(
+            "under lockstep, recompute_budgets need recompute_by_round=True: a repeated layer "
+            "repeats its collectives, so ranks that recompute differently in one round would hang"
+        )
 
 
 def _attention_layers(setup: Setup) -> list[AttentionLayer]:
