@@ -16,6 +16,7 @@ import cloudpickle
 import psutil
 
 _MOST_THREADS = 100
+_DEADLINE_SECONDS = 500  # for ranks that compile, while another worker's tests share the cores
 # Seconds for each rank. They are imported ahead if the collected tests use their package.
 _SLOW_IMPORTS = [
     "transformers.models.llama.modeling_llama",
@@ -117,7 +118,7 @@ class RankPool:
 
     def _collect(self, connections):
         results = {}
-        deadline = time.monotonic() + 170
+        deadline = time.monotonic() + _DEADLINE_SECONDS
         while pending := [c for rank, c in enumerate(connections) if rank not in results]:
             ready = wait(pending, deadline - time.monotonic())
             if not ready:

@@ -81,7 +81,7 @@ def train_at_the_pace_of(gate, argv):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(600)
 def test_twenty_kills_change_no_bit_of_any_loss(ranks, tmp_path):
     kills, per_kill = 20, 4
     iterations = (kills + 4) * per_kill

@@ -118,10 +118,14 @@ def test_an_old_rank_is_refused_data_whose_mask_it_would_ignore(old_code, tmp_pa
 
 def test_a_new_rank_with_default_settings_trains_from_an_old_service(old_service):
     with SchedulerClient(old_service.address) as client:
-        job = client.open_job(make_spec(1, epochs=1), Member("new", 0, 0, 1, run_name="named"))
+        spec = make_spec(1, epochs=1)  # small batches, as the old planner runs in the interpreter
+        spec = replace(spec, batch=replace(spec.batch, global_batch_size=2))
+        job = client.open_job(spec, Member("new", 0, 0, 1, run_name="named"))
         samples = [mb.samples for each in job.plans(0) for mb in each.microbatches]
-        job.report(Progress(8, 1.0, 0.0, (MicrobatchTiming(0, 0, 1, 8, 64.0, 0.1, 0.0, 9.0, 2.0),)))
-        stats_when(client, "new", completed_iterations=9)
+        job.report(
+            Progress(49, 1.0, 0.0, (MicrobatchTiming(0, 0, 1, 8, 64.0, 0.1, 0.0, 9.0, 2.0),))
+        )
+        stats_when(client, "new", completed_iterations=50)
     delivered = [pair for s in samples for pair in zip(s.rows, s.lengths, strict=True)]
     assert sorted(delivered) == list(enumerate(LENGTHS))
     assert "1/1" in dyncp("stats", "--scheduler-addr", old_service.address).stdout
