@@ -1,9 +1,10 @@
 """Finds in a batch's tokens which samples can borrow their first rows from which others.
 
-Row i of a sample reads its tokens up to i and predicts token i + 1. Two samples that begin alike
-compute equal rows, but a row can carry only one label. So a sample borrows only rows before its
-own first label, and from a sample whose labels begin no later. A prompt is then computed once for
-all its answers, and so is each turn of a chat that has one sample for each turn.
+Row i of a sample reads its tokens up to i and predicts token i + 1. So two samples that begin with
+the same n tokens have n - 1 rows in common, and each has its last row to itself. A row can carry
+only one label. So a sample borrows only rows before its own first label, and from a sample whose
+labels begin no later. A prompt is then computed once for all its answers, and so is each turn of a
+chat that has one sample for each turn.
 """
 
 from __future__ import annotations
@@ -28,8 +29,7 @@ def find_prefixes(rows: Sequence[Row]) -> Prefixes | None:
     first_labels = [first_label(row) for row in rows]
     if not any(first_labels):
         return None
-    # A sample keeps its last row to itself, since a reward is read there.
-    links = sorted(_links([row.tokens[:-1] for row in rows]), reverse=True)
+    links = sorted(_links([row.tokens for row in rows]), reverse=True)
 
     # Join samples from the longest common prefix down, as Kruskal's algorithm does. In each
     # cluster, the sample whose labels begin first owns the common rows.
@@ -38,7 +38,7 @@ def find_prefixes(rows: Sequence[Row]) -> Prefixes | None:
     for common, *ends in links:
         owners = (_root(owner_of, end) for end in ends)
         lender, borrower = sorted(owners, key=lambda sample: (first_labels[sample], sample))
-        if tokens := min(common, first_labels[borrower]):
+        if (tokens := min(common - 1, first_labels[borrower])) > 0:
             borrowers[lender].append((tokens, borrower))
         owner_of[borrower] = lender
     return _depth_first(len(rows), borrowers) if borrowers else None

@@ -39,11 +39,11 @@ def chat(turns, random, vocabulary=VOCABULARY):
 
 
 def fewest_rows(rows):
-    """A row is one for all samples that reach it before any label and before their last token."""
+    """A row is one for all samples that reach it before any label, and go on alike."""
     reached, borrowable, last_rows = {}, {}, len(rows)
     for tokens, mask in rows:
         for length in range(1, len(tokens)):
-            text = tuple(tokens[:length].tolist())
+            text = tuple(tokens[: length + 1].tolist())
             reached[text] = reached.get(text, 0) + 1
             borrowable[text] = borrowable.get(text, 0) + (not mask[1 : length + 1].any())
     return last_rows + sum(max(reached[text] - borrowable[text], 1) for text in reached)

@@ -24,7 +24,7 @@ def test_the_tree_that_is_found_is_valid_and_has_the_fewest_rows(rows):
     prefixes, lengths = find_prefixes(rows), [len(row.tokens) for row in rows]
     assert sum(lengths) - sum(prefixes.shared if prefixes else ()) == fewest_rows(rows)
     for sample, before, shared in prefixes.loans() if prefixes else ():
-        assert rows[sample].tokens[:shared].tolist() == rows[before].tokens[:shared].tolist()
+        assert np.array_equal(rows[sample].tokens[: shared + 1], rows[before].tokens[: shared + 1])
         assert not rows[sample].loss_mask[1 : shared + 1].any()
         assert shared < min(lengths[sample], lengths[before])
 
@@ -40,7 +40,7 @@ def test_long_prefixes_are_found_to_the_token():
     rows += chat([300] * 5, draw)
     found = find_prefixes(rows)
     prompts = [length + 8 for length in (255, 256, 257, 1280, 21_760, 40_000)]
-    expected = [0, 255, 256, 257, 1280, 21_760, *prompts, 0, 299, 599, 899, 1199]
+    expected = [0, 254, 255, 256, 1279, 21_759, *prompts, 0, 299, 599, 899, 1199]
     assert sorted(found.shared) == sorted(expected)
     assert find_prefixes([Row(row.tokens, None) for row in rows]) is None
 

@@ -153,6 +153,19 @@ def test_a_shared_row_counts_in_the_sum_of_every_sample_and_once_in_the_timings(
     assert plan.shared_tokens == 16 + 2 * 24 + 2 * 24
 
 
+def predicted_tokens(rows):
+    batch = rollouts_of(rows)
+    batch.per_token["ids"] = batch.tokens
+    step = loader_for("ring").plan(batch, share_prefixes=True)
+    return step.gather_at_labels(mb.at_labels("ids") for mb in step), step.plan.shared_tokens
+
+
+def test_where_prompts_part_each_sample_gets_the_output_about_its_own_next_token(ranks):
+    ((gathered, shared),) = ranks.run(1, predicted_tokens, NESTED)
+    assert [each[1:].tolist() for each in gathered] == [row.tokens[1:].tolist() for row in NESTED]
+    assert shared == 16 + 2 * 25 + 2 * 27
+
+
 def misuse():
     batch = rollouts_of(IDENTICAL)
     batch.per_token["same"] = batch.tokens
