@@ -4,19 +4,25 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForSequenceClassification
 
+from scheduler_service.costs import Settings
 from scheduler_service.data import Row
+from scheduler_service.planning import CostModel
 from tests.huggingface.families import FAMILIES, RECURRENT, make_family
 from tests.huggingface.models import make_config, make_model
 from tests.huggingface.reference import assert_close
-from tests.huggingface.test_families import arithmetic
+from tests.huggingface.test_families import arithmetic, world_mesh
 from tests.prefix_trees import answers, chat
+from tests.rank_pool import shared_groups
 from tests.rollouts.cases import fault_of
 from tests.rollouts.test_prefixes import loader_for
+from tests.training.harness import whole
 from trainer.huggingface import PackedCausalLM
-from trainer.rollouts import Rollouts
+from trainer.rollouts import RolloutLoader, Rollouts
+from trainer.runtime import set_up
 
 RANDOM = np.random.default_rng(0)
 SYSTEM = RANDOM.integers(3, 64, size=19)
@@ -39,6 +45,18 @@ def summed_gradients(model):
         dist.all_reduce(gradient)
     model.zero_grad()
     return gradients
+
+
+def one_at_a_time(family, rows=ROWS):
+    model, log_probs = make_family(family), []
+    with arithmetic(model, wide=True):
+        for tokens, mask in (map(torch.from_numpy, row) for row in rows):
+            logits = model(input_ids=tokens[None], use_cache=False).logits[0].double()
+            losses = cross_entropy(logits[:-1], tokens[1:], reduction="none") * mask[1:]
+            log_probs += [losses.new_zeros(1), -losses]
+        (-torch.cat(log_probs).sum()).backward()
+    expected = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+    return expected | {"log_probs": torch.cat(log_probs)}
 
 
 def shared_update(family):
@@ -68,16 +86,41 @@ def test_a_family_is_exact_or_refused(ranks, family):
         assert all(f"cannot share prefixes, since it has {REFUSED[family]}" in f for f in faults)
         assert sorted(unshared) == [False, True]
         return
-    model, log_probs = make_family(family), []
-    with arithmetic(model, wide=True):
-        for tokens, mask in (map(torch.from_numpy, row) for row in ROWS):
-            logits = model(input_ids=tokens[None], use_cache=False).logits[0].double()
-            losses = cross_entropy(logits[:-1], tokens[1:], reduction="none") * mask[1:]
-            log_probs += [losses.new_zeros(1), -losses]
-        (-torch.cat(log_probs).sum()).backward()
-    expected = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
     found, _ = ranks.run(2, shared_update, family)
-    assert_close(found, expected | {"log_probs": torch.cat(log_probs)}, 1e-10)
+    assert_close(found, one_at_a_time(family), 1e-10)
+
+
+def sharded_update(family, rows):
+    model = make_family(family)
+    for module in (*model.get_decoder().layers, model):
+        fully_shard(module, mesh=world_mesh())
+    runtime = set_up(
+        model,
+        Settings(sharding="fsdp", precision="fp64", recompute_policy="planned"),
+        cost=CostModel(1.0, 0.01, 0.1, 20, 0, 0, recompute_layer_share=0.2),
+        groups=shared_groups([1, 2, 4]),
+        max_tokens_per_rank=48,
+        recompute_budgets=(8, 24, 48),
+    )
+    with runtime, arithmetic(model, wide=True):
+        packed, log_probs = PackedCausalLM(model, runtime=runtime).train(), []
+        batch = Rollouts(*zip(*rows, strict=True))
+        step = RolloutLoader(runtime=runtime).plan(batch, share_prefixes=True)
+        for mb in step:
+            log_probs.append(packed(mb, returns="log_probs").log_probs)
+            (-log_probs[-1].sum() * dist.get_world_size()).backward()
+        found = {"log_probs": torch.cat(step.gather_at_labels(log_probs))}
+    return found | {name: whole(p.grad) for name, p in model.named_parameters()}, step.plan
+
+
+@pytest.mark.slow
+def test_ranks_that_share_and_ranks_that_do_not_keep_in_step_under_fsdp_and_recompute(ranks):
+    rows = [*ROWS, Row(np.arange(46), np.ones(46, bool))]
+    (found, plan), *_ = ranks.run(4, sharded_update, "gemma3_text", rows)
+    first = [mb for mb in plan.microbatches if mb.round == 0]
+    assert {mb.prefixes is None for mb in first} == {False, True}
+    assert any(mb.prefixes and mb.cp_size > 1 and mb.recompute.layers for mb in plan.microbatches)
+    assert_close(found, one_at_a_time("gemma3_text", rows), 1e-10)
 
 
 def router_losses(family):

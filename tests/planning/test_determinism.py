@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import scheduler_service
-from scheduler_service.planning import PLANNER_VERSION, plan_batch
+from scheduler_service.planning import PLANNER_VERSION, Prefixes, plan_batch
 from tests.planning.cases import SYNCS, long_tailed, topology_for
 from tests.planning.reference import BUDGETS, LLAMA, RECOMPUTING
 
@@ -71,6 +71,22 @@ def digests_with_recompute(sync):
     return [plan_batch(lengths, each, RECOMPUTING).digest for each in topologies]
 
 
+GOLDEN_WITH_PREFIXES = {
+    "free": "1d7ff4ef614c59b055efd9d92c7cb945",
+    "lockstep": "c8ddb23db1a53de77e7a7c173aaa60b1",
+    "pipeline": "2a603723ab02c89c7f88c27ef8b3f67c",
+}
+
+
+def digest_with_prefixes(sync):
+    """Six prompts under one system prompt, each with eight answers."""
+    prompts = 500 + np.repeat(long_tailed(7, 6, 4000, longest=20_000), 8)
+    shared = np.where(np.arange(48) % 8, prompts - 1, 500)
+    prefixes = Prefixes(range(48), [0, *shared[1:]])
+    lengths = prompts + long_tailed(8, 48, longest=8000)
+    return plan_batch(lengths, topology_for(sync, 8), LLAMA, prefixes=prefixes).digest
+
+
 def tiny_digests():
     lengths = long_tailed(4, 7, typical=5000, longest=30_000)
     return [plan_batch(lengths, topology_for(sync, 6), LLAMA).digest for sync in SYNCS]
@@ -87,6 +103,7 @@ def run_python(code, cwd=ROOT, **environment):
 def test_plans_change_only_with_the_planner_version(sync):
     assert (PLANNER_VERSION, digests(sync)) == (GOLDEN_VERSION, GOLDEN[sync])
     assert digests_with_recompute(sync) == GOLDEN_WITH_RECOMPUTE[sync]
+    assert digest_with_prefixes(sync) == GOLDEN_WITH_PREFIXES[sync]
 
 
 def test_threads_that_plan_at_once_get_the_same_plans():
