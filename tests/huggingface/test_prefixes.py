@@ -101,6 +101,7 @@ def sharded_update(family, rows):
         groups=shared_groups([1, 2, 4]),
         max_tokens_per_rank=48,
         recompute_budgets=(8, 24, 48),
+        recompute_by_round=True,
     )
     with runtime, arithmetic(model, wide=True):
         packed, log_probs = PackedCausalLM(model, runtime=runtime).train(), []
