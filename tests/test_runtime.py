@@ -71,6 +71,19 @@ def test_the_model_and_its_settings_decide_topology_cost_and_memory(ranks, tmp_p
     assert cost == measured and topology.max_tokens_per_rank >= 1024 and most > memory
 
 
+def auto_budget(compiled, **options):
+    wide = transformers.MistralConfig(hidden_size=512, intermediate_size=2048, num_hidden_layers=8)
+    settings = dyncp.Settings(compile=compiled)
+    with dyncp.set_up(wide, settings, max_tokens_per_rank="auto", **options) as runtime:
+        return runtime.topology.max_tokens_per_rank, runtime.settings.compile
+
+
+def test_a_budget_can_be_chosen_to_fit_also_without_compiling(ranks):
+    (plain, _), (fused, _) = (ranks.run(1, auto_budget, each)[0] for each in (False, True))
+    assert plain < fused
+    assert ranks.run(1, auto_budget, True, _may_not_compile=True) == [(plain, True)]
+
+
 def budget_without_recompute(dtype):
     deep = transformers.MistralConfig(**CONFIG.to_dict() | {"num_hidden_layers": 16})
     model = transformers.AutoModelForCausalLM.from_config(deep, dtype=dtype)
@@ -85,6 +98,7 @@ def test_a_model_in_bfloat16_is_sized_for_its_narrower_hidden_states(ranks):
 
 
 def set_up_badly():
+    runtime, by_hand = dyncp.set_up(), dyncp.Topology(2, sync="lockstep", recompute_budgets=(8, 16))
     own = 64 + int(os.environ["RANK"])
     return [
         fault_of(dyncp.set_up, max_tokens_per_rank="auto"),
@@ -93,14 +107,15 @@ def set_up_badly():
         fault_of(dyncp.set_up, CONFIG, cost="absent.json" if own == 65 else None),
         fault_of(dyncp.set_up, None, dyncp.Settings(recompute_policy="planned")),
         fault_of(dyncp.set_up, CONFIG, recompute_budgets=(8, 16)),
-        fault_of(dyncp.set_up, recompute_budgets=(8, 16), sync="lockstep"),
+        fault_of(dyncp.set_up, None, SHARDED, recompute_budgets=(8, 16), sync="lockstep"),
+        fault_of(RolloutLoader, by_hand, runtime=runtime),
     ]
 
 
 def test_bad_arguments_are_refused_on_every_rank(ranks):
     messages = ["needs to know the model", "shape of a str", "per_rank = 65", "absent.json"]
     messages += ["derives its token budgets from the model", "2 entries, and the model 2 layers"]
-    messages += ["need recompute_by_round=True"]
+    messages += ["need recompute_by_round=True"] * 2
     for faults in ranks.run(2, set_up_badly):
         for fault, message in zip(faults, messages, strict=True):
             assert message in fault

@@ -132,6 +132,7 @@ def set_up(
     _domains: Sequence[Sequence[int]] | None = None,
     _agreement: Agreement | None = None,
     _resumed: Mapping[str, Any] | None = None,
+    _may_not_compile: bool = False,
     **topology: Any,
 ) -> Runtime:
     """Sizes the token budget, builds the groups, chooses the kernel and prices the plans.
@@ -157,6 +158,7 @@ def set_up(
         _domains: As for `CpGroups`.
         _agreement: An `Agreement` to use in place of a new one.
         _resumed: The `sizing.record` of the checkpoint that the job resumes from.
+        _may_not_compile: Chooses an "auto" budget that also fits if compiling is dropped.
     """
     require_process_group()
     settings = settings or Settings()
@@ -184,6 +186,7 @@ def set_up(
                 'a token budget of "auto" needs to know the model; pass it as `model`, or give a '
                 "number, which `dyncp plan --recommend` finds"
             )
+        require_agreeing_rounds(wanted)
         if settings.policy == "planned":
             _check_planned(wanted, shape)
     agreement.require_same(
@@ -199,7 +202,9 @@ def set_up(
         if isinstance(model, torch.nn.Module):
             setup = replace(setup, narrow_weights=next(model.parameters()).itemsize == 2)
         if max_tokens_per_rank == "auto":
-            setup = sizing.choose_budget(setup, _resumed)
+            sized_for = replace(settings, compile=False) if _may_not_compile else settings
+            sized = sizing.choose_budget(replace(setup, settings=sized_for), _resumed)
+            setup = replace(sized, settings=settings)
         elif max_tokens_per_rank and device.type == "cuda" and agreement.rank == 0:
             sizing.warn_if_too_large(setup)
         if attention_backend and groups is None and "ring" not in topology:
@@ -286,11 +291,11 @@ def _check_planned(topology: Topology, shape: ModelShape | None) -> None:
             f"recompute_budgets has {topology.layers + 1} entries, and the model {shape.layers} "
             f"layers; give {shape.layers + 1}, or leave them to be derived"
         )
-    if (
-        topology.recompute_budgets
-        and topology.sync == "lockstep"
-        and not topology.recompute_by_round
-    ):
+
+
+def require_agreeing_rounds(topology: Topology) -> None:
+    is_planned_lockstep = topology.recompute_budgets and topology.sync == "lockstep"
+    if is_planned_lockstep and not topology.recompute_by_round:
         raise InputError(
             "under lockstep, recompute_budgets need recompute_by_round=True: a repeated layer "
             "repeats its collectives, so ranks that recompute differently in one round would hang"

@@ -144,6 +144,6 @@ def require_room_unfused(setup: Setup) -> None:
         if needed > usable_bytes(setup):
             raise InputError(
                 f"without its fused layers, a microbatch takes an estimated {needed / GIB:.1f} GiB "
-                f"of a rank's usable {usable_bytes(setup) / GIB:.1f}; turn off compiling and "
-                "Liger, so that the token budget is sized without them"
+                f"of a rank's usable {usable_bytes(setup) / GIB:.1f}; turn off compiling (also "
+                "--performance-mode) and Liger, so that the token budget is sized without them"
             )

@@ -53,8 +53,6 @@ def assemble(config: TrainerConfig, device: torch.device) -> Iterator[Run]:
     """Collective over the world. A fault on one rank is raised on all of them."""
     agreement = Agreement(wait_seconds(config.collective_timeout))
     agreement.require_same(config.shared_flags)
-    if config.performance_mode:
-        config = replace(config, settings=performance.with_compiling(config.settings, device.type))
     with OutputLocks() as locks:
         with agreement.together(wait_forever=True):  # a dead job's locks take a while to expire
             if agreement.rank == 0:
@@ -78,6 +76,11 @@ def _assemble(
     config: TrainerConfig, device: torch.device, agreement: Agreement, locks: OutputLocks
 ) -> Iterator[Run]:
     timeout, checkpoints = config.collective_timeout, config.checkpoints
+    # A job that has not asked for compiling must also fit without it. Only the smaller budgets of
+    # planned recompute always count on it.
+    may_not_compile = not config.settings.is_fused and config.settings.policy != "planned"
+    if config.performance_mode:
+        config = replace(config, settings=performance.with_compiling(config.settings, device.type))
     mesh = Mesh(config.settings, device, timeout)
     resumed = checkpoint_files.find(checkpoints, agreement)
     with agreement.together():
@@ -94,6 +97,7 @@ def _assemble(
         _domains=mesh.domains,
         _agreement=agreement,
         _resumed=resumed.manifest.get("budget") if resumed and not resumed.weights_only else None,
+        _may_not_compile=may_not_compile,
         ranks_per_node=mesh.places_per_node(ranks_per_node()),
         **limits,
     )
@@ -129,6 +133,8 @@ def _assemble(
         )
 
         engine = _engine(config, blueprint, mesh, [loader, *validation.values()], runtime)
+        if not may_not_compile:
+            runtime.require_room(engine.model.settings)
         optimizer_config = replace(config.optimizer, schedule=schedule)
         optimizer = Optimizer(engine.model, engine.gradients, optimizer_config)
         record = RunRecord(
@@ -179,7 +185,6 @@ def _engine(
     site = Site(mesh, loaders[0].spec.topology, runtime.groups, runtime.agreement, longest_sample)
     model = blueprint.build(site)
     runtime.require_attention(model.attention_layers)
-    runtime.require_room(model.settings)
     if config.performance_mode:
         performance.log_choices(model.settings)
     overlap = config.performance_mode and performance.overlaps_reduction(mesh.settings)

@@ -36,7 +36,7 @@ from scheduler_service.text import dataset_names
 from ..agreement import Agreement, RankError
 from ..attention import Backend
 from ..groups import WAIT_SECONDS, CpGroups, ranks_per_node, require_process_group
-from ..runtime import Runtime, set_up
+from ..runtime import Runtime, require_agreeing_rounds, set_up
 from .core import LoaderCore, ReadSamples
 from .cursor import Cursor, revisions_to_json, saved_revisions
 from .empty_steps import EmptySteps
@@ -140,6 +140,7 @@ class Loader:
             | {"train_iters": train_iters, "calibrate": calibrate, "mtp_depths": mtp_depths}
             | {"skip_iterations": str(self._skip)}
         )
+        require_agreeing_rounds(spec.topology)
         if groups is None and spec.topology.ranks != agreement.size:
             raise InputError(
                 f"the topology has {spec.topology.ranks} ranks and the world {agreement.size}; "

@@ -23,7 +23,7 @@ from ..loader.empty_steps import EmptySteps
 from ..loader.packing import Packer
 from ..loader.revisions import Revision, Revisions
 from ..loader.rows import RowReader
-from ..runtime import Runtime, set_up
+from ..runtime import Runtime, require_agreeing_rounds, set_up
 from .batch import FlatBatch, Rollouts
 from .step import RolloutStep
 
@@ -85,6 +85,7 @@ class RolloutLoader:
             topology, cost = runtime.topology, runtime.cost
         self.runtime, self.groups, self.device = runtime, runtime.groups, runtime.device
         topology, cost = self.groups.priced(topology or runtime.topology), cost or runtime.cost
+        require_agreeing_rounds(topology)
         self._client, self._vocab_size = client, vocab_size
         self._plans = 0
         self._empty_steps = EmptySteps(is_speaker=runtime.agreement.rank == 0)
