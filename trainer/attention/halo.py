@@ -6,6 +6,8 @@ so there are no partial results to merge. Work and traffic grow with the window,
 document.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,6 +19,43 @@ from .exchange import RowExchange
 from .kernels.base import Gradients, Kernel
 from .layer import AttentionLayer
 from .sharding import Runs, Sharding
+
+
+class KeyExchange:
+    """Fetches the keys and values that a rank's queries see, and returns their gradients.
+
+    `wanted` has each member's rows of the pack.
+    """
+
+    def __init__(
+        self,
+        sharding: Sharding,
+        wanted: Sequence[Runs],
+        group: CpGroup,
+        device: torch.device,
+        waits: Stopwatch,
+    ) -> None:
+        self._exchange = None  # a group of one already holds every key
+        if group.size > 1:
+            held = [sharding.zigzag(member) for member in range(group.size)]
+            self._exchange = RowExchange(held, wanted, group, device, waits)
+
+    @property
+    def is_alone(self) -> bool:
+        return self._exchange is None
+
+    def fetch(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if self._exchange is not None:
+            both = self._exchange(torch.cat([k, v], dim=-1))
+            k, v = both.split_with_sizes([k.size(-1), v.size(-1)], dim=-1)
+        return k.contiguous(), v.contiguous()
+
+    def sum_back(self, gradients: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """From the fetched keys' and values' gradients, side by side, those of the rank's own."""
+        if self._exchange is not None:
+            gradients = self._exchange.sum_back(gradients)
+        dk, dv = gradients.split_with_sizes([k.size(-1), v.size(-1)], dim=-1)
+        return dk.to(k.dtype, copy=True), dv.to(v.dtype, copy=True)
 
 
 class Halo:
@@ -37,15 +76,12 @@ class Halo:
             Rows.end_to_end(keys[group.index].lengths, device),
             diagonal=True,
         )
-        self._exchange = None  # a group of one already holds every key
-        if group.size > 1:
-            held = [sharding.zigzag(member) for member in members]
-            self._exchange = RowExchange(held, keys, group, device, waits)
+        self._keys = KeyExchange(sharding, keys, group, device, waits)
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel, layer: AttentionLayer
     ) -> tuple[Tensor, Tensor]:
-        return kernel.forward(q, *self._fetch(k, v), self._block, layer)
+        return kernel.forward(q, *self._keys.fetch(k, v), self._block, layer)
 
     def backward(
         self, dout: Tensor, saved: tuple[Tensor, ...], kernel: Kernel, layer: AttentionLayer
@@ -53,18 +89,10 @@ class Halo:
         # The halo is fetched again. With a wide window, saving it would take more memory than the
         # layer's other activations.
         q, k, v, out, lse = saved
-        dq, dk, dv = kernel.backward(dout, q, *self._fetch(k, v), out, lse, self._block, layer)
-        if self._exchange is None:
-            return dq, dk, dv
-        sums = self._exchange.sum_back(torch.cat([dk, dv], dim=-1).to(lse.dtype))
-        dk, dv = sums.split_with_sizes([k.size(-1), v.size(-1)], dim=-1)
-        return dq, dk.to(q.dtype, copy=True), dv.to(q.dtype, copy=True)
-
-    def _fetch(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if self._exchange is not None:
-            both = self._exchange(torch.cat([k, v], dim=-1))
-            k, v = both.split_with_sizes([k.size(-1), v.size(-1)], dim=-1)
-        return k.contiguous(), v.contiguous()
+        dq, dk, dv = kernel.backward(dout, q, *self._keys.fetch(k, v), out, lse, self._block, layer)
+        if not self._keys.is_alone:
+            dk, dv = self._keys.sum_back(torch.cat([dk, dv], dim=-1).to(lse.dtype), k, v)
+        return dq, dk, dv
 
 
 def sequences(sharding: Sharding, cp_rank: int, layer: AttentionLayer) -> tuple[Runs, Runs]:

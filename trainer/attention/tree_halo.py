@@ -14,8 +14,7 @@ from ..device import Stopwatch
 from ..groups import CpGroup
 from .accumulate import PLAIN
 from .blocks import Block, Rows
-from .exchange import RowExchange
-from .halo import sequences
+from .halo import KeyExchange, sequences
 from .kernels.base import Gradients, Kernel
 from .layer import AttentionLayer
 from .sharding import Ints, Runs, running_sum
@@ -37,7 +36,9 @@ class TreeHalo:
         spans = [sequences(tree, member, layer) for member in members]
         wanted, sequence_of = zip(*(_through_ancestors(tree, *each) for each in spans), strict=True)
         (queries, seen), keys = spans[group.index], wanted[group.index]
-        distinct = _union(keys)
+        unions = list(map(_union, wanted))
+        self._keys = KeyExchange(tree, unions, group, device, waits)
+        distinct = unions[group.index]
         fetched_at = distinct.indices().searchsorted(keys.starts)
 
         call_of = (np.cumsum(seen.lengths) - 1) // distinct.lengths.sum()
@@ -50,15 +51,10 @@ class TreeHalo:
             its_keys = Rows(Runs(fetched_at[runs], keys.lengths[runs]), device, seen.lengths[taken])
             self._blocks.append(Block(its_queries, its_keys, diagonal=True))
 
-        self._exchange = None  # a group of one already holds every key
-        if group.size > 1:
-            held = [tree.zigzag(member) for member in members]
-            self._exchange = RowExchange(held, list(map(_union, wanted)), group, device, waits)
-
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel, layer: AttentionLayer
     ) -> tuple[Tensor, Tensor]:
-        (k, v), parts = self._fetch(k, v), []
+        (k, v), parts = self._keys.fetch(k, v), []
         for block in self._blocks:
             its_k, its_v = block.keys.take(k), block.keys.take(v)
             parts.append(kernel.forward(block.queries.take(q), its_k, its_v, block, layer))
@@ -69,9 +65,9 @@ class TreeHalo:
         self, dout: Tensor, saved: tuple[Tensor, ...], kernel: Kernel, layer: AttentionLayer
     ) -> Gradients:
         q, k, v, out, lse = saved
-        k, v = self._fetch(k, v)
-        dq, widths = torch.empty_like(q), [k.size(-1), v.size(-1)]
-        sums = k.new_zeros(*k.shape[:2], sum(widths), dtype=lse.dtype)
+        k, v = self._keys.fetch(k, v)
+        dq = torch.empty_like(q)
+        sums = k.new_zeros(*k.shape[:2], k.size(-1) + v.size(-1), dtype=lse.dtype)
         for block in self._blocks:
             its_dout, its_q, its_out, its_lse = map(block.queries.take, (dout, q, out, lse))
             its_k, its_v = block.keys.take(k), block.keys.take(v)
@@ -79,16 +75,7 @@ class TreeHalo:
             block.queries.put(dq, parts[0])
             # The fused accumulator would not do, since a key may stand in several sequences.
             PLAIN.add(sums, block.keys, torch.cat(parts[1:], dim=-1))
-        if self._exchange is not None:
-            sums = self._exchange.sum_back(sums)
-        dk, dv = sums.split_with_sizes(widths, dim=-1)
-        return dq, dk.to(q.dtype, copy=True), dv.to(q.dtype, copy=True)
-
-    def _fetch(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if self._exchange is not None:
-            both = self._exchange(torch.cat([k, v], dim=-1))
-            k, v = both.split_with_sizes([k.size(-1), v.size(-1)], dim=-1)
-        return k.contiguous(), v.contiguous()
+        return dq, *self._keys.sum_back(sums, k, v)
 
 
 def _through_ancestors(tree: TreeSharding, queries: Runs, keys: Runs) -> tuple[Runs, Ints]:
