@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from scheduler_service.errors import DyncpError
 
 from .agreement import Agreement
+from .sharding import local
 
 
 class DivergenceError(DyncpError, ArithmeticError):
@@ -29,7 +29,7 @@ def gradients_are_finite(model: nn.Module, agreement: Agreement) -> bool:
 
 @torch.no_grad()
 def _are_finite(tensors: Iterable[Tensor], agreement: Agreement) -> bool:
-    shards = (each.to_local() if isinstance(each, DTensor) else each for each in tensors)
+    shards = map(local, tensors)
     # The two extremes show any NaN or infinity, and need no memory of the tensor's size.
     verdicts = [torch.stack(shard.aminmax()).isfinite().all() for shard in shards if shard.numel()]
     faults = torch.tensor(sum(not verdict for verdict in verdicts))
