@@ -15,7 +15,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler_service.data import Row
+from scheduler_service.data import Row, Samples
+from scheduler_service.data.dataset import PairDataset
+from scheduler_service.data.shard import Shard
+from scheduler_service.data.storage.extras import Arrays
 from scheduler_service.planning import Prefixes
 
 Tokens = NDArray[np.int64]
@@ -42,6 +45,49 @@ def find_prefixes(rows: Sequence[Row]) -> Prefixes | None:
             borrowers[lender].append((tokens, borrower))
         owner_of[borrower] = lender
     return _depth_first(len(rows), borrowers) if borrowers else None
+
+
+class PairPrefixes:
+    """What the two sides of each preference pair share, from the indexes of a job's datasets.
+
+    The first job that shares prefixes has each file read once. Planning then reads no tokens.
+    """
+
+    def __init__(self, datasets: Sequence[PairDataset]) -> None:
+        self._borrowed = [
+            np.concatenate([_borrowed_in_file(*sides) for sides in dataset.files])
+            for dataset in datasets
+        ]
+
+    def of(self, samples: Samples) -> Prefixes | None:
+        """The tree of a batch of pairs, or None if no sample can borrow any rows."""
+        borrowed = np.empty(len(samples), np.int64)
+        for number, by_row in enumerate(self._borrowed):
+            own = samples.datasets == number
+            borrowed[own] = by_row[samples.rows[own]]
+        # A truncated sample keeps its last row to itself too.
+        most = samples.lengths.reshape(-1, 2).min(axis=1, keepdims=True) - 1
+        pairs = np.minimum(borrowed.reshape(-1, 2), most)
+        if not pairs.any():
+            return None
+        lenders_first = np.argsort(pairs, axis=1, kind="stable")
+        order = (lenders_first + 2 * np.arange(len(pairs))[:, None]).reshape(-1)
+        return Prefixes(tuple(order), tuple(pairs.reshape(-1)[order]))
+
+
+def _borrowed_in_file(chosen: Shard, rejected: Shard) -> NDArray[np.int32]:
+    """For each pair's two sides in turn, the rows that it borrows from the other."""
+
+    def compare() -> Arrays:
+        borrowed = np.zeros((chosen.summary.rows, 2), np.int32)
+        for pair, (one, other) in enumerate(zip(chosen.scan(), rejected.scan(), strict=True)):
+            labels = first_label(one), first_label(other)
+            borrower = int(labels[1] >= labels[0])
+            common = _common_length(one.tokens[: labels[borrower] + 1], other.tokens, 0)
+            borrowed[pair, borrower] = max(common - 1, 0)
+        return {"borrowed": borrowed}
+
+    return chosen.extras(("rows that pairs borrow", 1), compare)["borrowed"].flatten()
 
 
 def first_label(row: Row) -> int:

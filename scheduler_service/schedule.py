@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from scheduler_service.data import Batch, Batches, Dataset, Samples
+from scheduler_service.data.dataset import PairDataset
 from scheduler_service.data.sampling.stage import Stage
 from scheduler_service.errors import InputError
 from scheduler_service.job import Assignment, JobInfo, JobSpec, PlanSlice, PlanSummary, Progress
@@ -26,7 +27,7 @@ from scheduler_service.planning import (
     plan_batch,
 )
 from scheduler_service.planning.recompute import RECOMPUTE_KINDS
-from scheduler_service.prefix_finding import find_prefixes
+from scheduler_service.prefix_finding import PairPrefixes
 
 
 class IterationPlan:
@@ -144,6 +145,8 @@ class Schedule:
                 "--share-prefixes shares the prompts of preference pairs, and this data holds "
                 "none; drop it, or plan samples in memory with RolloutLoader"
             )
+        pairs = [dataset for dataset in datasets if isinstance(dataset, PairDataset)]
+        self._pair_prefixes = PairPrefixes(pairs) if spec.share_prefixes else None
         self.info = JobInfo(
             datasets=tuple(dataset.ref for dataset in datasets),
             cp_sizes=topology.cp_sizes,
@@ -177,12 +180,8 @@ class Schedule:
         return IterationPlan(iteration, batch, plan, topology.ranks)
 
     def prefixes(self, batch: Batch) -> Prefixes | None:
-        """The shape of the batch's prefix tree, if the job shares prefixes. It reads the rows."""
-        if not self.spec.share_prefixes:
-            return None
-        samples = batch.samples
-        spans = np.stack([samples.datasets, samples.rows, samples.starts, samples.lengths], axis=1)
-        return find_prefixes([self._datasets[data].read(*span) for data, *span in spans.tolist()])
+        """The shape of the batch's prefix tree, if the job shares prefixes."""
+        return self._pair_prefixes.of(batch.samples) if self._pair_prefixes else None
 
     def revised(self, cost: CostModel, revision: int) -> Schedule:
         """The same batches under other cost constants."""

@@ -148,14 +148,18 @@ class FileDataset(Dataset):
 
 
 class PairDataset(Dataset):
-    """Preference pairs, from two columns of the same files."""
+    """Preference pairs, from two columns of the same files.
+
+    Attributes:
+        files: For each file, its chosen and its rejected side.
+    """
 
     paired = True
 
     def __init__(self, ref: DatasetRef, chosen: Sequence[Shard], rejected: Sequence[Shard]) -> None:
-        for sides in zip(chosen, rejected, strict=True):
+        self.ref, self.files = ref, list(zip(chosen, rejected, strict=True))
+        for sides in self.files:
             _check_pairs(*sides)
-        self.ref = ref
         self._sides = first, second = FileDataset(ref, chosen), FileDataset(ref, rejected)
         self.skipped_rows, self.has_tokens, self.format = first.skipped_rows, True, first.format
         self.columns = first.columns + second.columns

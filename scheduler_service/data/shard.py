@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 import mmap
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 
 from scheduler_service.data.source import DataSource
 from scheduler_service.data.storage.cache import Cache, Stamp, despite_deletion
+from scheduler_service.data.storage.extras import Arrays, Extras
 from scheduler_service.data.storage.index import (
     INDEX_VERSION,
     Chunk,
@@ -86,6 +88,7 @@ class Shard:
             "indexes", INDEX_VERSION, content, columns, source.renumber_positions
         )
         self.summary, self._index_stamp = self._index(advance)
+        self._extras: dict[tuple[object, ...], Extras] = {}
 
     def check_unchanged(self) -> None:
         for part in self.parts:
@@ -113,17 +116,45 @@ class Shard:
         length = length_of(int(index.lengths[row]))
         if self.summary.columns.lengths is not None:
             return self._tokens.read(self._row_with_tokens(row), start, length_of)
+        tokens, mask = self._stored(index, row, start, length)
+        return Row(tokens.astype(np.int64), mask)
+
+    def scan(self) -> Iterator[Row]:
+        """Every row, several times faster than `read`. Tokens are views, of the stored type."""
+        if self.summary.columns.lengths is not None:
+            yield from (self.read(row, 0, int) for row in range(self.summary.rows))
+            return
+        index = self._mapped()
+        for first, stop in index.run_rows():
+            ends = index.lengths[first:stop].cumsum(dtype=np.int64).tolist()
+            tokens, mask = self._stored(index, first, 0, ends[-1])
+            for start, end in itertools.pairwise([0, *ends]):
+                yield Row(tokens[start:end], None if mask is None else mask[start:end])
+
+    def extras(self, key: tuple[object, ...], build: Callable[[], Arrays]) -> Arrays:
+        """What `build` makes of this file, built once for all processes that share the cache.
+
+        `key` has JSON values: a name, a version, and any setting that changes the arrays.
+        """
+        if key not in self._extras:
+            entry = self._cache.entry("indexes", self._entry.name, key)
+            self._extras[key] = Extras(entry, self._cache, build)
+        return self._extras[key].arrays()
+
+    def _stored(
+        self, index: MappedIndex, row: int, start: int, length: int
+    ) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
+        """A view of tokens, which may go on to the end of the row's run, and their mask."""
         first, _, token_byte, mask_bit, code, converted = index.run_of(row)
         start += int(np.add.reduce(index.lengths[first:row], dtype=np.int64))
         dtype = np.dtype(code.decode())
         memory = despite_deletion(functools.partial(self._memory_of_tokens, index, converted))
-        stored = np.frombuffer(memory, dtype, length, token_byte + start * dtype.itemsize)
-        tokens = stored.astype(np.int64)
+        tokens = np.frombuffer(memory, dtype, length, token_byte + start * dtype.itemsize)
         if mask_bit < 0:
-            return Row(tokens, None)
+            return tokens, None
         byte, bit = divmod(mask_bit + start, 8)
         bits = np.unpackbits(np.frombuffer(index.memory, np.uint8, (bit + length + 7) // 8, byte))
-        return Row(tokens, bits[bit : bit + length].view(np.bool_))
+        return tokens, bits[bit : bit + length].view(np.bool_)
 
     def _memory_of_tokens(self, index: MappedIndex, converted: bool) -> mmap.mmap:
         data_file = self.parts[-1]

@@ -3,6 +3,7 @@ import pytest
 
 from scheduler_service.costs import DEFAULT_COST
 from scheduler_service.data import Batches, BatchSpec, DataSource, open_dataset, reopen_dataset
+from scheduler_service.data.shard import Shard
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobInfo, JobSpec
 from scheduler_service.planning import Topology
@@ -10,6 +11,7 @@ from scheduler_service.schedule import Schedule
 from scheduler_service.wire import convert
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
 from tests.data.files import ROWS, load, targets_of, tokens_of, with_lengths, write_arrow
+from tests.prefix_trees import fewest_rows
 
 PAIRS = {
     "chosen_input_ids": [[1, 2], [], [5, 6, 7]],
@@ -107,6 +109,52 @@ def test_a_pair_that_fits_no_group_is_refused_at_the_start(tmp_path):
     Schedule([pairs_of(tmp_path, [(64, 64), (3, 4)])], job())
     with pytest.raises(InputError, match=r"pair at pairs\.arrow, row 1.* 65 \+ 57 tokens"):
         Schedule([pairs_of(tmp_path, [(64, 64), (65, 57)])], job())  # padded to 72 + 64
+
+
+def sharing(datasets, **batch):
+    spec = JobSpec(BatchSpec(**batch), Topology(ranks=2), DEFAULT_COST, share_prefixes=True)
+    return Schedule(datasets, spec)
+
+
+@pytest.mark.parametrize("seq_length", [99, 7])
+def test_the_index_knows_what_the_tokens_of_a_pair_share(write, seq_length):
+    random, columns = np.random.default_rng(2), {name: [] for name in PAIRS}
+    for _ in range(60):
+        prompt = random.integers(3, size=random.integers(12)).tolist()
+        for side in ("chosen", "rejected"):
+            tokens = prompt + random.integers(3, size=random.integers(1, 5)).tolist()
+            first = random.choice([0, len(prompt), len(prompt), len(prompt) // 2, len(tokens)])
+            columns[f"{side}_input_ids"].append(tokens)
+            columns[f"{side}_loss_mask"].append([int(n >= first) for n in range(len(tokens))])
+    dataset = load(write(columns))
+    schedule = sharing([dataset], global_batch_size=60, seq_length=seq_length, overlong="truncate")
+    batch = schedule.batches.batch(0)
+    rows = list(map(dataset.read, batch.samples.rows, batch.samples.starts, batch.samples.lengths))
+    borrowed = schedule.prefixes(batch).borrowed()
+    assert borrowed[::2].any() and borrowed[1::2].any()
+    for at in range(0, len(rows), 2):
+        pair = rows[at : at + 2]
+        distinct = sum(len(row.tokens) for row in pair) - borrowed[at : at + 2].sum()
+        assert distinct == fewest_rows(pair)
+    for row, tokens in zip(rows, borrowed, strict=True):
+        assert not tokens or not row.loss_mask[1 : tokens + 1].any()
+
+
+def test_only_the_first_job_that_shares_reads_tokens(tmp_path, monkeypatch):
+    path, cache = write_arrow(tmp_path / "pairs.arrow", PAIRS), tmp_path / "own cache"
+    entries = lambda: {each for each in cache.glob("v*/indexes/*") if not each.suffix}  # noqa: E731
+    Schedule([load(path, cache_dir=cache)], job())
+    indexes = entries()
+
+    def plan():
+        return sharing([load(path, cache_dir=cache)] * 2, global_batch_size=4).plan(0).digest
+
+    digest = plan()
+    (added,) = entries() - indexes
+    added.write_bytes(added.read_bytes()[1:])
+    assert (len(indexes), plan()) == (2, digest)
+    monkeypatch.delattr(Shard, "_stored")
+    assert plan() == digest
 
 
 def test_column_flags_reach_the_ranks_over_the_wire(tmp_path):

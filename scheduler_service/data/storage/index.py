@@ -15,6 +15,7 @@ index takes about four bytes a row.
 from __future__ import annotations
 
 import bisect
+import itertools
 import json
 import mmap
 import os
@@ -105,19 +106,28 @@ class Summary:
 
 
 def read_summary(entry: Path, cache: Cache) -> tuple[Summary, Stamp] | None:
-    """The summary and stamp of a sound index; None for one that is absent, cut short or corrupt."""
+    found = read_footer(entry, cache)
+    return (_summary_of(found[0]), found[1]) if found else None
+
+
+def read_footer(entry: Path, cache: Cache) -> tuple[dict[str, Any], Stamp] | None:
+    """The footer and stamp of a sound entry; None for one that is absent, cut short or corrupt."""
     try:
         digest, stamp = cache.digest(entry, skip_last=_DIGEST_BYTES)
         with map_file(entry) as memory:
             is_sound = memory[-_DIGEST_BYTES:] == digest.encode()
-            return (_summary_in(memory), stamp) if is_sound else None
+            return (footer_in(memory), stamp) if is_sound else None
     except (OSError, ValueError):
         return None
 
 
-def _summary_in(memory: mmap.mmap) -> Summary:
+def footer_in(memory: mmap.mmap) -> dict[str, Any]:
+    """What `DigestedOutput.finish` was given."""
     end = len(memory) - _DIGEST_BYTES - 8
-    fields = json.loads(memory[end - int.from_bytes(memory[end : end + 8], "little") : end])
+    return dict(json.loads(memory[end - int.from_bytes(memory[end : end + 8], "little") : end]))
+
+
+def _summary_of(fields: dict[str, Any]) -> Summary:
     columns = fields["columns"]
     columns |= {key: tuple(value) for key, value in columns.items() if isinstance(value, list)}
     return Summary(**{**fields, "columns": Columns(**columns)})
@@ -128,7 +138,7 @@ class MappedIndex:
 
     def __init__(self, entry: Path) -> None:
         self.memory = map_file(entry)
-        summary = _summary_in(self.memory)
+        summary = _summary_of(footer_in(self.memory))
         self.lengths = np.frombuffer(self.memory, "<i4", summary.rows, summary.payload_bytes)
         runs_byte = summary.payload_bytes + self.lengths.nbytes
         self._runs = np.frombuffer(self.memory, RUN, summary.runs, runs_byte)
@@ -139,6 +149,10 @@ class MappedIndex:
         # np.searchsorted would first copy the whole strided column.
         record = self._runs[bisect.bisect_right(self._first_rows, row) - 1]
         return cast("tuple[int, int, int, int, bytes, bool]", record.item())
+
+    def run_rows(self) -> Iterable[tuple[int, int]]:
+        """Each run's first row, and the row after its last."""
+        return itertools.pairwise([*self._first_rows.tolist(), len(self.lengths)])
 
     def source_rows(self) -> NDArray[np.int64]:
         """The number that each usable row has in the file."""
@@ -164,7 +178,7 @@ def write_index(
 ) -> tuple[Summary, Stamp]:
     """Writes the index of a file's chunks, holding only lengths and runs in memory."""
     with cache.writing(entry) as file:
-        output = _DigestedOutput(file)
+        output = DigestedOutput(file)
         lengths: list[NDArray[np.int32]] = []
         runs: list[NDArray[np.void]] = []
         passed_over: dict[str, None] = {}
@@ -195,15 +209,13 @@ def write_index(
         )
         for array in (*lengths, *runs):
             output.write(array)
-        text = json.dumps(asdict(summary)).encode()
-        output.write(np.frombuffer(text + len(text).to_bytes(8, "little"), np.uint8), align=1)
-        digest = output.finish()
+        digest = output.finish(asdict(summary))
     stamp = Stamp.of(entry)
     cache.remember_digest(entry, stamp, digest)
     return summary, stamp
 
 
-def _store(chunk: Chunk, first_row: int, output: _DigestedOutput) -> NDArray[np.void]:
+def _store(chunk: Chunk, first_row: int, output: DigestedOutput) -> NDArray[np.void]:
     """Writes a chunk's share of the payload, and returns its runs."""
     firsts = _run_firsts(chunk) if chunk.firsts is None else chunk.firsts
     given = firsts if chunk.firsts is None else slice(None)
@@ -245,7 +257,7 @@ def _narrowed(tokens: NDArray[np.integer[Any]]) -> NDArray[np.integer[Any]]:
     return tokens
 
 
-class _DigestedOutput:
+class DigestedOutput:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._state = xxhash.xxh3_128()
@@ -260,7 +272,10 @@ class _DigestedOutput:
             self.size += len(data)
         return start
 
-    def finish(self) -> str:
+    def finish(self, footer: dict[str, Any]) -> str:
+        """Appends a footer of JSON and the digest of everything, which it returns."""
+        text = json.dumps(footer).encode()
+        self.write(np.frombuffer(text + len(text).to_bytes(8, "little"), np.uint8), align=1)
         digest = self._state.hexdigest()
         self._file.write(digest.encode())
         self._file.flush()
