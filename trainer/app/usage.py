@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import resource
 import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -17,14 +19,21 @@ from ..loader.step import Step
 def peak_memory_bytes(device: torch.device) -> int:
     """The fullest rank's, since the last call; on CPUs, since the start. Collective."""
     if device.type == "cpu":
-        unit = 1 if sys.platform == "darwin" else 1024
-        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        own = _peak_resident_bytes()
     else:
         own = torch.cuda.max_memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
     peak = torch.tensor(own, device=device)
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     return int(peak)
+
+
+def _peak_resident_bytes() -> int:
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, ru_maxrss starts at the size of the process that launched this one.
+    kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    return 1024 * int(kilobytes)
 
 
 def utilisation(setup: Setup, step: Step, seconds: float) -> dict[str, float]:
