@@ -133,6 +133,7 @@ def set_up(
     _agreement: Agreement | None = None,
     _resumed: Mapping[str, Any] | None = None,
     _may_not_compile: bool = False,
+    _reserved_bytes: int = 0,
     **topology: Any,
 ) -> Runtime:
     """Sizes the token budget, builds the groups, chooses the kernel and prices the plans.
@@ -159,6 +160,7 @@ def set_up(
         _agreement: An `Agreement` to use in place of a new one.
         _resumed: The `sizing.record` of the checkpoint that the job resumes from.
         _may_not_compile: Chooses an "auto" budget that also fits if compiling is dropped.
+        _reserved_bytes: Memory on this rank's device that other models hold.
     """
     require_process_group()
     settings = settings or Settings()
@@ -198,6 +200,8 @@ def set_up(
     setup = None
     if shape is not None:
         preset = sizing.find_hardware(hardware, device, ranks_per_node(), agreement)
+        free_bytes = preset.memory_bytes - max(agreement.gather(_reserved_bytes))
+        preset = replace(preset, memory_bytes=max(free_bytes, 1))
         setup = Setup(shape, preset, settings, groups.priced(wanted) if groups else wanted)
         if isinstance(model, torch.nn.Module):
             setup = replace(setup, narrow_weights=next(model.parameters()).itemsize == 2)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
@@ -76,7 +76,7 @@ class BaseTrainer(SharedDecisions):
         self._refuse_overrides()
         self._feed: Feed | None = None
         self._runner: Runner | None = None
-        self._step: Step | None = None  # the step that was trained but not yet reported
+        self._unreported: Step | None = None  # the step that was trained but not yet reported
         self._latest: Step | None = None  # the latest trained step that had targets
         self._is_running = self._made_process_group = False
         with self._constructing(kwargs):
@@ -85,6 +85,14 @@ class BaseTrainer(SharedDecisions):
 
     def _refuse_overrides(self) -> None:
         """Raises if a user's subclass overrides a method that a packed step would not call."""
+
+    def _obstacles(self) -> Iterable[tuple[str, str]]:
+        """The arguments that only this kind of trainer cannot honour, each with its reason."""
+        return ()
+
+    def _reserved_bytes(self) -> int:
+        """The device memory that other models take on a rank, and the token budget must leave."""
+        return 0
 
     def _constructing(self, keywords: dict[str, Any]) -> AbstractContextManager[None]:
         """Surrounds the original's constructor, which gets these keywords."""
@@ -112,9 +120,9 @@ class BaseTrainer(SharedDecisions):
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """Stops the step's clock after the optimizer, and before logging, saving or evaluating."""
-        if self._step is not None:
-            self._opened().training.finish(self._step)
-            self._step = None
+        if self._unreported is not None:
+            self._opened().training.finish(self._unreported)
+            self._unreported = None
         return super()._maybe_log_save_evaluate(*args, **kwargs)
 
     @property
@@ -176,7 +184,7 @@ class BaseTrainer(SharedDecisions):
             if self._made_process_group:
                 dist.destroy_process_group()
             self._is_running = self._made_process_group = False
-            self._feed = self._runner = self._step = self._latest = None
+            self._feed = self._runner = self._unreported = self._latest = None
 
     def _opened(self) -> Feed:
         if self._feed is None:

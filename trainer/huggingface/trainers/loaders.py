@@ -22,6 +22,7 @@ from ..limits import check_config
 from .base import BaseTrainer
 from .batches import RECORD, TrainerBatches
 from .feed import DeferredDataLoader, PlannedDataLoader
+from .patching import replaced
 from .records import write_record
 from .rows import Lengths, Rows, is_arrow, without_padding
 
@@ -114,12 +115,8 @@ class PlannedLoaders(BaseTrainer):
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        with super()._running():
-            self._loop_wants_loader = True
-            try:
-                yield
-            finally:
-                self._loop_wants_loader = False
+        with super()._running(), replaced(self, "_loop_wants_loader", True):
+            yield
 
     def _is_loop_asking(self) -> bool:
         """Whether the caller is the trainer's own loop, which is the first to ask for a loader."""

@@ -36,6 +36,7 @@ def check(trainer: Any) -> None:
         *_parallelism(trainer),
         *_loss(trainer),
         *_adapters(trainer),
+        *trainer._obstacles(),
     ]
     if found:
         lines = "".join(f"\n  {name}: {reason}" for name, reason in found)

@@ -57,6 +57,7 @@ def set_up_for(trainer: Any) -> Runtime:
         device=args.device,
         timeout=wait_seconds(timedelta(seconds=args.ddp_timeout)),
         pack_multiple=math.lcm(padding, settings.pack_multiple),
+        _reserved_bytes=trainer._reserved_bytes(),
     )
     runtime.liger_options = args.liger_kernel_config or {}
     return runtime

@@ -69,7 +69,7 @@ class Trainer(PlannedLoaders):
             for microbatch in step:
                 with self._reducing(model, microbatch):
                     total += super().training_step(model, {STEP: step, _MICROBATCH: microbatch})
-        self._step = step
+        self._unreported = step
         if self._logged_loss is not None:
             self._logged_loss.count(step)
         if not step.supervised_tokens:
