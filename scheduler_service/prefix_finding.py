@@ -19,6 +19,7 @@ from scheduler_service.data import Row, Samples
 from scheduler_service.data.dataset import PairDataset
 from scheduler_service.data.shard import Shard
 from scheduler_service.data.storage.extras import Arrays
+from scheduler_service.errors import InputError
 from scheduler_service.planning import Prefixes
 
 Tokens = NDArray[np.int64]
@@ -58,6 +59,11 @@ class PairPrefixes:
             np.concatenate([_borrowed_in_file(*sides) for sides in dataset.files])
             for dataset in datasets
         ]
+        if not any(each.any() for each in self._borrowed):
+            raise InputError(
+                "--share-prefixes would share nothing, since no pair's sides begin with the same "
+                "tokens outside their targets; drop it, or mask the prompts as `dyncp prepare` does"
+            )
 
     def of(self, samples: Samples) -> Prefixes | None:
         """The tree of a batch of pairs, or None if no sample can borrow any rows."""

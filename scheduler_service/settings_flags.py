@@ -82,6 +82,7 @@ def settings_from_args(args: argparse.Namespace) -> Settings:
         liger=args.use_liger_kernel,
         precision="fp64" if args.fp64 else "bf16" if args.bf16 else "auto",
         attention_kernel=args.attention_kernel,
+        share_prefixes=getattr(args, "share_prefixes", False),  # one of the job's flags
     )
 
 

@@ -272,14 +272,21 @@ def _backward(setup: Setup, layer: Layer) -> tuple[float, float]:
 def _ring(setup: Setup, layer: Layer) -> float:
     """For each token: the buffers that keys, values and their gradients travel in.
 
+    A pack that shares prefixes sums blocks as a ring does, also on one rank, and nearly all of its
+    queries may be gathered for one block.
+
     They exist only during attention, when the layer's MLP holds nothing, and first take its room.
     """
-    attention, topology = layer.attention, setup.topology
-    if attention is None or topology.cp_sizes[-1] == 1:
+    attention, topology, shares = layer.attention, setup.topology, setup.settings.share_prefixes
+    has_ring = topology.cp_sizes[-1] > 1
+    if attention is None or not (has_ring or shares):
         return 0
-    keys, sums = (5, 5) if topology.is_two_level else (2, 3)
-    tensor, master = setup.settings.tensor, setup.master_bytes
-    buffers = attention.kv_width(tensor) * (keys * setup.compute_bytes + sums * master)
+    keys, sums = (5, 5) if topology.is_two_level else (2, 3) if has_ring else (0, 1)
+    tensor, master, compute = setup.settings.tensor, setup.master_bytes, setup.compute_bytes
+    buffers: float = attention.kv_width(tensor) * ((keys + shares) * compute + sums * master)
+    if shares:  # the queries' summed gradient; the gathered queries, outputs and their gradients
+        queries = attention.query_width * (master + compute) + 2 * attention.output_width * compute
+        buffers += queries / tensor
     # Even a fused MLP saves its first projections' results and its last one's input.
     mlp = sum(n.outputs for n in layer.linears if n.name in ("gate_proj", "up_proj"))
     mlp += sum(n.inputs for n in layer.linears if n.name == "down_proj" and not setup.settings.lora)

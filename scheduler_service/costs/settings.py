@@ -48,6 +48,7 @@ class Settings:
             "fa3-hub" downloads version 3. By default a job takes the fastest that is installed.
         liger: Fuses norms, rotary embeddings and gated MLPs with Liger's kernels, as `compile`
             does with a compiler.
+        share_prefixes: Leaves room in memory for the attention of packs that share prefixes.
     """
 
     tensor: int = 1
@@ -63,6 +64,7 @@ class Settings:
     recompute_policy: RecomputePolicy | None = None
     attention_kernel: AttentionKernel | None = None
     liger: bool = False
+    share_prefixes: bool = False
 
     def __post_init__(self) -> None:
         self._check_recompute()

@@ -72,7 +72,7 @@ def compile_block(kernel, layer, diagonal, many_documents):
 
     (block, masked), *_ = (
         (block, masked)
-        for block, masked in every_kind_of_block(kernel, GPU, layer, has_rings=True)
+        for block, masked in every_kind_of_block(kernel, GPU, layer)
         if (block.diagonal, len(block.keys.lengths) > 256) == (diagonal, many_documents)
         and bool(masked.window) == bool(layer.window)
     )
@@ -103,7 +103,7 @@ def compilations(kernel, layer):
     import cutlass.cute as cute
 
     with mock.patch.object(cute, "compile") as compiler:
-        start_up = list(every_kind_of_block(kernel, GPU, layer, has_rings=True))
+        start_up = list(every_kind_of_block(kernel, GPU, layer))
         for block, masked in start_up:
             call(kernel, block, masked)
         at_start_up = compiler.call_count

@@ -141,7 +141,10 @@ def test_the_index_knows_what_the_tokens_of_a_pair_share(write, seq_length):
 
 
 def test_only_the_first_job_that_shares_reads_tokens(tmp_path, monkeypatch):
-    path, cache = write_arrow(tmp_path / "pairs.arrow", PAIRS), tmp_path / "own cache"
+    with pytest.raises(InputError, match="would share nothing"):
+        sharing([pairs_of(tmp_path, [(5, 6)])], global_batch_size=1)  # it has no masks
+    columns = PAIRS | {"rejected_input_ids": [[1, 3, 4], [], [5, 6]]}
+    path, cache = write_arrow(tmp_path / "masked.arrow", columns), tmp_path / "own cache"
     entries = lambda: {each for each in cache.glob("v*/indexes/*") if not each.suffix}  # noqa: E731
     Schedule([load(path, cache_dir=cache)], job())
     indexes = entries()

@@ -148,11 +148,12 @@ def make_judge(pad_token):
 
 
 @torch.no_grad()
-def rewards(pad_token):
-    judge, step = PackedCausalLM(make_judge(pad_token)), step_of(ROWS)
+def rewards(pad_token, rows=ROWS, kind="ring"):
+    judge, step = PackedCausalLM(make_judge(pad_token)), step_of(rows, kind)
+    scores = [judge(mb, returns="rewards").rewards[:, 0] for mb in step]
     return step.gather_per_sample(
-        mb.sum_per_sample(judge(mb, returns="rewards").rewards[:, 0], where=~mb.padding_mask)
-        for mb in step
+        mb.sum_per_sample(own, ~mb.padding_mask, shared_labels="all")
+        for mb, own in zip(step, scores, strict=True)
     )
 
 
@@ -161,5 +162,7 @@ def test_each_sample_gets_its_own_reward_unless_that_would_lie_on_a_shared_row(r
     judge = make_judge(64 - 1)
     expected = torch.cat([judge(torch.from_numpy(row.tokens)[None]).logits[0] for row in ROWS])
     assert_close({"rewards": ranks.run(2, rewards, 64 - 1)[0]}, {"rewards": expected})
-    (fault,) = ranks.run(1, fault_of, rewards, int(ROWS[-2].tokens[-1]))
-    assert "where its reward is read, lies in a shared prefix" in fault
+    padded = Row(np.append(SYSTEM, [5] * 15), ROWS[1].loss_mask)
+    rows = [ROWS[0], padded, Row(np.arange(46), np.ones(46, bool))]  # the last has its own rank
+    for fault in ranks.run(2, fault_of, rewards, 5, rows, "lockstep"):
+        assert "where its reward is read, lies in a shared prefix" in fault

@@ -2,6 +2,7 @@
 
 import functools
 from contextlib import nullcontext
+from unittest import TestCase
 
 import numpy as np
 import pytest
@@ -151,6 +152,38 @@ def test_a_shared_row_counts_in_the_sum_of_every_sample_and_once_in_the_timings(
     real = sum(len(row.tokens) for row in rows)
     assert timing.tokens == real - plan.shared_tokens + plan.padding_tokens
     assert plan.shared_tokens == 16 + 2 * 24 + 2 * 24
+
+
+def sums_over_turns():
+    """One rank has the chat, and the other a sample that shares nothing."""
+    batch = rollouts_of([*TURNS, *answers(PROMPT[:3], [38], np.random.default_rng(1))])
+    step, found = loader_for("lockstep").plan(batch, share_prefixes=True), {}
+    (mb,) = step
+    for whose, values in ("all", mb.tokens + 1), ("owner", mb.labels.clamp(min=-1) + 1):
+        sums = mb.sum_per_sample(values, ~mb.padding_mask, shared_labels=whose)
+        found[whose] = step.gather_per_sample([sums]).tolist()[:-1]
+    faults = fault_of(mb.sum_per_sample, mb.tokens, ~mb.padding_mask), fault_of(mb.at_tokens, "old")
+    return found, faults, mb.layout.prefixes is None
+
+
+def test_a_sum_over_another_samples_labels_must_say_whose_they_are_on_every_rank(ranks):
+    found, faults, unshared = zip(*ranks.run(2, sums_over_turns), strict=True)
+    assert found[0]["all"] == [(tokens + 1).sum() for tokens, _ in TURNS]
+    assert found[0]["owner"] == [(tokens + 1)[mask].sum() for tokens, mask in TURNS]
+    assert sorted(unshared) == [False, True]
+    assert all("shared_labels=" in sums and "no one value" in field for sums, field in faults)
+
+
+def warnings_without_masks():
+    with open_loader() as loader, TestCase().assertLogs("trainer.rollouts") as logs:
+        for _ in range(2):
+            loader.plan(Rollouts([PROMPT[:9]] * 2), share_prefixes=True)
+    return logs.output
+
+
+def test_without_masks_a_warning_says_once_that_nothing_is_shared(ranks):
+    ((warning,),) = ranks.run(1, warnings_without_masks)
+    assert "shares nothing" in warning
 
 
 def predicted_tokens(rows):

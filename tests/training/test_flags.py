@@ -40,6 +40,7 @@ def test_batches_do_not_depend_on_the_hardware():
     [
         ("--dataloader-type cyclic", "follows from --seed"),
         ("--cuda-graph-impl local", "a CUDA graph fixes both"),
+        ("--share-prefixes", "this trainer takes none"),
         ("--mock-data --data-path x", "stands in for"),
         ("--sequence-parallel", "needs --tensor-model-parallel-size"),
         ("--fsdp --pipeline-model-parallel-size 2", "does not combine"),

@@ -84,6 +84,11 @@ def parse_args(argv: Sequence[str] | None = None) -> TrainerConfig:
     _add_output_arguments(parser.add_argument_group("checkpoints and logs"))
     _add_megatron_arguments(parser.add_argument_group("accepted from Megatron"))
     args = parser.parse_args(list(with_files_read(sys.argv[1:] if argv is None else argv)))
+    if args.share_prefixes:
+        raise InputError(
+            "--share-prefixes shares the prompts of preference pairs, and this trainer takes none; "
+            "drop it, or train on pairs as examples/dpo.py does"
+        )
     _resolve_model(args)
     _resolve_megatron_flags(args)
     if args.train_iters is None and args.epochs is None and args.train_tokens is None:

@@ -24,15 +24,15 @@ _QUERIES, _KEYS, _WINDOW = 24, 40, 17  # in each document of a block
 
 
 def every_kind_of_block(
-    kernel: Kernel, device: torch.device, layer: AttentionLayer, has_rings: bool
+    kernel: Kernel, device: torch.device, layer: AttentionLayer
 ) -> Iterator[tuple[Block, AttentionLayer]]:
     """A small block for each variant of the kernel that this layer can call.
 
     A layer with a window also runs without it, on packs whose documents all fit in the window.
+    Blocks with no mask occur in rings, and for shared prefixes also on one rank.
     """
     full = replace(layer, window=None, chunk=None)
-    masks = [(True, full)]
-    masks += [(False, full)] if has_rings else []
+    masks = [(True, full), (False, full)]
     masks += [(True, replace(full, window=_WINDOW))] if layer.window else []
     for documents, (diagonal, masked) in itertools.product(kernel.document_counts, masks):
         queries, keys = (Rows.end_to_end(np.full(documents, n), device) for n in (_QUERIES, _KEYS))
@@ -40,12 +40,12 @@ def every_kind_of_block(
 
 
 def compare_on_blocks(
-    kernel: Kernel, device: torch.device, dtype: torch.dtype, layer: AttentionLayer, has_rings: bool
+    kernel: Kernel, device: torch.device, dtype: torch.dtype, layer: AttentionLayer
 ) -> Iterator[Difference]:
     """Compares a kernel's results with the unfused kernel's."""
     sample, value_dim = _sampler(device), layer.value_dim or layer.head_dim
     names = "output", "log-sum-exp", "query gradient", "key gradient", "value gradient"
-    for block, masked in every_kind_of_block(kernel, device, replace(layer, scale=None), has_rings):
+    for block, masked in every_kind_of_block(kernel, device, replace(layer, scale=None)):
         q = sample(dtype, block.queries.count, layer.heads, layer.head_dim)
         k = sample(dtype, block.keys.count, layer.kv_heads, layer.head_dim)
         v = sample(dtype, block.keys.count, layer.kv_heads, value_dim)

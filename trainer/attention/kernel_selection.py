@@ -131,7 +131,7 @@ class KernelSelection:
     def _check_for_rings(self, chosen: ChosenKernel, layer: AttentionLayer) -> None:
         kernel, checks, title = chosen.kernel, self._checks, _title(chosen.kernel.name)
         if kernel.document_counts:  # it compiles now, so that no rank waits for that in a ring
-            given = kernel, self._device, checks.dtype, layer, bool(self._rings)
+            given = kernel, self._device, checks.dtype, layer
             checks.check_alone(title, partial(kernel_check.compare_on_blocks, *given))
         remedy = f"with another {_OPTION}, or on other nodes"
         checks.check_in_groups(title, _backend_of(chosen, layer), [layer], self._rings, remedy)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from scheduler_service import architectures
 from scheduler_service.costs import Settings
 from scheduler_service.errors import InputError
-from scheduler_service.planning import Prefixes, Recompute
+from scheduler_service.planning import Recompute
 
 from ..agreement import Agreement
 from ..attention import all_gather
@@ -256,6 +256,11 @@ def _last_rows(microbatch: PackedMicrobatch, pad_token: int | None) -> Tensor:
     transformers takes a sequence's score at that token. A model whose pad token is its end token
     was therefore never trained to score the end token.
     """
+    if pad_token in microbatch._conflicts.endings:  # it would count for each sample of the row
+        raise InputError(
+            "a sample ends in the model's pad token, and the token before that, where its "
+            "reward is read, lies in a shared prefix; plan rewards without share_prefixes"
+        )
     layout, documents, positions = microbatch.layout, microbatch.documents, microbatch.positions
     last = layout.lengths_on_device - 1
     if pad_token is not None:
@@ -263,19 +268,7 @@ def _last_rows(microbatch: PackedMicrobatch, pad_token: int | None) -> Tensor:
         own = positions.new_zeros(len(last))
         own.scatter_reduce_(0, documents, positions.masked_fill(skipped, 0), "amax")
         last = all_gather(own, layout.group, layout.waits).amax(0)
-        if layout.prefixes:
-            _require_unshared(last.tolist(), layout.prefixes)
     return (positions == last[documents]) & ~microbatch.padding_mask
-
-
-def _require_unshared(last_rows: list[int], prefixes: Prefixes) -> None:
-    """A reward on a shared row would count for every sample that holds the row."""
-    for sample, before, tokens in prefixes.loans():
-        if min(last_rows[sample], last_rows[before]) < tokens:
-            raise InputError(
-                "a sample ends in the model's pad token, and the token before that, where its "
-                "reward is read, lies in a shared prefix; plan rewards without share_prefixes"
-            )
 
 
 def _check_loaded(model: Any, groups: CpGroups | None) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -45,6 +46,43 @@ class Borrowing:
         return empty.index_add(0, self._borrowers, by_segment[self._lent])
 
 
+@dataclass(frozen=True)
+class Conflicts:
+    """How the samples that share a row differ, in any pack of a step.
+
+    Every rank is told of all of them. So a call that they make ambiguous fails on all ranks, in
+    their first microbatch, and none waits for another.
+
+    Attributes:
+        has_labels: Some shared row has a label, as an earlier turn of a chat does.
+        fields: Those in which samples differ on a shared row.
+        endings: Tokens that some sample repeats from the end of a shared prefix to its own end.
+    """
+
+    has_labels: bool = False
+    fields: tuple[str, ...] = ()
+    endings: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], fields: Fields, prefixes: Prefixes) -> Conflicts:
+        lengths, names = [len(row.tokens) for row in rows], (*fields.per_token, *fields.per_sample)
+        sides = [(rows[sample], tokens) for *pair, tokens in prefixes.loans() for sample in pair]
+        tails = (row.tokens[tokens:] for row, tokens in sides)
+        return cls(
+            any(first_label(row) < tokens for row, tokens in sides),
+            tuple(name for name in names if not _is_alike(name, fields, lengths, prefixes)),
+            tuple(int(tail[0]) for tail in tails if (tail == tail[0]).all()),
+        )
+
+    @classmethod
+    def joined(cls, parts: Sequence[Conflicts]) -> Conflicts:
+        return cls(
+            any(part.has_labels for part in parts),
+            tuple(sorted({name for part in parts for name in part.fields})),
+            tuple(sorted({token for part in parts for token in part.endings})),
+        )
+
+
 def require_common_rows(rows: Sequence[Row], prefixes: Prefixes) -> None:
     """Refuses a plan that was made for other tokens or masks than those that were read."""
     for sample, before, tokens in prefixes.loans():
@@ -57,10 +95,8 @@ def require_common_rows(rows: Sequence[Row], prefixes: Prefixes) -> None:
             )
 
 
-def require_common_field(
-    name: str, fields: Fields, lengths: Sequence[int], prefixes: Prefixes
-) -> None:
-    """Refuses a model's input that differs between the samples that share a row."""
+def _is_alike(name: str, fields: Fields, lengths: Sequence[int], prefixes: Prefixes) -> bool:
+    """Whether all samples that share a row have the same value of a field there."""
     starts = np.cumsum(lengths) - lengths
 
     def values(sample: int, tokens: int) -> Tensor:
@@ -68,9 +104,5 @@ def require_common_field(
             return as_bytes(fields.per_sample[name][sample : sample + 1])
         return as_bytes(fields.per_token[name][starts[sample] : starts[sample] + tokens])
 
-    for sample, before, tokens in prefixes.loans():
-        if not values(sample, tokens).equal(values(before, tokens)):
-            raise InputError(
-                f"at_tokens({name!r}) has no one value on a shared prefix, where samples differ "
-                "in that field; read it with at_labels, or plan without share_prefixes"
-            )
+    loans = prefixes.loans()
+    return all(values(one, tokens).equal(values(other, tokens)) for one, other, tokens in loans)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from scheduler_service.planning import Recompute
 
 from ..agreement import Agreement, RankError, describe_fault, most_common, raise_fault
 from ..runtime import Runtime
+from .borrowing import Conflicts
 from .fields import Fields, require_same_fields
 from .microbatch import PackedMicrobatch
 from .packing import Packer
@@ -77,11 +78,12 @@ class LoaderCore:
         digest = plan.digest if plan else ""
         costs = self.adoption.outgoing(self.revisions.latest.cost) if self.adoption else {}
         fields = [mb._fields.kinds() for mb in microbatches if mb.samples is not None]
-        has_news = error is not None or bool(costs) or any(fields)
+        conflicts = [astuple(mb._conflicts) for mb in microbatches if mb._conflicts != Conflicts()]
+        has_news = error is not None or bool(costs) or any(fields) or bool(conflicts)
         (news, *totals), same = self.agreement.all_reduce_counts([has_news, *counts], digest)
         if news or not same:
             own = {"fault": describe_fault(error), "digest": digest, "costs": costs}
-            notes = self.agreement.gather(own | {"fields": fields})
+            notes = self.agreement.gather(own | {"fields": fields, "conflicts": conflicts})
             raise_fault([each["fault"] for each in notes], error)
             self._settle(iteration, notes, microbatches)
         assert plan is not None  # or a fault was raised
@@ -198,6 +200,9 @@ class LoaderCore:
                     recompute=planned.recompute if planned else _idle_recompute(plan, number),
                 )
             )
+            if owns and planned and planned.prefixes:
+                packed = microbatches[-1]
+                packed._conflicts = Conflicts.of(rows, packed._fields, planned.prefixes)
             for row in rows if owns else ():
                 counts[0] += len(row.tokens) ** 2
                 for ahead in range(1, len(counts)):
@@ -207,7 +212,7 @@ class LoaderCore:
     def _settle(
         self, iteration: int, notes: list[dict[str, Any]], microbatches: list[PackedMicrobatch]
     ) -> None:
-        """Acts on the notes gathered from all ranks: plan digests, rows' fields and new costs."""
+        """Acts on the notes gathered from all ranks: digests, fields, conflicts and new costs."""
         digests = [note["digest"] for note in notes]
         usual = most_common(digests)
         for rank, digest in enumerate(digests):
@@ -221,6 +226,9 @@ class LoaderCore:
             for microbatch in microbatches:
                 if microbatch.samples is None:  # it has no row to learn the fields from
                     microbatch._fields = Fields.blank(kinds[0])
+        conflicts = Conflicts.joined([Conflicts(*each) for n in notes for each in n["conflicts"]])
+        for microbatch in microbatches:
+            microbatch._conflicts = conflicts
         if self.adoption and (cost := self.adoption.receive([note["costs"] for note in notes])):
             self.revisions.add(iteration + 1, cost)
 

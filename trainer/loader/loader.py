@@ -247,6 +247,8 @@ class Loader:
         if spec is not None:
             raise InputError("`spec` already has a topology and a cost; leave it or `model` out")
         job = JobConfig.from_args(args)
+        if job.share_prefixes:
+            settings = replace(settings or Settings.for_sync(sync), share_prefixes=True)
         shared = {
             name: options[name] for name in ("device", "timeout", "groups") if name in options
         }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from scheduler_service.planning import Recompute
 from ..attention import PackLayout, Sharding
 from ..device import upload
 from ..groups import CpGroup
-from .borrowing import Borrowing, require_common_field
+from .borrowing import Borrowing, Conflicts
 from .fields import Fields
 
 NOWHERE = -1
@@ -95,6 +95,7 @@ class PackedMicrobatch:
     _fields: Fields = field(default_factory=Fields)
     _host_labels: tuple[HostCopy, ...] = ()  # of `labels` and `future_labels`
     _step_shares_prefixes: bool = False  # so that a model that cannot says so on every rank
+    _conflicts: Conflicts = field(default_factory=Conflicts)
 
     def __post_init__(self) -> None:
         if self.loss_mask is None:
@@ -123,10 +124,12 @@ class PackedMicrobatch:
 
     def at_tokens(self, name: str) -> Tensor:
         """A field lined up with `tokens`, as a model's inputs are, with 0 on padding."""
-        values, layout = self._along(name, ahead=0), self.layout
-        if layout.prefixes:
-            require_common_field(name, self._fields, layout.lengths, layout.prefixes)
-        return values
+        if name in self._conflicts.fields:
+            raise InputError(
+                f"at_tokens({name!r}) has no one value on a shared prefix, where samples differ "
+                "in that field; read it with at_labels, or plan without share_prefixes"
+            )
+        return self._along(name, ahead=0)
 
     def per_sample(self, name: str) -> Tensor:
         """A per-sample field, as `[owned samples, ...]`."""
@@ -148,18 +151,36 @@ class PackedMicrobatch:
         filled = torch.cat([values, values.new_zeros(1, *values.shape[1:])])
         return _keep_rows(filled[self.documents], ~self.padding_mask)
 
-    def sum_per_sample(self, values: Tensor, where: Tensor | None = None) -> Tensor:
+    def sum_per_sample(
+        self,
+        values: Tensor,
+        where: Tensor | None = None,
+        *,
+        shared_labels: Literal["all", "owner"] | None = None,
+    ) -> Tensor:
         """Sum `[local tokens, ...]` over each whole sample, into `[owned samples, ...]`.
 
         The group's first rank owns the pack's samples, and the others get no rows. Differentiable,
         and collective over the group. Only rows in `where` count: by default those with a label,
         and never padding. Floats add up in float32 or wider, and the rest in int64.
 
-        A shared row counts for every sample that holds it, unless it has a label. It then counts
-        only for the sample whose label that is.
+        A shared row counts for every sample that holds it. But one with a label, as in a chat's
+        earlier turn, would have had no label in the other samples. If the step has such rows, any
+        `where` but `loss_mask` needs `shared_labels`. It is "all" for values that do not depend on
+        the label, such as entropies, and "owner" for those that do, such as log-probabilities.
         """
         require_rows("sum_per_sample", values, len(self.tokens), "local token")
-        borrowing = None if where is None else Borrowing.of(self.layout)
+        if shared_labels not in (None, "all", "owner"):
+            raise InputError(f'shared_labels is {shared_labels!r}; give "all" or "owner"')
+        on_labels = where is None or where is self.loss_mask
+        if self._conflicts.has_labels and not on_labels and shared_labels is None:
+            raise InputError(
+                "in this step, samples share rows that only one of them has labels on, so "
+                'sum_per_sample cannot tell whose values they hold. Pass shared_labels="all" if '
+                "the values do not depend on the labels, as with entropies and rewards, or "
+                '"owner" if they do, as with log-probabilities'
+            )
+        borrowing = None if on_labels else Borrowing.of(self.layout)
         where = self.labels != IGNORED if where is None else where
         if where.shape != self.tokens.shape or where.dtype != torch.bool:
             raise InputError(
@@ -171,7 +192,8 @@ class PackedMicrobatch:
         counted = _keep_rows(values.to(wide), where & ~self.padding_mask)
         sums = counted.new_zeros(len(self.layout.lengths), *values.shape[1:])
         if borrowing:
-            sums = borrowing.sums(_keep_rows(counted, self.labels == IGNORED))
+            for_all = shared_labels == "all"
+            sums = borrowing.sums(counted if for_all else _keep_rows(counted, ~self.loss_mask))
         sums = sums.index_add(0, self.documents, counted)[: self._pack_samples]
         return sums if self.layout.group.size == 1 else _to_owner(sums, self.layout.group)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import asdict, replace
 from typing import Any, Self
 
@@ -10,8 +11,8 @@ import torch
 from scheduler_service.client import SchedulerClient
 from scheduler_service.costs.settings import RecomputePolicy, Settings
 from scheduler_service.errors import InputError
-from scheduler_service.planning import CostModel, Plan, Topology, plan_batch
-from scheduler_service.prefix_finding import find_prefixes
+from scheduler_service.planning import CostModel, Plan, Prefixes, Topology, plan_batch
+from scheduler_service.prefix_finding import find_prefixes, first_label
 from scheduler_service.schedule import slice_in_memory
 
 from .. import host_exchange as exchange
@@ -26,6 +27,8 @@ from ..loader.rows import RowReader
 from ..runtime import Runtime, require_agreeing_rounds, set_up
 from .batch import FlatBatch, Rollouts
 from .step import RolloutStep
+
+_log = logging.getLogger(__name__)
 
 
 class RolloutLoader:
@@ -87,7 +90,7 @@ class RolloutLoader:
         topology, cost = self.groups.priced(topology or runtime.topology), cost or runtime.cost
         require_agreeing_rounds(topology)
         self._client, self._vocab_size = client, vocab_size
-        self._plans = 0
+        self._plans, self._has_warned = 0, False
         self._empty_steps = EmptySteps(is_speaker=runtime.agreement.rank == 0)
         self._agreement: Agreement | None = runtime.agreement
         runtime.agreement.require_same(
@@ -178,7 +181,7 @@ class RolloutLoader:
         ties = None if batch.ties is None else batch.ties.numpy()
 
         def make_plan() -> Plan:
-            prefixes = find_prefixes(batch.rows()) if share_prefixes else None
+            prefixes = self._find_prefixes(batch) if share_prefixes else None
             return planner(lengths, topology, cost, ties, prefixes)
 
         plan = exchange.plan_once(agreement, make_plan)
@@ -203,6 +206,17 @@ class RolloutLoader:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:  # after a fault, destroying a group would wait for its stuck collectives
             self.close()
+
+    def _find_prefixes(self, batch: FlatBatch) -> Prefixes | None:
+        rows = batch.rows()
+        prefixes = find_prefixes(rows)
+        if prefixes is None and not self._has_warned and not any(map(first_label, rows)):
+            self._has_warned = True
+            _log.warning(
+                "share_prefixes=True shares nothing, since every sample trains from its first "
+                "token on; give loss_masks that are 0 on the prompts, also for scoring rewards"
+            )
+        return prefixes
 
     def _open_agreement(self) -> Agreement:
         if self._agreement is None:
