@@ -13,6 +13,7 @@ from scheduler_service.errors import InputError
 from scheduler_service.planning import Topology
 from tests.huggingface.models import BALANCE, make_model, pack_alone
 from tests.huggingface.reference import Reference, assert_close
+from tests.huggingface.test_families import arithmetic
 from tests.training.harness import (
     DEAR_RINGS,
     job_flags,
@@ -88,17 +89,20 @@ def planned_gradients(folder, documents):
         for module in (*projections, *model.model.layers, packed):
             fully_shard(module)
         step = loader.plan(Rollouts(*map(list, zip(*documents, strict=True))))
-        for mb in step:
-            (packed(mb).loss * mb.loss_scale).backward()
+        with arithmetic(model, wide=True):
+            for mb in step:
+                (packed(mb).loss * mb.loss_scale).backward()
     return gradients_of(packed), {(mb.cp_size, mb.recompute) for mb in step.plan.microbatches}
 
 
 def test_planned_recompute_under_your_own_fsdp(ranks, saved):
     documents = make_documents([253, 123, 60, 30, 17, 9, 8, 6, 5, 41, 12, 3])
-    _, expected = Reference(saved("qwen2")).step(documents)
+    reference = Reference(saved("qwen2"))
+    with arithmetic(reference.model, wide=True):
+        _, expected = reference.step(documents)
     for gradients, used in ranks.run(4, planned_gradients, saved("qwen2"), documents):
         assert all(len(set(column)) > 1 for column in zip(*used, strict=True))
-        assert_close(gradients, expected)
+        assert_close(gradients, expected, 1e-10)
 
 
 @pytest.mark.parametrize("returns", ["loss", "log_probs", "logits"])
