@@ -4,7 +4,7 @@ python benchmarks/memory.py full                             # real sizes, on fa
 torchrun --nproc-per-node 2 benchmarks/memory.py small       # the trainer, on real ones
 
 Either takes words that select cases, as in `full qwen3 gemma`. Under planned recompute, there is
-a row for the fullest microbatch of each kind of recompute, beside the estimate for the whole job.
+a row for the fullest microbatch of each kind of recompute, beside the estimate for that microbatch.
 """
 
 from __future__ import annotations
@@ -163,6 +163,14 @@ def fullest_microbatches(topology: Topology) -> dict[str, tuple[Recompute | None
     return chosen or {"": (None, topology.max_tokens_per_rank)}
 
 
+def estimates(setup: Setup) -> dict[str, int]:
+    """Of `fullest_microbatches`, without NCCL's buffers."""
+    memories = {
+        n: memory_of(setup, *each) for n, each in fullest_microbatches(setup.topology).items()
+    }
+    return {name: memory.total_bytes - memory.communicators for name, memory in memories.items()}
+
+
 def step_of(packer: Packer, group: CpGroup, recompute: Recompute | None, tokens: int):
     """Two microbatches: a short one that leaves gradients, and a full one on the group's ring."""
     draw = np.random.default_rng(0)
@@ -255,7 +263,7 @@ def write_inputs(folder: Path) -> None:
         writer.write_table(table)
 
 
-def full_cases(selected, layers: int | None) -> Iterator[tuple[str, Setup, int]]:
+def full_cases(selected, layers: int | None) -> Iterator[tuple[str, Setup, dict[str, int]]]:
     for name, ranks, sharding, policy, tokens in FULL:
         case = f"{name}, {ranks} ranks, sharding {sharding}, {policy or 'no'} recompute, {tokens:,}"
         if selected(case):
@@ -264,11 +272,10 @@ def full_cases(selected, layers: int | None) -> Iterator[tuple[str, Setup, int]]
             config = {**PRESETS[name].config, **({"num_hidden_layers": layers} if layers else {})}
             setup = Setup(ModelShape.from_config(config), HARDWARE["h100"], settings, topology)
             setup = with_recompute_choices(setup)
-            for kind, peak in fake_peaks(config, setup).items():
-                yield case + kind, setup, peak
+            yield case, setup, fake_peaks(config, setup)
 
 
-def small_cases(selected) -> Iterator[tuple[str, Setup, int]]:
+def small_cases(selected) -> Iterator[tuple[str, Setup, dict[str, int]]]:
     dist.init_process_group("gloo")
     with tempfile.TemporaryDirectory() as own:
         folders = [own]
@@ -279,7 +286,7 @@ def small_cases(selected) -> Iterator[tuple[str, Setup, int]]:
             if selected(case := f"{model} {flags}".strip()):
                 setup, peaks = real_peaks(Path(folders[0]), model, flags)
                 if dist.get_rank() == 0:
-                    yield from ((case + kind, setup, peak) for kind, peak in peaks.items())
+                    yield case, setup, peaks
         dist.barrier()
     dist.destroy_process_group()
 
@@ -296,13 +303,12 @@ def main() -> None:
     def selected(case: str) -> bool:
         return not args.words or any(word in case for word in args.words)
 
-    unit = "GiB" if args.size == "full" else "MiB"
+    unit, scale = ("GiB", 2**30) if args.size == "full" else ("MiB", 2**20)
     cases = full_cases(selected, args.layers) if args.size == "full" else small_cases(selected)
-    for case, setup, peak in cases:
-        memory = memory_of(setup)
-        estimate = memory.total_bytes - memory.communicators
-        sizes = (f"{n / 2 ** (30 if unit == 'GiB' else 20):.1f} {unit}" for n in (peak, estimate))
-        print(f"| {case} | {' | '.join(sizes)} | {estimate / peak - 1:+.1%} |", flush=True)
+    for case, setup, peaks in cases:
+        for kind, estimate in estimates(setup).items():
+            sizes = " | ".join(f"{n / scale:.1f} {unit}" for n in (peaks[kind], estimate))
+            print(f"| {case}{kind} | {sizes} | {estimate / peaks[kind] - 1:+.1%} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,9 @@ from scheduler_service.errors import InputError
 BUDGETS = range(1024, 2**18 + 1, 1024)
 NO_REMEDY = "no number of ranks is enough without larger GPUs, or tensor or expert parallelism"
 _MOST_RANKS = 2**14
+# The estimate for full recompute adds up buffers of backward that never all exist at once, so it is
+# looser than that of the other choices. They get the memory of this share of its token budget.
+_SHARE_OF_FULL_BUDGET = 0.9
 
 
 def with_budget(setup: Setup, tokens: int) -> Setup:
@@ -25,16 +28,20 @@ def with_budget(setup: Setup, tokens: int) -> Setup:
 def with_recompute_choices(setup: Setup) -> Setup:
     """Under planned recompute, adds the budgets of the smaller choices to the topology.
 
+    A budget that a user has found by trial may leave no memory to spare, so those choices keep a
+    margin below it. The budget of `auto` needs none, because `usable_bytes` holds a reserve.
+
     A repeated layer repeats its collectives: the experts' all-to-all, and the gather of any part of
     it that FSDP shards on its own. So ranks that meet in every layer agree on each round's choice.
     Under FSDP they would otherwise also hold each other up, layer by layer.
     """
     if setup.settings.policy != "planned":
         return setup
-    sync = setup.topology.sync
+    sync, most, auto = setup.topology.sync, setup.topology.max_tokens_per_rank, filled(setup)
+    is_auto = auto is not None and auto.topology.max_tokens_per_rank == most
     topology = replace(
         setup.topology,
-        recompute_budgets=recompute_budgets(setup),
+        recompute_budgets=recompute_budgets(setup, 1 if is_auto else _SHARE_OF_FULL_BUDGET),
         recompute_by_round=sync == "lockstep" or (sync == "pipeline" and setup.settings.expert > 1),
     )
     return replace(setup, topology=topology)

@@ -68,14 +68,15 @@ def memory_of(setup: Setup, recompute: Recompute | None = None, tokens: int = 0)
     return max(peaks, key=lambda memory: memory.total_bytes)
 
 
-def recompute_budgets(setup: Setup) -> tuple[int, ...]:
+def recompute_budgets(setup: Setup, share: float) -> tuple[int, ...]:
     """`Topology.recompute_budgets`: for each number of repeated layers, the most tokens on a rank
-    that take no more memory than the topology's budget does under full recompute.
+    that take no more memory than `share` of the topology's budget does under full recompute.
 
     A pipeline stage holds several microbatches with different choices at once. So there, what a
     microbatch keeps while it waits for its backward must not exceed a full one's either.
     """
-    layers, most, stages = setup.shape.layers, setup.topology.max_tokens_per_rank, _stages(setup)
+    layers, stages = setup.shape.layers, _stages(setup)
+    most = int(share * setup.topology.max_tokens_per_rank)
     full = Recompute(layers, True)
 
     def without_ring(stage: _Stage, recompute: Recompute, tokens: int) -> int:

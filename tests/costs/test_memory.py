@@ -7,20 +7,18 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from scheduler_service.costs.memory import memory_of
-
 pytestmark = pytest.mark.slow
 pytest.importorskip("transformers")
 
 
-def estimate_over_peak(folder, model, flags):
-    from benchmarks.memory import real_peaks, write_inputs
+def peaks_and_estimates(folder, model, flags):
+    from benchmarks.memory import estimates, real_peaks, write_inputs
 
     if dist.get_rank() == 0:
         write_inputs(folder)
     dist.barrier()
     setup, peaks = real_peaks(folder, model, flags)
-    return [memory_of(setup).total_bytes / peak for peak in peaks.values()]
+    return peaks, estimates(setup)
 
 
 @pytest.mark.parametrize(
@@ -34,8 +32,10 @@ def estimate_over_peak(folder, model, flags):
 def test_each_choice_of_recompute_peaks_within_a_tenth_below_the_estimate(
     ranks, tmp_path, model, flags
 ):
-    for ratios in ranks.run(2, estimate_over_peak, tmp_path, model, flags):
+    for peaks, estimates in ranks.run(2, peaks_and_estimates, tmp_path, model, flags):
+        ratios = [estimates[kind] / peak for kind, peak in peaks.items()]
         assert len(ratios) == 4 and all(1 <= ratio < 1.1 for ratio in ratios), ratios
+        assert max(peaks.values()) == peaks[", full"]
 
 
 def test_a_model_of_full_width_on_fake_tensors_peaks_within_a_tenth_below_it():

@@ -16,7 +16,7 @@ from scheduler_service.costs import (
     save_cost_file,
 )
 from scheduler_service.costs.derivation import adapted_cost, cost_of
-from scheduler_service.costs.fitting import with_recompute_choices
+from scheduler_service.costs.fitting import largest_budget, with_recompute_choices
 from scheduler_service.costs.memory import memory_of
 from scheduler_service.costs.setup import Setup
 from scheduler_service.errors import InputError
@@ -57,10 +57,14 @@ def test_a_planned_choice_costs_what_its_own_policy_does(model, policy):
 
 
 @pytest.mark.parametrize("model", ["qwen3-8b", "nemotron-h-8b", "gpt-oss-20b"])
-@pytest.mark.parametrize("tokens", [512, 32768])
-def test_each_budget_is_the_most_that_takes_no_more_memory_than_full_recompute(model, tokens):
-    setup = setup_of(model, tokens=tokens)
-    full = memory_of(setup_of(model, "full", tokens))
+@pytest.mark.parametrize("given", [512, 32768, "auto"])
+def test_each_budget_is_the_most_that_takes_no_more_memory_than_full_recompute(model, given):
+    """A budget that the user gives is cut by a tenth for this."""
+    if given == "auto":
+        given = tokens = largest_budget(setup_of(model, "full")).topology.max_tokens_per_rank
+    else:
+        tokens = int(0.9 * given)
+    setup, full = setup_of(model, tokens=given), memory_of(setup_of(model, "full", tokens))
     for layers, budget in enumerate(setup.topology.recompute_budgets):
         both = [memory_of(setup, Recompute(layers), budget + more) for more in (0, 1)]
         at, above, limit = (each.total_bytes - each.ring for each in (*both, full))
