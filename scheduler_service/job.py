@@ -79,6 +79,8 @@ class MicrobatchTiming:
     window_squares: float = 0.0  # these two as in `planning.cost.microbatch_load`
     halo_tokens: float = 0.0
     recompute: Recompute | None = None
+    patches: float = 0.0  # these two as `planning.images.busiest_member` gives them
+    patch_squares: float = 0.0
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> MicrobatchTiming:
@@ -169,6 +171,8 @@ class PlanSummary:
     tokens_by_recompute: tuple[tuple[str, int], ...] = ()  # by `Recompute.kind`, if it is planned
     datasets: tuple[DatasetUse, ...] = ()  # one for each of the job's; none from an old service
     shared_tokens: int = 0  # of `tokens`, those that are borrowed and so not computed
+    images: int = 0  # each temporal step of a video counts as one
+    patches: int = 0
 
 
 @dataclass(frozen=True)

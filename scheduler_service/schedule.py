@@ -84,6 +84,8 @@ class IterationPlan:
             ),
             datasets=batch.datasets,
             shared_tokens=plan.shared_tokens,
+            images=plan.images,
+            patches=plan.patches,
         )
         self.idle_recompute = _idle_recompute(plan)
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from scheduler_service.costs import DEFAULT_COST, ModelShape, Settings, forward_only, load_cost_file
 from scheduler_service.costs.derivation import adapted_cost, cost_of
 from scheduler_service.costs.fitting import BUDGETS, with_recompute_choices
-from scheduler_service.costs.memory import memory_of
+from scheduler_service.costs.memory import memory_of, with_patch_budget
 from scheduler_service.costs.setup import Setup
 from scheduler_service.errors import InputError
 from scheduler_service.flags import with_simplest_ring
@@ -235,10 +235,10 @@ def set_up(
     if setup is not None:
         runtime.require_attention(_attention_layers(setup))
         setup = replace(setup, topology=runtime.topology)
-        runtime.setup = sizing.on_backend(setup, runtime.backend, groups)
+        runtime.setup = with_patch_budget(sizing.on_backend(setup, runtime.backend, groups))
         if not wanted.recompute_budgets:
             runtime.setup = with_recompute_choices(runtime.setup)
-            runtime.topology = runtime.setup.topology
+        runtime.topology = runtime.setup.topology
         runtime.cost = adapted_cost(cost, runtime.setup) if cost else cost_of(runtime.setup)
         if cost is None:
             unmeasured = replace(runtime.setup, measured_flops=None, measured_window_flops=None)
@@ -266,7 +266,9 @@ def shape_of(model: Any) -> ModelShape:
         )
     text = config.get_text_config()
     aliases = {name: getattr(text, name, None) for name in text.attribute_map}
-    return ModelShape.from_config(aliases | text.to_dict())
+    vision = getattr(config, "vision_config", None)
+    tower = {"vision_config": vision.to_dict()} if vision and hasattr(vision, "to_dict") else {}
+    return ModelShape.from_config(aliases | text.to_dict() | tower)
 
 
 def _topology(settings: Settings, budget: int | str | None, given: Mapping[str, Any]) -> Topology:

@@ -98,10 +98,10 @@ class _Durations:
         self._work_shapes = np.asfortranarray(shapes[~self._whole])
 
     def predict(self, cost: CostModel) -> Floats:
-        seconds = np.empty(len(self._whole))
-        seconds[self._whole] = shape_seconds(self._shapes, cost)
-        seconds[~self._whole] = shape_seconds(self._work_shapes, cost.without_transfers())
-        return np.maximum.reduceat(seconds, self._firsts)
+        seconds = np.empty((2, len(self._whole)))
+        seconds[:, self._whole] = shape_seconds(self._shapes, cost)
+        seconds[:, ~self._whole] = shape_seconds(self._work_shapes, cost.without_transfers())
+        return np.asarray(np.maximum.reduceat(seconds, self._firsts, axis=1).sum(axis=0))
 
 
 class _Regression:

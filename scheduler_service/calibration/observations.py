@@ -11,7 +11,14 @@ import numpy as np
 
 from scheduler_service.job import MicrobatchTiming
 from scheduler_service.planning import CostModel, Topology
-from scheduler_service.planning.cost import Floats, Load, Repeats, pack_seconds, repeated_shares
+from scheduler_service.planning.cost import (
+    Floats,
+    Load,
+    Repeats,
+    pack_seconds,
+    repeated_shares,
+    tower_seconds,
+)
 
 _TELLING_WAIT = 0.02  # of a microbatch's work; a shorter wait does not mask its attention
 
@@ -23,7 +30,7 @@ class Report(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """What the cost formula needs to know of one microbatch: its group, `Load` and `Repeats`."""
+    """What the cost formula needs to know of a microbatch: group, `Load`, `Repeats` and images."""
 
     cp_size: int
     inner_ring_size: int
@@ -33,10 +40,12 @@ class Shape(NamedTuple):
     halo_tokens: float
     repeated_layers: float = 1.0
     repeated_attention: float = 1.0
+    patches: float = 0.0
+    patch_squares: float = 0.0
 
 
 class Observation(NamedTuple):
-    """A duration, which the model predicts as the time of the slowest of `shapes`."""
+    """A duration: that of the slowest vision tower among `shapes`, plus the slowest decoder's."""
 
     shapes: tuple[Shape, ...]
     seconds: float
@@ -46,14 +55,16 @@ class Observation(NamedTuple):
 def shape_of(timing: MicrobatchTiming, topology: Topology) -> Shape:
     inner = topology.inner_ring_size(timing.first_rank, timing.cp_size)
     load = (timing.tokens, timing.squared_tokens, timing.window_squares, timing.halo_tokens)
-    return Shape(timing.cp_size, inner, *load, *repeated_shares(timing.recompute, topology.layers))
+    repeats = repeated_shares(timing.recompute, topology.layers)
+    return Shape(timing.cp_size, inner, *load, *repeats, timing.patches, timing.patch_squares)
 
 
-def shape_seconds(shapes: Sequence[Shape] | Floats, cost: CostModel) -> Floats:
-    """The predicted time of each shape; in an array, a shape is a row."""
+def shape_seconds(shapes: Sequence[Shape] | Floats, cost: CostModel) -> tuple[Floats, Floats]:
+    """The predicted times of each shape's decoder and tower. In an array, a shape is a row."""
     columns = np.asarray(shapes, np.float64).reshape(-1, len(Shape._fields)).T
     sizes, inner = columns[:2].astype(np.int64)
-    return pack_seconds(Load(*columns[2:-2]), sizes, inner, cost, Repeats(*columns[-2:]))
+    decoder = pack_seconds(Load(*columns[2:6]), sizes, inner, cost, Repeats(*columns[6:8]))
+    return decoder, tower_seconds(columns[8], columns[9], cost)
 
 
 def observe(reports: Iterable[Report], topology: Topology) -> list[Observation]:

@@ -6,6 +6,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from statistics import median, median_low
 
+import numpy as np
+
 from scheduler_service.calibration.observations import Report, shape_of, shape_seconds
 from scheduler_service.planning import CostModel, Topology
 
@@ -31,8 +33,11 @@ class Stragglers:
         for report in sorted(reports, key=lambda report: report.world_rank):
             copies[report.rank] += 1
             # A ring that reports no wait at all has not measured it, and its time includes it.
-            clean = [t for t in report.timings if t.cp_size == 1 or t.wait_seconds > 0]
-            predicted = shape_seconds([shape_of(t, self._topology) for t in clean], work).sum()
+            # And the members of a ring with images do unequal work.
+            clean = [
+                t for t in report.timings if t.cp_size == 1 or (t.wait_seconds and not t.patches)
+            ]
+            predicted = np.sum(shape_seconds([shape_of(t, self._topology) for t in clean], work))
             if predicted > 0:
                 pace = sum(timing.seconds for timing in clean) / float(predicted)
                 alike[copies[report.rank]][report.world_rank] = pace

@@ -222,6 +222,7 @@ def _facts(job: _Json) -> dict[str, list[str]]:
         "planning": planning,
         "waited": [f"{_duration(job['wait_seconds'])} for plans and rows, on the worst rank"],
         "tokens": tokens,
+        "encoded": [f"{totals[name]:,} {name}" for name in ("images", "patches") if totals[name]],
         "stage": [str(job["stage"])] if job["stage"] > 1 else [],
         "datasets": _datasets(job),
         "CP mix": mix,

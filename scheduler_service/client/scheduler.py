@@ -29,6 +29,7 @@ from scheduler_service.client.reporter import Reporter
 from scheduler_service.errors import InputError
 from scheduler_service.job import Job, JobSpec, Member, Progress
 from scheduler_service.planning import PLANNER_VERSION, CostModel, Plan, Prefixes, Topology
+from scheduler_service.planning.images import Images, Patches
 from scheduler_service.wire import convert
 from scheduler_service.wire.limits import MAX_BATCH_SAMPLES, check_limit
 from scheduler_service.wire.transport import (
@@ -130,6 +131,7 @@ class SchedulerClient:
         cost: CostModel,
         ties: Sequence[int] | NDArray[np.integer] | None = None,
         prefixes: Prefixes | None = None,
+        patches: Patches | None = None,
     ) -> Plan:
         """Exactly what `plan_batch` returns, so a replica with another planner is passed over."""
         check_limit("the number of samples", len(lengths), MAX_BATCH_SAMPLES)
@@ -150,6 +152,9 @@ class SchedulerClient:
                 request.ties.extend(map(operator.index, ties))
             except (TypeError, ValueError, OverflowError) as error:
                 raise InputError(f"ties must be whole numbers of 64 bits: {error}") from None
+        if images := Images.of(patches, len(lengths)):
+            request.images.counts.extend(images.counts.tolist())
+            request.images.patches.extend(images.patches.tolist())
         later = convert.later_settings(request)
 
         def attempt(channel: Channel, patience_seconds: float) -> Plan:

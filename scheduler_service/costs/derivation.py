@@ -65,8 +65,14 @@ def adapted_cost(given: CostModel, setup: Setup) -> CostModel:
     """Measured constants, made to suit the job's recompute policy.
 
     Constants with no recompute shares are taken to describe the job, and under "planned" its full
-    recompute. They then get the shares that the model has on paper.
+    recompute. They then get the shares that the model has on paper. Constants that were measured
+    without images get the tower's from paper, scaled as their `per_token` is.
     """
+    if setup.tower and not given.per_patch:
+        derived = cost_of(setup)
+        scale = given.per_token / derived.per_token
+        rates = scale * derived.per_patch, scale * derived.per_patch_squared
+        given = replace(given, per_patch=rates[0], per_patch_squared=rates[1])
     if setup.settings.policy != "planned":
         if given.prices_recompute:
             return given.with_recompute(setup.recompute, setup.shape.layers)
@@ -94,7 +100,7 @@ def _fixed_policy_cost(setup: Setup) -> CostModel:
     )
     windows = [attention for attention in attending if attention.window]
     cost = replace(cost, **_window_terms(setup, windows))
-    return _with_recurrence(cost, setup)
+    return _with_tower(_with_recurrence(cost, setup), setup)
 
 
 def reduction_seconds(setup: Setup) -> float:
@@ -146,6 +152,11 @@ def forward_only(
         "per_microbatch": 1 / 3,
         "weight_traffic": 1 / 2 if lora else 1 / 3,
     }
+    if settings.vision_tower:
+        # In forward passes. Backward takes two, or one where the weights are frozen.
+        passes = {"frozen": 1, "lora": 2, "trained": 3}[settings.vision_tower]
+        passes += passes > 1 and settings.policy is not None
+        shares |= dict.fromkeys(("per_patch", "per_patch_squared"), 1 / passes)
     scaled: dict[str, Any] = {name: getattr(cost, name) * shares[name] for name in RATES}
     return replace(cost, **scaled, **dict.fromkeys(RECOMPUTE_SHARES, 0))
 
@@ -241,6 +252,19 @@ def _with_recurrence(cost: CostModel, setup: Setup) -> CostModel:
         per_exchange=cost.per_exchange + waits,
         exchange_per_token_in_node=moved / device.in_node_bandwidth,
         exchange_per_token_across_nodes=moved / device.across_nodes_bandwidth,
+    )
+
+
+def _with_tower(cost: CostModel, setup: Setup) -> CostModel:
+    """The tower attends with PyTorch's own kernel. Sending its features is left out."""
+    if not (tower := setup.tower):
+        return cost
+    device, rate = setup.hardware, setup.hardware.attention_rate(None)
+    windows, full = tower.attention_flops(setup.settings)
+    return replace(
+        cost,
+        per_patch=tower.matmul_flops(setup.settings) / device.matmul_flops + windows / rate,
+        per_patch_squared=full / rate,
     )
 
 

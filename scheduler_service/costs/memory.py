@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from scheduler_service.costs.layers import Layer
@@ -101,6 +101,26 @@ def recompute_budgets(setup: Setup, share: float) -> tuple[int, ...]:
     )
 
 
+def with_patch_budget(setup: Setup) -> Setup:
+    """Adds `Topology.max_patches_per_rank`: the patches that take what a budget of tokens does.
+
+    The head's logits stop growing at some size, so the last tokens of a pack may free less memory
+    than the first. The patches get the room that those free.
+    """
+    if not (tower := setup.tower) or setup.topology.max_patches_per_rank:
+        return setup
+    (stage,), most = _stages(setup), setup.topology.max_tokens_per_rank
+
+    def taken(share: float) -> int:
+        memory = stage.memory(setup.recompute, int(share * most))
+        return memory.total_bytes - memory.ring
+
+    room = min((taken(1) - taken(share)) / (1 - share) for share in (0, 0.5, 0.875))
+    each = tower.patch_bytes(setup.settings, setup.compute_bytes, _residual_bytes(setup))
+    patches = min(max(int(room / each), 1), 2**31 - 1)
+    return replace(setup, topology=replace(setup.topology, max_patches_per_rank=patches))
+
+
 def _stages(setup: Setup) -> list[_Stage]:
     """The first, which holds most microbatches, and the last, which has the head."""
     layers, stages = setup.shape.described().layers, setup.settings.pipeline
@@ -122,6 +142,7 @@ class _Stage:
         self.in_flight = in_flight
         kinds = set(layers)
         groups = [setup.outer_weights(), *(w for layer in layers for w in setup.weights_of(layer))]
+        groups += setup.tower_weights()
         trained = sum(w.size / w.shards for w in groups if w.trained) * setup.master_bytes
         self._lasting = {
             "weights": int(_weights(setup, groups, kinds)),

@@ -13,6 +13,7 @@ Fp8Recipe = Literal["tensorwise", "mxfp8"]
 Precision = Literal["auto", "bf16", "fp64"]
 RecomputePolicy = Literal["full", "keep-attention", "planned"]
 AttentionKernel = Literal["fa2", "fa3", "fa3-hub", "fa4", "cudnn"]
+VisionTower = Literal["trained", "frozen", "lora"]
 
 SHARDING_FLAGS = {
     "optimizer": "--use-distributed-optimizer",
@@ -48,6 +49,8 @@ class Settings:
             "fa3-hub" downloads version 3. By default a job takes the fastest that is installed.
         liger: Fuses norms, rotary embeddings and gated MLPs with Liger's kernels, as `compile`
             does with a compiler.
+        vision_tower: For a job with images: what becomes of the weights of the model's vision tower
+            and projector. With None they are no part of the job, even if the model has them.
         share_prefixes: Leaves room in memory for the attention of packs that share prefixes.
     """
 
@@ -64,10 +67,12 @@ class Settings:
     recompute_policy: RecomputePolicy | None = None
     attention_kernel: AttentionKernel | None = None
     liger: bool = False
+    vision_tower: VisionTower | None = None
     share_prefixes: bool = False
 
     def __post_init__(self) -> None:
         self._check_recompute()
+        self._check_vision_tower()
         if self.sharding not in get_args(Sharding):
             choices = ", ".join(get_args(Sharding))
             raise InputError(f"sharding is {self.sharding!r}; use one of {choices}")
@@ -100,6 +105,15 @@ class Settings:
             raise InputError(
                 "--recompute-activations (recompute=True) means full recompute, which contradicts "
                 f"--recompute-policy {policy}; drop one of them"
+            )
+
+    def _check_vision_tower(self) -> None:
+        if self.vision_tower not in (None, *get_args(VisionTower)):
+            choices = ", ".join(get_args(VisionTower))
+            raise InputError(f"vision_tower is {self.vision_tower!r}; use one of {choices}")
+        if self.vision_tower and self.tensor * self.pipeline > 1:
+            raise InputError(
+                "images do not combine with tensor or pipeline parallelism; use DDP or FSDP"
             )
 
     @classmethod

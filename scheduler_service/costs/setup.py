@@ -9,6 +9,7 @@ from scheduler_service.costs.hardware import Hardware
 from scheduler_service.costs.layers import Layer
 from scheduler_service.costs.settings import Settings
 from scheduler_service.costs.shape import ModelShape
+from scheduler_service.costs.tower import Tower
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Recompute, Topology
 
@@ -64,6 +65,11 @@ class Setup:
         return self.hardware.attention_rate(next(able, None))
 
     @property
+    def tower(self) -> Tower | None:
+        """None unless the job has images."""
+        return self.shape.tower() if self.settings.vision_tower else None
+
+    @property
     def recompute(self) -> Recompute:
         """Of a microbatch that fills the token budget."""
         return self.settings.most_recompute(self.shape.layers)
@@ -102,6 +108,14 @@ class Setup:
             count = decoder.head_parameters if self.settings.pipeline > 1 else count
         return Weights(count, not self.settings.lora, self.shards)
 
+    def tower_weights(self) -> list[Weights]:
+        if not (tower := self.tower):
+            return []
+        return [
+            Weights(tower.parameters, self.settings.vision_tower == "trained", self.shards),
+            Weights(tower.adapter_parameters(self.settings), True, self.shards),
+        ]
+
     def all_weights(self) -> list[Weights]:
-        layers = self.shape.each_layer
-        return [self.outer_weights(), *(w for layer in layers for w in self.weights_of(layer))]
+        layers = (weights for layer in self.shape.each_layer for weights in self.weights_of(layer))
+        return [self.outer_weights(), *layers, *self.tower_weights()]

@@ -8,6 +8,7 @@ from typing import Any
 
 from scheduler_service.costs.families import read_decoder, whole
 from scheduler_service.costs.layers import Attention, Decoder, Layer
+from scheduler_service.costs.tower import Tower
 from scheduler_service.errors import InputError
 
 
@@ -24,6 +25,7 @@ class ModelShape:
         active_parameters: Weights that multiply each token: the output layer and the experts
             that it is routed to, but not the embedding table.
         decoder: Each layer as its config describes it. Estimates of memory need it.
+        vision_config: Of its vision tower, if it has one. Only a job with images reads it.
     """
 
     layers: int
@@ -33,19 +35,21 @@ class ModelShape:
     value_dim: int
     active_parameters: int
     decoder: Decoder | None = field(default=None, repr=False)
+    vision_config: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        for count in fields(self)[:-1]:
+        for count in fields(self)[:-2]:
             whole(count.name, getattr(self, count.name))
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> ModelShape:
-        """From the contents of a Hugging Face config.json; of a multimodal one, the text model."""
+        """From the contents of a Hugging Face config.json, also a multimodal one."""
         decoder = read_decoder(config)
         attending = [layer.attention for layer in decoder.layers if layer.attention]
         first = min(attending, key=lambda a: a.window is not None, default=Attention(1, 1, 1, 1))
         heads = first.heads, first.kv_heads, first.head_dim, first.value_dim
-        return cls(len(decoder.layers), *heads, decoder.active_parameters, decoder)
+        vision = config.get("vision_config")
+        return cls(len(decoder.layers), *heads, decoder.active_parameters, decoder, vision)
 
     @property
     def each_layer(self) -> tuple[Layer, ...]:
@@ -53,6 +57,14 @@ class ModelShape:
             return self.decoder.layers
         attention = Attention(self.heads, self.kv_heads, self.head_dim, self.value_dim)
         return (Layer(attention=attention, ends_in_linear=False),) * self.layers
+
+    def tower(self) -> Tower:
+        if not isinstance(self.vision_config, Mapping):
+            raise InputError(
+                "the model has no vision tower, as its config has no vision_config; choose a "
+                "vision-language model for a job with images"
+            )
+        return Tower.from_config(self.vision_config, self.described().hidden_size)
 
     def described(self) -> Decoder:
         if self.decoder is None:

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scheduler_service.errors import InputError
-from scheduler_service.planning.cost import Ints, Load, Repeats, sample_loads
+from scheduler_service.planning.cost import Floats, Ints, Load, Repeats, sample_loads
+from scheduler_service.planning.images import Images
 from scheduler_service.planning.topology import Topology
 
 Integers = Sequence[int] | NDArray[np.integer]
@@ -21,7 +22,8 @@ class Batch:
     An item is one sample, or all samples of a tie, which must share a microbatch.
 
     The tables have a row for each distinct length, so they stay small for large batches. If the
-    batch has ties, they have a row for each item. A *level* is an index into `topology.cp_sizes`.
+    batch has ties or images, they have a row for each item. A *level* is an index into
+    `topology.cp_sizes`.
 
     Attributes:
         lengths: The samples' lengths, without padding.
@@ -30,6 +32,8 @@ class Batch:
         rows: The number of rows in the tables.
         bare: Each row's load on one rank, without padding.
         loads: The rows' loads on a group of each of `topology.cp_sizes`.
+        images, image_load: The samples' images and each row's sum of them; None if there are none.
+        charged: `[level, row]`: the capacity that the row needs alone on a group of that size.
         choice: `[level, row]`: the least recompute under which the row fits alone on a group of
             that size, as an index into `topology.budgets`.
         fits: `[level, row]`: whether the row fits a group of that size under any recompute.
@@ -42,12 +46,13 @@ class Batch:
         window: int,
         ties: Integers | None = None,
         borrowed: Ints | None = None,
+        images: Images | None = None,
     ) -> None:
         """`borrowed` has, for each sample, the tokens at its start that it does not compute."""
         self.lengths = checked_lengths(lengths, topology)
         tie_of = checked_ties(ties, len(self.lengths))
-        if tie_of is None and borrowed is not None:
-            tie_of = np.arange(len(borrowed))  # samples of one length are no longer alike
+        if tie_of is None and (borrowed is not None or images):
+            tie_of = np.arange(len(self.lengths))  # samples of one length are no longer alike
         if tie_of is None:
             members, row_of = np.unique(self.lengths, return_inverse=True)
             tie_of, owner = np.arange(len(row_of)), np.arange(len(members))
@@ -60,6 +65,8 @@ class Batch:
         self.rows = int(row_of.max()) + 1
         self.bare = load(1, 1)
         self.loads = [load(size, topology.sample_unit(size)) for size in topology.cp_sizes]
+        self.images, self.image_load = images, images.load(owner, self.rows) if images else None
+        self.charged = [self._charged(level, topology) for level in range(len(self.loads))]
         self._tie_of, self._row_of_tie = tie_of, row_of
         if not (held := self._fit(topology)).all():
             raise self._unfit(np.flatnonzero(row_of[tie_of] == held.argmin()))
@@ -79,6 +86,12 @@ class Batch:
         """
         return self._repeats.take(choices) if self.topology.recompute_choices else None
 
+    def _charged(self, level: int, topology: Topology) -> Floats:
+        size, load = topology.cp_sizes[level], self.loads[level]
+        if self.image_load:
+            return topology.charged_tokens(load.tokens, self.image_load, size)
+        return load.padded(topology.pack_unit(size)).tokens
+
     def _fit(self, topology: Topology) -> NDArray[np.bool_]:
         """Sets the topology and rebuilds `choice` and `fits`. Returns which rows fit some group."""
         self.topology = topology
@@ -86,8 +99,8 @@ class Batch:
         self._repeats = Repeats.of(recomputes, topology.layers)
         self.choice: Ints = np.array(
             [
-                least_choice(load.padded(topology.pack_unit(size)), size, topology)
-                for size, load in zip(topology.cp_sizes, self.loads, strict=True)
+                least_choice(tokens, size, topology)
+                for size, tokens in zip(topology.cp_sizes, self.charged, strict=True)
             ]
         )
         self.fits = self.choice < len(topology.budgets)
@@ -95,7 +108,7 @@ class Batch:
 
     def _number_items(self) -> None:
         # Items are sorted by the smallest group that holds them, and then by tokens. The two can
-        # disagree, because each sample of a tie is padded separately.
+        # disagree, because each sample of a tie is padded separately, and images take room.
         rows = self._row_of_tie
         order = np.lexsort((-self.bare.tokens[rows], -self.fits.argmax(axis=0)[rows]))
         self.row_of: Ints = rows[order]
@@ -105,6 +118,9 @@ class Batch:
         topology, lengths = self.topology, self.lengths[samples].tolist()
         size = max(topology.cp_sizes, key=topology.capacity)
         named = ", ".join(map(str, samples[:4])) + (", ..." if len(samples) > 4 else "")
+        if self.images and topology.holds(lengths, size):
+            which = f"sample {named}" if len(samples) == 1 else f"the tie of samples {named}"
+            return no_room_for_images(which, lengths, self.images.take(samples).patches, topology)
         return InputError(
             f"the {len(samples):,} tied samples {named} fit no group: they have {sum(lengths):,} "
             f"tokens, which pad to {topology.pack_length(lengths, size):,} on {size} ranks that "
@@ -112,12 +128,28 @@ class Batch:
         )
 
 
-def least_choice(load: Load, cp_size: int | Ints, topology: Topology) -> Ints:
-    """For each pack, the index of the smallest of `topology.budgets` that holds it.
+def no_room_for_images(
+    which: str, lengths: Sequence[int], patches: Ints, topology: Topology
+) -> InputError:
+    """The refusal of samples whose tokens would fit the largest group, were it not for images."""
+    size, budget = topology.cp_sizes[-1], topology.max_tokens_per_rank
+    tokens = topology.pack_length(lengths, size) / size
+    load = Images(np.array([len(patches)]), patches).load(np.array([0]), 1)
+    taken = budget * (1 - load.budget_left(size, topology.max_patches_per_rank)[0])
+    return InputError(
+        f"{which} has {sum(lengths):,} tokens and images of {patches.sum():,} patches, the largest "
+        f"of {patches.max():,}. On the largest group, of size {size}, a rank has {tokens:,.0f} of "
+        f"the tokens, and its patches take the memory of {taken:,.0f} more, where the budget is "
+        f"{budget:,}; raise the tokens per rank, freeze the vision tower, or use smaller images"
+    )
+
+
+def least_choice(tokens: Floats, cp_size: int | Ints, topology: Topology) -> Ints:
+    """For packs of so many tokens, the index of the smallest of `topology.budgets` that holds each.
 
     A pack that fits none gets `len(topology.budgets)`.
     """
-    return np.asarray(np.searchsorted(topology.budgets, load.tokens / cp_size), np.int64)
+    return np.asarray(np.searchsorted(topology.budgets, tokens / cp_size), np.int64)
 
 
 def checked_lengths(lengths: Integers, topology: Topology) -> Ints:

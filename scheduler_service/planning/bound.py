@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from scheduler_service.planning.batch import Batch
-from scheduler_service.planning.cost import CostModel, Floats, Load, pack_seconds
+from scheduler_service.planning.cost import CostModel, Floats, Load, pack_seconds, tower_seconds
 
 _TRAFFIC_WEIGHTS = (0.0, 0.1, 0.2, 0.35, 0.5, 0.75)
 
@@ -28,7 +28,14 @@ def lower_bound_seconds(batch: Batch, cost: CostModel) -> float:
         work = _total(_least_work(batch, cost), batch)
     traffic = cost.weight_traffic * _total(batch.bare.tokens, batch) / topology.max_tokens_per_rank
     spread = max(work, traffic) / (topology.ranks * topology.pipeline_stages)
-    return max(spread, slowest_item_seconds(batch, cost))
+    if not (images := batch.image_load):
+        return max(spread, slowest_item_seconds(batch, cost))
+
+    tower = _total(tower_seconds(images.patches, images.squares, cost), batch) / topology.ranks
+    if topology.sync == "lockstep":  # the towers and the decoders take turns, so each has a bound
+        spread = max(spread, slowest_item_seconds(batch, cost.without_tower()))
+        tower = max(tower, tower_seconds(*images.evenest_share(topology.cp_sizes[-1]), cost).max())
+    return max(spread + float(tower), slowest_item_seconds(batch, cost))
 
 
 def slowest_item_seconds(batch: Batch, cost: CostModel) -> float:
@@ -49,10 +56,15 @@ def least_arithmetic_seconds(batch: Batch, cost: CostModel) -> float:
 
 
 def seconds_alone(batch: Batch, level: int, inner: int, cost: CostModel) -> Floats:
-    """Each row's time as a pack of its own on `cp_sizes[level]` ranks; infinite if too long."""
+    """Each row's time as a pack of its own on `cp_sizes[level]` ranks; infinite if too long.
+
+    Its images are taken to be shared out as evenly as their largest allows.
+    """
     size = batch.topology.cp_sizes[level]
     load = batch.loads[level].padded(batch.topology.pack_unit(size))
     seconds = pack_seconds(load, size, inner, cost, batch.repeats(batch.choice[level]))
+    if batch.image_load:
+        seconds = seconds + tower_seconds(*batch.image_load.evenest_share(size), cost)
     return np.where(batch.fits[level], seconds, np.inf)
 
 

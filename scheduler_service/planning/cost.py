@@ -58,6 +58,8 @@ class CostModel:
         recompute_transfer_share: The same fraction of the time to pass keys and values, in rings
             and halos.
         recompute_hop_share: The same fraction of `per_hop` and `per_exchange`.
+        per_patch: Everything in the vision tower that is linear in patches.
+        per_patch_squared: The tower's attention, per squared number of an image's patches.
     """
 
     per_token: float
@@ -78,6 +80,8 @@ class CostModel:
     recompute_attention_share: float = 0.0
     recompute_transfer_share: float = 0.0
     recompute_hop_share: float = 0.0
+    per_patch: float = 0.0
+    per_patch_squared: float = 0.0
 
     def __post_init__(self) -> None:
         for name in RATES:
@@ -110,6 +114,9 @@ class CostModel:
     def without_transfers(self) -> CostModel:
         """The same costs with infinitely fast links between a group's members."""
         return replace(self, **dict.fromkeys(TRANSFERS, 0))
+
+    def without_tower(self) -> CostModel:
+        return replace(self, per_patch=0, per_patch_squared=0)
 
     @property
     def prices_recompute(self) -> bool:
@@ -277,6 +284,15 @@ def window_seconds(
     cost = rates_of(cost, repeats)
     halo = np.where(inner < cp_size, cost.halo_per_token_across_nodes, cost.halo_per_token_in_node)
     return cost.window_per_token_squared * load.window_squares / cp_size + halo * load.halo_tokens
+
+
+def tower_seconds(patches: Floats, squares: Floats, cost: CostModel) -> Floats:
+    """The vision tower's time on a group's busiest member, which adds to `pack_seconds`.
+
+    The decoder cannot start before all features are there, nor the tower's backward before the
+    decoder's has ended. So nothing overlaps.
+    """
+    return cost.per_patch * patches + cost.per_patch_squared * squares
 
 
 def _is_between(value: Any, kind: type, most: float) -> bool:

@@ -150,7 +150,7 @@ class _Cutter:
         while (low < high).any():
             middle = (low + high + 1) // 2
             load = self._load(level, middle)
-            seconds = self._seconds(level, load, least_choice(load, size, topology))
+            seconds = self._seconds(level, load, least_choice(load.tokens, size, topology))
             suits = (load.tokens <= size * budget) & (seconds <= limits)
             low, high = np.where(suits, middle, low), np.where(suits, high, middle - 1).clip(low)
         return low
@@ -162,7 +162,7 @@ class _Cutter:
         """
         topology, load = self._batch.topology, self._load(level, stops)
         size = topology.cp_sizes[level]
-        choice = least_choice(load, size, topology)
+        choice = least_choice(load.tokens, size, topology)
         copies = size * np.take(topology.budgets, choice, mode="clip") / load.tokens
         alone = self._seconds(level, load, choice)
         work = size * self._seconds(level, load.times(copies), choice) / copies

@@ -25,7 +25,7 @@ class Demand(NamedTuple):
 
 
 def planning_demand(
-    samples: int, tokens: int, topology: Topology, share_prefixes: bool = False
+    samples: int, tokens: int, topology: Topology, share_prefixes: bool = False, images: int = 0
 ) -> Demand:
     """The demand of a batch of `samples` whose lengths sum to `tokens`, tied or not."""
     ranks, sizes, stages = topology.ranks, topology.cp_sizes, topology.pipeline_stages
@@ -55,6 +55,8 @@ def planning_demand(
     if share_prefixes:
         searches *= MOST_SEARCHES
         counts_and_rates += [(samples * len(sizes), 5e-6, 500), (samples, 1e-5, 500)]  # for cutting
+    if images:  # their balancing gets more effort
+        counts_and_rates += [(1, 0.3, 0), (min(samples, 2**16), 1.5e-4, 0), (images, 5e-6, 200)]
     return Demand(
         searches * sum(count * seconds for count, seconds, _ in counts_and_rates),
         sum(count * size for count, _, size in counts_and_rates),

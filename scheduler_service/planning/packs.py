@@ -16,7 +16,9 @@ from scheduler_service.planning.cost import (
     Repeats,
     pack_seconds,
     sample_loads,
+    tower_seconds,
 )
+from scheduler_service.planning.images import Images, busiest_member
 from scheduler_service.planning.plan import Microbatch
 from scheduler_service.planning.prefixes import Prefixes, PrefixTree
 from scheduler_service.planning.recompute import Recompute
@@ -33,6 +35,7 @@ class Packs:
         pack_of: The pack that each entry of `samples` belongs to.
         recompute: Each pack's recompute. It is empty unless recompute is planned.
         prefixes: Of each pack; empty if none shares any.
+        tower_seconds: The vision tower's part of each pack's time; None if no pack has an image.
     """
 
     round: Ints
@@ -42,6 +45,7 @@ class Packs:
     pack_of: Ints
     recompute: Sequence[Recompute | None] = ()
     prefixes: Sequence[Prefixes | None] = ()
+    tower_seconds: Floats | None = None
 
     @classmethod
     def of(cls, microbatches: Sequence[Microbatch]) -> Packs:
@@ -52,7 +56,22 @@ class Packs:
         recompute = [mb.recompute for mb in microbatches]
         prefixes = [mb.prefixes for mb in microbatches]
         columns = rounds, first_ranks, cp_sizes, np.fromiter(samples, np.int64), pack_of
-        return cls(*columns, recompute, prefixes if any(prefixes) else ())
+        tower = np.array([mb.tower_seconds for mb in microbatches])
+        return cls(
+            *columns, recompute, prefixes if any(prefixes) else (), tower if tower.any() else None
+        )
+
+    def encoding(self, images: Images | None, cost: CostModel) -> Packs:
+        """The same packs, with the time that each takes to encode its samples' `images`."""
+        if images is None:
+            return replace(self, tower_seconds=None)
+        packed = images.take(self.samples)
+        patches, squares, _ = packed.load(self.pack_of, len(self.cp_size))
+        edges = np.append(0, np.bincount(self.pack_of, packed.counts).cumsum()).astype(np.int64)
+        for pack in np.flatnonzero((self.cp_size > 1) & (np.diff(edges) > 1)).tolist():
+            own = packed.patches[edges[pack] : edges[pack + 1]]
+            patches[pack], squares[pack] = busiest_member(own, int(self.cp_size[pack]))
+        return replace(self, tower_seconds=tower_seconds(patches, squares, cost))
 
     def sharing(self, tree: PrefixTree, topology: Topology) -> Packs:
         """The same packs, in which each sample borrows all that it can from the others."""
@@ -74,6 +93,7 @@ class Packs:
             seconds.tolist(),
             self.recompute or itertools.repeat(None),
             self.prefixes or itertools.repeat(None),
+            itertools.repeat(0.0) if self.tower_seconds is None else self.tower_seconds.tolist(),
         )
         return tuple(map(Microbatch, *columns))
 
@@ -84,6 +104,17 @@ class Packs:
         own_size, own_unit = self.cp_size[self.pack_of], units[level[self.pack_of], 0]
         samples = sample_loads(lengths[self.samples], own_size, own_unit, window, self.borrowed())
         return samples.summed(self.pack_of, len(self.cp_size)).padded(units[level, 1])
+
+    def charged_tokens(self, load: Load, images: Images | None, topology: Topology) -> Floats:
+        """The capacity that each pack needs, for its tokens and its images."""
+        if images is None:
+            return load.tokens
+        image_load = images.take(self.samples).load(self.pack_of, len(self.cp_size))
+        charged = load.tokens
+        for size in np.unique(self.cp_size).tolist():
+            own = topology.charged_tokens(load.tokens, image_load, size)
+            charged = np.where(self.cp_size == size, own, charged)
+        return charged
 
     def borrowed(self) -> Ints | None:
         """The tokens that each entry of `samples` borrows, or None if none does."""
@@ -102,7 +133,8 @@ class Packs:
         inner = [topology.inner_ring_size(n % per_node, n // per_node) for n in kinds.tolist()]
         is_planned = self.recompute and topology.layers
         repeats = Repeats.of(self.recompute, topology.layers) if is_planned else None
-        return pack_seconds(load, self.cp_size, np.array(inner)[kind_of], cost, repeats)
+        seconds = pack_seconds(load, self.cp_size, np.array(inner)[kind_of], cost, repeats)
+        return seconds if self.tower_seconds is None else seconds + self.tower_seconds
 
 
 def microbatch_load(
@@ -129,9 +161,14 @@ def microbatch_seconds(
     *,
     recompute: Recompute | None = None,
     prefixes: Prefixes | None = None,
+    patches: Sequence[int] = (),
 ) -> float:
-    """Predicted time of one pack on one group, given its samples' unpadded lengths."""
+    """Predicted time of one pack on one group, given its samples' unpadded lengths.
+
+    `patches` has the size of each image in the pack.
+    """
     load = microbatch_load(lengths, cp_size, topology, cost.window, prefixes)
     inner = topology.inner_ring_size(first_rank, cp_size)
     repeats = Repeats.of([recompute], topology.layers)
-    return float(pack_seconds(load, cp_size, inner, cost, repeats)[0])
+    tower = tower_seconds(*np.array(busiest_member(patches, cp_size)), cost)
+    return float(pack_seconds(load, cp_size, inner, cost, repeats)[0] + tower)

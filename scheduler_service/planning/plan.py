@@ -27,6 +27,7 @@ class Microbatch:
         recompute: What it runs again in backward. None leaves that to the model's own setting.
         prefixes: What its samples share, if anything. The order indexes `samples`, and each shared
             length is a multiple of what a sample pads to.
+        tower_seconds: The vision tower's part of `predicted_seconds`.
     """
 
     round: int
@@ -36,6 +37,7 @@ class Microbatch:
     predicted_seconds: float
     recompute: Recompute | None = None
     prefixes: Prefixes | None = None
+    tower_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Plan:
         padding_tokens: Tokens that are computed but belong to no sample.
         model_layers: The model's decoder layers if recompute is planned, and otherwise 0.
         shared_tokens: Tokens that are not computed, because their sample borrows them from another.
+        images, patches: What the vision tower encodes. Each temporal step of a video is an image.
     """
 
     microbatches: tuple[Microbatch, ...]
@@ -59,6 +62,8 @@ class Plan:
     padding_tokens: int
     model_layers: int = 0
     shared_tokens: int = 0
+    images: int = 0
+    patches: int = 0
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Plan:

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple, get_args
 
 import numpy as np
 
+from scheduler_service.errors import InputError
 from scheduler_service.planning.batch import Batch, Integers, least_choice
 from scheduler_service.planning.bound import least_arithmetic_seconds, lower_bound_seconds
 from scheduler_service.planning.cost import CostModel, Floats, Load
+from scheduler_service.planning.images import Images, Patches
 from scheduler_service.planning.packs import Packs
 from scheduler_service.planning.plan import Plan
 from scheduler_service.planning.prefixes import Prefixes, PrefixTree
@@ -35,20 +37,25 @@ def plan_batch(
     cost: CostModel,
     ties: Integers | None = None,
     prefixes: Prefixes | None = None,
+    patches: Patches | None = None,
 ) -> Plan:
     """Packs every sample exactly once, for the shortest step that the search finds.
 
     `ties` has a label for each sample, and samples with equal labels share a microbatch.
     `prefixes` says which samples begin alike. Those of one microbatch compute their common tokens
     once, and the plan is never predicted to be slower for that.
+    `patches` has a list for each sample, with the size of each of its images in the vision tower's
+    patches. A video has an entry for each temporal step.
 
     The plan depends on the arguments and `PLANNER_VERSION` alone. Threads may call this at once,
     and the search releases the GIL.
 
     Raises:
         InputError: The batch is empty, a length is not from 1 to `max_sample_length`, or tied
-            samples fit no group together.
+            samples, or a sample and its images, fit no group together.
     """
+    if batch := _with_images(lengths, topology, cost, ties, prefixes, patches):
+        return plan_tuned(batch, cost)
     if sharing := SharingBatch.of(lengths, topology, cost, ties, prefixes):
         return _plan_sharing(sharing, cost)
     return plan_tuned(Batch(lengths, topology, cost.window, ties), cost)
@@ -60,8 +67,11 @@ def batch_bound_seconds(
     cost: CostModel,
     ties: Integers | None = None,
     prefixes: Prefixes | None = None,
+    patches: Patches | None = None,
 ) -> float:
     """The lower bound of `plan_batch`, without its search."""
+    if batch := _with_images(lengths, topology, cost, ties, prefixes, patches):
+        return lower_bound_seconds(batch, cost)
     if sharing := SharingBatch.of(lengths, topology, cost, ties, prefixes):
         return sharing.lower_bound_seconds()
     return lower_bound_seconds(Batch(lengths, topology, cost.window, ties), cost)
@@ -70,6 +80,35 @@ def batch_bound_seconds(
 def plan_tuned(batch: Batch, cost: CostModel, **tuning: float) -> Plan:
     """`plan_batch`, with other values for some fields of `search.tuning.Tuning`."""
     return _search(_FastestPlan(batch, cost, tuning), batch, cost)
+
+
+def refuse_images(topology: Topology, share_prefixes: bool) -> None:
+    """Raises `InputError` if such a job cannot have images."""
+    if topology.sync == "pipeline":
+        raise InputError(
+            "images cannot be planned for a pipeline, whose first stage alone would encode them; "
+            "use DDP or FSDP"
+        )
+    if share_prefixes:
+        raise InputError(
+            "samples with images cannot share prefixes, since equal tokens may stand for different "
+            "images; turn prefix sharing off"
+        )
+
+
+def _with_images(
+    lengths: Integers,
+    topology: Topology,
+    cost: CostModel,
+    ties: Integers | None,
+    prefixes: Prefixes | None,
+    patches: Patches | None,
+) -> Batch | None:
+    """The batch, or None if it has no image."""
+    if patches is None or not (images := Images.of(patches, len(lengths))):
+        return None
+    refuse_images(topology, prefixes is not None)
+    return Batch(lengths, topology, cost.window, ties, images=images)
 
 
 def _plan_sharing(sharing: SharingBatch, cost: CostModel) -> Plan:
@@ -189,8 +228,10 @@ class _FastestPlan:
         padding = int(load.tokens.astype(np.int64).sum() - self._batch.lengths.sum()) + shared
         # Rounding must not put the bound above the predicted time.
         bound = min(self._bound, predicted)
-        layers = self._batch.topology.layers
-        return Plan(packs.microbatches(seconds), rounds, predicted, bound, padding, layers, shared)
+        layers, images = self._batch.topology.layers, self._batch.images
+        encoded = (len(images.patches), int(images.patches.sum())) if images else (0, 0)
+        microbatches = packs.microbatches(seconds)
+        return Plan(microbatches, rounds, predicted, bound, padding, layers, shared, *encoded)
 
     def has_reached(self, seconds: float) -> bool:
         """Whether a plan has been found that takes no longer than this."""
@@ -201,7 +242,8 @@ class _FastestPlan:
         packs = _packs_of(packing, searched)
         packs = packs.sharing(self._tree, topology) if self._tree else packs
         load = packs.load(searched.lengths, topology, cost.window)
-        packs = _with_least_recompute(packs, load, topology)
+        packs = _with_least_recompute(packs, load, searched.images, topology)
+        packs = packs.encoding(searched.images, cost)
         seconds, rounds = packs.seconds(load, topology, cost), int(packs.round[-1]) + 1
         rounds += -rounds % topology.round_multiple
         step = finish_seconds(packs, seconds, rounds, topology, cost)
@@ -224,14 +266,16 @@ def _packs_of(packing: Packing, batch: Batch) -> Packs:
     return Packs(rounds, first_ranks, sizes, samples, pack_of[samples])
 
 
-def _with_least_recompute(packs: Packs, load: Load, topology: Topology) -> Packs:
+def _with_least_recompute(
+    packs: Packs, load: Load, images: Images | None, topology: Topology
+) -> Packs:
     """Gives each pack the least recompute under which it fits.
 
     Under `recompute_by_round`, every pack of a round gets the most that any of them needs.
     """
     if not (choices := topology.recompute_choices):
         return packs
-    chosen = least_choice(load, packs.cp_size, topology)
+    chosen = least_choice(packs.charged_tokens(load, images, topology), packs.cp_size, topology)
     if topology.recompute_by_round:
         most = np.zeros(packs.round[-1] + 1, np.int64)
         np.maximum.at(most, packs.round, chosen)

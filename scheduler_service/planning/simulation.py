@@ -10,6 +10,7 @@ import numpy as np
 
 from scheduler_service.planning.batch import Integers
 from scheduler_service.planning.cost import CostModel, Floats, Ints
+from scheduler_service.planning.images import Images, Patches
 from scheduler_service.planning.packs import Packs
 from scheduler_service.planning.plan import Plan
 from scheduler_service.planning.topology import Topology
@@ -41,9 +42,15 @@ def one_forward_one_backward(tick: int, stage: Stage, stages: int) -> tuple[Stag
     return number, 1 + backward, stage - 1 + 2 * backward
 
 
-def step_seconds(plan: Plan, lengths: Integers, topology: Topology, cost: CostModel) -> float:
+def step_seconds(
+    plan: Plan,
+    lengths: Integers,
+    topology: Topology,
+    cost: CostModel,
+    patches: Patches | None = None,
+) -> float:
     """Simulated step time of a plan under `cost`, which need not be the one it was made with."""
-    packs = Packs.of(plan.microbatches)
+    packs = Packs.of(plan.microbatches).encoding(Images.of(patches, len(lengths)), cost)
     load = packs.load(np.asarray(lengths, np.int64), topology, cost.window)
     return finish_seconds(packs, packs.seconds(load, topology, cost), plan.rounds, topology, cost)
 
@@ -95,6 +102,12 @@ class _Grid:
         self._topology = topology
         self._seconds = np.full((rounds, len(self.edges) - 1), idle)  # at a group's first column
         self._seconds[numbers, firsts] = seconds
+        if topology.sync == "lockstep" and packs.tower_seconds is not None:
+            # Ranks meet in every layer, so each waits for the round's slowest vision tower.
+            slowest = np.zeros(rounds)
+            np.maximum.at(slowest, numbers, packs.tower_seconds)
+            self._seconds[numbers, firsts] -= packs.tower_seconds
+            self._seconds += slowest[:, None]
         joins = np.zeros((rounds, len(self.edges)), np.int8)
         joins[numbers, firsts + 1] += 1
         joins[numbers, stops] -= 1

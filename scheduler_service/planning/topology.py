@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
 from typing import Literal, get_args
 
+import numpy as np
+
 from scheduler_service.errors import InputError
+from scheduler_service.planning.cost import Floats
 from scheduler_service.planning.geometry import (
     Ring,
     groups_of,
@@ -18,6 +21,7 @@ from scheduler_service.planning.geometry import (
     sample_unit,
 )
 from scheduler_service.planning.group_sizes import choose_cp_sizes, divisors
+from scheduler_service.planning.images import ImageLoad, Images
 from scheduler_service.planning.recompute import Recompute, RecomputeChoice
 
 Sync = Literal["free", "lockstep", "pipeline"]
@@ -63,6 +67,9 @@ class Topology:
         recompute_by_round: All microbatches of a round get the same recompute. That is needed
             if ranks of different groups communicate inside a layer: under expert parallelism, or
             where FSDP shards a part of a layer on its own.
+        max_patches_per_rank: The vision tower's patches that take as much memory as a whole token
+            budget. A rank that encodes a third as many has two thirds of its budget left for
+            tokens. With 0, patches take none of it.
     """
 
     ranks: int
@@ -79,10 +86,13 @@ class Topology:
     ring: Ring = "flat"
     recompute_budgets: tuple[int, ...] = ()
     recompute_by_round: bool = False
+    max_patches_per_rank: int = 0
 
     def __post_init__(self) -> None:
         for name, limit in _LIMITS.items():
             object.__setattr__(self, name, _count(name, getattr(self, name), limit))
+        patches = _count("max_patches_per_rank", self.max_patches_per_rank, 2**31 - 1, least=0)
+        object.__setattr__(self, "max_patches_per_rank", patches)
         if self.max_cp_size is not None:
             largest = _count("max_cp_size", self.max_cp_size, _LIMITS["ranks"])
             object.__setattr__(self, "max_cp_size", largest)
@@ -177,6 +187,19 @@ class Topology:
         """A whole pack's length: its padded samples, then any trailing document of padding."""
         tokens = sum(self.padded_length(length, cp_size) for length in lengths)
         return tokens + -tokens % self.pack_unit(cp_size)
+
+    def charged_tokens(self, tokens: Floats, images: ImageLoad, cp_size: int) -> Floats:
+        """The capacity that packs of so many tokens need, given their images; infinite if none."""
+        left, unit = images.budget_left(cp_size, self.max_patches_per_rank), self.pack_unit(cp_size)
+        charged = np.ceil((tokens + -tokens % unit) / np.where(left > 0, left, 1))
+        return np.where(left > 0, charged + -charged % unit, np.inf)
+
+    def holds(self, lengths: Iterable[int], cp_size: int, patches: Sequence[int] = ()) -> bool:
+        """Whether a group holds one pack of these samples, whose images have these patches."""
+        images = Images(np.array([len(patches)]), np.array(patches, np.int64))
+        tokens = np.array([float(self.pack_length(lengths, cp_size))])
+        charged = self.charged_tokens(tokens, images.load(np.array([0]), 1), cp_size)
+        return bool(charged[0] <= self.capacity(cp_size))
 
     def spans_nodes(self, first_rank: int, cp_size: int) -> bool:
         """Whether this group's ring leaves its node."""

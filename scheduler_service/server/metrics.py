@@ -59,6 +59,8 @@ _TOTALS = {
     "samples": "Samples taken up",
     "padding_tokens": "Padding in the plans taken up",
     "shared_tokens": "Tokens not computed, because samples shared a prefix",
+    "images": "Images in the plans taken up, with one for each temporal step of a video",
+    "patches": "The vision tower's patches in those images",
     "truncated_tokens": "Tokens cut from overlong rows",
     "dropped_tokens": "Tokens in dropped rows",
     "dropped_rows": "Overlong rows dropped",

@@ -17,6 +17,7 @@ from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec
 from scheduler_service.planning import PLANNER_VERSION, CostModel, Prefixes, Topology, plan_batch
 from scheduler_service.planning.demand import planning_demand
+from scheduler_service.planning.images import Images
 from scheduler_service.schedule import IterationPlan, Schedule
 from scheduler_service.server.faults import Refusal, check_planner
 from scheduler_service.server.settings import ServerSettings
@@ -125,11 +126,16 @@ class Tasks:
         topology, cost = convert.read_topology(request.topology), convert.read_cost(request)
         lengths = np.fromiter(request.lengths, np.uint64)
         shares = request.HasField("prefixes")
+        images = None
+        if request.HasField("images"):
+            columns = request.images.counts, request.images.patches
+            images = Images(*(np.fromiter(column, np.int64) for column in columns))
         if len(lengths):
-            self._check_demand(lengths, len(lengths), topology, shares)
+            self._check_demand(lengths, len(lengths), topology, shares, len(request.images.patches))
         prefixes = convert.read(Prefixes, request.prefixes) if shares else None
         ties = np.fromiter(request.ties, np.int64) if request.ties else None
-        answer = convert.write(pb.Plan, plan_batch(lengths, topology, cost, ties, prefixes))
+        plan = plan_batch(lengths, topology, cost, ties, prefixes, images)
+        answer = convert.write(pb.Plan, plan)
         answer.tied, answer.planner_version = ties is not None, PLANNER_VERSION
         return answer.SerializeToString()
 
@@ -179,7 +185,12 @@ class Tasks:
             self._check_demand(lengths, samples, spec.topology, spec.share_prefixes)
 
     def _check_demand(
-        self, lengths: NDArray[np.integer], samples: int, topology: Topology, share_prefixes: bool
+        self,
+        lengths: NDArray[np.integer],
+        samples: int,
+        topology: Topology,
+        share_prefixes: bool,
+        images: int = 0,
     ) -> None:
         """Refuses a batch of `samples` with such lengths, if planning it would exceed a limit."""
         fitting = np.minimum(lengths, topology.max_sample_length).astype(np.int64)
@@ -194,7 +205,7 @@ class Tasks:
         check_limit("the expected number of rounds × ranks", shares, limits.MAX_PLAN_SHARES)
 
         demand, settings = (
-            planning_demand(samples, tokens, topology, share_prefixes),
+            planning_demand(samples, tokens, topology, share_prefixes, images),
             self._settings,
         )
         if demand.memory_bytes > settings.work_bytes or demand.cpu_seconds > settings.work_seconds:

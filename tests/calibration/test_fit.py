@@ -203,3 +203,27 @@ def test_a_silent_rank_holds_back_only_a_few_iterations():
     calibrator = Calibrator(Topology(2), TRUTH, 2)
     released = [calibrator.collect(0, 0, Progress(iteration, 1, 0)) for iteration in range(100)]
     assert sum(reports is not None for reports in released) == 100 - 16
+
+
+@pytest.mark.parametrize("sync", ["free", "lockstep"])
+def test_the_vision_towers_rates_are_fitted(sync):
+    """Under lockstep, both ranks report the slower tower's time plus the slower decoder's."""
+    truth = replace(TRUTH, per_patch=2e-5, per_patch_squared=3e-9)
+    topology, random, timings = Topology(2, sync=sync), np.random.default_rng(0), [[], []]
+    for number in range(100):
+        tokens, counts, sizes = (random.integers(*n, 2) for n in [(64, 8192), (0, 6), (64, 8192)])
+        decoders = np.array([pack_seconds([n], 0, 1, topology, truth) for n in tokens])
+        towers = counts * (truth.per_patch * sizes + truth.per_patch_squared * sizes**2)
+        seconds = decoders + towers if sync == "free" else [decoders.max() + towers.max()] * 2
+        for rank, n in enumerate(tokens):
+            timing = MicrobatchTiming(number, rank, 1, n, n * n, seconds[rank])
+            patches = counts[rank] * sizes[rank]
+            timings[rank].append(
+                replace(timing, patches=patches, patch_squares=patches * sizes[rank])
+            )
+    reports = [Report(rank, rank, own) for rank, own in enumerate(timings)]
+    fit = fit_cost(
+        observe(reports, topology), replace(truth, per_patch=1e-4, per_patch_squared=1e-9)
+    )
+    for name in ("per_patch", "per_patch_squared", "per_token", "per_token_squared"):
+        assert getattr(fit.cost, name) == pytest.approx(getattr(truth, name), rel=0.02)

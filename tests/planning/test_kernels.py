@@ -89,7 +89,7 @@ def all_in_one_pack(problem, pack, level, first_rank):
     """The time as it is foreseen before the last item goes in, and as it is afterwards."""
     problems.place(problem, pack, level, first_rank)
     for item in range(len(problem.lengths)):
-        foreseen = problems.seconds_adding(problem, pack, item, problem.facts.one_choice)
+        foreseen = problems.seconds_adding(problem, pack, item, problem.facts.plain)
         problems.add(problem, pack, item, 1)
     problems.retime(problem, pack)
     return foreseen, pack.seconds

@@ -183,6 +183,12 @@ def test_shared_prefixes_are_refused_by_name(second_service, run_id):
     assert "too old to plan with share_prefixes" in str(caught.value)
 
 
+def test_images_are_refused_by_name(second_service):
+    with SchedulerClient(second_service.address) as client, pytest.raises(InputError) as caught:
+        client.plan_lengths([9, 9], Topology(1), DEFAULT_COST, patches=[[4], []])
+    assert "too old to plan with images" in str(caught.value)
+
+
 def refusal_of_a_loader(address, spec):
     with pytest.raises(DyncpError) as caught:
         steps_on_two_nodes(address, spec)

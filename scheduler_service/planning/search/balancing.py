@@ -4,7 +4,8 @@ The step time is a sum of maxima, which a single move seldom lowers, so it is a 
 Instead each round gets a deadline a little below its slowest pack, and the search minimises the sum
 of squared overruns. With each sweep the temperature falls, and the deadlines move up towards the
 maxima. Under sync "free" the whole step counts as one round, in which a rank's time is the sum of
-its packs'.
+its packs'. If ranks wait for the slowest vision tower of a round, and then for its slowest decoder,
+the towers count as a further round, with a deadline of their own.
 """
 
 from __future__ import annotations
@@ -23,7 +24,9 @@ from scheduler_service.planning.search.problem import (
     Problem,
     add,
     below,
+    detail_of,
     new_seed,
+    note_image,
     place,
     retime,
     uniform,
@@ -62,6 +65,9 @@ class _Settings:
     changes: int  # tried in each sweep
     # The penalty for each added rank-second, which discourages needlessly large groups.
     work_penalty: float
+    # How far a pack's tower lies behind its decoder in `cells` and in `rounds`; 0 if they are one.
+    tower_cells: int
+    tower_rounds: int
 
 
 class _State(NamedTuple):
@@ -81,15 +87,19 @@ def balance(problem: Problem, start: Packing, effort: float, *, free: bool) -> P
     packs[: len(given)] = given
     if free:  # the greedy step held each pack to the recompute of its first item
         packs["last_price"][:] = packs["price"] + problem.facts.choices - 1
-    cells = table(_Cell, ranks if free else len(given))
-    cells["round_number"][:] = 0 if free else given["round_number"]
-    cells["ranks"][:] = 1 if free else given["cp_size"]
+    count, parts = given["round_number"].max() + 1, 1 + problem.facts.towers_meet
+    cells = table(_Cell, ranks if free else parts * len(given))
+    numbers = [given["round_number"] + part * count for part in range(parts)]
+    cells["round_number"][:] = 0 if free else np.concatenate(numbers)
+    cells["ranks"][:] = 1 if free else np.tile(given["cp_size"], parts)
 
     changes = _LEAST_CHANGES + 3 * len(packs) + items // _ITEMS_PER_CHANGE
     steps = _STEPS_PER_CHANGE + (given["cp_size"].mean() // RANKS_PER_STEP if free else 0)
     sweeps = effort * problem.facts.effort // (changes * steps)
     settings = record(_Settings, free=free, sweeps=sweeps, changes=changes)
-    rounds = table(_Round, given["round_number"].max() + 1)
+    if problem.facts.towers_meet:
+        settings.tower_cells, settings.tower_rounds = len(given), count
+    rounds = table(_Round, parts * count)
     state = _State(packs, start.pack_of.copy(), table(Pack, 2), cells, rounds, new_seed(), settings)
     best = Packing(packs.copy(), start.pack_of.copy())
     _anneal(problem, state, best)
@@ -100,15 +110,16 @@ def balance(problem: Problem, start: Packing, effort: float, *, free: bool) -> P
 def _anneal(problem: Problem, state: _State, best: Packing) -> None:
     settings, tuning, ranks = state.settings, problem.tuning, problem.facts.ranks
     for index in range(len(state.packs)):
-        _charge(state, index, state.packs[index], state.packs[index].seconds)
+        _charge(state, index, problem.empty, state.packs[index])
     shortest = idle = _step_seconds(state)
     for cell in state.cells:
         idle -= cell.seconds * cell.ranks / ranks
     # The time that ranks now idle in a round sets the scale of what there is to gain. But
     # with only a few items every change is a large one.
     items = len(state.pack_of)
+    most_gain = tuning.most_tower_gain if settings.tower_cells else _MOST_GAIN
     least = shortest * (tuning.close_enough + _COARSENESS / (items * items))
-    scale = max(min(idle, _MOST_GAIN * shortest), least) / len(state.rounds)
+    scale = max(min(idle, most_gain * shortest), least) / len(state.rounds)
     for sweep in range(settings.sweeps):
         if shortest <= problem.facts.bound * (1 + tuning.close_enough):
             return
@@ -119,6 +130,8 @@ def _anneal(problem: Problem, state: _State, best: Packing) -> None:
         temperature = tuning.temperature * overrun * overrun
         for _ in range(settings.changes):
             _try_change(problem, state, temperature * uniform(state.seed))
+        if problem.facts.has_images:
+            _find_largest_images(problem, state)
         seconds = _step_seconds(state)
         if seconds < shortest:
             shortest = seconds
@@ -126,6 +139,20 @@ def _anneal(problem: Problem, state: _State, best: Packing) -> None:
                 best.packs[index] = state.packs[index]
             for item in range(items):
                 best.pack_of[item] = state.pack_of[item]
+
+
+@kernel
+def _find_largest_images(problem: Problem, state: _State) -> None:
+    """Corrects the packs that still count an image that has left them as their largest."""
+    for pack in state.packs:
+        pack.largest_image = pack.next_image = 0.0
+    for item in range(len(state.pack_of)):
+        pack = state.packs[state.pack_of[item]]
+        note_image(pack, detail_of(problem, pack.kind, item).largest_image)
+    for index in range(len(state.packs)):
+        state.trial[0] = state.packs[index]
+        retime(problem, state.packs[index])
+        _charge(state, index, state.trial[0], state.packs[index])
 
 
 @kernel
@@ -192,28 +219,48 @@ def _try_change(problem: Problem, state: _State, tolerance: float) -> None:
     retime(problem, giver)
     if giver.seconds + taker.seconds == np.inf:
         return
-    given = giver.seconds - state.packs[source].seconds
-    taken = taker.seconds - state.packs[target].seconds
-    if _charge(state, source, giver, given) + _charge(state, target, taker, taken) < tolerance:
+    gave, took = state.packs[source], state.packs[target]
+    if _charge(state, source, gave, giver) + _charge(state, target, took, taker) < tolerance:
         state.packs[source], state.packs[target] = giver, taker
         state.pack_of[item] = target
         if other != NONE:
             state.pack_of[other] = source
     else:
-        _charge(state, source, giver, -given)
-        _charge(state, target, taker, -taken)
+        _refund(state, source, gave, giver)
+        _refund(state, target, took, taker)
 
 
 @inlined
-def _charge(state: _State, index: int, pack: Pack, seconds: float) -> float:
-    """Adds time to the cells of `pack`, at `index`, and returns the rise in the penalty."""
-    first, count = (pack.first_rank, pack.cp_size) if state.settings.free else (index, 1)
+def _charge(state: _State, index: int, before: Pack, pack: Pack) -> float:
+    """Moves the cells of the pack at `index` on from `before`. Returns the rise in the penalty."""
+    seconds, tower = pack.seconds - before.seconds, pack.tower_seconds - before.tower_seconds
+    return _add_seconds(state, index, pack, seconds, tower)
+
+
+@inlined
+def _refund(state: _State, index: int, before: Pack, pack: Pack) -> None:
+    """Undoes `_charge`."""
+    seconds, tower = before.seconds - pack.seconds, before.tower_seconds - pack.tower_seconds
+    _add_seconds(state, index, pack, seconds, tower)
+
+
+@inlined
+def _add_seconds(state: _State, index: int, pack: Pack, seconds: float, tower: float) -> float:
+    settings = state.settings
+    first, count = (pack.first_rank, pack.cp_size) if settings.free else (index, 1)
     deadline = state.rounds[pack.round_number].deadline
     rise = 0.0
     for number in range(first, first + count):
-        cell = state.cells[number]
-        before = max(cell.seconds - deadline, 0.0)
-        cell.seconds += seconds
-        after = max(cell.seconds - deadline, 0.0)
-        rise += cell.ranks * (after * after - before * before)
-    return rise + state.settings.work_penalty * pack.cp_size * seconds
+        rise += _add_to_cell(state.cells[number], seconds - tower, deadline)
+    if tower:
+        deadline = state.rounds[pack.round_number + settings.tower_rounds].deadline
+        rise += _add_to_cell(state.cells[index + settings.tower_cells], tower, deadline)
+    return rise + settings.work_penalty * pack.cp_size * seconds
+
+
+@inlined
+def _add_to_cell(cell: _Cell, seconds: float, deadline: float) -> float:
+    before = max(cell.seconds - deadline, 0.0)
+    cell.seconds += seconds
+    after = max(cell.seconds - deadline, 0.0)
+    return cell.ranks * (after * after - before * before)

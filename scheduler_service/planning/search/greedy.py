@@ -158,7 +158,7 @@ def _suits_smaller(problem: Problem, task: Task, item: int, level: int) -> bool:
         alone = piece_of(problem, kind, item).alone
         if alone > task.limit or task.width % problem.cp_sizes[smaller]:
             continue
-        if problem.facts.one_choice:
+        if problem.facts.plain:
             return True
         here = detail_of(problem, kind_of(problem, level, task.first_rank), item)
         there = detail_of(problem, kind, item)
@@ -181,32 +181,32 @@ def _pack(problem: Problem, draft: Draft, pack: Pack, item: int) -> None:
 @inlined
 def _largest_fitting(problem: Problem, draft: Draft, pack: Pack, start: int, room: float) -> int:
     """The largest unpacked item from `start` on that `pack` can take."""
-    # The search spends most of its time here, so a search with one choice gets a copy of its own.
-    if problem.facts.one_choice:
+    # The search spends most of its time here, so a plain search gets a copy of its own.
+    if problem.facts.plain:
         return _find_fitting(problem, draft, pack, start, room, YES)
     return _find_fitting(problem, draft, pack, start, room, NO)
 
 
 @inlined
 def _find_fitting(
-    problem: Problem, draft: Draft, pack: Pack, start: int, room: float, one_choice: bool
+    problem: Problem, draft: Draft, pack: Pack, start: int, room: float, plain: bool
 ) -> int:
     task, items = draft.task, len(problem.lengths)
     item, stride = _unpacked_from(draft.onward, start), 0
     draft.tally.steps += 1
-    if item < items and seconds_adding(problem, pack, item, one_choice) > room:
-        if seconds_adding(problem, pack, items - 1, one_choice) > room:
+    if item < items and seconds_adding(problem, pack, item, plain) > room:
+        if seconds_adding(problem, pack, items - 1, plain) > room:
             return NONE
         span = items - item
         while span > 1:  # bisects for the last item that is too large
             half = span >> 1
-            item += half * (seconds_adding(problem, pack, item + half, one_choice) > room)
+            item += half * (seconds_adding(problem, pack, item + half, plain) > room)
             span -= half
         item = _unpacked_from(draft.onward, item + 1)
         draft.tally.steps += _BISECTION_STEPS
     # That item fits, and nearly always suits the pack. If it would cost too much here, try smaller
     # ones, in growing strides.
-    while item < items and not _suits(problem, task, pack, item, room, one_choice):
+    while item < items and not _suits(problem, task, pack, item, room, plain):
         stride += 1 + stride // 2
         item = _unpacked_from(draft.onward, min(item + stride, items))
         draft.tally.steps += 1
@@ -214,15 +214,13 @@ def _find_fitting(
 
 
 @inlined
-def _suits(
-    problem: Problem, task: Task, pack: Pack, item: int, room: float, one_choice: bool
-) -> bool:
+def _suits(problem: Problem, task: Task, pack: Pack, item: int, room: float, plain: bool) -> bool:
     """Whether the item fits in `room`, and is worth adding to this pack.
 
     If a rank runs several packs, its spare time is not wasted. So a short item joins a large group
     only if it costs no more there than on its own best group.
     """
-    seconds = seconds_adding(problem, pack, item, one_choice)
+    seconds = seconds_adding(problem, pack, item, plain)
     if seconds > room or not (task.stack and pack.count):
         return seconds <= room
     price, tokens = problem.prices[pack.price], piece_of(problem, pack.kind, item).tokens

@@ -59,7 +59,9 @@ def search(problem: Problem) -> Packing:
     sketches = [(opening, end(opening, effort)) for opening in openings()]
     opening, sketch = min(sketches, key=lambda parts: parts[0].seconds + parts[1].seconds)
     packing = _join(opening, end(opening, tuning.ending_effort, sketch.recipe).packing)
-    return balance(problem, packing, tuning.balancing_effort, free=False)
+    # Rounds were filled by the sum of tower and decoder, so only this evens out each by itself.
+    effort = tuning.tower_effort if problem.facts.towers_meet else tuning.balancing_effort
+    return balance(problem, packing, effort, free=False)
 
 
 def _find_part(

@@ -15,6 +15,7 @@ from scheduler_service.planning.cost import (
     Ints,
     pack_seconds,
     rates_of,
+    tower_seconds,
     window_seconds,
 )
 from scheduler_service.planning.search.compiling import inlined, kernel
@@ -47,6 +48,10 @@ class Price:
     least: float
     is_last: bool  # whether this is the kind's last choice, which `Detail.last_seconds` is for
     usual: int  # the kind's choice under which a full pack of typical items costs least per token
+    per_patch: float
+    per_patch_squared: float
+    patch_capacity: float  # the group's `max_patches_per_rank` together; infinite if there is none
+    cp_size: float
 
 
 class Piece:
@@ -59,11 +64,14 @@ class Piece:
 
 
 class Detail:
-    """The rest of a `Piece`. A search with one choice never reads it, so it stays out of cache."""
+    """The rest of a `Piece`. A plain search never reads it, so it stays out of cache."""
 
     last_seconds: float  # added to `window_seconds` under the last choice, which repeats attention
     choice: int  # the least that holds it
     work: float  # the rank-seconds that it costs in a pack full of equal items
+    patches: float
+    patch_squares: float
+    largest_image: float
 
 
 class Pack:
@@ -85,6 +93,12 @@ class Pack:
     window_seconds: float
     last_seconds: float
     seconds: float
+    patches: float
+    patch_squares: float
+    # The two highest `Detail.largest_image`. Once items have been taken out, these may be too high.
+    largest_image: float
+    next_image: float
+    tower_seconds: float  # a part of `seconds`; 0 unless `Facts.towers_meet`
 
 
 class Facts:
@@ -98,7 +112,9 @@ class Facts:
     effort: int  # steps of search to spend
     choices: int  # of recompute; 1 unless it is planned
     by_round: bool  # whether all packs of a round must take the same choice
-    one_choice: bool  # whether `choices` is 1, so that a pack has a single price
+    has_images: bool
+    plain: bool  # one choice and no images, so that a `Piece` and one price give a pack's time
+    towers_meet: bool  # whether every rank waits for the slowest vision tower of its round
 
 
 class Problem(NamedTuple):
@@ -164,7 +180,9 @@ def make_problem(
         effort=effort_share * effort(len(rows)),
         choices=choices,
         by_round=topology.recompute_by_round and choices > 1,
-        one_choice=choices == 1,
+        has_images=bool(batch.images),
+        plain=choices == 1 and not batch.images,
+        towers_meet=bool(batch.images) and topology.sync == "lockstep",
     )
     return Problem(
         lengths=batch.bare.tokens[rows],
@@ -201,6 +219,10 @@ def _fill_prices(
         "outer_per_token": rates.hop_per_token_across_nodes / size,
         "least": rates.weight_traffic,
         "is_last": choices == choices[-1],
+        "per_patch": cost.per_patch,
+        "per_patch_squared": cost.per_patch_squared,
+        "patch_capacity": size * topology.max_patches_per_rank or np.inf,
+        "cp_size": size,
     }
     for name, values in columns.items():
         prices[name][:] = values
@@ -217,8 +239,14 @@ def _piece_columns(
     """The fields of `Piece` and `Detail`, for each row."""
     size, load = batch.topology.cp_sizes[level], batch.loads[level]
     choice = np.clip(batch.choice[level], prices["usual"][0], len(prices) - 1)
-    copies = np.maximum(prices["capacity"][choice] / load.tokens, 1)
+    capacity, images = prices["capacity"][choice], batch.image_load
+    patch_share = images.patches / prices["patch_capacity"][0] if images else 0
+    copies = np.maximum(capacity / (load.tokens + capacity * patch_share), 1)
     full = pack_seconds(load.times(copies), size, inner, cost, batch.repeats(choice))
+    of_images = {}
+    if images:
+        full = full + tower_seconds(*images.times(copies).evenest_share(size), cost)
+        of_images = dict(zip(("patches", "patch_squares", "largest_image"), images, strict=True))
     first, last = (batch.repeats(np.array([end])) for end in (0, len(prices) - 1))
     windows = window_seconds(load, size, inner, cost, first)
     return {
@@ -229,6 +257,7 @@ def _piece_columns(
         "last_seconds": window_seconds(load, size, inner, cost, last) - windows,
         "choice": batch.choice[level],
         "work": np.where(batch.fits[level], size * full / copies, np.inf),
+        **of_images,
     }
 
 
@@ -248,33 +277,60 @@ def seconds_with(price: Price, tokens: float, squares: float, window_seconds: fl
     return max(price.fixed + price.per_token * tokens + window_seconds + ring, price.least)
 
 
+@inlined
+def _tower_seconds(price: Price, patches: float, squares: float, largest: float) -> float:
+    """The Numba copy of `cost.tower_seconds`, for `ImageLoad.evenest_share`.
+
+    Sums cannot tell what the busiest member really gets, so the finished plan is timed again.
+    """
+    linear, square = max(patches / price.cp_size, largest), squares / price.cp_size
+    return price.per_patch * linear + price.per_patch_squared * max(square, largest * largest)
+
+
+@inlined
+def _charged_tokens(price: Price, tokens: float, patches: float, largest: float) -> float:
+    """The Numba copy of `Topology.charged_tokens`, without its last rounding."""
+    if price.pack_unit:
+        tokens = np.ceil(tokens / price.pack_unit) * price.pack_unit
+    left = 1 - (patches + (price.cp_size - 1) * largest) / price.patch_capacity
+    return tokens / left if left > 0 else np.inf
+
+
 @kernel
 def _seconds_choosing(
     prices: Table[Price], first: int, last: int, pack: Pack, piece: Piece, detail: Detail
 ) -> float:
     """The time of a pack with one more piece, at the first of these prices that holds it.
 
-    It is a real call, so that the inner loops of a search with one choice stay small.
+    It is a real call, so that the inner loops of a plain search stay small.
     """
-    tokens = pack.tokens + piece.tokens
-    if tokens > prices[first].capacity:
+    tokens = charged = pack.tokens + piece.tokens
+    tower, patches = 0.0, pack.patches + detail.patches
+    if patches:
+        largest = max(pack.largest_image, detail.largest_image)
+        squares = pack.patch_squares + detail.patch_squares
+        tower = _tower_seconds(prices[first], patches, squares, largest)
+        charged = _charged_tokens(prices[first], tokens, patches, largest)
+        if charged > prices[last].capacity:
+            return np.inf
+    if charged > prices[first].capacity:
         while first < last:
             middle = (first + last) >> 1
-            is_over = tokens > prices[middle].capacity
+            is_over = charged > prices[middle].capacity
             first, last = (middle + 1 if is_over else first), (last if is_over else middle)
     price, windows = prices[first], pack.window_seconds + piece.window_seconds
     windows += price.is_last * (pack.last_seconds + detail.last_seconds)
-    return seconds_with(price, tokens, pack.squares + piece.squares, windows)
+    return seconds_with(price, tokens, pack.squares + piece.squares, windows) + tower
 
 
 @inlined
-def seconds_adding(problem: Problem, pack: Pack, item: int, one_choice: bool) -> float:
+def seconds_adding(problem: Problem, pack: Pack, item: int, plain: bool) -> float:
     """The time of `pack` with an item in it too; infinite if that does not fit.
 
-    `one_choice` is that of `Facts`. An inner loop passes a constant, to spare the test.
+    `plain` is that of `Facts`. An inner loop passes a constant, to spare the test.
     """
     piece = piece_of(problem, pack.kind, item)
-    if one_choice:
+    if plain:
         tokens, squares = pack.tokens + piece.tokens, pack.squares + piece.squares
         windows = pack.window_seconds + piece.window_seconds
         return seconds_with(problem.prices[pack.price], tokens, squares, windows)
@@ -313,6 +369,8 @@ def place(problem: Problem, pack: Pack, level: int, first_rank: int) -> None:
     pack.price = pack.kind * problem.facts.choices
     pack.last_price = pack.price + problem.facts.choices - 1
     pack.tokens = pack.squares = pack.window_seconds = pack.last_seconds = pack.seconds = 0.0
+    pack.patches = pack.patch_squares = pack.tower_seconds = 0.0
+    pack.largest_image = pack.next_image = 0.0
 
 
 @inlined
@@ -323,18 +381,37 @@ def add(problem: Problem, pack: Pack, item: int, sign: int) -> None:
     pack.tokens += sign * piece.tokens
     pack.squares += sign * piece.squares
     pack.window_seconds += sign * piece.window_seconds
-    if not problem.facts.one_choice:
-        pack.last_seconds += sign * detail_of(problem, pack.kind, item).last_seconds
+    if not problem.facts.plain:
+        detail = detail_of(problem, pack.kind, item)
+        pack.last_seconds += sign * detail.last_seconds
+        if detail.patches:
+            pack.patches += sign * detail.patches
+            pack.patch_squares += sign * detail.patch_squares
+            if sign > 0:
+                note_image(pack, detail.largest_image)
+            elif detail.largest_image >= pack.largest_image:
+                pack.largest_image = pack.next_image
+            pack.largest_image = min(pack.largest_image, pack.patches)
+            pack.next_image = min(pack.next_image, pack.largest_image)
+
+
+@inlined
+def note_image(pack: Pack, patches: float) -> None:
+    pack.next_image = max(pack.next_image, min(pack.largest_image, patches))
+    pack.largest_image = max(pack.largest_image, patches)
 
 
 @inlined
 def retime(problem: Problem, pack: Pack) -> None:
     prices = problem.prices
-    if problem.facts.one_choice:
+    if problem.facts.plain:
         seconds = seconds_with(prices[pack.price], pack.tokens, pack.squares, pack.window_seconds)
     else:
         piece, detail = problem.pieces[0, -1], problem.details[0, -1]
         seconds = _seconds_choosing(prices, pack.price, pack.last_price, pack, piece, detail)
+        if problem.facts.towers_meet:
+            price, largest = prices[pack.price], pack.largest_image
+            pack.tower_seconds = _tower_seconds(price, pack.patches, pack.patch_squares, largest)
     pack.seconds = seconds if pack.count else 0.0
 
 

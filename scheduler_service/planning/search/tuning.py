@@ -29,7 +29,8 @@ class Tuning:
     opening_effort: float = 0.48  # lockstep: all openings together,
     sketch_effort: float = 0.06  # a first ending for each,
     ending_effort: float = 0.21  # the winner's ending,
-    balancing_effort: float = 0.15  # and balancing
+    balancing_effort: float = 0.15  # and balancing,
+    tower_effort: float = 2.0  # which gets this much if it must also even out the vision towers
     pipeline_effort: float = 1.0
 
     # Balancing
@@ -39,6 +40,7 @@ class Tuning:
     final_overrun: float = 0.02  # as a share of the first; at zero no pack would be late
     temperature: float = 16.0  # in squared overruns
     work_penalty: float = 2.0  # on any rank-second, in overruns; it keeps needless rings out
+    most_tower_gain: float = 0.5  # of the step, from evening out towers and decoders apart
 
     # Climbing. Each of the odds applies if no change before it in `recipes.vary` was chosen.
     lockstep_tolerance: float = 0.04  # of the waste, which is a small part of the step

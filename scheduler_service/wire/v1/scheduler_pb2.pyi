@@ -88,7 +88,7 @@ class BatchSpec(_message.Message):
     def __init__(self, global_batch_size: _Optional[int] = ..., global_batch_tokens: _Optional[int] = ..., seed: _Optional[int] = ..., seq_length: _Optional[int] = ..., overlong: _Optional[str] = ..., shuffle: bool = ..., epochs: _Optional[int] = ..., train_tokens: _Optional[int] = ..., blend_by: _Optional[str] = ..., long_rows_above: _Optional[int] = ..., long_rows_weight: _Optional[float] = ...) -> None: ...
 
 class Topology(_message.Message):
-    __slots__ = ("ranks", "ranks_per_node", "max_tokens_per_rank", "sync", "pipeline_stages", "min_cp_size", "max_cp_size", "sample_multiple", "pack_multiple", "round_multiple", "allowed_cp_sizes", "ring", "recompute_budgets", "recompute_by_round")
+    __slots__ = ("ranks", "ranks_per_node", "max_tokens_per_rank", "sync", "pipeline_stages", "min_cp_size", "max_cp_size", "sample_multiple", "pack_multiple", "round_multiple", "allowed_cp_sizes", "ring", "recompute_budgets", "recompute_by_round", "max_patches_per_rank")
     RANKS_FIELD_NUMBER: _ClassVar[int]
     RANKS_PER_NODE_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_PER_RANK_FIELD_NUMBER: _ClassVar[int]
@@ -103,6 +103,7 @@ class Topology(_message.Message):
     RING_FIELD_NUMBER: _ClassVar[int]
     RECOMPUTE_BUDGETS_FIELD_NUMBER: _ClassVar[int]
     RECOMPUTE_BY_ROUND_FIELD_NUMBER: _ClassVar[int]
+    MAX_PATCHES_PER_RANK_FIELD_NUMBER: _ClassVar[int]
     ranks: int
     ranks_per_node: int
     max_tokens_per_rank: int
@@ -117,7 +118,8 @@ class Topology(_message.Message):
     ring: str
     recompute_budgets: _containers.RepeatedScalarFieldContainer[int]
     recompute_by_round: bool
-    def __init__(self, ranks: _Optional[int] = ..., ranks_per_node: _Optional[int] = ..., max_tokens_per_rank: _Optional[int] = ..., sync: _Optional[str] = ..., pipeline_stages: _Optional[int] = ..., min_cp_size: _Optional[int] = ..., max_cp_size: _Optional[int] = ..., sample_multiple: _Optional[int] = ..., pack_multiple: _Optional[int] = ..., round_multiple: _Optional[int] = ..., allowed_cp_sizes: _Optional[_Iterable[int]] = ..., ring: _Optional[str] = ..., recompute_budgets: _Optional[_Iterable[int]] = ..., recompute_by_round: bool = ...) -> None: ...
+    max_patches_per_rank: int
+    def __init__(self, ranks: _Optional[int] = ..., ranks_per_node: _Optional[int] = ..., max_tokens_per_rank: _Optional[int] = ..., sync: _Optional[str] = ..., pipeline_stages: _Optional[int] = ..., min_cp_size: _Optional[int] = ..., max_cp_size: _Optional[int] = ..., sample_multiple: _Optional[int] = ..., pack_multiple: _Optional[int] = ..., round_multiple: _Optional[int] = ..., allowed_cp_sizes: _Optional[_Iterable[int]] = ..., ring: _Optional[str] = ..., recompute_budgets: _Optional[_Iterable[int]] = ..., recompute_by_round: bool = ..., max_patches_per_rank: _Optional[int] = ...) -> None: ...
 
 class Recompute(_message.Message):
     __slots__ = ("layers", "attention")
@@ -128,7 +130,7 @@ class Recompute(_message.Message):
     def __init__(self, layers: _Optional[int] = ..., attention: bool = ...) -> None: ...
 
 class CostModel(_message.Message):
-    __slots__ = ("per_token", "per_token_squared", "per_microbatch", "per_hop", "hop_per_token_in_node", "hop_per_token_across_nodes", "window", "window_per_token_squared", "halo_per_token_in_node", "halo_per_token_across_nodes", "per_exchange", "exchange_per_token_in_node", "exchange_per_token_across_nodes", "weight_traffic", "recompute_layer_share", "recompute_attention_share", "recompute_transfer_share", "recompute_hop_share")
+    __slots__ = ("per_token", "per_token_squared", "per_microbatch", "per_hop", "hop_per_token_in_node", "hop_per_token_across_nodes", "window", "window_per_token_squared", "halo_per_token_in_node", "halo_per_token_across_nodes", "per_exchange", "exchange_per_token_in_node", "exchange_per_token_across_nodes", "weight_traffic", "recompute_layer_share", "recompute_attention_share", "recompute_transfer_share", "recompute_hop_share", "per_patch", "per_patch_squared")
     PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     PER_TOKEN_SQUARED_FIELD_NUMBER: _ClassVar[int]
     PER_MICROBATCH_FIELD_NUMBER: _ClassVar[int]
@@ -147,6 +149,8 @@ class CostModel(_message.Message):
     RECOMPUTE_ATTENTION_SHARE_FIELD_NUMBER: _ClassVar[int]
     RECOMPUTE_TRANSFER_SHARE_FIELD_NUMBER: _ClassVar[int]
     RECOMPUTE_HOP_SHARE_FIELD_NUMBER: _ClassVar[int]
+    PER_PATCH_FIELD_NUMBER: _ClassVar[int]
+    PER_PATCH_SQUARED_FIELD_NUMBER: _ClassVar[int]
     per_token: float
     per_token_squared: float
     per_microbatch: float
@@ -165,7 +169,9 @@ class CostModel(_message.Message):
     recompute_attention_share: float
     recompute_transfer_share: float
     recompute_hop_share: float
-    def __init__(self, per_token: _Optional[float] = ..., per_token_squared: _Optional[float] = ..., per_microbatch: _Optional[float] = ..., per_hop: _Optional[float] = ..., hop_per_token_in_node: _Optional[float] = ..., hop_per_token_across_nodes: _Optional[float] = ..., window: _Optional[int] = ..., window_per_token_squared: _Optional[float] = ..., halo_per_token_in_node: _Optional[float] = ..., halo_per_token_across_nodes: _Optional[float] = ..., per_exchange: _Optional[float] = ..., exchange_per_token_in_node: _Optional[float] = ..., exchange_per_token_across_nodes: _Optional[float] = ..., weight_traffic: _Optional[float] = ..., recompute_layer_share: _Optional[float] = ..., recompute_attention_share: _Optional[float] = ..., recompute_transfer_share: _Optional[float] = ..., recompute_hop_share: _Optional[float] = ...) -> None: ...
+    per_patch: float
+    per_patch_squared: float
+    def __init__(self, per_token: _Optional[float] = ..., per_token_squared: _Optional[float] = ..., per_microbatch: _Optional[float] = ..., per_hop: _Optional[float] = ..., hop_per_token_in_node: _Optional[float] = ..., hop_per_token_across_nodes: _Optional[float] = ..., window: _Optional[int] = ..., window_per_token_squared: _Optional[float] = ..., halo_per_token_in_node: _Optional[float] = ..., halo_per_token_across_nodes: _Optional[float] = ..., per_exchange: _Optional[float] = ..., exchange_per_token_in_node: _Optional[float] = ..., exchange_per_token_across_nodes: _Optional[float] = ..., weight_traffic: _Optional[float] = ..., recompute_layer_share: _Optional[float] = ..., recompute_attention_share: _Optional[float] = ..., recompute_transfer_share: _Optional[float] = ..., recompute_hop_share: _Optional[float] = ..., per_patch: _Optional[float] = ..., per_patch_squared: _Optional[float] = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("run_id", "rank", "world_rank", "world_size", "host", "run_name")
@@ -344,7 +350,7 @@ class Samples(_message.Message):
     def __init__(self, datasets: _Optional[_Iterable[int]] = ..., rows: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., lengths: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PlanSummary(_message.Message):
-    __slots__ = ("samples", "tokens", "padding_tokens", "predicted_seconds", "lower_bound_seconds", "tokens_by_cp_size", "truncated_tokens", "dropped_tokens", "dropped_rows", "split_rows", "tokens_by_recompute", "datasets", "shared_tokens")
+    __slots__ = ("samples", "tokens", "padding_tokens", "predicted_seconds", "lower_bound_seconds", "tokens_by_cp_size", "truncated_tokens", "dropped_tokens", "dropped_rows", "split_rows", "tokens_by_recompute", "datasets", "shared_tokens", "images", "patches")
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PADDING_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -358,6 +364,8 @@ class PlanSummary(_message.Message):
     TOKENS_BY_RECOMPUTE_FIELD_NUMBER: _ClassVar[int]
     DATASETS_FIELD_NUMBER: _ClassVar[int]
     SHARED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    PATCHES_FIELD_NUMBER: _ClassVar[int]
     samples: int
     tokens: int
     padding_tokens: int
@@ -371,7 +379,9 @@ class PlanSummary(_message.Message):
     tokens_by_recompute: _containers.RepeatedCompositeFieldContainer[RecomputeTokens]
     datasets: _containers.RepeatedCompositeFieldContainer[DatasetUse]
     shared_tokens: int
-    def __init__(self, samples: _Optional[int] = ..., tokens: _Optional[int] = ..., padding_tokens: _Optional[int] = ..., predicted_seconds: _Optional[float] = ..., lower_bound_seconds: _Optional[float] = ..., tokens_by_cp_size: _Optional[_Iterable[_Union[CpTokens, _Mapping]]] = ..., truncated_tokens: _Optional[int] = ..., dropped_tokens: _Optional[int] = ..., dropped_rows: _Optional[int] = ..., split_rows: _Optional[int] = ..., tokens_by_recompute: _Optional[_Iterable[_Union[RecomputeTokens, _Mapping]]] = ..., datasets: _Optional[_Iterable[_Union[DatasetUse, _Mapping]]] = ..., shared_tokens: _Optional[int] = ...) -> None: ...
+    images: int
+    patches: int
+    def __init__(self, samples: _Optional[int] = ..., tokens: _Optional[int] = ..., padding_tokens: _Optional[int] = ..., predicted_seconds: _Optional[float] = ..., lower_bound_seconds: _Optional[float] = ..., tokens_by_cp_size: _Optional[_Iterable[_Union[CpTokens, _Mapping]]] = ..., truncated_tokens: _Optional[int] = ..., dropped_tokens: _Optional[int] = ..., dropped_rows: _Optional[int] = ..., split_rows: _Optional[int] = ..., tokens_by_recompute: _Optional[_Iterable[_Union[RecomputeTokens, _Mapping]]] = ..., datasets: _Optional[_Iterable[_Union[DatasetUse, _Mapping]]] = ..., shared_tokens: _Optional[int] = ..., images: _Optional[int] = ..., patches: _Optional[int] = ...) -> None: ...
 
 class DatasetUse(_message.Message):
     __slots__ = ("samples", "tokens", "epochs", "taken", "long_epochs", "long_taken")
@@ -406,23 +416,33 @@ class CpTokens(_message.Message):
     def __init__(self, cp_size: _Optional[int] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class PlanLengthsRequest(_message.Message):
-    __slots__ = ("lengths", "topology", "cost", "planner_version", "ties", "prefixes")
+    __slots__ = ("lengths", "topology", "cost", "planner_version", "ties", "prefixes", "images")
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     TOPOLOGY_FIELD_NUMBER: _ClassVar[int]
     COST_FIELD_NUMBER: _ClassVar[int]
     PLANNER_VERSION_FIELD_NUMBER: _ClassVar[int]
     TIES_FIELD_NUMBER: _ClassVar[int]
     PREFIXES_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     lengths: _containers.RepeatedScalarFieldContainer[int]
     topology: Topology
     cost: CostModel
     planner_version: int
     ties: _containers.RepeatedScalarFieldContainer[int]
     prefixes: Prefixes
-    def __init__(self, lengths: _Optional[_Iterable[int]] = ..., topology: _Optional[_Union[Topology, _Mapping]] = ..., cost: _Optional[_Union[CostModel, _Mapping]] = ..., planner_version: _Optional[int] = ..., ties: _Optional[_Iterable[int]] = ..., prefixes: _Optional[_Union[Prefixes, _Mapping]] = ...) -> None: ...
+    images: Images
+    def __init__(self, lengths: _Optional[_Iterable[int]] = ..., topology: _Optional[_Union[Topology, _Mapping]] = ..., cost: _Optional[_Union[CostModel, _Mapping]] = ..., planner_version: _Optional[int] = ..., ties: _Optional[_Iterable[int]] = ..., prefixes: _Optional[_Union[Prefixes, _Mapping]] = ..., images: _Optional[_Union[Images, _Mapping]] = ...) -> None: ...
+
+class Images(_message.Message):
+    __slots__ = ("counts", "patches")
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    PATCHES_FIELD_NUMBER: _ClassVar[int]
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    patches: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, counts: _Optional[_Iterable[int]] = ..., patches: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("microbatches", "rounds", "predicted_seconds", "lower_bound_seconds", "padding_tokens", "planner_version", "tied", "model_layers", "shared_tokens")
+    __slots__ = ("microbatches", "rounds", "predicted_seconds", "lower_bound_seconds", "padding_tokens", "planner_version", "tied", "model_layers", "shared_tokens", "images", "patches")
     MICROBATCHES_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
     PREDICTED_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -432,6 +452,8 @@ class Plan(_message.Message):
     TIED_FIELD_NUMBER: _ClassVar[int]
     MODEL_LAYERS_FIELD_NUMBER: _ClassVar[int]
     SHARED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    PATCHES_FIELD_NUMBER: _ClassVar[int]
     microbatches: _containers.RepeatedCompositeFieldContainer[Microbatch]
     rounds: int
     predicted_seconds: float
@@ -441,10 +463,12 @@ class Plan(_message.Message):
     tied: bool
     model_layers: int
     shared_tokens: int
-    def __init__(self, microbatches: _Optional[_Iterable[_Union[Microbatch, _Mapping]]] = ..., rounds: _Optional[int] = ..., predicted_seconds: _Optional[float] = ..., lower_bound_seconds: _Optional[float] = ..., padding_tokens: _Optional[int] = ..., planner_version: _Optional[int] = ..., tied: bool = ..., model_layers: _Optional[int] = ..., shared_tokens: _Optional[int] = ...) -> None: ...
+    images: int
+    patches: int
+    def __init__(self, microbatches: _Optional[_Iterable[_Union[Microbatch, _Mapping]]] = ..., rounds: _Optional[int] = ..., predicted_seconds: _Optional[float] = ..., lower_bound_seconds: _Optional[float] = ..., padding_tokens: _Optional[int] = ..., planner_version: _Optional[int] = ..., tied: bool = ..., model_layers: _Optional[int] = ..., shared_tokens: _Optional[int] = ..., images: _Optional[int] = ..., patches: _Optional[int] = ...) -> None: ...
 
 class Microbatch(_message.Message):
-    __slots__ = ("round", "first_rank", "cp_size", "samples", "predicted_seconds", "recompute", "prefixes")
+    __slots__ = ("round", "first_rank", "cp_size", "samples", "predicted_seconds", "recompute", "prefixes", "tower_seconds")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
     CP_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -452,6 +476,7 @@ class Microbatch(_message.Message):
     PREDICTED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RECOMPUTE_FIELD_NUMBER: _ClassVar[int]
     PREFIXES_FIELD_NUMBER: _ClassVar[int]
+    TOWER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     round: int
     first_rank: int
     cp_size: int
@@ -459,7 +484,8 @@ class Microbatch(_message.Message):
     predicted_seconds: float
     recompute: Recompute
     prefixes: Prefixes
-    def __init__(self, round: _Optional[int] = ..., first_rank: _Optional[int] = ..., cp_size: _Optional[int] = ..., samples: _Optional[_Iterable[int]] = ..., predicted_seconds: _Optional[float] = ..., recompute: _Optional[_Union[Recompute, _Mapping]] = ..., prefixes: _Optional[_Union[Prefixes, _Mapping]] = ...) -> None: ...
+    tower_seconds: float
+    def __init__(self, round: _Optional[int] = ..., first_rank: _Optional[int] = ..., cp_size: _Optional[int] = ..., samples: _Optional[_Iterable[int]] = ..., predicted_seconds: _Optional[float] = ..., recompute: _Optional[_Union[Recompute, _Mapping]] = ..., prefixes: _Optional[_Union[Prefixes, _Mapping]] = ..., tower_seconds: _Optional[float] = ...) -> None: ...
 
 class ReportProgressRequest(_message.Message):
     __slots__ = ("member", "progress", "spec")
@@ -508,7 +534,7 @@ class RunStatus(_message.Message):
     def __init__(self, loss: _Optional[float] = ..., valid_loss: _Optional[float] = ..., tokens: _Optional[int] = ..., iterations: _Optional[int] = ..., seconds_left: _Optional[float] = ...) -> None: ...
 
 class MicrobatchTiming(_message.Message):
-    __slots__ = ("round", "first_rank", "cp_size", "tokens", "squared_tokens", "seconds", "wait_seconds", "window_squares", "halo_tokens", "recompute")
+    __slots__ = ("round", "first_rank", "cp_size", "tokens", "squared_tokens", "seconds", "wait_seconds", "window_squares", "halo_tokens", "recompute", "patches", "patch_squares")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
     CP_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -519,6 +545,8 @@ class MicrobatchTiming(_message.Message):
     WINDOW_SQUARES_FIELD_NUMBER: _ClassVar[int]
     HALO_TOKENS_FIELD_NUMBER: _ClassVar[int]
     RECOMPUTE_FIELD_NUMBER: _ClassVar[int]
+    PATCHES_FIELD_NUMBER: _ClassVar[int]
+    PATCH_SQUARES_FIELD_NUMBER: _ClassVar[int]
     round: int
     first_rank: int
     cp_size: int
@@ -529,7 +557,9 @@ class MicrobatchTiming(_message.Message):
     window_squares: float
     halo_tokens: float
     recompute: Recompute
-    def __init__(self, round: _Optional[int] = ..., first_rank: _Optional[int] = ..., cp_size: _Optional[int] = ..., tokens: _Optional[int] = ..., squared_tokens: _Optional[float] = ..., seconds: _Optional[float] = ..., wait_seconds: _Optional[float] = ..., window_squares: _Optional[float] = ..., halo_tokens: _Optional[float] = ..., recompute: _Optional[_Union[Recompute, _Mapping]] = ...) -> None: ...
+    patches: float
+    patch_squares: float
+    def __init__(self, round: _Optional[int] = ..., first_rank: _Optional[int] = ..., cp_size: _Optional[int] = ..., tokens: _Optional[int] = ..., squared_tokens: _Optional[float] = ..., seconds: _Optional[float] = ..., wait_seconds: _Optional[float] = ..., window_squares: _Optional[float] = ..., halo_tokens: _Optional[float] = ..., recompute: _Optional[_Union[Recompute, _Mapping]] = ..., patches: _Optional[float] = ..., patch_squares: _Optional[float] = ...) -> None: ...
 
 class GetStatsRequest(_message.Message):
     __slots__ = ()
