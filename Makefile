@@ -16,7 +16,7 @@ test: $(VENV)/.dev $(VENV)/.gpu-packages
 	$(BIN)/python -c 'from scheduler_service.planning import warm_up; warm_up()'
 	$(BIN)/python -m pytest $(PYTEST_FLAGS) -m "not slow"
 
-test-slow: $(VENV)/.dev $(VENV)/.gpu-packages
+test-slow: $(VENV)/.dev $(VENV)/.gpu-packages $(VENV)/.vision-packages
 	$(BIN)/python -m pytest $(PYTEST_FLAGS) -m slow
 
 CHECK_RANKS ?= gpu
@@ -98,4 +98,10 @@ GPU_PACKAGES := $(patsubst %,'%; sys_platform == "linux"',triton liger-kernel fl
 $(VENV)/.gpu-packages: Makefile constraints.txt | $(BIN)/pip
 	rm -rf $(VENV)/gpu-packages
 	$(INSTALL) --no-deps --target $(VENV)/gpu-packages $(GPU_PACKAGES)
+	@touch $@
+
+# Only the processes of tests/vision_process.py import from this folder.
+$(VENV)/.vision-packages: Makefile constraints.txt | $(BIN)/pip
+	rm -rf $(VENV)/vision-packages
+	$(INSTALL) --no-deps --target $(VENV)/vision-packages torchvision
 	@touch $@

@@ -54,6 +54,11 @@ class Obstacle:
     fix: str = "choose another model"
 
 
+BOTH_WAYS_IN_IMAGES = Obstacle(
+    "attention that goes both ways inside an image", "train it on text, or choose another model"
+)
+
+
 class Unsupported(InputError):
     """A model's refusal, with all its obstacles."""
 
@@ -133,6 +138,15 @@ def structural_obstacles(config: Config) -> Iterator[Obstacle]:
         yield Obstacle("bidirectional attention")
     if "longrope" in (_rope_type(each) for each in _ropes(text)[1:]):
         yield Obstacle("longrope for one kind of layer", "give it a fixed rope_type, such as yarn")
+
+
+def image_obstacles(config: Config) -> Iterator[Obstacle]:
+    """Those that hold only for samples with images."""
+    if not config.get("vision_config"):
+        yield Obstacle("no vision tower for the data's images", "choose a vision-language model")
+    is_gemma_4 = text_config(config).get("use_bidirectional_attention") == "vision"
+    if is_gemma_4 or config.get("model_type") in ("gemma3", "paligemma"):
+        yield BOTH_WAYS_IN_IMAGES
 
 
 def length_limits(config: Config) -> Iterator[LengthLimit]:

@@ -4,7 +4,8 @@ Row i of a sample reads its tokens up to i and predicts token i + 1. So two samp
 the same n tokens have n - 1 rows in common, and each has its last row to itself. A row can carry
 only one label. So a sample borrows only rows before its own first label, and from a sample whose
 labels begin no later. A prompt is then computed once for all its answers, and so is each turn of a
-chat that has one sample for each turn.
+chat that has one sample for each turn. Placeholders count as the same tokens only if their images
+are the same.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ def find_prefixes(rows: Sequence[Row]) -> Prefixes | None:
     first_labels = [first_label(row) for row in rows]
     if not any(first_labels):
         return None
-    links = sorted(_links([row.tokens for row in rows]), reverse=True)
+    links = sorted(_links([row.comparable_tokens for row in rows]), reverse=True)
 
     # Join samples from the longest common prefix down, as Kruskal's algorithm does. In each
     # cluster, the sample whose labels begin first owns the common rows.

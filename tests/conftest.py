@@ -5,6 +5,7 @@ import pytest
 
 from tests.rank_pool import RankPool
 from tests.triton_process import triton_process
+from tests.vision_process import vision_process
 
 # Set before any test imports torch, and inherited by every process that a test starts.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -36,6 +37,12 @@ def ranks(tmp_path_factory, _private_cache):
     pool = RankPool(tmp_path_factory.mktemp("ranks"))
     yield pool
     pool.close()
+
+
+@pytest.fixture(scope="session")
+def vision_ranks(tmp_path_factory, _private_cache):
+    with vision_process(tmp_path_factory.mktemp("vision_ranks")) as pool:
+        yield pool
 
 
 @pytest.fixture(scope="session")

@@ -82,10 +82,11 @@ def _is_reusable(process):
 
 
 class RankPool:
-    def __init__(self, folder):
+    def __init__(self, folder, preloaded=()):
         self._folder = folder
         self._context = multiprocessing.get_context("forkserver")
         optional = [name for name in _SLOW_IMPORTS if name.partition(".")[0] in sys.modules]
+        optional += preloaded
         self._context.set_forkserver_preload(
             ["torch._dynamo", "trainer.app.loop", "pytest", *optional, "tests.rank_preload"]
         )

@@ -63,6 +63,7 @@ class Target:
         eager: Modules that stay uncompiled in a layer that is compiled in parts.
         loss: This rank's objective on a microbatch, summed over its tokens.
         epsilon: The machine epsilon of the narrowest type that the model computes in by itself.
+        samples: More for the check's pack, such as one with an image.
     """
 
     model: nn.Module
@@ -77,6 +78,7 @@ class Target:
     longest_document: int | None = None
     mtp_depths: int = 0
     apply_liger: Callable[[ExitStack], None] | None = None
+    samples: Sequence[Row] = ()
 
 
 @dataclass(frozen=True)
@@ -267,7 +269,8 @@ class _Check:
         tokens = np.random.default_rng(0).integers(target.vocab_size, size=(count, length))
         multiples = {name: getattr(settings, name) for name in ("sample_multiple", "pack_multiple")}
         packer = Packer(Topology(1, **multiples), target.device, mtp_depths=target.mtp_depths)
-        self._microbatch = packer.pack([Row(each, None) for each in tokens], ALONE)
+        rows = [Row(each, None) for each in tokens]
+        self._microbatch = packer.pack([*rows, *target.samples], ALONE)
         report("computing the reference")
         with agreement.together() if agreement else nullcontext():
             self._expected = self._loss_and_gradients(self._microbatch)

@@ -6,7 +6,7 @@ import bisect
 import functools
 import itertools
 import mmap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
@@ -29,6 +29,7 @@ from scheduler_service.data.storage.index import (
 )
 from scheduler_service.data.storage.progress import Advance, ignore_progress
 from scheduler_service.data.storage.trees import DataFile
+from scheduler_service.data.visuals import Visual
 from scheduler_service.errors import InputError
 from scheduler_service.text import plain
 
@@ -47,10 +48,12 @@ class Row(_TokensAndMask):
         loss_mask: True where that very token is a target; None means that all are.
         per_token: Named arrays or tensors of `[tokens, ...]`, which are not shifted.
         per_sample: Named values of any shape.
+        visuals: Its images and videos, in the order of their placeholders.
     """
 
     per_token: Mapping[str, Any] = MappingProxyType({})
     per_sample: Mapping[str, Any] = MappingProxyType({})
+    visuals: tuple[Visual, ...] = ()
 
     def __new__(
         cls,
@@ -59,11 +62,29 @@ class Row(_TokensAndMask):
         *,
         per_token: Mapping[str, Any] | None = None,
         per_sample: Mapping[str, Any] | None = None,
+        visuals: Sequence[Visual] = (),
     ) -> Self:
         row = super().__new__(cls, tokens, loss_mask)
         if per_token or per_sample:
             row.per_token, row.per_sample = dict(per_token or {}), dict(per_sample or {})
+        if visuals:
+            row.visuals = tuple(visuals)
         return row
+
+    @property
+    def patches(self) -> list[int]:
+        """The size of each piece of its visuals, as the planner takes them."""
+        return [size for visual in self.visuals for size in visual.patches]
+
+    @property
+    def comparable_tokens(self) -> NDArray[np.int64]:
+        """The tokens, with each visual's placeholders as a number that only equal visuals have."""
+        if not self.visuals:
+            return self.tokens
+        marked = np.array(self.tokens, np.int64)
+        for visual in self.visuals:
+            marked[visual.places] = -1 - hash(visual.identity) % 2**62
+        return marked
 
     def _replace(self, **changes: Any) -> Self:
         return type(self)(**self._asdict() | vars(self) | changes)

@@ -28,11 +28,13 @@ from ..transforms import Target, apply_transforms
 from . import parts
 from .experts import follow_autocast
 from .head import apply_gathered, hidden_states, output_layer, score_layer
-from .interface import IMPLEMENTATION, call
+from .image_check import ImageCheck
+from .interface import IMPLEMENTATION, call, set_implementation
 from .liger import apply_liger
 from .mixers import Mixers
 from .pack import REACH, PackContext
 from .startup_check import ModelCheck
+from .vision import Vision
 
 Result = Literal[
     "loss",
@@ -75,12 +77,15 @@ class Adapter:
         settings: Settings | None = None,
         agreement: Agreement | None = None,
         liger_options: Mapping[str, bool] | None = None,
+        *,
+        images: bool = False,
     ) -> None:
         """Checks the model, switches it to our attention, and applies the settings' transforms.
 
         A model that is refused is left as it was. Every rank of the world must call this if the
         model is sharded, or with `groups` or `agreement`. With an `agreement`, a refusal or a
-        failed transform on one rank holds for all of them.
+        failed transform on one rank holds for all of them. Without `images`, a vision tower is
+        neither checked nor run.
         """
         self._model, self._transformed = model, ExitStack()
         with ExitStack() as undo:
@@ -91,11 +96,15 @@ class Adapter:
                 mixers = Mixers(model)
                 undo.callback(mixers.detach)
                 mixers.attach()
-                undo.callback(model.set_attn_implementation, self.own_attention)
-                model.set_attn_implementation(IMPLEMENTATION)
+                undo.callback(set_implementation, model, self.own_attention)
+                set_implementation(model, IMPLEMENTATION)
                 follow_autocast(model, self._transformed)
                 with torch.compiler.set_stance("force_eager"):  # the user may have compiled layers
                     check = ModelCheck(model, mixers, longest_sample, router_losses, groups)
+                    self._vision = Vision(model) if images else None
+                    self._images = self._vision and ImageCheck(model, self._vision, check)
+            if self._vision and groups:
+                groups.connect_all_pairs()
             self.is_random, self.layers, self.routers = check.is_random, check.layers, check.routers
             self._head, self._limit, self._reaches = check.head, check.limit, check.survey.reaches
             self._packed_kernels = check.packed_kernels
@@ -145,6 +154,7 @@ class Adapter:
             vocab_size=model.config.get_text_config().vocab_size,
             longest_document=self._limit.tokens if self._limit else None,
             apply_liger=functools.partial(apply_liger, model, liger_options or {}),
+            samples=[self._images.example] if self._images else [],
         )
         # `Trainer`, verl or a user's loop may have turned on transformers' own checkpointing. It
         # stays as it is, with options such as offloading, unless another policy was asked for.
@@ -152,6 +162,9 @@ class Adapter:
         is_left = is_on or (parts.recomputes(model) and not settings.compile)
         wanted = replace(settings, recompute=settings.recompute and not is_left)
         applied = apply_transforms(target, wanted, agreement, undo=self._transformed)
+        if self._vision and self.runner.default is not None:
+            tower = self._vision.runner
+            tower.recompute(Recompute(tower.model_layers, attention=True), self._transformed)
         return replace(applied, recompute=settings.recompute)
 
     def run(self, microbatch: PackedMicrobatch, result: Result) -> tuple[Tensor, dict[str, Tensor]]:
@@ -172,6 +185,7 @@ class Adapter:
         self._check_request(set(names), reader)
         self._check_recompute(microbatch.recompute)
         self._check_sharing(microbatch)
+        self._check_visuals(microbatch)
         layout, model = microbatch.layout, self._model
         self._check_length(max(layout.lengths))
         # Padding may lie beyond the end of a position table.
@@ -186,7 +200,11 @@ class Adapter:
         tokens = microbatch.tokens.masked_fill(microbatch.padding_mask, self._filler)
         forward = functools.partial(call, model, tokens, pack)
         layer = score_layer(model) if self._head is None else output_layer(model)
-        with self.routers.recording() as recorded, self.runner.running(microbatch.recompute):
+        with (
+            self.routers.recording() as recorded,
+            self.runner.running(microbatch.recompute),
+            self._vision.feeding(microbatch) if self._vision else nullcontext(),
+        ):
             whole = self._head is None or "logits" in names
             hidden, logits = hidden_states(layer, forward, keep_output=whole)
         results: dict[str, Any] = {"hidden_states": hidden}
@@ -241,6 +259,16 @@ class Adapter:
                 f"{type(self._model).__name__} cannot share prefixes, since it has "
                 f"{self.sharing_obstacle}; plan without share_prefixes"
             )
+
+    def _check_visuals(self, microbatch: PackedMicrobatch) -> None:
+        kinds = {*microbatch._step_visuals.kinds, *getattr(microbatch.visuals, "kinds", ())}
+        if kinds and self._images is None:
+            raise InputError(
+                "this step has images or video, and the model was set up for text alone; make it "
+                "with PackedCausalLM(model, images=True)"
+            )
+        if "video" in kinds and self._images is not None:
+            architectures.refuse(self._images.video_obstacles)
 
     def _check_length(self, longest_sample: int) -> None:
         if self._limit is not None:

@@ -59,14 +59,21 @@ def call_plainly(model: Any, tokens: Tensor, **keywords: Any) -> Tensor:
     return logits
 
 
+def set_implementation(model: Any, implementation: str) -> None:
+    """Sets the model's attention, except that of a vision tower, which never sees a pack."""
+    names = set(model.config.sub_configs)
+    by_part = dict.fromkeys(["", *names - {"vision_config"}], implementation)
+    model.set_attn_implementation(by_part if "vision_config" in names else implementation)
+
+
 @contextmanager
 def implemented_by(model: Any, implementation: str) -> Iterator[None]:
     previous = model.config._attn_implementation
-    model.set_attn_implementation(implementation)
+    set_implementation(model, implementation)
     try:
         yield
     finally:
-        model.set_attn_implementation(previous)
+        set_implementation(model, previous)
 
 
 class MissingPack(InputError):

@@ -79,6 +79,7 @@ class PackedCausalLM(nn.Module):
         z_weight: float = 0.0,
         groups: CpGroups | None = None,
         runtime: Runtime | None = None,
+        images: bool = False,
     ) -> None:
         """Checks the model on a few tokens, and refuses it if packing would change its gradients.
 
@@ -93,6 +94,8 @@ class PackedCausalLM(nn.Module):
             runtime: The loader's, in place of `groups`. The model then gets the recompute,
                 Liger, FP8 and compiling that its settings ask for, and its kernels are checked on
                 each kind of layer that the model turns out to have.
+            images: Microbatches may hold images or video, so check the model on those too. It
+                follows from a `vision_tower` in the runtime's settings.
         """
         super().__init__()
         _check_choice("balance", balance, Balance)
@@ -101,10 +104,10 @@ class PackedCausalLM(nn.Module):
                 raise InputError(f"{name} is {weight}; give a finite number of at least 0")
         losses = RouterLossConfig(balance, balance_weight, z_weight)
         if runtime is None:
-            self._adapter = Adapter(model, longest_sample, losses, groups)
+            self._adapter = Adapter(model, longest_sample, losses, groups, images=images)
         else:
             job = runtime.groups, runtime.settings, runtime.agreement, runtime.liger_options
-            self._adapter = Adapter(model, longest_sample, losses, *job)
+            self._adapter = Adapter(model, longest_sample, losses, *job, images=images)
             runtime.require_room(self._adapter.settings)
             runtime.require_attention(self._adapter.layers)
         self.model = model

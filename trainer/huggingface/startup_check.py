@@ -9,7 +9,8 @@ layers, one after another, so every pass does as much as it can:
 4. Run that pack again with half of its tokens changed. The others' results must be identical.
 5. If there are CP groups, run the documents as one pack across the smallest, on the real kernels.
 
-A model with recurrent scans takes one more pass, which checks their kernels.
+A model with recurrent scans takes one more pass, which checks their kernels. Passes 3 and 4
+run on the packs of `check_packs.py`, and `image_check.py` adds the passes with images.
 
 Pass 4 also shows that a row depends on nothing but its token, its position and what the pack
 returns for it. Samples may then share a prefix, unless the pack itself cannot serve such a row.
@@ -19,8 +20,8 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -32,28 +33,21 @@ from scheduler_service.data import Row
 from scheduler_service.planning import Topology
 from scheduler_service.planning.geometry import sample_unit
 
-from ..attention import AttentionLayer, PackLayout, all_gather
-from ..attention.startup_check import causal_mask, dense_attention
+from ..attention import AttentionLayer, all_gather
 from ..compare import (
-    BROKEN_RECURRENT_KERNEL,
     EVERY_LOGIT_ROW,
-    IDENTICAL,
     LOGITS,
-    RECURRENT_KERNEL,
     Difference,
-    Tolerance,
     compare,
-    compare_functions,
     worst,
 )
 from ..groups import CpGroup, CpGroups
 from ..loader.packing import Packer
 from ..losses.terms import RouterLossConfig
 from ..progress import progress
-from ..recurrent import Stretch
-from ..recurrent.scans import Scan
 from ..transforms import ALONE, leaving_no_trace
 from . import limits, parts
+from .check_packs import RecordingPack, ReplayingPack, ScanCheckingPack
 from .head import Head, hidden_states, output_layer, score_layer
 from .interface import (
     IMPLEMENTATION,
@@ -65,7 +59,7 @@ from .interface import (
     implemented_by,
 )
 from .mixers import Mixers, unhooked
-from .pack import PLAIN, PackContext, Reach
+from .pack import PLAIN, PackContext
 from .positions import early_temperature, longrope_threshold
 from .routers import Routers
 
@@ -322,19 +316,23 @@ class ModelCheck:
         on_gpu = [torch.cuda.get_rng_state(self.device)] if self.device.type == "cuda" else []
         return torch.cat([torch.get_rng_state(), *on_gpu])
 
-    @contextmanager
-    def _pass(
-        self, purpose: str, *, training: bool = False, as_trained: bool = False
-    ) -> Iterator[None]:
+    def _pass(self, purpose: str, **options: bool) -> AbstractContextManager[None]:
         self._report(purpose)
-        is_narrow = as_trained and self.device.type == "cuda"
-        with (
-            leaving_no_trace(self._model, self.device, training=training),
-            torch.no_grad(),
-            early_temperature(self._model),
-            torch.autocast(self.device.type, torch.bfloat16, is_narrow),
-        ):
-            yield
+        return quiet_pass(self._model, self.device, **options)
+
+
+@contextmanager
+def quiet_pass(
+    model: Any, device: torch.device, *, training: bool = False, as_trained: bool = False
+) -> Iterator[None]:
+    """Goes around one forward pass of a check. `as_trained` is in bfloat16 on a GPU."""
+    with (
+        leaving_no_trace(model, device, training=training),
+        torch.no_grad(),
+        early_temperature(model),
+        torch.autocast(device.type, torch.bfloat16, as_trained and device.type == "cuda"),
+    ):
+        yield
 
 
 def _source(document: Any) -> Any:
@@ -347,170 +345,3 @@ def _source(document: Any) -> Any:
 
 def _has_scan(mixer: nn.Module) -> bool:
     return any(name.endswith("A_log") for name, _ in mixer.named_parameters())
-
-
-class RecordingPack(PackContext):
-    """Whole documents on one rank, with their rows in a random `order`.
-
-    The shuffle stands in for zigzag sharding. Attention and scans go through this class, which
-    undoes it. Any other code that reads a token's neighbours, or its index in the tensor, gets a
-    wrong result, as it would under context parallelism.
-
-    Attributes:
-        inexact: Modules whose rounding of one token depends on the other tokens.
-        kept: `[T]`, the rows that `ReplayingPack` leaves unchanged: every second row, but none of
-            the first document, and no document's first or last token.
-        record: An entry for each call of attention, a convolution, a scan or an inexact module. It
-            holds the kept rows of the tensors that a replay compares, and last the call's whole
-            output.
-        layers: What each call of attention asked for.
-    """
-
-    def __init__(
-        self,
-        lengths: Sequence[int],
-        order: Tensor,
-        reaches: Mapping[nn.Module, Reach],
-        inexact: Collection[nn.Module] = (),
-    ) -> None:
-        documents = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
-        positions = torch.cat([torch.arange(length) for length in lengths])
-        layout = PackLayout(lengths, lengths, ALONE, order.device)
-        super().__init__(layout, positions.to(order)[order], documents.to(order)[order], reaches)
-        self.order, self.inexact = order, inexact
-        is_inner = (self.documents > 0) & (self.positions > 0) & (self.positions < self.lengths - 1)
-        self.kept = is_inner & (is_inner.cumsum(0) % 2 == 0)
-        self.record: list[list[Tensor]] = []
-        self.layers: list[AttentionLayer] = []
-
-    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        if not len(q) == len(k) == len(self.order):
-            raise Unsupported("attention over other rows than its tokens")
-        sinks = options.pop("sinks")
-        options |= self.reach(layer)._asdict() | {"sinks": sinks is not None}
-        kind = AttentionLayer(q.size(1), k.size(1), q.size(2), v.size(2), **options)
-        self.layers.append(kind)
-        visible = causal_mask(self.positions, self.positions, kind)
-        visible &= self.documents[:, None] == self.documents
-        return self._recorded((q, k, v), dense_attention(q, k, v, visible, kind, sinks))
-
-    def enter(self, rows: Tensor) -> Tensor:
-        """Reverses the rows, so that a recurrent layer cannot rely on the model's positions."""
-        return rows.flip(0)
-
-    leave = enter
-
-    def recur(self, operation: Callable[..., Tensor], *rows: Tensor) -> Tensor:
-        inputs = [each.flip(0) for each in rows]
-        output = super().recur(operation, *(each[self.order.argsort()] for each in inputs))
-        return self._recorded(inputs, output[self.order]).flip(0)
-
-    def after_inexact_module(self, _module: nn.Module, _inputs: Any, output: Any) -> None:
-        rows = _first(output).flatten(0, -2)
-        self._recorded([rows], rows)
-
-    def _recorded(self, compared: Sequence[Tensor], output: Tensor) -> Tensor:
-        # It keeps copies, since the model may write to the originals.
-        self.record.append([*(each[self.kept] for each in compared), output.clone()])
-        return output
-
-
-class ReplayingPack(PackContext):
-    """A recorded pack again, in which only the `kept` rows keep their tokens and positions.
-
-    Attention, convolutions and scans return what they did before. Nothing else may read another
-    token, since that may be in another document or on another rank. So the kept rows must give
-    the recorded results bit for bit, however coarse the arithmetic. The exception is the output of
-    an inexact module: it need only be close, and is then replaced by the recorded one.
-
-    Attributes:
-        differences: Between the kept rows and the record.
-    """
-
-    def __init__(self, recorded: RecordingPack) -> None:
-        self.kept, positions = recorded.kept, recorded.positions
-        positions = positions.where(self.kept, positions.max().clamp(max=1))
-        super().__init__(recorded.layout, positions, recorded.documents, {})
-        self.inexact, self._record = recorded.inexact, recorded.record
-        self.differences: list[Difference] = []
-
-    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        return self._replayed((q, k, v), is_exact=layer not in self.inexact)
-
-    def enter(self, rows: Tensor) -> Tensor:
-        return rows.flip(0)
-
-    leave = enter
-
-    def recur(self, operation: Callable[..., Tensor], *rows: Tensor) -> Tensor:
-        return self._replayed([each.flip(0) for each in rows], is_exact=True).flip(0)
-
-    def after_inexact_module(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
-        rows = self._replayed([_first(output).flatten(0, -2)], is_exact=False)
-        rows = rows.view_as(_first(output))
-        return (rows, *output[1:]) if isinstance(output, tuple) else rows
-
-    def require_identical(self, found: Tensor, recorded: Tensor) -> None:
-        self.differences.append(compare("output", found[self.kept], recorded[self.kept], IDENTICAL))
-
-    def _replayed(self, tensors: Sequence[Tensor], *, is_exact: bool) -> Tensor:
-        *earlier, output = self._record.pop(0)
-        tolerance, epsilon = IDENTICAL if is_exact else LOGITS, torch.finfo(output.dtype).eps
-        for found, recorded in zip(tensors, earlier, strict=True):
-            difference = compare("hidden state", found[self.kept], recorded, tolerance, epsilon)
-            self.differences.append(difference)
-        return output
-
-
-class ScanCheckingPack(RecordingPack):
-    """Compares the first scan of each kind with plain PyTorch on the CPU, forward and backward.
-
-    It refuses the model if the device's kernel is wrong even on one document at a time.
-
-    Attributes:
-        faults: For each kind, why its kernel cannot take many documents at once, or else None.
-    """
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.faults: dict[type, str | None] = {}
-
-    def recur(self, operation: Callable[..., Tensor], *rows: Tensor) -> Tensor:
-        if isinstance(operation, Scan) and type(operation) not in self.faults:
-            fault = self._fault(operation, rows, RECURRENT_KERNEL, packed=True)
-            self.faults[type(operation)] = fault
-            if fault and (fault := self._fault(operation, rows, BROKEN_RECURRENT_KERNEL, False)):
-                fix = "upgrade or uninstall flash-linear-attention or mamba_ssm"
-                raise Unsupported(Obstacle(f"a recurrent kernel that fails ({fault})", fix))
-        return super().recur(operation, *rows)
-
-    def _fault(
-        self, scan: Scan, rows: Sequence[Tensor], tolerance: Tolerance, packed: bool
-    ) -> str | None:
-        def plain(*inputs: Tensor) -> dict[str, Tensor]:
-            layout = PackLayout(self.layout.lengths, self.layout.lengths, ALONE)
-            return _scanned(scan.on_cpu(), layout, False, *(each.cpu().float() for each in inputs))
-
-        fast = functools.partial(_scanned, scan, self.layout, packed)
-        inputs = {f"input {number}": each for number, each in enumerate(rows)}
-        try:
-            with torch.autocast(self.layout.device.type, enabled=False):
-                difference = compare_functions(fast, plain, inputs, tolerance)
-        except Exception as error:  # a missing package, and Triton's errors, have many types
-            return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        return None if difference.passed else str(difference)
-
-
-def _scanned(scan: Scan, layout: PackLayout, packed: bool, *inputs: Tensor) -> dict[str, Tensor]:
-    """The results for whole documents, and for a piece that starts from another rank's state."""
-    piece = scan.entered(list(inputs), packed)
-    return {
-        "output": scan(Stretch.of(layout), *inputs, packed=packed),
-        "output on a piece": piece.output,
-        "final state": piece.state,
-        "initial state's effect": piece.effect_on_output(piece.state.float()),
-    }
-
-
-def _first(output: Tensor | tuple[Tensor, ...]) -> Tensor:
-    return output[0] if isinstance(output, tuple) else output

@@ -84,9 +84,10 @@ class Conflicts:
 
 
 def require_common_rows(rows: Sequence[Row], prefixes: Prefixes) -> None:
-    """Refuses a plan that was made for other tokens or masks than those that were read."""
+    """Refuses a plan that was made for other tokens, images or masks than those that were read."""
+    compared = [row.comparable_tokens for row in rows]
     for sample, before, tokens in prefixes.loans():
-        is_alike = np.array_equal(rows[sample].tokens[:tokens], rows[before].tokens[:tokens])
+        is_alike = np.array_equal(compared[sample][:tokens], compared[before][:tokens])
         if not is_alike or first_label(rows[sample]) < tokens:
             fault = "has a label among them" if is_alike else "begins differently"
             raise InputError(

@@ -23,6 +23,7 @@ from .packing import Packer
 from .prefetch import Prefetcher
 from .revisions import Adoption, Revision, Revisions
 from .step import Step
+from .visuals import StepVisuals
 
 ReadSamples = Callable[[Samples], Sequence[Row]]
 PlanOf = Callable[[int, Revision], tuple[PlanSlice, ReadSamples | None]]
@@ -79,11 +80,13 @@ class LoaderCore:
         costs = self.adoption.outgoing(self.revisions.latest.cost) if self.adoption else {}
         fields = [mb._fields.kinds() for mb in microbatches if mb.samples is not None]
         conflicts = [astuple(mb._conflicts) for mb in microbatches if mb._conflicts != Conflicts()]
-        has_news = error is not None or bool(costs) or any(fields) or bool(conflicts)
+        visuals = [(mb.round, k) for mb in microbatches if mb.visuals for k in mb.visuals.kinds]
+        has_news = error is not None or any(fields) or any((costs, conflicts, visuals))
         (news, *totals), same = self.agreement.all_reduce_counts([has_news, *counts], digest)
         if news or not same:
             own = {"fault": describe_fault(error), "digest": digest, "costs": costs}
-            notes = self.agreement.gather(own | {"fields": fields, "conflicts": conflicts})
+            contents = {"fields": fields, "conflicts": conflicts, "visuals": visuals}
+            notes = self.agreement.gather(own | contents)
             raise_fault([each["fault"] for each in notes], error)
             self._settle(iteration, notes, microbatches)
         assert plan is not None  # or a fault was raised
@@ -212,7 +215,7 @@ class LoaderCore:
     def _settle(
         self, iteration: int, notes: list[dict[str, Any]], microbatches: list[PackedMicrobatch]
     ) -> None:
-        """Acts on the notes gathered from all ranks: digests, fields, conflicts and new costs."""
+        """Acts on the notes gathered from all ranks: digests, what packs hold, and new costs."""
         digests = [note["digest"] for note in notes]
         usual = most_common(digests)
         for rank, digest in enumerate(digests):
@@ -227,8 +230,10 @@ class LoaderCore:
                 if microbatch.samples is None:  # it has no row to learn the fields from
                     microbatch._fields = Fields.blank(kinds[0])
         conflicts = Conflicts.joined([Conflicts(*each) for n in notes for each in n["conflicts"]])
-        for microbatch in microbatches:
-            microbatch._conflicts = conflicts
+        held, sync = [each for n in notes for each in n["visuals"]], self.packer.topology.sync
+        for mb in microbatches:
+            mb._conflicts = conflicts
+            mb._step_visuals = StepVisuals.of(held, sync, mb.round, mb.is_last)
         if self.adoption and (cost := self.adoption.receive([note["costs"] for note in notes])):
             self.revisions.add(iteration + 1, cost)
 

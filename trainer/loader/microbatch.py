@@ -20,6 +20,7 @@ from ..device import upload
 from ..groups import CpGroup
 from .borrowing import Borrowing, Conflicts
 from .fields import Fields
+from .visuals import PackedVisuals, StepVisuals
 
 NOWHERE = -1
 IGNORED = -100  # the label that cross_entropy skips
@@ -72,6 +73,7 @@ class PackedMicrobatch:
         sample_scale: As `loss_scale`, for a mean over samples in place of a mean over targets.
         recompute: What the model must run again in backward, for the pack to fit in memory.
             None if the plan leaves that to the model's own setting.
+        visuals: This rank's part in the pack's images and videos. None if the pack has none.
     """
 
     tokens: Tensor
@@ -92,6 +94,8 @@ class PackedMicrobatch:
     owned_samples: tuple[int, ...] = ()
     sample_scale: float = 0.0
     recompute: Recompute | None = None
+    visuals: PackedVisuals | None = None
+    _step_visuals: StepVisuals = field(default_factory=StepVisuals)
     _fields: Fields = field(default_factory=Fields)
     _host_labels: tuple[HostCopy, ...] = ()  # of `labels` and `future_labels`
     _step_shares_prefixes: bool = False  # so that a model that cannot says so on every rank

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -18,18 +18,24 @@ from ..groups import CpGroup
 from .borrowing import require_common_rows
 from .fields import Fields
 from .microbatch import IGNORED, HostCopy, PackedMicrobatch, locate_shard
+from .visuals import Map, PackedVisuals
 
 __all__ = ["IGNORED", "PackedMicrobatch", "Packer"]
 
 
 @dataclass(frozen=True)
 class Packer:
-    """Pads documents exactly as the planner counted them."""
+    """Pads documents exactly as the planner counted them.
+
+    Attributes:
+        map_decoding: Like `map`. A thread pool's decodes a microbatch's images side by side.
+    """
 
     topology: Topology
     device: torch.device
     backend: Backend | None = None
     mtp_depths: int = 0
+    map_decoding: Map = field(default=map, kw_only=True)
 
     def pack(
         self, rows: Sequence[Row], group: CpGroup, prefixes: Prefixes | None = None
@@ -71,6 +77,7 @@ class Packer:
         # the tokens would otherwise invalidate the labels' host copy.
         sent_labels = upload(labels, self.device)
         own_labels, future_labels = sent_labels[0], sent_labels[1:]
+        has_visuals = any(row.visuals for row in rows)
         return PackedMicrobatch(
             tokens=sent[2],
             positions=sent[0],
@@ -80,6 +87,7 @@ class Packer:
             layout=layout,
             future_tokens=sent[3:],
             future_labels=future_labels,
+            visuals=PackedVisuals(rows, layout, self.map_decoding) if has_visuals else None,
             _fields=Fields.of(rows),
             _host_labels=(HostCopy(own_labels, labels[0]), HostCopy(future_labels, labels[1:])),
         )

@@ -59,6 +59,9 @@ class RowReader:
         for name, values in row.per_token.items():
             if (shape := list(np.shape(values)))[:1] != [length]:
                 return f"has {length} tokens and {name!r} of shape {shape}; give one entry a token"
+        for visual in row.visuals:
+            if visual.places[0] < 0 or visual.places[-1] >= length:
+                return f"has {length} tokens, and ends inside {visual.source}; cut it elsewhere"
         if (lowest := np.min(row.tokens)) < 0:
             return f"holds token id {lowest}; ids start at 0, so check the token column"
         if self._vocab_size is not None and (highest := np.max(row.tokens)) >= self._vocab_size:

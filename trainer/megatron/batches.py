@@ -66,6 +66,11 @@ class MegatronPacker(Packer):
     def pack(
         self, rows: Sequence[Row], group: CpGroup, prefixes: Prefixes | None = None
     ) -> MegatronMicrobatch:
+        if visuals := [visual for row in rows for visual in row.visuals]:
+            raise InputError(
+                f"Megatron's batches hold only text, and this one has {visuals[0].source}; train "
+                "on images with a Hugging Face model"
+            )
         shard = super().pack(rows, group, prefixes)
         shard.layout.require_whole_documents("Megatron's attention")
         batch = self._shard_batch(shard) if self.sharded else self._whole_batch(rows, group.size)

@@ -20,7 +20,7 @@ from scheduler_service.costs.settings import RecomputePolicy
 
 from ...groups import wait_seconds
 from ...runtime import Runtime, set_up
-from ..interface import IMPLEMENTATION, implemented_by
+from ..interface import IMPLEMENTATION, implemented_by, set_implementation
 from ..limits import check_before_data
 from ..packed import PackedCausalLM
 from .patching import replaced
@@ -120,7 +120,7 @@ class Runner:
                 balance="seq_aux_loss" if balance else "none",
                 runtime=runtime,
             )
-        model.set_attn_implementation(own)
+        set_implementation(model, own)
 
     @contextmanager
     def packing(self) -> Iterator[None]:

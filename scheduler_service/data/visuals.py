@@ -1,0 +1,82 @@
+"""The images and videos of a sample, described without their pixels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scheduler_service.errors import InputError
+
+Load = Callable[[Sequence[int]], Mapping[str, Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Visual:
+    """One image or video.
+
+    It consists of *pieces*, each of which the vision tower attends over by itself. An image is one
+    piece, and a video has one for each temporal step. All of them fill equally many placeholders.
+
+    Attributes:
+        places: The positions of its placeholder tokens in the sample, in ascending order.
+        patches: For each piece, its number of the tower's own tokens.
+        load: Decodes the pieces with these ascending numbers, and returns what the model's
+            processor makes of them: `pixel_values`, also for a video, and `image_sizes` if it has
+            them. Only the rank that encodes those pieces calls it.
+        source: What errors call it, such as "image 2 in row 51 of chats.arrow".
+        grid: Its size in patches (time, height, width), if the processor gives `image_grid_thw`.
+            `pixel_values` then has a row for each patch.
+        seconds_per_piece: A video's `second_per_grid_ts`.
+        digest: Stands for its content. Without one, it equals no other visual.
+    """
+
+    places: NDArray[np.int64]
+    patches: tuple[int, ...]
+    load: Load
+    source: str = "an image"
+    grid: tuple[int, int, int] | None = None
+    is_video: bool = False
+    seconds_per_piece: float | None = None
+    digest: str | None = None
+
+    def __post_init__(self) -> None:
+        pieces = len(self.patches)
+        if not (pieces and len(self.places)) or len(self.places) % pieces:
+            raise InputError(
+                f"{self.source} has {len(self.places)} placeholder tokens for {pieces} pieces; "
+                "give each piece the same number, and at least one"
+            )
+        if self.grid and self.patches != (self.grid[1] * self.grid[2],) * self.grid[0]:
+            raise InputError(
+                f"{self.source} has a grid of {self.grid} and patches {self.patches}; give "
+                "height × width patches for each step in time"
+            )
+
+    @property
+    def kind(self) -> str:
+        return "video" if self.is_video else "image"
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two visuals only if they give the same features and positions."""
+        return self.digest or id(self), self.patches, self.grid, self.seconds_per_piece
+
+
+def placeholders(
+    tokens: NDArray[np.int64], token_id: int, counts: Sequence[int]
+) -> list[NDArray[np.int64]]:
+    """The `places` of visuals that fill so many of a sample's placeholders, one after another.
+
+    The text of its error completes a sentence about the sample.
+    """
+    places = np.flatnonzero(tokens == token_id)
+    if len(places) != sum(counts):
+        raise InputError(
+            f"has {len(places)} placeholder tokens (id {token_id}), and its pixels fill "
+            f"{sum(counts)}; use the model's own processor, and do not truncate inside an image"
+        )
+    return np.split(places, np.cumsum(counts)[:-1]) if len(counts) else []

@@ -1,0 +1,71 @@
+"""Ranks that can import torchvision, without which transformers has no processor for Qwen's models.
+
+transformers imports torchvision wherever it can find it, which would slow the start of every test's
+ranks. So `make test-slow` installs it into a folder that only these processes import from.
+
+A test module that uses them makes such processors only inside the functions that they run.
+"""
+
+import importlib.machinery
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import cloudpickle
+import pytest
+
+from tests.rank_pool import RankPool
+
+_PACKAGES = os.environ.get("VISION_PACKAGES", str(Path(sys.prefix, "vision-packages")))
+_PATHS = [str(Path(__file__).with_name("with_torchvision")), str(Path(__file__).parents[1])]
+ENVIRONMENT = {"VISION_PACKAGES": _PACKAGES, "PYTHONPATH": os.pathsep.join(_PATHS)}
+_PRELOADED = ["trl.trainer.sft_trainer", "peft", "transformers.video_processing_utils"]
+
+_pools = []
+
+
+def require_torchvision():
+    if not importlib.machinery.PathFinder.find_spec("torchvision", [*sys.path, _PACKAGES]):
+        pytest.skip("needs torchvision, which `make test-slow` installs")
+
+
+def _start(folder):
+    os.environ.update(ENVIRONMENT)
+    sys.path.append(_PACKAGES)  # ranks take their path from this process
+    _pools.append(RankPool(folder, _PRELOADED))
+
+
+def _run(call):
+    world_size, module, name, args, kwargs = cloudpickle.loads(call)
+    function = SimpleNamespace(__module__=module, __name__=name)  # only the ranks import it
+    try:
+        return cloudpickle.dumps(_pools[0].run(world_size, function, *args, **kwargs))
+    finally:
+        _pools[0].pause()
+
+
+def _close():
+    _pools[0].close()
+
+
+class VisionRanks:
+    """As `RankPool`. A process has only one fork server, so this pool lives in another."""
+
+    def __init__(self, host):
+        self._host = host
+
+    def run(self, world_size, function, /, *args, **kwargs):
+        call = cloudpickle.dumps((world_size, function.__module__, function.__name__, args, kwargs))
+        return cloudpickle.loads(self._host.submit(_run, call).result())
+
+
+@contextmanager
+def vision_process(folder):
+    require_torchvision()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, [folder]) as host:
+        yield VisionRanks(host)
+        host.submit(_close).result()
