@@ -1,6 +1,7 @@
 """The plugin against verl's own engine, through verl's worker. scripts/check_verl.sh runs this."""
 
 import functools
+import json
 import math
 import multiprocessing
 import os
@@ -27,6 +28,7 @@ from tests.huggingface.models import make_config, make_model
 from tests.lock_holder import held_elsewhere
 from tests.rollouts.cases import fault_of
 from tests.training.harness import DEAR_RINGS, whole
+from trainer.huggingface import base_model
 from trainer.verl import engine as ours
 from trainer.verl import resuming
 from trainer.verl.settings import SHARE_PREFIXES, answer_masks
@@ -294,6 +296,25 @@ def test_a_lora_resumes_only_on_its_base(ranks, saved, tmp_path):
         assert {same, *without_lora} == {"no fault"}
         assert 'hidden_act = "silu"' in other_config and "frozen weights other" in other_weights
     assert outcomes[0][1] == ['hidden_act = "silu" in the model\'s config, not "gelu"']
+
+
+def count_hashing(folder, outputs):
+    """How often the frozen weights have been hashed after each call, and the saved digests."""
+    worker, counts = make_worker(folder, model={"lora_rank": 3}), []
+    first, second, third = (outputs / f"global_step_{n}" for n in (1, 2, 3))
+    save, load = worker.save_checkpoint, worker.load_checkpoint
+    with patch.object(base_model, "frozen_digest", wraps=base_model.frozen_digest) as hashing:
+        for call, place in ((save, first), (save, second), (load, first), (save, third)):
+            call(str(place))
+            counts.append(hashing.call_count)
+    records = outputs.glob("*/dyncp_base_model.json")
+    return counts, [json.loads(path.read_text())["frozen_weights"] for path in records]
+
+
+def test_frozen_weights_are_hashed_once_and_again_only_after_a_load(ranks, saved, tmp_path):
+    for counts, digests in ranks.run(3, count_hashing, saved("qwen3"), tmp_path):
+        assert counts == [1, 1, 2, 2]
+        assert digests[0] and digests == 3 * digests[:1]
 
 
 def diverge(folder, outputs):

@@ -30,13 +30,22 @@ _INCIDENTAL = re.compile(
 )
 
 
-def record_of(model: Any, agreement: Agreement) -> dict[str, Any]:
+def record_of(
+    model: Any, agreement: Agreement, *, hash_only_under_adapters: bool = False
+) -> dict[str, Any]:
     """The config and a digest of the frozen weights, as JSON. All ranks must call it.
 
-    The result does not depend on how the model is sharded.
+    The result does not depend on how the model is sharded. `hash_only_under_adapters` is for
+    the checkpoints of transformers and verl, which hold the frozen weights too unless the model has
+    adapters. The digest is then empty.
     """
-    config = config_as_json(model.config)
-    return {"config": config, "frozen_weights": frozen_digest(model, agreement)}
+    is_hashed = has_adapters(model) or not hash_only_under_adapters
+    digest = frozen_digest(model, agreement) if is_hashed else ""
+    return {"config": config_as_json(model.config), "frozen_weights": digest}
+
+
+def has_adapters(model: Any) -> bool:
+    return bool(getattr(model, "peft_config", None))
 
 
 def config_difference(saved: Mapping[str, Any], config: Any) -> tuple[str, Any, Any] | None:

@@ -35,7 +35,7 @@ from ..rollouts import RolloutLoader, RolloutMicrobatch, Rollouts
 from ..runtime import Runtime, set_up
 from ..save_guard import SaveGuard
 from .homes import Homeward
-from .resuming import compare_base_model, record_base_model
+from .resuming import BaseModelRecord
 from .settings import NoGroup, Request, answer_masks, check_configs, read_request
 
 COST_FILE = "DYNCP_COST_FILE"
@@ -72,6 +72,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
     def _build_model_optimizer(self) -> None:
         super()._build_model_optimizer()
         self._runtime = runtime = self._set_up()
+        self._base_model = BaseModelRecord(self.module, runtime.agreement)
         # Backward starts below the model's result, whose hook would gather the root's weights.
         self.module.set_reshard_after_forward(False, recurse=False)
         # The start-up check runs on the embedding's device, but shards may be on the host.
@@ -161,12 +162,12 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
             self._guard = SaveGuard(folder, _lock_name=f".{role}{LOCK_FILE}")
         with self._guard.saving(self.module):
             super().save_checkpoint(local_path, *args, **kwargs)
-            record_base_model(Path(local_path), self.module, self._runtime.agreement)
+            self._base_model.save(Path(local_path))
 
     def load_checkpoint(self, local_path: str | None, *args: Any, **kwargs: Any) -> None:
         super().load_checkpoint(local_path, *args, **kwargs)
         if local_path is not None:
-            compare_base_model(Path(local_path), self.module, self._runtime.agreement)
+            self._base_model.compare(Path(local_path))
 
     def _forward(self, mb: RolloutMicrobatch, request: Request) -> tuple[list[str], Tensor]:
         """verl's names for the outputs, and those as `[local tokens, names]`."""

@@ -10,7 +10,7 @@ from typing import Any
 from scheduler_service.errors import InputError
 
 from ..agreement import Agreement
-from ..huggingface.base_model import config_as_json, config_difference, frozen_digest
+from ..huggingface.base_model import config_difference, has_adapters, record_of
 from ..huggingface.trainers.records import read_record, write_record
 
 _RECORD = "dyncp_base_model.json"
@@ -19,43 +19,47 @@ _FIELDS = {"config": dict, "frozen_weights": str}
 _log = logging.getLogger(__name__)
 
 
-def record_base_model(checkpoint: Path, model: Any, agreement: Agreement) -> None:
-    """Collective over the world."""
-    record = {"config": config_as_json(model.config), "frozen_weights": _digest(model, agreement)}
-    with agreement.together():
-        if agreement.rank == 0:
-            write_record(checkpoint / _RECORD, record)
+class BaseModelRecord:
+    """One model's record in each of its checkpoints. Both methods are collective over the world."""
 
+    def __init__(self, model: Any, agreement: Agreement) -> None:
+        self._model, self._agreement = model, agreement
+        self._known: dict[str, Any] | None = None
 
-def compare_base_model(checkpoint: Path, model: Any, agreement: Agreement) -> None:
-    """After loading. Collective over the world.
+    def save(self, checkpoint: Path) -> None:
+        record = self._record()
+        with self._agreement.together():
+            if self._agreement.rank == 0:
+                write_record(checkpoint / _RECORD, record)
 
-    A LoRA on another base is refused. Full training may go on with another config, such as a
-    longer context, so there a difference is only reported.
-    """
-    with agreement.together():
-        saved = read_record(checkpoint / _RECORD, _FIELDS) if agreement.rank == 0 else None
-    if (saved := agreement.gather(saved)[0]) is None:  # verl's own engine has saved it
-        return
-    fault = None
-    if difference := config_difference(saved["config"], model.config):
-        key, before, after = difference
-        fault = f"{key} = {json.dumps(before)} in the model's config, not {json.dumps(after)}"
-    elif saved["frozen_weights"] != _digest(model, agreement):
-        fault = "frozen weights other than this model's"
-    if fault and _has_lora(model):
-        raise InputError(
-            f"the LoRA in {checkpoint} was trained with {fault}; restore model.path and "
-            f"model.override_config, or delete {_RECORD} there to resume on this model"
-        )
-    if fault and agreement.rank == 0:
-        _log.warning("%s was trained with %s", checkpoint, fault)
+    def compare(self, checkpoint: Path) -> None:
+        """After each load.
 
+        A LoRA on another base is refused. Full training may go on with another config, such as a
+        longer context, so there a difference is only reported.
+        """
+        self._known = None  # the checkpoint may have replaced the frozen weights
+        agreement = self._agreement
+        with agreement.together():
+            saved = read_record(checkpoint / _RECORD, _FIELDS) if agreement.rank == 0 else None
+        if (saved := agreement.gather(saved)[0]) is None:  # verl's own engine has saved it
+            return
+        fault = None
+        if difference := config_difference(saved["config"], self._model.config):
+            key, before, after = difference
+            fault = f"{key} = {json.dumps(before)} in the model's config, not {json.dumps(after)}"
+        elif saved["frozen_weights"] != self._record()["frozen_weights"]:
+            fault = "frozen weights other than this model's"
+        if fault and has_adapters(self._model):
+            raise InputError(
+                f"the LoRA in {checkpoint} was trained with {fault}; restore model.path and "
+                f"model.override_config, or delete {_RECORD} there to resume on this model"
+            )
+        if fault and agreement.rank == 0:
+            _log.warning("%s was trained with %s", checkpoint, fault)
 
-def _has_lora(model: Any) -> bool:
-    return hasattr(model, "peft_config")
-
-
-def _digest(model: Any, agreement: Agreement) -> str:
-    """Only a LoRA's checkpoint can leave the frozen weights out."""
-    return frozen_digest(model, agreement) if _has_lora(model) else ""
+    def _record(self) -> dict[str, Any]:
+        """Made once, since hashing gathers every frozen weight, and training changes none."""
+        if self._known is None:
+            self._known = record_of(self._model, self._agreement, hash_only_under_adapters=True)
+        return self._known

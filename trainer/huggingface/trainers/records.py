@@ -13,7 +13,7 @@ from scheduler_service.job import first_difference
 from scheduler_service.text import plain
 
 from ...agreement import Agreement
-from ..base_model import config_as_json, config_difference, frozen_digest
+from ..base_model import config_difference, record_of
 
 RUN_RECORD = "dyncp_run.json"
 _VERSION = 1
@@ -85,14 +85,11 @@ def read_run(checkpoint: Path) -> dict[str, Any] | None:
 
 def describe_run(model: Any, args: Any, agreement: Agreement) -> dict[str, Any]:
     """All of the run's record but its count of tokens. Collective over the world."""
-    adapters = _adapters(model)
     return {
         "arguments": _as_json({name: getattr(args, name, None) for name in _REPORTED_ARGUMENTS}),
-        "config": config_as_json(model.config),
-        "adapters": adapters,
+        "adapters": _adapters(model),
         "adapter_weights": _adapter_weights(model),
-        # Without adapters, a checkpoint holds the frozen weights too.
-        "frozen_weights": frozen_digest(model, agreement) if adapters else "",
+        **record_of(model, agreement, hash_only_under_adapters=True),
     }
 
 
