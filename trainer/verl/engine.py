@@ -31,7 +31,7 @@ from scheduler_service.output_locks import LOCK_FILE
 
 from ..groups import ranks_per_node
 from ..huggingface import PackedCausalLM
-from ..rollouts import RolloutLoader, RolloutMicrobatch, Rollouts
+from ..rollouts import RolloutLoader, RolloutMicrobatch, Rollouts, RolloutStep
 from ..runtime import Runtime, set_up
 from ..save_guard import SaveGuard
 from .homes import Homeward
@@ -44,6 +44,7 @@ Loss = Callable[..., tuple[Tensor, dict[str, Any]]]
 Report = dict[str, Any]  # of one call of the loss, as verl's `forward_step` makes it
 
 _log = logging.getLogger(__name__)
+_log.setLevel(os.environ.get("VERL_LOGGING_LEVEL", "INFO"))  # as verl's own modules do
 
 
 def register() -> None:
@@ -67,6 +68,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         super().__init__(model_config, engine_config, *args, **kwargs)
         self._loaders: dict[int, RolloutLoader] = {}
         self._guard: SaveGuard | None = None
+        self._logged_passes: set[str] = set()
 
     @advice.worded_for(advice.VERL)
     def _build_model_optimizer(self) -> None:
@@ -129,6 +131,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         batch.ties = np.arange(len(batch)) // request.tied
         lengths = np.array([len(tokens) for tokens in batch.tokens])
         step = loader.plan(batch, forward_only=forward_only, share_prefixes=request.share_prefixes)
+        self._log_first("a forward pass" if forward_only else "an update", step, request)
 
         reports = []
         for mb in step:
@@ -168,6 +171,18 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         super().load_checkpoint(local_path, *args, **kwargs)
         if local_path is not None:
             self._base_model.compare(Path(local_path))
+
+    def _log_first(self, kind: str, step: RolloutStep, request: Request) -> None:
+        """Nothing else shows that the plugin has reached Ray's workers: verl runs without it."""
+        if self._runtime.agreement.rank == 0 and kind not in self._logged_passes:
+            self._logged_passes.add(kind)
+            sizes = sorted({mb.cp_size for mb in step.plan.microbatches})
+            _log.info(
+                "dyncp planned %s of a %s within %d tokens per GPU, on CP sizes %s; shared "
+                "prefixes save %d of its %d tokens",
+                *(kind, self.model_config.model_type, request.max_tokens_per_rank, sizes),
+                *(step.plan.shared_tokens, step.tokens),
+            )
 
     def _forward(self, mb: RolloutMicrobatch, request: Request) -> tuple[list[str], Tensor]:
         """verl's names for the outputs, and those as `[local tokens, names]`."""
