@@ -29,11 +29,13 @@ def peak_memory_bytes(device: torch.device) -> int:
 
 
 def _peak_resident_bytes() -> int:
+    max_rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if sys.platform != "linux":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # On Linux, ru_maxrss starts at the size of the process that launched this one.
-    kilobytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-    return 1024 * int(kilobytes)
+        return max_rss
+    # On Linux, ru_maxrss starts at the size of the process that launched this one, and VmHWM does
+    # not. But sandboxes such as gVisor report no VmHWM.
+    found = re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())
+    return 1024 * (int(found[1]) if found else max_rss)
 
 
 def utilisation(setup: Setup, step: Step, seconds: float) -> dict[str, float]:
