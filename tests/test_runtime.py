@@ -71,19 +71,6 @@ def test_the_model_and_its_settings_decide_topology_cost_and_memory(ranks, tmp_p
     assert cost == measured and topology.max_tokens_per_rank >= 1024 and most > memory
 
 
-def auto_budget(compiled, **options):
-    wide = transformers.MistralConfig(hidden_size=512, intermediate_size=2048, num_hidden_layers=8)
-    settings = dyncp.Settings(compile=compiled)
-    with dyncp.set_up(wide, settings, max_tokens_per_rank="auto", **options) as runtime:
-        return runtime.topology.max_tokens_per_rank, runtime.settings.compile
-
-
-def test_a_budget_can_be_chosen_to_fit_also_without_compiling(ranks):
-    (plain, _), (fused, _) = (ranks.run(1, auto_budget, each)[0] for each in (False, True))
-    assert plain < fused
-    assert ranks.run(1, auto_budget, True, _may_not_compile=True) == [(plain, True)]
-
-
 def budget_without_recompute(dtype):
     deep = transformers.MistralConfig(**CONFIG.to_dict() | {"num_hidden_layers": 16})
     model = transformers.AutoModelForCausalLM.from_config(deep, dtype=dtype)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from scheduler_service.costs import DEFAULT_COST, ModelShape, Settings, forward_only, load_cost_file
 from scheduler_service.costs.derivation import adapted_cost, cost_of
-from scheduler_service.costs.fitting import BUDGETS, with_recompute_choices
+from scheduler_service.costs.fitting import BUDGETS, with_budget, with_recompute_choices
 from scheduler_service.costs.memory import memory_of, with_patch_budget
 from scheduler_service.costs.setup import Setup
 from scheduler_service.errors import InputError
@@ -131,8 +131,7 @@ def set_up(
     groups: CpGroups | None = None,
     _domains: Sequence[Sequence[int]] | None = None,
     _agreement: Agreement | None = None,
-    _resumed: Mapping[str, Any] | None = None,
-    _may_not_compile: bool = False,
+    _choose_budget: Callable[[Setup], int] = sizing.choose_budget,
     _reserved_bytes: int = 0,
     **topology: Any,
 ) -> Runtime:
@@ -158,8 +157,7 @@ def set_up(
             on whichever ring is faster. `recompute_budgets` implies planned recompute.
         _domains: As for `CpGroups`.
         _agreement: An `Agreement` to use in place of a new one.
-        _resumed: The `sizing.record` of the checkpoint that the job resumes from.
-        _may_not_compile: Chooses an "auto" budget that also fits if compiling is dropped.
+        _choose_budget: Returns the token budget that "auto" stands for.
         _reserved_bytes: Memory on this rank's device that other models hold.
     """
     require_process_group()
@@ -206,9 +204,7 @@ def set_up(
         if isinstance(model, torch.nn.Module):
             setup = replace(setup, narrow_weights=next(model.parameters()).itemsize == 2)
         if max_tokens_per_rank == "auto":
-            sized_for = replace(settings, compile=False) if _may_not_compile else settings
-            sized = sizing.choose_budget(replace(setup, settings=sized_for), _resumed)
-            setup = replace(sized, settings=settings)
+            setup = with_budget(setup, _choose_budget(setup))
         elif max_tokens_per_rank and device.type == "cuda" and agreement.rank == 0:
             sizing.warn_if_too_large(setup)
         if attention_backend and groups is None and "ring" not in topology:

@@ -59,20 +59,24 @@ def record(setup: Setup) -> dict[str, Any]:
     return {"max_tokens_per_rank": tokens, "layout": json.loads(json.dumps(layout))}
 
 
-def choose_budget(setup: Setup, saved: Mapping[str, Any] | None) -> Setup:
-    """The largest that fits. A resume on the same layout keeps its budget, and so its plans."""
+def choose_budget(setup: Setup, saved: Mapping[str, Any] | None = None) -> int:
+    """The largest token budget that is estimated to fit.
+
+    `saved` is a checkpoint's `record`. A resume on the same layout keeps that budget if it still
+    fits, and so keeps its plans.
+    """
     # A checkpoint that predates a setting was made with that setting's default.
     if saved and asdict(Settings()) | saved["layout"] == record(setup)["layout"]:
         kept = with_budget(setup, saved["max_tokens_per_rank"])
         if fits(kept):
             _log.info("keeping the checkpoint's %d tokens per rank", saved["max_tokens_per_rank"])
-            return kept
+            return kept.topology.max_tokens_per_rank
     chosen = largest_budget(setup)
     _log.info(
         "%d tokens per rank, which take an estimated %.1f GiB",
         *(chosen.topology.max_tokens_per_rank, memory_of(chosen).total_bytes / GIB),
     )
-    return chosen
+    return chosen.topology.max_tokens_per_rank
 
 
 def with_known_kernel(setup: Setup, kernel: str) -> Setup:

@@ -3,7 +3,9 @@
 import json
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,8 +18,10 @@ from tests.training.harness import (
     words,
     write_dataset,
 )
+from trainer.app import performance
 from trainer.app.assembly import assemble
 from trainer.app.flags import parse_args
+from trainer.app.models import builtin
 
 LENGTHS = [30, 7, 19, 4]
 
@@ -61,6 +65,32 @@ def test_an_automatic_budget_is_recorded_and_kept_while_it_fits(ranks, job, tmp_
     assert budget(load) == 5000
     assert budget(load, "--recompute-activations") > 5000
     assert budget(load, memory=2**27) in (1024, 2048, 3072, 4096)
+
+
+def as_if_compiling_failed(function, *args):
+    """On a rank: --performance-mode asks for compiling, as on a GPU, and the check drops it."""
+    with (
+        mock.patch.object(performance, "with_compiling", lambda own, _: replace(own, compile=True)),
+        mock.patch.object(
+            builtin, "apply_transforms", lambda _, on, __: replace(on, compile=False)
+        ),
+    ):
+        return function(*args)
+
+
+def test_performance_mode_sizes_and_resumes_a_budget_without_compiling(ranks, job, tmp_path):
+    def budget(*flags):
+        (spec,) = ranks.run(1, as_if_compiling_failed, spec_under, words(auto, *flags), 2**28)
+        return spec.topology.max_tokens_per_rank
+
+    auto, fast = words(job, "--max-seqlen-per-dp-cp-rank auto"), "--performance-mode"
+    assert budget(fast) == budget() > 5000
+    with pytest.raises(Exception, match="without its fused layers"):
+        budget("--compile")
+
+    save = words(job, fast, "--max-seqlen-per-dp-cp-rank 5000 --train-iters 1 --save", tmp_path)
+    assert ranks.run(1, as_if_compiling_failed, run_training, save) == [None]
+    assert budget(fast, "--train-iters 2 --load", tmp_path) == 5000
 
 
 def peak_bytes():

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -76,9 +77,7 @@ def _assemble(
     config: TrainerConfig, device: torch.device, agreement: Agreement, locks: OutputLocks
 ) -> Iterator[Run]:
     timeout, checkpoints = config.collective_timeout, config.checkpoints
-    # A job that has not asked for compiling must also fit without it. Only the smaller budgets of
-    # planned recompute always count on it.
-    may_not_compile = not config.settings.is_fused and config.settings.policy != "planned"
+    as_sized = partial(performance.as_sized, requested=config.settings)
     if config.performance_mode:
         config = replace(config, settings=performance.with_compiling(config.settings, device.type))
     mesh = Mesh(config.settings, device, timeout)
@@ -86,6 +85,7 @@ def _assemble(
     with agreement.together():
         blueprint = blueprint_of(config)
         shape, limits = blueprint.shape, config.job.limits(mesh.domain.size())
+    saved_budget = resumed.manifest.get("budget") if resumed and not resumed.weights_only else None
     runtime = set_up(
         shape,
         replace(mesh.settings, lora=blueprint.lora),
@@ -96,8 +96,7 @@ def _assemble(
         timeout=agreement.timeout,
         _domains=mesh.domains,
         _agreement=agreement,
-        _resumed=resumed.manifest.get("budget") if resumed and not resumed.weights_only else None,
-        _may_not_compile=may_not_compile,
+        _choose_budget=lambda setup: sizing.choose_budget(as_sized(setup), saved_budget),
         ranks_per_node=mesh.places_per_node(ranks_per_node()),
         **limits,
     )
@@ -133,13 +132,13 @@ def _assemble(
         )
 
         engine = _engine(config, blueprint, mesh, [loader, *validation.values()], runtime)
-        if not may_not_compile:
+        if as_sized(setup).settings.is_fused:
             runtime.require_room(engine.model.settings)
         optimizer_config = replace(config.optimizer, schedule=schedule)
         optimizer = Optimizer(engine.model, engine.gradients, optimizer_config)
         record = RunRecord(
             *(config, engine.model, blueprint.identity(), optimizer_config.schedule),
-            *(sizing.record(setup), agreement),
+            *(sizing.record(as_sized(setup)), agreement),
         )
         checkpointer = Checkpointer(
             checkpoints, engine.model, optimizer, loader, agreement, record, locks

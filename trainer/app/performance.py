@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from scheduler_service.costs.settings import Settings
+from scheduler_service.costs.setup import Setup
 
 GC_INTERVAL = 100
 
@@ -22,6 +23,17 @@ def with_compiling(settings: Settings, device_type: str) -> Settings:
         if device_type == "cuda" and not settings.liger
         else settings
     )
+
+
+def as_sized(setup: Setup, requested: Settings) -> Setup:
+    """The setup that the token budget is sized for. `requested` is the user's own settings.
+
+    Compiling is dropped if it fails its start-up check, so a job that has not asked for it must
+    fit in memory without it. Only planned recompute always counts on it, for its smaller budgets.
+    """
+    if requested.policy == "planned":
+        return setup
+    return replace(setup, settings=replace(setup.settings, compile=requested.compile))
 
 
 def overlaps_reduction(settings: Settings) -> bool:
