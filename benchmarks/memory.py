@@ -107,7 +107,7 @@ class ColdMesh(Mesh):
     def _warm(self) -> None:
         """A fake process group has nothing to connect, and takes no timeout."""
 
-    def _places_in_smallest_node(self) -> int:
+    def _ranks_in_smallest_node(self) -> int:
         return 8
 
 

@@ -73,12 +73,12 @@ def retune(sync: str, args: argparse.Namespace) -> None:
     best = over_bound(training, values), over_bound(validation, values)
     for name in FIELDS[sync]:
         for value in neighbours(name, getattr(Tuning, name), args.factor):
-            trial = values | {name: float(f"{value:.2g}")}
-            trained = over_bound(training, trial)
+            candidate = values | {name: float(f"{value:.2g}")}
+            trained = over_bound(training, candidate)
             if trained < best[0] - args.least_gain:
-                validated = over_bound(validation, trial)
+                validated = over_bound(validation, candidate)
                 if validated < best[1]:
-                    values, best = trial, (trained, validated)
+                    values, best = candidate, (trained, validated)
     before = over_bound(test, {})
     after = over_bound(test, values) if values else before
     print(f"{sync}: {values or 'no change'}; step ÷ bound {before:.4f} → {after:.4f}", flush=True)

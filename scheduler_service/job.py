@@ -46,7 +46,7 @@ class Member:
     """One process of a launch. Tensor and pipeline peers share a `rank`."""
 
     run_id: str
-    rank: int  # place in the DP × CP domain
+    rank: int  # in the DP × CP domain
     world_rank: int
     world_size: int
     host: str = ""

@@ -37,8 +37,8 @@ class OutputLocks:
     `confirm` before it writes.
 
     Attributes:
-        is_overtaken: Whether the outputs hold another job's checkpoints. If a lock file has
-            vanished, that tells a job that came and went from a deletion by hand.
+        is_overtaken: Whether the outputs hold another job's checkpoints. If our lock file has
+            vanished, this tells whether another job has run there, or someone just deleted it.
     """
 
     def __init__(self) -> None:
@@ -61,10 +61,10 @@ class OutputLocks:
             self.add(f"{option} {file}", real.with_name(f".{real.name}{LOCK_FILE}"))
 
     def acquire(self) -> None:
-        """Refuses as soon as a holder shows that it is alive, and waits out one that does not."""
+        """Raises if a holder's heartbeat shows it is alive, or else waits out its lease."""
         waiting = [lock for lock in self._locks.values() if not lock.try_acquire()]
         first_seen = {lock: lock.heartbeat() for lock in waiting}
-        began, has_said = time.monotonic(), False
+        began, has_warned = time.monotonic(), False
         while waiting:
             time.sleep(_POLL_SECONDS)
             waiting = [lock for lock in waiting if not lock.try_acquire()]
@@ -76,8 +76,8 @@ class OutputLocks:
                         f"{lock.output} is in use by another job, {lock.holder()}; start this one "
                         "when that has ended, or give it a place of its own"
                     )
-            if waiting and waited > 3 * _HEARTBEAT_SECONDS and not has_said:
-                has_said = True
+            if waiting and waited > 3 * _HEARTBEAT_SECONDS and not has_warned:
+                has_warned = True
                 _log.warning(
                     "%s is held by %s, which seems to have died; taking it over within %.0f s",
                     *(waiting[0].output, waiting[0].holder(), LEASE_SECONDS),
@@ -99,7 +99,7 @@ class OutputLocks:
                 )
 
     def confirm_now_and_then(self) -> None:
-        """Cheap enough for each step. It always looks after a pause that could have cost a lock."""
+        """A rate-limited `confirm`, for each step. It always runs after a long suspension."""
         if time.monotonic() - self._confirmed_at > LEASE_SECONDS / 6:
             self.confirm()
             self._confirmed_at = time.monotonic()
@@ -161,7 +161,7 @@ class _Lock:
         return f"process {owner.pid} on {plain(_host(owner.hostname))}"
 
     def holder_is_suspended(self) -> bool:
-        """On this host, a silent holder need not be taken for a dead one."""
+        """Whether the holder is a stopped process on this host: silent, but not dead."""
         owner = self._lease.owner
         if owner is not None and _host(owner.hostname) == socket.gethostname():
             with suppress(psutil.Error):

@@ -1,7 +1,8 @@
-"""A run's stages so far, as a loader's state records them, and the stage that a launch means.
+"""The stages of a run as a loader's state records them, and which one a launch continues.
 
-Datasets are known by their content. Each gets a number when the run first meets it, its stream,
-and keeps that number and its cursor through stages that move it, rename it or leave it out.
+A *stage* is a phase of training with its own sequence length, blend or batch size. Datasets are
+identified by their content. Each gets an id, its *stream*, when the run first uses it, and keeps
+that id and its cursor even if later stages move it, rename it or leave it out.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from scheduler_service.errors import InputError
 from scheduler_service.job import first_difference
 from scheduler_service.text import plain
 
-STATE_VERSION = 2  # version 1 has one stage, and is still written where that says everything
+STATE_VERSION = 2  # version 1 has one stage, and is still written for runs that need no more
 
 Record = Mapping[str, Any]  # from `Launch.records`
 
@@ -76,10 +77,11 @@ class StageRecord:
     """One stage, as its latest launch left it.
 
     Attributes:
-        settings: What else the training loop defines it by, such as its schedule. None for a stage
-            that an earlier release saved.
+        streams: The id of each of its datasets.
+        settings: The training loop's own settings that define the stage, such as its schedule. None
+            for a stage that an earlier release saved.
         first_ends: The `epochs` and `train_tokens` that it began with. A resume may raise them.
-        used: For each of its datasets. None if an earlier release, or its service, did not count.
+        used: What it took from each dataset. None if an earlier release did not count that.
         ended_short: `epochs` cut its last batch short.
     """
 
@@ -115,7 +117,7 @@ class StageRecord:
         return cls(**{**fields, **tuples, "batch": BatchSpec(**fields["batch"]), "used": used})
 
     def definition(self) -> dict[str, Any]:
-        """What tells it from another stage, for messages. Datasets go by their streams."""
+        """The fields that distinguish it from other stages, for messages."""
         blend = {"datasets": list(self.streams), "weights": list(self.weights)}
         return asdict(self.batch) | blend | dict(self.settings or {})
 
@@ -179,7 +181,7 @@ class History:
 
     @property
     def tokens(self) -> int | None:
-        """Those of all batches so far. None if an earlier release left some uncounted."""
+        """The tokens of all batches so far. None if an earlier release left some uncounted."""
         if any(stage.used is None for stage in self.stages):
             return None
         uses = [use for stage in self.stages for use in stage.used or ()]
@@ -196,7 +198,7 @@ class History:
         return sum(stage.first_iteration <= iteration for stage in self.stages[1:])
 
     def stage(self, index: int | None = None) -> Stage | None:
-        """For the spec of a stage's job; by default, of the current one's."""
+        """The `JobSpec.stage` of a stage, by default of the current one."""
         index = len(self.stages) - 1 if index is None else index
         if index == 0:
             return None
@@ -205,7 +207,7 @@ class History:
         return Stage(index + 1, record.first_iteration, cursors)
 
     def taken(self, stream: int, before: int) -> tuple[Taken, ...]:
-        """What the stages before one took from a dataset."""
+        """What each stage with an index below `before` took from a dataset."""
         found = []
         for index, stage in enumerate(self.stages[:before]):
             if stream not in stage.streams:
@@ -244,7 +246,7 @@ class History:
             unknown = stage.settings is None and not (new_stage and settings)
             if (
                 (stage.streams, stage.weights) == (streams, launch.weights)
-                and _endless(stage.batch) == _endless(launch.batch)
+                and _without_ends(stage.batch) == _without_ends(launch.batch)
                 and _ends(launch.batch) in (_ends(stage.batch), stage.first_ends)
                 and (unknown or stage.settings == settings)
             ):
@@ -258,7 +260,7 @@ class History:
         return found[-1] if found and found[-1] == len(self.stages) - 1 else None
 
     def streams_of(self, launch: Launch) -> list[int | None]:
-        """For each of its datasets, the one that the run knows it as, or a changed version of."""
+        """Each launched dataset's id, also if its content has changed. None for a new dataset."""
         streams: list[int | None] = [None] * len(launch.records)
         # The current stage's come first, in its order, in case some have the same content.
         free = dict.fromkeys([*self.current.streams, *range(len(self.datasets))])
@@ -335,21 +337,21 @@ class History:
         return History((*history.stages, stage), tuple(records), self.iteration)
 
     def counted(self, launch: Launch) -> History:
-        """Works out what stages took that did not count it, where the launch's data allows."""
+        """Fills in `used` for stages that did not record it, if the launch's data allows that."""
         streams = self.streams_of(launch)
-        at_hand = dict(zip(streams, launch.datasets, strict=True)) if launch.datasets else {}
+        available = dict(zip(streams, launch.datasets, strict=True)) if launch.datasets else {}
         history = self
         for index, stage in enumerate(self.stages):
-            if stage.used is None and (used := history._count(index, at_hand, launch.cache_dir)):
+            if stage.used is None and (used := history._count(index, available, launch.cache_dir)):
                 stages = list(history.stages)
                 stages[index] = replace(stage, used=used)
                 history = replace(history, stages=tuple(stages))
         return history
 
     def _count(
-        self, index: int, at_hand: Mapping[int | None, Dataset], cache_dir: CacheDir
+        self, index: int, available: Mapping[int | None, Dataset], cache_dir: CacheDir
     ) -> tuple[DatasetUse, ...] | None:
-        """Only the cursors. The tokens of those iterations stay uncounted."""
+        """Replays a stage's cursors. The tokens of its iterations stay uncounted."""
         stage, end = self.stages[index], self.end_of(index)
         batch, iterations = stage.batch, end - stage.first_iteration
         if iterations == 0:
@@ -359,10 +361,10 @@ class History:
         if batch.global_batch_size and weights and by_count and not stage.ended_short:
             counts = Blend(weights).counts(iterations * batch.global_batch_size)
             return tuple(DatasetUse(taken=count) for count in counts)
-        if not all(stream in at_hand for stream in stage.streams):
+        if not all(stream in available for stream in stage.streams):
             return None
-        datasets = [at_hand[stream] for stream in stage.streams]
-        batch = batch if stage.ended_short else _endless(batch)
+        datasets = [available[stream] for stream in stage.streams]
+        batch = batch if stage.ended_short else _without_ends(batch)
         batches = Batches(
             datasets, stage.weights, batch, stage=self.stage(index), cache_dir=cache_dir
         )
@@ -377,7 +379,7 @@ def _ends(batch: BatchSpec) -> tuple[int | None, ...]:
     return batch.epochs, batch.train_tokens
 
 
-def _endless(batch: BatchSpec) -> BatchSpec:
+def _without_ends(batch: BatchSpec) -> BatchSpec:
     return replace(batch, epochs=None, train_tokens=None)
 
 
@@ -386,7 +388,7 @@ def _is_same(one: Record, other: Record) -> bool:
 
 
 def _is_version_of(one: Record, other: Record) -> bool:
-    """They have the same path, a file with rows in common, or rows of just the same lengths.
+    """Whether two datasets share their path, a non-empty file, or all of their rows' lengths.
 
     Equal names and counts of rows prove nothing: `save_to_disk` names all datasets' files alike.
     """
@@ -398,9 +400,9 @@ def _is_version_of(one: Record, other: Record) -> bool:
     def share(key: str) -> bool:
         return bool(one.get(key) and one.get(key) == other.get(key))
 
-    same_place = share("path") and one["split"] == other["split"]
+    same_path = share("path") and one["split"] == other["split"]
     same_lengths = bool(one["files"]) and share("outline")
-    return same_place or same_lengths or not digests(one).isdisjoint(digests(other))
+    return same_path or same_lengths or not digests(one).isdisjoint(digests(other))
 
 
 def _keeps_cursor(path: str, change: Change | None, allowed: bool) -> bool:

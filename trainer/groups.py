@@ -70,7 +70,7 @@ class Buffers:
         self._spare: defaultdict[object, list[Tensor]] = defaultdict(list)
 
     def borrow(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        spare, size = self._shelf(dtype, device), math.prod(shape)
+        spare, size = self._free_list(dtype, device), math.prod(shape)
         if not spare or len(memory := spare.pop()) < size:
             with torch.inference_mode(False):
                 memory = torch.empty(size, dtype=dtype, device=device)
@@ -79,9 +79,9 @@ class Buffers:
     def give_back(self, tensor: Tensor) -> None:
         """Work already queued on the current stream may still use it."""
         if tensor._base is not None:
-            self._shelf(tensor.dtype, tensor.device).append(tensor._base)
+            self._free_list(tensor.dtype, tensor.device).append(tensor._base)
 
-    def _shelf(self, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    def _free_list(self, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else device
         return self._spare[dtype, stream]
 
@@ -91,7 +91,7 @@ class CpGroup:
     """The ranks that share one microbatch."""
 
     ranks: tuple[int, ...]  # world ranks, in ring order
-    index: int  # this rank's place among them
+    index: int  # this rank's CP rank: its index in `ranks`
     process_group: dist.ProcessGroup | None  # None in a group of one, which never communicates
     # In a two-level ring, the members that make laps with this rank inside its node. They have
     # their own communicator, since NCCL gives few channels to any link of one that spans nodes.
@@ -142,7 +142,7 @@ class CpGroups:
     """This rank's group of each size.
 
     Attributes:
-        rank: this rank's place in the DP × CP domain.
+        rank: this rank's index in the DP × CP domain.
         two_level: whether any rank has a group with a two-level ring.
     """
 
@@ -171,13 +171,13 @@ class CpGroups:
             )
         domains = domains or [range(dist.get_world_size())]
         self.rank = next(d.index(dist.get_rank()) for d in domains if dist.get_rank() in d)
-        places = len(domains[0])
+        domain_size = len(domains[0])
         sizes = sorted({1, *cp_sizes})  # an idle rank runs alone, whatever the plan's sizes
         for size in sizes:
-            if places % size:
-                raise InputError(f"CP size {size} does not divide the {places} ranks")
+            if domain_size % size:
+                raise InputError(f"CP size {size} does not divide the {domain_size} ranks")
 
-        laps = _laps(topology, sizes) if topology else {}
+        laps = _inner_ring_sizes(topology, sizes) if topology else {}
         self.two_level = bool(laps)
         self._ranks_per_node = topology and topology.ranks_per_node
         self._all_pairs_connected = False
@@ -199,8 +199,8 @@ class CpGroups:
             backend, options = "nccl", dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
             options._timeout = self.timeout  # or torch warns that the two differ
         for domain in domains:
-            for places in groups_of(len(domain), size):
-                ranks = [domain[place] for place in places]
+            for members in groups_of(len(domain), size):
+                ranks = [domain[member] for member in members]
                 handle = dist.new_group(ranks, self.timeout, backend, options) if size > 1 else None
                 if dist.get_rank() in ranks:
                     own = CpGroup(tuple(ranks), ranks.index(dist.get_rank()), handle)
@@ -248,11 +248,11 @@ class CpGroups:
         self._groups, self._built = {}, []
 
 
-def _laps(topology: Topology, sizes: Iterable[int]) -> dict[tuple[int, int], int]:
-    """The inner ring's size for each two-level group, by the group's first place and size."""
+def _inner_ring_sizes(topology: Topology, sizes: Iterable[int]) -> dict[tuple[int, int], int]:
+    """The inner ring's size for each two-level group, by the group's first rank and size."""
     inner_sizes = {
-        (places.start, size): topology.inner_ring_size(places.start, size)
+        (members.start, size): topology.inner_ring_size(members.start, size)
         for size in sizes
-        for places in groups_of(topology.ranks, size)
+        for members in groups_of(topology.ranks, size)
     }
     return {group: inner for group, inner in inner_sizes.items() if 1 < inner < group[1]}

@@ -66,11 +66,11 @@ class LayerRunner:
         self._current: Recompute | None = None
         self._is_attached = False
         self._whole: set[nn.Module] = set()  # the layers that are each compiled as one graph
-        self._split_like: Callable[[nn.Module], None] | None = None
+        self._compile_in_parts: Callable[[nn.Module], None] | None = None
 
     @contextmanager
     def running(self, planned: Recompute | None) -> Iterator[None]:
-        """Goes around a microbatch's forward pass. Its backward needs nothing of the runner."""
+        """Surrounds a microbatch's forward pass. Backward may run outside of it."""
         self._current = Recompute(0) if self.default is None else planned or self.default
         try:
             yield
@@ -97,13 +97,13 @@ class LayerRunner:
         self._attach(undo)
         whole, parts = set(self.layers) - set(in_parts), undo.enter_context(ExitStack())
 
-        def split_like(failed: nn.Module) -> None:
+        def compile_in_parts(failed: nn.Module) -> None:
             for layer in [each for each in whole if _structure(each) == _structure(failed)]:
                 whole.remove(layer)
                 _compile_parts(layer, set(eager), parts)
 
         patch(undo, self, "_whole", whole)
-        patch(undo, self, "_split_like", split_like)
+        patch(undo, self, "_compile_in_parts", compile_in_parts)
         for layer in in_parts:
             _compile_parts(layer, set(eager), parts)
 
@@ -127,8 +127,8 @@ class LayerRunner:
                 with torch._dynamo.config.patch(_WHOLE_LAYER_CONFIG):
                     return _compiled_layer()(layer, own, repeated, args, kwargs)
             except torch._dynamo.exc.TorchDynamoException as error:  # raised before anything ran
-                assert self._split_like is not None
-                self._split_like(layer)
+                assert self._compile_in_parts is not None
+                self._compile_in_parts(layer)
                 cause = getattr(error, "inner_exception", error)  # if Inductor itself failed
                 reason = str(cause).strip().partition("\n")[0]
                 _log.warning(

@@ -85,9 +85,9 @@ def with_known_kernel(setup: Setup, kernel: str) -> Setup:
 
 
 def on_backend(setup: Setup, backend: Backend | None, groups: CpGroups) -> Setup:
-    """With the kernel and the ring that run the longest samples, and the kernels' measured rates.
+    """Prices `setup` for the kernel and ring that run the longest samples, at measured rates.
 
-    Without a backend the model attends by other means. It is Megatron's, on Transformer Engine.
+    Only a Megatron model has no backend of ours, and it runs on Transformer Engine.
     """
     if not isinstance(backend, Choice):
         return with_known_kernel(setup, TE_KERNEL)
@@ -104,10 +104,11 @@ def on_backend(setup: Setup, backend: Backend | None, groups: CpGroups) -> Setup
 
 
 def faster_ring(setup: Setup) -> Setup:
-    """Our two-level `setup`, or else Transformer Engine's flat ring, if its kernel makes up for it.
+    """Keeps our two-level ring, unless Transformer Engine's flat ring is predicted to be faster.
 
-    It must win even on the shortest sample that needs a group with two levels, where a flat ring
-    has least to hide behind. Models with windows stay on ours: many have sinks or soft caps.
+    They are compared on the shortest sample that needs a group across nodes, where there is least
+    attention to hide a flat ring's transfers. Models with windows stay on our ring, since many of
+    them have sinks or soft caps, which Transformer Engine's ring lacks.
     """
     topology, hardware = setup.topology, setup.hardware
     layers = [layer.attention for layer in setup.shape.each_layer if layer.attention]
@@ -140,7 +141,7 @@ def warn_if_too_large(setup: Setup) -> None:
 
 
 def require_room_unfused(setup: Setup) -> None:
-    """Fused layers keep fewer activations, and the token budgets have counted on that."""
+    """Refuses token budgets that fit only with fused layers, which keep fewer activations."""
     unfused = replace(setup, settings=replace(setup.settings, compile=False, liger=False))
     choices = setup.topology.recompute_choices or [(setup.recompute, 0)]
     if setup.shape.decoder and fits(setup):

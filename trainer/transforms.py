@@ -41,12 +41,14 @@ from .sharding import local, sharded_modules
 
 ALONE = CpGroup((0,), 0, None)
 _FP8_GPUS = {"tensorwise": ((8, 9), "Ada or Hopper"), "mxfp8": ((10, 0), "Blackwell")}
-# The check's pack. It is larger for fast paths: their rounding averages out over more tokens, and
-# the compiler tunes its kernels for the first size that it sees.
+# The sizes in the check's pack. Fast paths get a larger pack: their rounding averages out over more
+# tokens, and the compiler tunes its kernels for the first size that it sees.
 _DOCUMENT_TOKENS, _PACK_TOKENS, _FAST_PATH_PACK_TOKENS = 32, 64, 512
 _SKETCH_SIZE = 1021  # a prime, so that it lines up with no weight's rows
 _RARE = "the parameters that few layers have"
-_FSDP_RECOVERS = hasattr(FSDPModule, "reset_iter_state")  # from an exception in a pass
+_FSDP_RECOVERS = hasattr(
+    FSDPModule, "reset_iter_state"
+)  # whether FSDP can go on after an exception
 
 _log = logging.getLogger(__name__)
 
@@ -56,7 +58,7 @@ class Target:
     """A loaded model, which may be sharded, and the parts of it that transforms act on.
 
     Attributes:
-        runner: Of the decoder layers. `loss` runs the model inside its `running`.
+        runner: Runs the decoder layers. `loss` runs the model inside its `running`.
         linears: The linear layers that may multiply in FP8.
         in_parts: The layers that must not be compiled whole, as they communicate or wait for the
             host outside of attention.
@@ -90,7 +92,7 @@ class Transform:
         name: What messages call it.
         apply: Changes the model without communicating, and tells the stack how to undo that.
             It may return a comparison of its own kernel with the plain one.
-        epsilon: What the check counts as one rounding under it, if that is more than usual.
+        epsilon: The machine epsilon to check it with, if it computes in a narrower type.
         is_fast_path: Whether the job fits in memory without it, so that it may be dropped.
     """
 
@@ -166,7 +168,7 @@ def _torchao_linear(recipe: Fp8Recipe, emulate: bool, size: int) -> nn.Module:
 
 
 def _gathered_shape(layer: Any) -> list[int]:
-    """Of the weight that this rank multiplies: whole under FSDP, but split among tensor peers."""
+    """The weight's shape in forward: gathered by FSDP, but split by tensor parallelism."""
     weight = layer.weight
     shape = list(weight.shape)
     if isinstance(weight, DTensor) and "tensor" in (weight.device_mesh.mesh_dim_names or ()):
@@ -367,14 +369,17 @@ def _dropouts(model: nn.Module) -> list[nn.Module]:
 
 
 def _kinds(model: nn.Module) -> list[str]:
-    """Each parameter's name without its layer's number. Rare kinds are pooled, for a median."""
+    """Each parameter's name without its layer's number.
+
+    The check takes a median over each kind, so kinds with too few members are pooled.
+    """
     kinds = [re.sub(r"\.\d+", ".*", name) for name, _ in model.named_parameters()]
     counts = Counter(kinds)
     return [kind if counts[kind] > 3 or max(counts.values()) <= 3 else _RARE for kind in kinds]
 
 
 def _sketch(gradient: Tensor | None) -> Tensor:
-    """A few sums that all elements go into, so that the check keeps no copy of the gradients."""
+    """Folds a gradient into `_SKETCH_SIZE` sums, so that the check keeps no copy of it."""
     values = torch.zeros(0) if gradient is None else local(gradient).flatten()
     rows = pad(values, (0, -len(values) % _SKETCH_SIZE)).view(-1, _SKETCH_SIZE)
     return rows.sum(0, dtype=torch.float32).cpu()

@@ -25,7 +25,7 @@ _TELLING_WAIT = 0.02  # of a microbatch's work; a shorter wait does not mask its
 
 class Report(NamedTuple):
     world_rank: int
-    rank: int  # place in the domain
+    rank: int  # in the DP × CP domain
     timings: Sequence[MicrobatchTiming]
 
 
@@ -74,18 +74,18 @@ def observe(reports: Iterable[Report], topology: Topology) -> list[Observation]:
     transfer that attention did not hide, so its whole time is the microbatch's. As that time then
     says little about attention, its work alone is observed too.
     """
-    places: dict[tuple[int, int], dict[int, list[MicrobatchTiming]]] = defaultdict(dict)
+    microbatches: dict[tuple[int, int], dict[int, list[MicrobatchTiming]]] = defaultdict(dict)
     for report in reports:
         for timing in report.timings:
             if timing.seconds > 0 and timing.cp_size >= 1:
-                members = places[timing.round, timing.first_rank]
+                members = microbatches[timing.round, timing.first_rank]
                 members.setdefault(report.rank, []).append(timing)
 
     rounds: dict[int, list[Observation]] = defaultdict(list)
-    for (number, _), members in sorted(places.items()):
+    for (number, _), members in sorted(microbatches.items()):
         timing = next(iter(members.values()))[0]
         if len(members) == timing.cp_size:
-            # A place's tensor peers work side by side, and its stages one after another.
+            # A DP × CP rank's tensor-parallel peers work side by side, and its stages in turn.
             waited, worked = min(
                 (fmean(t.wait_seconds for t in copies), fmean(t.seconds for t in copies))
                 for copies in members.values()

@@ -27,7 +27,7 @@ class Stragglers:
         if self._topology.sync == "lockstep":  # there, every rank's time holds the slowest's
             return
         work = cost.without_transfers()
-        # A place's n-th process is compared with the other places' n-th, since stages differ.
+        # Stages differ, so each DP × CP rank's nth process is compared with the others' nth.
         copies: Counter[int] = Counter()
         alike: dict[int, dict[int, float]] = defaultdict(dict)
         for report in sorted(reports, key=lambda report: report.world_rank):

@@ -115,11 +115,11 @@ def _saved_batches(
 ) -> tuple[Batches, Sequence[Dataset]]:
     """A stage's batches and datasets. Those given may be in any order, and include others."""
     stage = history.stages[index]
-    places = _places(history, index, given)
-    for place, stream in zip(places, stage.streams, strict=True):
+    numbers = _numbers_of_datasets(history, index, given)
+    for number, stream in zip(numbers, stage.streams, strict=True):
         earlier = history.taken(stream, index)
-        if change := given.change(place, history.datasets[stream], stage.batch, earlier):
-            found = f"{given.path(place)} is not the checkpoint's data: {change.description}"
+        if change := given.change(number, history.datasets[stream], stage.batch, earlier):
+            found = f"{given.path(number)} is not the checkpoint's data: {change.description}"
             if not change.keeps_order:
                 raise InputError(f"{found}. Name the original data, with the job's column flags")
             print(found, file=sys.stderr)
@@ -128,25 +128,25 @@ def _saved_batches(
     add_batch_arguments(defaults)
     unset = asdict(batch_spec(defaults.parse_args([]))) | {"weights": ()}
     saved = asdict(stage.batch) | {"weights": stage.weights}
-    weights = tuple(given.weights[place] for place in places) if given.weights else ()
+    weights = tuple(given.weights[number] for number in numbers) if given.weights else ()
     for name, value in (asdict(given.batch) | {"weights": weights}).items():
         if value not in (unset[name], saved[name]):
             raise InputError(
                 f"the checkpoint has {name} = {saved[name]}, not {value}; drop the flag, or --load"
             )
-    datasets = [given.datasets[place] for place in places]
+    datasets = [given.datasets[number] for number in numbers]
     batches = Batches(
         datasets, stage.weights, stage.batch, stage=history.stage(index), cache_dir=given.cache_dir
     )
     return batches, datasets
 
 
-def _places(history: History, index: int, given: Launch) -> list[int]:
+def _numbers_of_datasets(history: History, index: int, given: Launch) -> list[int]:
     """Where each dataset of a stage stands among those given."""
     wanted, known = history.stages[index].streams, history.streams_of(given)
-    strangers = [place for place, stream in enumerate(known) if stream is None]
+    unknown = [number for number, stream in enumerate(known) if stream is None]
     missing = [stream for stream in wanted if stream not in known]
-    if len(missing) > len(strangers):
+    if len(missing) > len(unknown):
         who = "the checkpoint's job" if len(history.stages) == 1 else f"stage {index + 1}"
         files = [name for name, _ in history.datasets[missing[0]]["files"]]
         raise InputError(
@@ -154,4 +154,4 @@ def _places(history: History, index: int, given: Launch) -> list[int]:
             f"{plain(listed(files, 2)) or 'mock data'} is missing; name them all, in any order"
         )
     # An unknown one stands in for each that is missing, so that the refusal says how they differ.
-    return [known.index(n) if n in known else strangers[missing.index(n)] for n in wanted]
+    return [known.index(n) if n in known else unknown[missing.index(n)] for n in wanted]

@@ -131,8 +131,8 @@ class _Snapshot:
         hosts = {rank.world_rank: rank.host for rank in job.ranks}
 
         def labels(rank: int) -> dict[str, str]:
-            place = {"world_rank": str(rank), "host": hosts.get(rank, "")}
-            return {"run_id": job.run_id, "run_name": job.run_name, **place}
+            labels_of_rank = {"world_rank": str(rank), "host": hosts.get(rank, "")}
+            return {"run_id": job.run_id, "run_name": job.run_name, **labels_of_rank}
 
         for each in heapq.nsmallest(_CURSORS, job.ranks, key=lambda rank: rank.cursor):
             meaning = "The next iteration that the rank will take up"

@@ -26,7 +26,7 @@ from scheduler_service.server.settings import ServerSettings
 from scheduler_service.server.stats import add_job_stats
 from scheduler_service.server.stream import Context, PlanStream
 from scheduler_service.server.tasks import Tasks
-from scheduler_service.server.workers import ForkServer, Turns
+from scheduler_service.server.workers import ForkServer, WorkerPool
 from scheduler_service.text import plain
 from scheduler_service.wire import convert, limits
 from scheduler_service.wire.limits import check_limit
@@ -56,7 +56,7 @@ class SchedulerService:
         self._started = time.monotonic()
         self._version = version("dyncp")
         self._streams: set[PlanStream] = set()
-        self._turns = Turns(forks)
+        self._batch_workers = WorkerPool(forks)
         self._planned_batches = 0
         self._heavy_report = asyncio.Lock()
         self._gathering_stats = asyncio.Lock()
@@ -157,7 +157,7 @@ class SchedulerService:
 
     async def plan_lengths(self, requests: object, context: Context) -> bytes:
         self._check_serving()
-        async with self._turns.take(context.peer()) as worker:
+        async with self._batch_workers.take(context.peer()) as worker:
             request = await _first_message(context)
             plan = await worker.call("planning the batch", Tasks.plan_lengths, request)
         self._planned_batches += 1

@@ -67,12 +67,12 @@ class EncodedPlan:
         for rank in range(ranks):
             order.append(0)
             for assignment in plan.slice(rank).microbatches:
-                place = assignment.round, assignment.first_rank
-                if place not in numbers:
-                    numbers[place] = len(self._parts)
+                key = assignment.round, assignment.first_rank
+                if key not in numbers:
+                    numbers[key] = len(self._parts)
                     message = pb.PlanSlice(microbatches=[convert.write(pb.Assignment, assignment)])
                     self._parts.append(message.SerializeToString())
-                order.append(numbers[place])
+                order.append(numbers[key])
             bounds.append(len(order))
         self._order, self._bounds = np.array(order, np.uint32), np.array(bounds, np.uint32)
         self.size_bytes = sum(48 + len(part) for part in self._parts) + 4 * (len(order) + ranks)

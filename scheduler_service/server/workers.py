@@ -176,11 +176,11 @@ async def _receive(reader: asyncio.StreamReader) -> Any:
     return pickle.loads(await reader.readexactly(size))
 
 
-class Turns:
+class WorkerPool:
     """A pool of workers for `PlanLengths` calls, which belong to no job.
 
     A connection gets one at a time and a host a few, so a caller with many requests delays only
-    its own. The kernel shares the cores between the workers that are lent.
+    its own. The operating system shares the cores between the workers in use.
     """
 
     def __init__(self, forks: ForkServer) -> None:

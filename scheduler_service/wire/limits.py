@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from scheduler_service.errors import InputError
 
-MAX_RANKS = 65_536  # places in the DP × CP domain
+MAX_RANKS = 65_536  # in the DP × CP domain
 MAX_CP_SIZES = 256  # no number of ranks has more divisors
 MAX_WORLD_SIZE = 262_144
 MAX_STREAMS = 262_144  # on one replica, over all jobs; also the ranks that it remembers

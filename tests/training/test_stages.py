@@ -153,8 +153,8 @@ def read_stage(path, state, steps, *, take_back=False, new_stage=True, **batch):
         if take_back:
             loader.iteration -= 1
             rows.pop()
-        place = loader.stage, loader.stage_start, loader.stage_is_past
-        return [row for step in rows for row in step], json.dumps(loader.state_dict()), place
+        stage_info = loader.stage, loader.stage_start, loader.stage_is_past
+        return [row for step in rows for row in step], json.dumps(loader.state_dict()), stage_info
 
 
 def test_an_own_loop_begins_and_resumes_a_stage_with_one_call(ranks, tmp_path):
@@ -164,11 +164,11 @@ def test_an_own_loop_begins_and_resumes_a_stage_with_one_call(ranks, tmp_path):
     assert json.loads(state)["stages"][0]["used"][0]["samples"] == 4
     (fault,) = ranks.run(1, fault_of, read_stage, data, state, 1, new_stage=False)
     assert "new_stage=True" in fault
-    ((second, state, place),) = ranks.run(1, read_stage, data, state, 1)
+    ((second, state, stage_info),) = ranks.run(1, read_stage, data, state, 1)
     ((third, state, same),) = ranks.run(1, read_stage, data, state, 1)
-    assert sorted(first + second + third) == list(range(12)) and place == same == (2, 2, False)
-    ((none, kept, place),) = ranks.run(1, read_stage, data, state, 1, **short)
-    assert (none, place) == ([], (2, 2, True))
+    assert sorted(first + second + third) == list(range(12)) and stage_info == same == (2, 2, False)
+    ((none, kept, stage_info),) = ranks.run(1, read_stage, data, state, 1, **short)
+    assert (none, stage_info) == ([], (2, 2, True))
     assert json.loads(kept)["stages"] == json.loads(state)["stages"]
 
 
@@ -180,5 +180,5 @@ def test_a_loaders_state_of_each_release_starts_a_stage_with_the_unused_rows(ran
     used = [row for n in (0, 1) for row in batches.batch(n).samples.rows.tolist()]
     left = 2 * len(data) - len(used)  # of the second epoch, which it has begun
     batch = {"global_batch_size": left, "seed": 7, "seq_length": 4, "overlong": "truncate"}
-    ((rows, _, place),) = ranks.run(1, read_stage, path, json.dumps(state), 1, **batch)
-    assert sorted(used + rows) == sorted([*range(len(data))] * 2) and place == (2, 2, False)
+    ((rows, _, stage_info),) = ranks.run(1, read_stage, path, json.dumps(state), 1, **batch)
+    assert sorted(used + rows) == sorted([*range(len(data))] * 2) and stage_info == (2, 2, False)

@@ -19,7 +19,7 @@ from scheduler_service.output_locks import OutputLocks
 
 from .. import sizing
 from ..agreement import Agreement
-from ..groups import ranks_per_node, wait_seconds, warm_world
+from ..groups import wait_seconds, warm_world
 from ..loader import Loader
 from ..runtime import Runtime, set_up
 from . import checkpoint_files, performance, staging
@@ -27,7 +27,7 @@ from .checkpoint import Checkpointer
 from .config import TrainerConfig
 from .engine import Engine
 from .metrics import Metrics
-from .models.interface import Blueprint, Site
+from .models.interface import Blueprint, BuildContext
 from .models.selection import blueprint_of
 from .optimizer import Optimizer
 from .parallel.mesh import Mesh
@@ -97,7 +97,7 @@ def _assemble(
         _domains=mesh.domains,
         _agreement=agreement,
         _choose_budget=lambda setup: sizing.choose_budget(as_sized(setup), saved_budget),
-        ranks_per_node=mesh.places_per_node(ranks_per_node()),
+        ranks_per_node=mesh.domain_ranks_per_node(),
         **limits,
     )
     spec, setup = config.job.spec_on(runtime.topology, runtime.cost), runtime.setup
@@ -152,7 +152,8 @@ def _assemble(
         with agreement.together():
             if agreement.rank == 0:
                 locks.confirm()
-            # A stage that is done must not cut off what later stages wrote to the same files.
+            # Opening the metrics truncates them at this iteration. A stage that is done must
+            # not do that, or it would drop what later stages wrote.
             if agreement.rank == 0 and loader.iteration != loader.iterations:
                 metrics = Metrics(config.metrics, loader.iteration, loader.iterations)
                 stack.callback(metrics.close)
@@ -181,8 +182,10 @@ def _engine(
     config: TrainerConfig, blueprint: Blueprint, mesh: Mesh, loaders: list[Loader], runtime: Runtime
 ) -> Engine:
     longest_sample = max(loader.info.longest_sample for loader in loaders)
-    site = Site(mesh, loaders[0].spec.topology, runtime.groups, runtime.agreement, longest_sample)
-    model = blueprint.build(site)
+    context = BuildContext(
+        mesh, loaders[0].spec.topology, runtime.groups, runtime.agreement, longest_sample
+    )
+    model = blueprint.build(context)
     runtime.require_attention(model.attention_layers)
     if config.performance_mode:
         performance.log_choices(model.settings)

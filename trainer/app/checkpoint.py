@@ -40,7 +40,7 @@ class Checkpointer:
 
     Attributes:
         after_save: Rank 0 gives it each checkpoint.
-        non_finite_iterations: Those that the run has passed over by itself, in any launch.
+        non_finite_iterations: Those skipped for a non-finite gradient, in this or any launch.
     """
 
     config: CheckpointConfig
@@ -89,7 +89,7 @@ class Checkpointer:
                 self._saved_iteration = iteration
 
     def save_as_diverged(self) -> Path | None:
-        """Under a name that neither a resume nor the pruning takes for a checkpoint's."""
+        """Saves as `iter_N.diverged`, a name that both resuming and pruning ignore."""
         self.wait()
         if self.config.save is None:
             return None
@@ -125,7 +125,7 @@ class Checkpointer:
         return bool(future and future.done() and future.exception())
 
     def wait(self) -> None:
-        """Until a save in the background is on disk."""
+        """Blocks until a save in the background is on disk, and raises its error."""
         if self._in_background is not None:
             future, path, iteration = self._in_background
             try:
@@ -136,7 +136,7 @@ class Checkpointer:
                 self._in_background = None
 
     def load(self, found: Found) -> None:
-        """The tensors. The loader has its state by now, from `staging.position_loader`."""
+        """Loads the tensors. `staging.position_loader` has already restored the loader."""
         path = found.path
         self.record.compare(found, self.loader.iteration, begins_stage=begins_stage(self.loader))
         tensors = {"model": self.model.state_dict()} if found.weights_only else self._tensors()
@@ -149,12 +149,12 @@ class Checkpointer:
 
     @cached_property
     def _group(self) -> dist.ProcessGroup:
-        """Its own, since a save in the background talks while training does."""
+        """A group of its own, since an asynchronous save communicates while training does."""
         return host_group(timedelta(seconds=self.agreement.timeout))
 
     @cached_property
     def _stager(self) -> BlockingAsyncStager:
-        """It keeps its host memory between saves: faulting in fresh pages is most of a copy."""
+        """Reuses its host buffers, since page faults on fresh ones take most of a copy's time."""
         stager = BlockingAsyncStager(cache_staged_state_dict=True)
         if self.loader.device.type != "cuda":  # left to itself it pins that memory, through CUDA
             stager.state_dict_cache = BlockingAsyncStager().stage(self._tensors())
@@ -164,7 +164,10 @@ class Checkpointer:
         return {"model": self.model.state_dict(), "optimizer": self.optimizer.state()}
 
     def _is_milestone(self, iteration: int) -> bool:
-        """The first checkpoint at or after each multiple of the interval is, and the last one."""
+        """Whether a checkpoint is never pruned.
+
+        That holds for the first at or after each multiple of --save-retain-interval, and the last.
+        """
         if (interval := self.config.retain_interval) is None:
             return False
         is_last = iteration == self.loader.iterations

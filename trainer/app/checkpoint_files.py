@@ -109,7 +109,7 @@ def find(config: CheckpointConfig, agreement: Agreement) -> Found | None:
             f"{damaged[candidates[0]]}, and {load} has no sound checkpoint; restore it from a "
             "copy, or give --load another"
         )
-    if damaged and not requeued:  # somebody else's folder, whose older weights may not do
+    if damaged and not requeued:  # another run's folder: only the user can accept older weights
         raise InputError(f"{damaged[candidates[0]]}; the one before is --load {path}")
     with agreement.together(), reporting(f"set a checkpoint aside in {load}"):
         for each, message in damaged.items() if agreement.rank == 0 else ():
@@ -191,10 +191,10 @@ def _check_archives(path: Path, mine: slice) -> None:
     """Format 1 has no checksums of ours, but torch stores each tensor as a zip file with a CRC."""
     name = _METADATA
     try:
-        for place in list(dcp.FileSystemReader(path).read_metadata().storage_data.values())[mine]:
-            with (path / (name := place.relative_path)).open("rb") as file:
-                file.seek(place.offset)
-                archive = zipfile.ZipFile(io.BytesIO(file.read(place.length)))
+        for entry in list(dcp.FileSystemReader(path).read_metadata().storage_data.values())[mine]:
+            with (path / (name := entry.relative_path)).open("rb") as file:
+                file.seek(entry.offset)
+                archive = zipfile.ZipFile(io.BytesIO(file.read(entry.length)))
             if archive.testzip() is not None:
                 raise zipfile.BadZipFile
     except (OSError, MemoryError):

@@ -92,7 +92,7 @@ class ScheduleConfig:
             )
 
     def over(self, start: int, stop: int | None) -> ScheduleConfig:
-        """With a decay that spans these iterations, unless it has a length of its own."""
+        """The schedule from `start`. It decays until `stop`, unless `lr_decay_iters` is set."""
         length = self.lr_decay_iters or (None if stop is None else stop - start)
         decays = self.lr_decay_style != "constant"
         return replace(self, start=start, lr_decay_iters=length if decays else None)
@@ -125,7 +125,7 @@ class OptimizerConfig:
     eps: float = 1e-8
     clip_grad: float = 1.0  # 0 turns clipping off
     fused: bool = False
-    max_non_finite: int = 0  # batches of the whole run that are passed over before it stops
+    max_non_finite: int = 0  # the run stops after skipping this many non-finite gradients
 
     def __post_init__(self) -> None:
         if self.eps <= 0:
@@ -142,7 +142,7 @@ class ValidationConfig:
     global_batch_size: int | None = None
 
     def batches(self, training: BatchSpec) -> BatchSpec:
-        """With a length limit of its own, no setting of a stage decides what a row gives."""
+        """The validation's spec. With --eval-seq-length, it samples alike in every stage."""
         batch = training.one_pass()
         if self.global_batch_size:
             batch = replace(

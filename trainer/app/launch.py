@@ -56,11 +56,11 @@ def explaining_lost_ranks() -> Iterator[None]:
 
 
 def fresh_prefix(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> str:
-    """A name that the ranks of this try share, and that no earlier try has used.
+    """A store prefix that all ranks of this launch share, and that no earlier launch has used.
 
     torchrun keeps its store across restarts, with the dead ranks' addresses still in it, and its
-    count of restarts differs from node to node. So each rank draws a ticket, which is new for
-    certain, and rank 0 answers all tickets with its own name.
+    count of restarts differs from node to node. So each rank takes a unique ticket from a
+    counter in the store, and rank 0 publishes its random prefix under every ticket.
     """
     if rank:
         prefix = store.get(f"dyncp/answer/{store.add('dyncp/tickets', 1)}").decode()

@@ -96,9 +96,9 @@ class _Loop:
     _stopped_by: str | None = None  # the same on all ranks
     _can_save: bool = True  # half-way through a step, there is no state to keep
     _latest: Step | None = None  # the latest step that had targets
-    _weights_work: bool | None = None  # whether the weights give a finite loss; None if unchecked
+    _loss_is_finite: bool | None = None  # whether the weights give a finite loss; None if unchecked
     _lost_lock: InputError | None = None  # on rank 0
-    _passed_over: bool = False  # whether the latest step was skipped for a non-finite gradient
+    _was_skipped: bool = False  # whether the latest step was skipped for a non-finite gradient
 
     def __post_init__(self) -> None:
         loader, folder = self.run.loader, self.config.checkpoints.save
@@ -164,12 +164,12 @@ class _Loop:
 
         self._can_save = False
         record = _train_step(run, step)
-        self._can_save, self._weights_work = True, None
-        self._passed_over = not math.isfinite(record["grad_norm"])
-        if step.supervised_tokens and not (self._passed_over and self._latest is not None):
+        self._can_save, self._loss_is_finite = True, None
+        self._was_skipped = not math.isfinite(record["grad_norm"])
+        if step.supervised_tokens and not (self._was_skipped and self._latest is not None):
             self._latest = step
         if self._trained_tokens is not None:
-            self._trained_tokens += 0 if self._passed_over else step.tokens
+            self._trained_tokens += 0 if self._was_skipped else step.tokens
             record["trained_tokens"] = self._trained_tokens
         following = config.loader.skip_iterations.first_outside(done)
         is_last = run.loader.iterations is not None and following >= run.loader.iterations
@@ -180,7 +180,7 @@ class _Loop:
             self._write(record)
         step.status = self._status.after(record)
         if (valid_loss := record.get("valid_loss")) is not None:
-            self._weights_work = math.isfinite(valid_loss)
+            self._loss_is_finite = math.isfinite(valid_loss)
         if is_last:
             self._require_sound_result()
         elif is_due(config.checkpoints.interval) or is_due(config.checkpoints.retain_interval):
@@ -208,20 +208,20 @@ class _Loop:
         finite loss, so that is checked if this would be the only checkpoint left.
         """
         is_only = self.config.checkpoints.keep == 1
-        prune = not self._passed_over and (not is_only or self._try_weights())
+        prune = not self._was_skipped and (not is_only or self._check_weights())
         self.run.checkpointer.save(background=background, prune=prune)
 
-    def _try_weights(self) -> bool:
-        if self._weights_work is None and self._latest is not None:
-            self._weights_work = self.run.engine.gives_finite_loss(self._latest)
-        return self._weights_work is not False
+    def _check_weights(self) -> bool:
+        if self._loss_is_finite is None and self._latest is not None:
+            self._loss_is_finite = self.run.engine.gives_finite_loss(self._latest)
+        return self._loss_is_finite is not False
 
     def _require_sound_result(self) -> None:
         """Checks the final weights, since no later step would reveal that they have diverged."""
         checkpointer = self.run.checkpointer
         checkpointer.require_finite_weights()
         is_kept = self.config.checkpoints.save or self.config.model.export
-        if self._weights_work is False or (is_kept and not self._try_weights()):
+        if self._loss_is_finite is False or (is_kept and not self._check_weights()):
             path = checkpointer.save_as_diverged()
             raise DivergenceError(
                 "after the last update the loss is not finite, so the weights are "
@@ -291,9 +291,9 @@ class _Loop:
 
         Outside a validation, a `save-now` request is also served here.
         """
-        run, patience = self.run, 0.0
+        run, wait_seconds = self.run, 0.0
         while not self._stopped_by:
-            is_late = not loader.wait(patience)
+            is_late = not loader.wait(wait_seconds)
             reason = self.stop.reason(self.config.exit_duration)
             fault = self._lost_lock or (run.metrics.fault if run.metrics else None)
             wants_save = loader is run.loader and bool(self._requests and self._requests.take())
@@ -318,7 +318,7 @@ class _Loop:
                 self._save_and_go_on()
             if not late:
                 return False
-            patience = _POLL_SECONDS
+            wait_seconds = _POLL_SECONDS
         return True
 
 

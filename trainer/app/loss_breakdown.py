@@ -63,7 +63,7 @@ class LossBins:
 
     @staticmethod
     def read(sums: Sequence[float], loss_copies: int, target_copies: int) -> Breakdown:
-        """From the reduced sums, in which tensor-parallel peers counted each token so often."""
+        """Unpacks the all-reduced sums. Tensor-parallel peers added each token `*_copies` times."""
         half = len(sums) // 2
         parts = [
             Part(total / loss_copies, round(targets / target_copies))

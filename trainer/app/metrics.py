@@ -75,7 +75,7 @@ def breakdown_record(prefix: str, **kinds: Mapping[str, Part]) -> dict[str, Any]
 
 
 class Metrics:
-    """Every place that records go to.
+    """Writes each record to the console, the metrics file, TensorBoard and W&B.
 
     Attributes:
         fault: Why a record could not be written. It is not raised, since only rank 0 knows of it.
@@ -140,7 +140,7 @@ class Metrics:
 
     @contextmanager
     def _outliving_wandb(self) -> Iterator[None]:
-        """Its helper process can die, and Slurm's signal reaches it before the ranks have saved."""
+        """Survives the death of W&B's process, which Slurm signals before the ranks have saved."""
         try:
             yield
         except Exception as error:  # it has no one type for that
@@ -154,12 +154,12 @@ class Metrics:
                 wandb.teardown()
 
     @contextmanager
-    def _writing(self, place: object) -> Iterator[None]:
+    def _writing(self, destination: object) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             self.fault = InputError(
-                f"cannot write the metrics to {place} ({error.strerror}); make room there or "
+                f"cannot write the metrics to {destination} ({error.strerror}); make room there or "
                 "choose another place, and resume"
             )
 
@@ -216,7 +216,7 @@ def _summary_writer(folder: Path, first_iteration: int) -> Any:
 
 @contextmanager
 def _no_traceback_from_tensorboard() -> Iterator[None]:
-    """Its thread dies of a full disk, and the next write raises the same error here."""
+    """Silences TensorBoard's thread on a full disk, since the next write raises the same error."""
     usual = threading.excepthook
 
     def report(fault: threading.ExceptHookArgs) -> None:
@@ -261,7 +261,11 @@ def _wandb_run(config: WandbConfig) -> Any:
 
 
 def _lasting_id(file: Path) -> str:
-    """Not kept in checkpoints: a job may die before its first, and branches share theirs."""
+    """The W&B run id, from a file in --save.
+
+    A checkpoint could not hold it: a job may die before its first one, and runs that branch from
+    one checkpoint need different ids.
+    """
     if not (run_id := file.read_text("utf-8-sig", "replace").strip() if file.exists() else ""):
         file.write_text(f"{(run_id := uuid.uuid4().hex[:12])}\n")
     return run_id

@@ -18,7 +18,7 @@ from .checkpoint_files import Found
 from .config import BUILT_IN, ScheduleConfig, TrainerConfig
 from .staging import saved_schedule
 
-# They change the updates, and yet there are good reasons to change them in mid-run.
+# A resume that changes one of these gets a warning and no refusal, since it may well be meant.
 _REPORTED_FLAGS = (
     *("--weight-decay", "--adam-beta1", "--adam-beta2", "--adam-eps", "--clip-grad"),
     *("--moe-router-load-balancing-type", "--moe-aux-loss-coeff", "--moe-z-loss-coeff"),
@@ -159,7 +159,7 @@ def _is_rope(key: str) -> bool:
 
 
 def _require_rope_overrides(found: Found, saved: Mapping[str, str], now: Mapping[str, str]) -> None:
-    """A stage that leaves one out would go back to the published RoPE unasked."""
+    """Refuses a stage that omits a saved RoPE override, which would silently undo it."""
     for key, value in saved.items():
         if _is_rope(key) and key not in now:
             raise InputError(

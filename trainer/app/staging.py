@@ -32,7 +32,7 @@ def position_loader(
         return
     checkpoints = config.checkpoints
     if _overrides_schedule(loader, config, found):
-        # Under its saved schedule, the loader knows the stage again.
+        # The loader finds its stage by these settings, so it must see the saved schedule.
         saved = found.manifest["loader"]["stages"][-1]["settings"]
         loader.stage_settings = settings | {"schedule": saved.get("schedule")}
     with agreement.together():
@@ -68,7 +68,10 @@ def begins_stage(loader: Loader) -> bool:
 
 
 def require_saved_stage(loader: Loader, config: CheckpointConfig) -> None:
-    """After a stop. With exit status 0, a script would start its next stage in place of this."""
+    """Fails a job that was stopped before its stage's first step, and so has saved nothing.
+
+    After an exit status of 0, a script would start its next stage in place of this one.
+    """
     if config.save and begins_stage(loader) and saved_in(config.save):
         raise InputError(
             f"stage {loader.stage} was stopped before its first iteration, so {config.save} has "
@@ -77,7 +80,7 @@ def require_saved_stage(loader: Loader, config: CheckpointConfig) -> None:
 
 
 def schedule_of(loader: Loader, config: TrainerConfig, found: Found | None) -> ScheduleConfig:
-    """It starts with the stage, unless it is the previous stage's and has not ended."""
+    """A new stage restarts the schedule, unless its flags are unchanged and its decay goes on."""
     asked = config.optimizer.schedule
     if found is None or found.weights_only:
         return asked.over(0, loader.iterations)

@@ -34,7 +34,7 @@ class StatusTracker:
     def after(self, record: Mapping[str, Any]) -> RunStatus:
         """`record` is a step's line of metrics."""
         now = time.monotonic()
-        if self._first_step_ended is None:  # which is slow, so it counts only until the second
+        if self._first_step_ended is None:  # the first step is slow, so later paces leave it out
             self._first_step_ended, pace = now, record["step_seconds"]
         else:
             self._later_steps += 1

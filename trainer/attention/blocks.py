@@ -25,7 +25,7 @@ class Rows:
     """
 
     def __init__(self, runs: Runs, device: torch.device, sequences: Ints | None = None) -> None:
-        """With `sequences`, the kernel takes the gathered rows in stretches of those lengths."""
+        """`sequences` gives the kernel's sequence lengths, if they are not the runs' lengths."""
         starts, lengths = runs.starts, runs.lengths if sequences is None else sequences
         bounds = running_sum(lengths)
         self.lengths: list[int] = lengths.tolist()

@@ -29,7 +29,7 @@ class _AllToAll(torch.autograd.Function):
         group: dist.ProcessGroup | None,
         waits: Stopwatch | None,
     ) -> Tensor:
-        ctx.way_back = received, sent, group, waits
+        ctx.reversed = received, sent, group, waits
         result = rows.new_empty(sum(received), *rows.shape[1:])
         with waits.running() if waits else contextlib.nullcontext():
             dist.all_to_all_single(result, rows.contiguous(), received, sent, group=group)
@@ -37,17 +37,17 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return deal(gradient, *ctx.way_back), None, None, None, None
+        return all_to_all_on(gradient, *ctx.reversed), None, None, None, None
 
 
-def deal(
+def all_to_all_on(
     rows: Tensor,
     sent: list[int],
     received: list[int],
     group: dist.ProcessGroup | None,
     waits: Stopwatch | None = None,
 ) -> Tensor:
-    """`all_to_all` on any process group."""
+    """A differentiable all-to-all of rows on any process group, not only on a CP group."""
     result: Tensor = _AllToAll.apply(rows, sent, received, group, waits)  # type: ignore[no-untyped-call]
     return result
 
@@ -66,7 +66,7 @@ def all_to_all(
     if group.size == 1:
         return rows
     sent, received = [int(n) for n in send_counts], [int(n) for n in receive_counts]
-    return deal(rows, sent, received, group.process_group, waits)
+    return all_to_all_on(rows, sent, received, group.process_group, waits)
 
 
 def all_gather(tensor: Tensor, group: CpGroup, waits: Stopwatch | None = None) -> Tensor:
@@ -99,10 +99,10 @@ class RowExchange:
         leaving = [_within(own_rows, runs) for runs in wanted]
         arriving = [rows[_within(rows, own_wanted)] for rows in rows_of]
         self._sent, self._received = list(map(len, leaving)), list(map(len, arriving))
-        place = np.empty(sum(map(len, rows_of)), np.int64)
-        place[np.concatenate(arriving)] = np.arange(sum(self._received))
+        arrival_index = np.empty(sum(map(len, rows_of)), np.int64)
+        arrival_index[np.concatenate(arriving)] = np.arange(sum(self._received))
         self._leaving = upload(np.concatenate(leaving), device)
-        self._order = upload(place[own_wanted.indices()], device)
+        self._order = upload(arrival_index[own_wanted.indices()], device)
 
     def __call__(self, rows: Tensor) -> Tensor:
         """`[held rows, ...]` to `[wanted rows, ...]`."""

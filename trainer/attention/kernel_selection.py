@@ -1,4 +1,4 @@
-"""Chooses the kernel for each kind of layer: the fastest that is right on every rank.
+"""Chooses the kernel for each kind of layer: the fastest that passes its check on every rank.
 
 Each candidate is compared with dense attention on one rank, and timed. The fastest then compiles
 every variant that a pack may need, and is compared again in every CP group. If it fails there, the

@@ -70,7 +70,7 @@ class PackLayout:
         lengths: real tokens in each document of the whole pack; 0 for one that is all padding.
         padded_lengths: the same with the padding at each document's end.
         group: the ranks that share the pack.
-        prefixes: the documents' order and what they share, or None. A borrowed token has no row.
+        prefixes: the documents' order and shared prefixes, or None. A prefix is stored only once.
         sharding: which rows each member holds.
         local_tokens: the rows that this rank holds, padding included.
         max_seqlen: the longest padded document.
@@ -131,7 +131,7 @@ class PackLayout:
         return self._bounds.diff()
 
     def require_whole_documents(self, user: str) -> None:
-        """For code that takes each document for a stretch of the pack's rows."""
+        """Refuses shared prefixes, for a `user` that needs each document's rows to be adjacent."""
         if self.prefixes:
             raise InputError(
                 f"{user} cannot share prefixes, since it needs every row of each document; "

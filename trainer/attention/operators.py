@@ -48,6 +48,8 @@ ATTENTION_BACKWARD = torch.ops.dyncp.attention_backward.default
 
 
 class _Keeping(threading.local):
+    """The `keep_attention` region that this thread is inside, if any."""
+
     def __init__(self) -> None:
         # With a default on the class, torch 2.11's compiler would read that in place of this.
         self.region: _KeptRegion | None = None

@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 class PackAttention:
-    """Gives each layer the ring or a halo, and its kernel. Tensors are contiguous."""
+    """Runs each layer on its kernel: full attention on the ring, local attention with a halo."""
 
     def __init__(
         self,

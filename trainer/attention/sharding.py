@@ -19,7 +19,7 @@ def running_sum(lengths: Ints) -> Ints:
 
 
 class Runs(NamedTuple):
-    """Stretches of consecutive rows."""
+    """Ranges of consecutive rows, each given by its first row and its length."""
 
     starts: Ints
     lengths: Ints

@@ -1,8 +1,9 @@
 """A pack whose documents share prefixes, as a forest of segments.
 
-A document holds only the rows that it does not borrow. Those are cut into *segments* wherever a
-later document branches off, and each segment is sharded over the group like a document. Below,
-three documents begin with `a`, and two of them go on with `b`:
+A shared prefix is stored once, in the first document that has it; later documents *borrow* it. Each
+document's own rows are cut into *segments* wherever a later document branches off, and each segment
+is sharded over the group like a document. Below, three documents begin with `a`, and two of them go
+on with `b`:
 
     documents     a b c     a b d     a e
 

@@ -2,8 +2,8 @@
 
 As in `halo`, a run of queries and the keys that it sees form one sequence, and nothing is merged.
 Here those keys go back through the run's ancestors, so many sequences hold the end of one prompt.
-Each key travels to a rank once. It is repeated only for a kernel call, and a call takes only so
-many sequences that its keys are at most twice the distinct ones.
+Each key travels to a rank once, and is duplicated only in a kernel call's inputs. To bound memory,
+the sequences are divided among calls so that none has more than twice as many keys as were fetched.
 """
 
 import numpy as np

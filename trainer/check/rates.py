@@ -104,12 +104,12 @@ def measure_links(
 def _time_arrival(
     message: torch.Tensor, group: CpGroup, stride: int, agreement: Agreement
 ) -> tuple[int, float]:
-    """No rank sends while it receives, so a slow link shows at one place alone."""
-    places, place = group.size // stride, group.index // stride
+    """No rank sends while it receives, so a slow link shows in one measurement alone."""
+    members, position = group.size // stride, group.index // stride
     source, target = (group.ranks[(group.index + step) % group.size] for step in (-stride, stride))
-    # Even places send first, then odd ones. The last of an odd ring needs a turn of its own.
-    turns = [2 if each == places - 1 and places % 2 else each % 2 for each in range(places)]
-    roles = {turns[place]: (dist.isend, target), turns[place - 1]: (dist.irecv, source)}
+    # Even positions send first, then odd ones. The last of an odd ring needs a turn of its own.
+    turns = [2 if each == members - 1 and members % 2 else each % 2 for each in range(members)]
+    roles = {turns[position]: (dist.isend, target), turns[position - 1]: (dist.irecv, source)}
 
     def take(turn: int, tensor: torch.Tensor) -> None:
         if turn in roles:
@@ -123,7 +123,7 @@ def _time_arrival(
     for turn in range(max(turns) + 1):
         whole, first_byte = (functools.partial(take, turn, t) for t in (message, message[:1]))
         seconds.append(_best_seconds(whole, message.device, agreement, first_byte))
-    return source, seconds[turns[place - 1]]
+    return source, seconds[turns[position - 1]]
 
 
 def kernel_warnings(rate: KernelRate, hosts: Sequence[str], on_gpu: bool) -> Iterator[str]:

@@ -1,6 +1,7 @@
-"""The head's two fast paths on a GPU. Each is used only after it has given the plain one's values.
+"""The head's two fast paths on a GPU: a Triton softmax, and float32 accumulation in cuBLAS.
 
-Ranks check alone and need not choose alike, since both paths compute the same values.
+Each is used only after it has matched plain PyTorch on a small input. Every rank checks by itself.
+Ranks need not choose alike, since the fast and the plain path compute the same values.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 
 def check_fast_paths(device: torch.device, vocabulary: int, dtype: torch.dtype) -> None:
-    """For start-up, with the type that logits are expected in. Others are checked at first use."""
+    """Runs both checks at start-up, for logits of `dtype`. Other types are checked at first use."""
     _checked_softmax(device, vocabulary, dtype, None)
     can_add_in_float32(device, dtype)
 
@@ -104,7 +105,7 @@ def _compare_softmax(
 ) -> Difference:
     names = [name for name in READINGS if teacher_dtype or name != "divergence"]
     shapes = (8, vocabulary), (8, vocabulary), (len(names), 8)
-    raw, taught, weights = _samples(device, torch.float32, *shapes)
+    raw, teacher_logits, weights = _samples(device, torch.float32, *shapes)
     upstream = {name: row for name, row in zip(names, weights, strict=True) if name != "correct"}
     # Each row has a peak in another part of the vocabulary, so that a fault in any part shows.
     # Every second label is on its row's peak.
@@ -117,7 +118,9 @@ def _compare_softmax(
         softmax: Softmax, scale: float, cap: float | None, beta: float
     ) -> dict[str, Tensor]:
         logits = Logits(raw.to(dtype, copy=True), scale, cap)
-        teacher = Logits(taught.to(teacher_dtype), 1 / scale, cap) if teacher_dtype else None
+        teacher = (
+            Logits(teacher_logits.to(teacher_dtype), 1 / scale, cap) if teacher_dtype else None
+        )
         read = softmax(Chunk(logits, labels, teacher, beta), names, upstream)
         return {name: values.float() for name, values in read.items()} | {"gradient": logits.raw}
 

@@ -1,12 +1,13 @@
-"""The output layer, its loss and all else that is read from logits, a chunk of tokens at a time.
+"""A fused linear cross-entropy: the output layer and its loss, a chunk of tokens at a time.
 
-Only the rows that are asked for get logits. For each chunk of them, the output layer makes the
-logits, a softmax pass reads them and overwrites them with their gradient, and the layer's
-backward adds that to sums in float32.
+It also gives *readings*, which are per-token statistics of the logits, such as the label's
+log-probability or the entropy. Only the rows that are asked for get logits. For each chunk of rows,
+the output layer makes the logits, a softmax pass reduces them and overwrites them with their
+gradient, and the layer's backward accumulates its own gradients in float32.
 
-The summed loss has the same gradient whatever follows it, up to a factor. So its gradients are
-taken in the forward pass, and each chunk is multiplied three times in all. The gradient of a
-per-token reading is known only in backward, which has to make the logits a second time.
+The summed loss is a scalar, so backward can only scale its gradients. They are therefore computed
+in the forward pass, which takes the usual three matrix products for each chunk. A reading's
+upstream gradient differs for each token and is known only in backward, which recomputes the logits.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ _GPU_FACTOR = 8
 _TILE_ROWS = 128  # a GPU multiplies in tiles, and pays in full for one that is partly filled
 
 _NEED_A_LABEL = {"log_probs", "divergence", "correct"}
-# Beside the loss, these are usually only logged.
+# If these are asked for along with the loss, they are usually only logged, and need no gradient.
 _METRICS = {"entropy", "mean_logit", "log_sum_sq_probs", "correct"}
 
 
@@ -45,7 +46,7 @@ class ChunkedHead:
     """The logits are `cap · tanh(scale · layer(hidden) / cap)`, or just scaled without a cap.
 
     Attributes:
-        gather: Makes the layer's parameters whole, if FSDP has sharded them again. It is called
+        gather: All-gathers the layer's parameters, if FSDP has resharded them. It is called
             before each pass over the chunks, however many rows this rank has.
     """
 
@@ -56,9 +57,9 @@ class ChunkedHead:
 
 
 class Distribution:
-    """A model's predictions for T tokens, held as hidden states. Its logits are never whole.
+    """A model's predictions for T tokens, as hidden states and a head, in place of `[T, V]` logits.
 
-    It is no dataclass, so that DDP and FSDP pass it through untouched.
+    It is not a dataclass, since DDP and FSDP would then look inside it and rebuild it.
     """
 
     def __init__(self, hidden: Tensor, head: ChunkedHead, layout: PackLayout | None = None) -> None:
@@ -71,7 +72,7 @@ class Distribution:
 
 @dataclass(frozen=True)
 class Reader:
-    """How logits are read.
+    """Computes the loss and the readings of a `Distribution`, with these options.
 
     Attributes:
         temperature: Divides the logits, the teacher's too.
@@ -105,8 +106,8 @@ class Reader:
         Nothing here waits for the device. `token_losses` in `names` is `-log_probs` without a
         gradient, and so costs no second pass over the logits.
         """
-        everywhere, is_target = self.needs_all_rows(names), labels != IGNORED
-        if rows is None or everywhere:
+        all_rows, is_target = self.needs_all_rows(names), labels != IGNORED
+        if rows is None or all_rows:
             rows = None
         elif not len(rows):
             # One row without a target gives every parameter a gradient of zeros, as DDP and FSDP
@@ -120,7 +121,9 @@ class Reader:
         _check_labels(targets, counted, is_target, own.vocabulary)
         wanted = [name for name in READINGS if name == "log_probs" or name in names]
         # Backward will most likely be asked for the loss's gradient alone.
-        early = "loss" in names and not everywhere and _METRICS.issuperset({*names} & {*READINGS})
+        with_grads = (
+            "loss" in names and not all_rows and _METRICS.issuperset({*names} & {*READINGS})
+        )
         teacher = self.teacher if "divergence" in names else None
         chunks = _Chunks(
             replace(self, teacher=None, support=selected(self.support)),
@@ -132,7 +135,7 @@ class Reader:
         )
         loss, *columns = _Read.apply(  # type: ignore[no-untyped-call]
             chunks,
-            early and torch.is_grad_enabled(),
+            with_grads and torch.is_grad_enabled(),
             selected(own.hidden),
             teacher and selected(teacher.hidden.detach()),
             *own.head.layer.parameters,
@@ -141,7 +144,7 @@ class Reader:
         for name, values in zip(wanted, columns, strict=True):
             is_logged = name == "log_probs" and TOKEN_LOSSES in names
             if name in names or is_logged:
-                if name in _NEED_A_LABEL or not everywhere:
+                if name in _NEED_A_LABEL or not all_rows:
                     values = values.masked_fill(~counted, 0)
                 if rows is not None:
                     values = values.new_zeros(len(labels)).index_copy(0, rows, values)
@@ -166,7 +169,7 @@ def _check_labels(targets: Tensor, counted: Tensor, is_target: Tensor, vocabular
 
 
 class _Chunks:
-    """One call's rows, which the forward pass and perhaps backward go through."""
+    """The loop over one call's chunks. Forward runs it, and backward may run it again."""
 
     def __init__(
         self,
@@ -185,8 +188,8 @@ class _Chunks:
         self._random_state = torch.get_rng_state(), get_device_states(targets)
 
     @contextmanager
-    def repeating(self) -> Iterator[None]:
-        """A layer with dropout draws the numbers that it drew in the forward pass."""
+    def same_random_state(self) -> Iterator[None]:
+        """Restores the forward pass's random state, so that dropout in the layer draws the same."""
         host, (devices, states) = self._random_state
         with torch.random.fork_rng(devices):
             torch.set_rng_state(host)
@@ -196,7 +199,7 @@ class _Chunks:
     def run(
         self,
         hidden: Tensor,
-        taught: Tensor | None,
+        teacher_hidden: Tensor | None,
         names: Collection[str],
         upstream: Mapping[str, Tensor],
         needed: Sequence[bool],
@@ -205,8 +208,8 @@ class _Chunks:
 
         `upstream` holds the gradients of some of the readings, or is empty if none is needed.
         """
-        layer = self._ready(self._head, hidden)
-        teacher = None if taught is None else self._ready(self._teacher, taught)
+        layer = self._prepare(self._head, hidden)
+        teacher = None if teacher_hidden is None else self._prepare(self._teacher, teacher_hidden)
         d_hidden = torch.empty_like(hidden) if needed[0] else None
         sums = [
             torch.zeros_like(each, dtype=_at_least_float32(each.dtype)) if is_needed else None
@@ -217,8 +220,8 @@ class _Chunks:
         def run_chunk(rows: slice) -> dict[str, Tensor]:
             raw, backward = layer.forward(self._inputs(hidden[rows]), training=bool(upstream))
             theirs = None
-            if teacher is not None and taught is not None:
-                made, _ = teacher.forward(self._inputs(taught[rows]), training=False)
+            if teacher is not None and teacher_hidden is not None:
+                made, _ = teacher.forward(self._inputs(teacher_hidden[rows]), training=False)
                 theirs = self._logits(self._teacher, made)
             support = None if self._reader.support is None else self._reader.support[rows]
             own = self._logits(self._head, raw)
@@ -230,8 +233,8 @@ class _Chunks:
 
         footprint = layer.footprint + (teacher.footprint if teacher else 0)
         step = chunk_rows(layer.vocabulary * footprint, hidden.device)
-        # A chunk's own graph is used at once, so it is kept from the hooks with which a caller
-        # recomputes or offloads. Autocast's cache could hold casts that were made without a graph.
+        # A chunk's autograd graph is used at once, so a caller's checkpointing or offloading hooks
+        # are bypassed. Autocast's cache is off, as it could hold casts made under no_grad.
         with (
             saved_tensors_hooks(Tensor.detach, lambda saved: saved),
             torch.autocast(hidden.device.type, self._narrow, self._autocasts, cache_enabled=False),
@@ -240,7 +243,7 @@ class _Chunks:
         read = {name: torch.cat([part[name] for part in parts]) for name in names}
         return read, [d_hidden, *sums]
 
-    def _ready(self, head: ChunkedHead, hidden: Tensor) -> OutputLayer:
+    def _prepare(self, head: ChunkedHead, hidden: Tensor) -> OutputLayer:
         head.gather()
         dtype = self._inputs(hidden[:0]).dtype
         return head.layer.cast(self._narrow if self._autocasts and dtype.itemsize < 8 else dtype)
@@ -268,16 +271,21 @@ class _Read(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, chunks: _Chunks, early: bool, hidden: Tensor, taught: Tensor | None, *_: Tensor
+        ctx: Any,
+        chunks: _Chunks,
+        with_grads: bool,
+        hidden: Tensor,
+        teacher_hidden: Tensor | None,
+        *_: Tensor,
     ) -> tuple[Tensor, ...]:
-        """With `early`, the loss's gradients are taken at once. The parameters come last."""
+        """With `with_grads`, it also computes the loss's gradients. The parameters come last."""
         ctx.needed = [ctx.needs_input_grad[2], *ctx.needs_input_grad[4:]]
-        early = early and any(ctx.needed)
-        upstream = {"log_probs": -chunks.counted.float()} if early else {}
-        needed = [early and each for each in ctx.needed]
-        read, gradients = chunks.run(hidden, taught, chunks.names, upstream, needed)
-        ctx.chunks, ctx.gradients = chunks, gradients if early else None
-        ctx.save_for_backward(hidden, taught)
+        with_grads = with_grads and any(ctx.needed)
+        upstream = {"log_probs": -chunks.counted.float()} if with_grads else {}
+        needed = [with_grads and each for each in ctx.needed]
+        read, gradients = chunks.run(hidden, teacher_hidden, chunks.names, upstream, needed)
+        ctx.chunks, ctx.gradients = chunks, gradients if with_grads else None
+        ctx.save_for_backward(hidden, teacher_hidden)
         ctx.set_materialize_grads(False)
         return -read["log_probs"].masked_fill(~chunks.counted, 0).sum(), *read.values()
 
@@ -286,11 +294,11 @@ class _Read(torch.autograd.Function):
     def backward(ctx: Any, d_loss: Tensor | None, *others: Tensor | None) -> tuple[Any, ...]:
         chunks = ctx.chunks
         upstream = {n: d for n, d in zip(chunks.names, others, strict=True) if d is not None}
-        # Scaled in place and given away, they can become `.grad` without a copy. A second
-        # backward through a retained graph finds none, and computes them again.
+        # The gradients from forward are scaled in place and released, so that they can become
+        # `.grad` without a copy. A second backward through a retained graph recomputes them.
         gradients, ctx.gradients = ctx.gradients, None
         if gradients and d_loss is not None and not upstream:
-            # Without a dimension, the factor would be rounded to each gradient's type.
+            # A 0-dimensional factor would be rounded to each gradient's dtype.
             gradients = [each if each is None else each.mul_(d_loss[None]) for each in gradients]
         else:
             gradients = None  # frees them before they are made again
@@ -298,6 +306,6 @@ class _Read(torch.autograd.Function):
                 upstream["log_probs"] = upstream.get("log_probs", 0) - d_loss * chunks.counted
             if not upstream:
                 return (None,) * len(ctx.needs_input_grad)
-            with chunks.repeating():
+            with chunks.same_random_state():
                 _, gradients = chunks.run(*ctx.saved_tensors, [*upstream], upstream, ctx.needed)
         return None, None, gradients[0], None, *gradients[1:]

@@ -14,7 +14,10 @@ from .terms import BALANCE_LOSS, Z_LOSS, RouterLossConfig
 
 
 class Tally(NamedTuple):
-    """One router's work on this rank's real tokens. The tables are `[documents, experts]`."""
+    """One router's statistics, summed over this rank's real tokens.
+
+    `probabilities` and `picks` (tokens routed to each expert) are `[documents, experts]`.
+    """
 
     probabilities: Tensor
     picks: Tensor
@@ -49,8 +52,8 @@ def tally(
 class RouterLosses:
     """Both terms are means over layers, and sums over tokens for the trainer to divide.
 
-    A stretch of T tokens, with c picks and P summed probability for each of E experts, has the
-    balance loss `E · Σ c·P / (k·T²)`, and counts T times. The stretch is a document under
+    A sequence of T tokens, with c picks and P summed probability for each of E experts, has the
+    balance loss `E · Σ c·P / (k·T²)`, and counts T times. The sequence is a document under
     `seq_aux_loss` and the whole pack under `aux_loss`. P enters linearly, so each rank can use
     its own part of it, and only c crosses ranks.
     """

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-# Each has one value for each row. All but `correct` have a gradient.
+# The statistics that can be read from each row of logits. All but `correct` have a gradient.
 READINGS = (
     "log_probs",  # of the label
     "log_sum_exp",  # of the logits
@@ -44,7 +44,7 @@ class Logits:
 
 @dataclass(frozen=True)
 class Chunk:
-    """Some rows' logits, and what they are read against.
+    """Some rows' logits, with their labels and whatever else the readings need.
 
     Attributes:
         labels: `[rows]`, each a token id.

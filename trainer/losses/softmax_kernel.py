@@ -38,8 +38,8 @@ def _load(row, columns, scale, cap, VOCABULARY: tl.constexpr):
 
 @triton.jit
 def _log_mixture(log_p, log_t, log_own_share, log_teacher_share):
-    own, taught = log_p + log_own_share, log_t + log_teacher_share
-    return tl.maximum(own, taught) + tl.log(1 + tl.exp(-tl.abs(own - taught)))
+    own, other = log_p + log_own_share, log_t + log_teacher_share
+    return tl.maximum(own, other) + tl.log(1 + tl.exp(-tl.abs(own - other)))
 
 
 @triton.jit(do_not_specialize=["labels", "with_gradient"])
@@ -68,7 +68,8 @@ def _softmax(
     label = tl.load(labels + row).to(tl.int32)
     label_raw, label_value, _ = _load(logits, label, scale, cap, VOCABULARY)
 
-    # The first pass takes sums of e = exp(logit - peak), and rescales them when the peak rises.
+    # The first pass is an online softmax. `peak` is the running maximum, and the sums of
+    # e = exp(logit - peak) are rescaled whenever it rises.
     peak = tl.full((), _FLOOR, tl.float32)
     total = tl.zeros((), tl.float32)  # of e
     weighted = tl.zeros((), tl.float32)  # of e * (logit - peak)
@@ -102,10 +103,10 @@ def _softmax(
         teacher_total = tl.zeros((), tl.float32)
         for start in range(0, VOCABULARY, BLOCK):
             columns = start + tl.arange(0, BLOCK)
-            taught = _load(teacher, columns, teacher_scale, teacher_cap, VOCABULARY)[1]
-            higher = tl.maximum(teacher_peak, tl.max(taught))
+            t_logits = _load(teacher, columns, teacher_scale, teacher_cap, VOCABULARY)[1]
+            higher = tl.maximum(teacher_peak, tl.max(t_logits))
             teacher_total *= tl.exp(teacher_peak - higher)
-            teacher_total += tl.sum(tl.exp(taught - higher))
+            teacher_total += tl.sum(tl.exp(t_logits - higher))
             teacher_peak = higher
         teacher_log_total = tl.log(teacher_total)
         own_kl = tl.zeros((), tl.float32)
@@ -113,8 +114,8 @@ def _softmax(
         for start in range(0, VOCABULARY, BLOCK):
             columns = start + tl.arange(0, BLOCK)
             log_p = _load(logits, columns, scale, cap, VOCABULARY)[1] - peak - log_total
-            taught = _load(teacher, columns, teacher_scale, teacher_cap, VOCABULARY)[1]
-            log_t = taught - teacher_peak - teacher_log_total
+            t_logits = _load(teacher, columns, teacher_scale, teacher_cap, VOCABULARY)[1]
+            log_t = t_logits - teacher_peak - teacher_log_total
             log_m = _log_mixture(log_p, log_t, log_own_share, log_teacher_share)
             own_kl += tl.sum(tl.exp(log_p) * (log_p - log_m))
             teacher_kl += tl.sum(tl.exp(log_t) * (log_t - log_m))
@@ -144,8 +145,8 @@ def _softmax(
             gradient -= d_entropy * (p * (log_p + entropy))
             gradient += 2 * d_squares * p * (p * (1 / sum_sq_probs) - 1)
             if teacher is not None:
-                taught = _load(teacher, columns, teacher_scale, teacher_cap, VOCABULARY)[1]
-                log_t = taught - teacher_peak - teacher_log_total
+                t_logits = _load(teacher, columns, teacher_scale, teacher_cap, VOCABULARY)[1]
+                log_t = t_logits - teacher_peak - teacher_log_total
                 if beta == 0:
                     gradient += d_divergence * (p - tl.exp(log_t))
                 else:

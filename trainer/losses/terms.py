@@ -8,7 +8,7 @@ from typing import Literal
 LOSS = "loss"
 BALANCE_LOSS = "load_balancing_loss"
 Z_LOSS = "z_loss"
-TOKEN_LOSSES = "token_losses"  # no term: each token's part of `LOSS`, for the metrics
+TOKEN_LOSSES = "token_losses"  # not a term, but each token's cross-entropy, for the metrics
 
 
 def mtp_loss(depth: int) -> str:

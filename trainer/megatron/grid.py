@@ -29,24 +29,24 @@ class MegatronGroups(CpGroups):
 
     Attributes:
         handles: Megatron's group of each size; it keeps a real one for size 1 too.
-        places: The world ranks of this rank's DP × CP domain.
+        domain: The world ranks of this rank's DP × CP domain.
     """
 
     def __init__(self, config: Any, pg_collection: Any, device: torch.device | str | None) -> None:
         self.handles = _cp_handles(config, pg_collection)
-        self.places = dist.get_process_group_ranks(pg_collection.dp_cp)
-        place = self.places.index(dist.get_rank())
+        self.domain = dist.get_process_group_ranks(pg_collection.dp_cp)
+        rank = self.domain.index(dist.get_rank())
         for size, handle in self.handles.items():
             ranks = dist.get_process_group_ranks(handle)
-            first = place - place % size
-            if ranks != self.places[first : first + size]:
+            first = rank - rank % size
+            if ranks != self.domain[first : first + size]:
                 raise InputError(
                     f"the CP group {ranks} is not an aligned run of {size} in the DP × CP group "
-                    f"{self.places}; put cp before dp in Megatron's order of ranks"
+                    f"{self.domain}; put cp before dp in Megatron's order of ranks"
                 )
         # We warm batched sends. Unbatched, Transformer Engine would open more communicators.
         os.environ.setdefault(BATCHED_SENDS, "1")
-        super().__init__(self.handles, current_device(device), domains=[self.places])
+        super().__init__(self.handles, current_device(device), domains=[self.domain])
         for group in self:  # its backward runs the other way round, and each way connects apart
             warm(group, self.device, [-1], largest=0)
 
@@ -91,16 +91,16 @@ def check_config(config: Any, *, sharded: bool) -> None:
             )
 
 
-def read_topology(config: Any, places: Sequence[int], cp_sizes: Iterable[int]) -> Topology:
+def read_topology(config: Any, domain: Sequence[int], cp_sizes: Iterable[int]) -> Topology:
     """Every rank runs every round, since Megatron's schedules take one count of microbatches."""
     stages = config.pipeline_model_parallel_size
     split = config.tensor_model_parallel_size if config.sequence_parallel else 1
-    per_node = max(ranks_per_node() // (places[1] - places[0]), 1) if len(places) > 1 else 1
+    per_node = max(ranks_per_node() // (domain[1] - domain[0]), 1) if len(domain) > 1 else 1
     interleaved = config.virtual_pipeline_model_parallel_size is not None
     return Topology(
-        ranks=len(places),
+        ranks=len(domain),
         # Later stages may start in the middle of a node.
-        ranks_per_node=math.gcd(per_node, len(places)) if stages > 1 else per_node,
+        ranks_per_node=math.gcd(per_node, len(domain)) if stages > 1 else per_node,
         max_tokens_per_rank=config.max_seqlen_per_dp_cp_rank,
         sync="pipeline" if stages > 1 else "lockstep",
         pipeline_stages=stages,

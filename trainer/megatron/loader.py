@@ -93,7 +93,7 @@ class MegatronLoader:
             )
         check_config(config, sharded=sharded)
         groups = MegatronGroups(config, pg_collection, device)
-        self.topology = read_topology(config, groups.places, groups.handles)
+        self.topology = read_topology(config, groups.domain, groups.handles)
         self._stages: int = config.virtual_pipeline_model_parallel_size or 1
         self._reads = sharded or pg_collection.tp.rank() == 0
         self._runtime = runtime = set_up(

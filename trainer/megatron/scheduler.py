@@ -27,7 +27,7 @@ def install_scheduler(cost: CostModel = DEFAULT_COST) -> None:
     Megatron still reads, exchanges and shards the samples, in training and in evaluation.
 
     Args:
-        cost: For the whole model, on one place in the DP × CP domain.
+        cost: For the whole model, on one DP × CP rank.
     """
     try:
         from megatron.core.datasets import data_schedule as theirs

@@ -81,9 +81,9 @@ class Stretch:
             tails = all_gather(rows[-reach:], self._group, self._waits)[: self._group.index]
             before = torch.cat([before, tails.flatten(0, 1)])
             before = torch.cat([before[:1], before[-reach:]])
-        sources, places = self._spacing(reach)
+        sources, own_rows = self._spacing(reach)
         spaced = torch.cat([before, rows]).index_select(0, sources)
-        return convolution(spaced).index_select(0, places)
+        return convolution(spaced).index_select(0, own_rows)
 
     def entering_state(
         self,
@@ -117,15 +117,18 @@ class Stretch:
         return entering.to(state.dtype)
 
     def _spacing(self, reach: int) -> tuple[Tensor, Tensor]:
-        """What fills each place (a zero row, `reach` earlier rows, ours), and where ours go."""
+        """Indices that gather the convolution's input, and those of this rank's rows in it.
+
+        The gather reads from a row of zeros, then `reach` earlier rows, then this rank's own.
+        """
         if reach not in self._spacings:
             gaps = np.repeat(np.arange(1, len(self.lengths) + 1), self.lengths)
-            places = np.arange(self._rows) + reach * gaps
-            sources = np.zeros(places[-1] + 1, np.int64)
-            sources[places] = np.arange(self._rows) + reach + 1
+            own_rows = np.arange(self._rows) + reach * gaps
+            sources = np.zeros(own_rows[-1] + 1, np.int64)
+            sources[own_rows] = np.arange(self._rows) + reach + 1
             earlier = np.arange(reach - min(self._earlier, reach), reach)
             sources[earlier] = earlier + 1
-            self._spacings[reach] = upload(sources, self._device), upload(places, self._device)
+            self._spacings[reach] = upload(sources, self._device), upload(own_rows, self._device)
         return self._spacings[reach]
 
     def _check(self, rows: Tensor) -> None:

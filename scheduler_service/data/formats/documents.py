@@ -95,11 +95,11 @@ def find_documents(
         rows = tokens.row_of(firsts)
         lengths = np.diff(firsts, append=len(begins))
         return Documents(rows, lengths, firsts - tokens.starts[rows], None, targets, False)
-    places = np.flatnonzero(kept)
-    kept_before = places.searchsorted(firsts)
-    lengths = np.diff(kept_before, append=len(places))
+    indices = np.flatnonzero(kept)
+    kept_before = indices.searchsorted(firsts)
+    lengths = np.diff(kept_before, append=len(indices))
     kept_before, lengths = kept_before[lengths > 0], lengths[lengths > 0]
-    firsts, lasts = places[kept_before], places[kept_before + lengths - 1]
+    firsts, lasts = indices[kept_before], indices[kept_before + lengths - 1]
     rows = tokens.row_of(firsts)
     starts = firsts - tokens.starts[rows] if np.array_equal(lasts - firsts + 1, lengths) else None
     targets = None if targets is None else targets[kept]
@@ -180,14 +180,14 @@ def _check_positions(
     tokens: TokenRows, name: str, positions: NDArray[Any], kept: Flags | None, begins: Flags
 ) -> None:
     """Training counts each document from 0, so the data must too, or else count whole rows."""
-    places = np.arange(len(positions))
-    counted = places if kept is None else np.cumsum(kept) - kept
+    indices = np.arange(len(positions))
+    counted = indices if kept is None else np.cumsum(kept) - kept
     expected = counted - np.maximum.accumulate(np.where(begins, counted, 0))
     wrong = positions != expected if kept is None else (positions != expected) & kept
     if not wrong.any():
         return
-    rows = tokens.row_of(places)
-    wrong &= np.isin(rows, rows[positions != places - tokens.starts[rows]])
+    rows = tokens.row_of(indices)
+    wrong &= np.isin(rows, rows[positions != indices - tokens.starts[rows]])
     at = wrong.argmax()
     tokens.refuse(
         wrong,
@@ -209,9 +209,9 @@ def _listed_starts(tokens: TokenRows, name: str, lists: Lists, kept: Flags | Non
         sums = np.concatenate(([0], np.cumsum(values)))
         totals, offsets = sums[firsts + counts] - sums[firsts], sums[:-1] - sums[firsts[rows]]
         covers_row = totals == tokens.lengths
-        if kept is not None and len(places := np.flatnonzero(kept)):  # lengths may omit padding
-            first, end = places.searchsorted(tokens.starts), places.searchsorted(tokens.ends)
-            row_starts = np.where(covers_row, row_starts, places[first.clip(max=len(places) - 1)])
+        if kept is not None and len(indices := np.flatnonzero(kept)):  # lengths may omit padding
+            first, end = indices.searchsorted(tokens.starts), indices.searchsorted(tokens.ends)
+            row_starts = np.where(covers_row, row_starts, indices[first.clip(max=len(indices) - 1)])
             covers_row |= totals == end - first
         wrong |= ~covers_row
     else:

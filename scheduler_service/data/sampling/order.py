@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from scheduler_service.errors import InputError
 
-_MAX_DENOMINATOR = 2**31  # keeps the arithmetic on a stretch of positions inside int64
+_MAX_DENOMINATOR = 2**31  # keeps the arithmetic on a range of positions inside int64
 SMALLEST_SHARE = 1e-9  # of the largest weight, for each series of a blend
 _ROUNDS = 8
 _MIN_SIDE = 4  # a network over fewer values favours some orders
@@ -66,14 +66,14 @@ def _feistel(values: NDArray[np.uint64], keys: NDArray[np.uint64], side: int) ->
     for round_number in range(_ROUNDS):
         step = mix((right + np.uint64(round_number << 32)) * np.uint64(_GOLDEN) + keys)
         left += (step >> half) * modulus >> half
-        # Where left < modulus the difference wraps around, and so loses.
+        # This is left % modulus: below the modulus, the unsigned difference wraps to a huge value.
         left, right = right, np.minimum(left, left - modulus)
     result: NDArray[np.uint64] = left * modulus + right
     return result
 
 
 class Draw(NamedTuple):
-    """The samples of one series from `first` on fill these `places` of a stretch of the blend."""
+    """One source's part of a range of the blend: its samples from `first` on go to `places`."""
 
     source: int
     first: int
@@ -81,7 +81,7 @@ class Draw(NamedTuple):
 
 
 def exact_weights(weights: Sequence[float]) -> list[Fraction]:
-    """Through its decimal spelling, 0.1 is one tenth. Refuses weights that cannot be blended."""
+    """The weights as decimal fractions, so 0.1 is one tenth. Refuses any that cannot be blended."""
     for weight in weights:
         if not (math.isfinite(weight) and weight > 0):
             raise InputError(f"a blend weight is {weight}; weights must be positive and finite")
@@ -96,9 +96,9 @@ def exact_weights(weights: Sequence[float]) -> list[Fraction]:
 class Blend:
     """Which series each position draws from, where weights are shares of the samples.
 
-    The series are halved again and again. Of the first n positions that reach a fork, the left
-    side gets its share of n, rounded. So every count is a formula in n, and none strays from its
-    weight by more than half a sample per fork above it.
+    The series are the leaves of a binary tree. Of the first n positions that reach a node (a
+    *fork*), the left child gets its share of n, rounded. So every count is a formula in n, and none
+    strays from its weight by more than half a sample for each level of the tree.
     """
 
     def __init__(self, weights: Sequence[float]) -> None:

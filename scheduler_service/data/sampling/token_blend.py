@@ -1,8 +1,8 @@
 """A blend whose weights are shares of the tokens.
 
-Each series has a clock that counts its tokens, divided by its weight. The blend takes samples in
-the order of the times at their middles, so a series that has just given a long sample waits while
-the others catch up.
+This is weighted fair queueing. Each series has a virtual clock: the tokens that it has given,
+divided by its weight. Samples are taken in the order of the virtual times of their midpoints, so a
+series that has just given a long sample waits while the others catch up.
 
 A true count of the tokens before a far position would have to shuffle everything up to it. So a
 clock assumes that each block of an epoch has samples of the epoch's mean length, and spreads that
@@ -26,8 +26,8 @@ from scheduler_service.data.sampling.series import Series
 
 _BLOCK = 1 << 16
 _SMALLEST_BLOCK = 1 << 12  # short epochs are taken several at a time, for speed
-_TICKS = 1 << 20  # of the clock that runs slowest, for half a token
-_SLACK = 256  # samples that a search may sort in vain
+_TICKS = 1 << 20  # the common time base: ticks for half a token of the heaviest series
+_SLACK = 256  # a seek stops bisecting once it is within this many samples
 
 
 class _Block(NamedTuple):
@@ -39,7 +39,7 @@ class _Block(NamedTuple):
     ends: int
 
 
-class _Lap(NamedTuple):
+class _Period(NamedTuple):
     """The rest of an epoch, or a few whole ones."""
 
     first: int
@@ -48,7 +48,7 @@ class _Lap(NamedTuple):
     tokens: int
 
     def block(self, sample: int) -> _Block:
-        """The block that holds the lap's nth sample."""
+        """The block that holds the period's nth sample."""
         start = sample - sample % _BLOCK
         stop = min(start + _BLOCK, self.samples)
         begins, ends = (self.begins + self.tokens * n // self.samples for n in (start, stop))
@@ -60,7 +60,7 @@ class _Clock:
 
     def __init__(self, series: Series) -> None:
         self._series = series
-        self._rest = _Lap(0, series.rest_count, 0, series.rest.tokens if series.rest else 0)
+        self._rest = _Period(0, series.rest_count, 0, series.rest.tokens if series.rest else 0)
         epochs = max(_SMALLEST_BLOCK // series.epoch.count, 1)
         self._count, self._tokens = epochs * series.epoch.count, epochs * series.epoch.tokens
         self._edges = functools.lru_cache(3)(self._shuffle)
@@ -75,8 +75,8 @@ class _Clock:
 
     def samples_before(self, time: int) -> int:
         """How many have their middle before a time."""
-        lap, sample = self._nominal(self._origin + time // 2)
-        block = lap.block(sample - lap.first)
+        period, sample = self._nominal(self._origin + time // 2)
+        block = period.block(sample - period.first)
         within = self._edges(block)[1].searchsorted(time + 2 * (self._origin - block.begins))
         return max(block.first + int(within) - self._series.offset, 0)
 
@@ -89,20 +89,22 @@ class _Clock:
             yield 2 * (block.begins - self._origin) + int(middles[0]), middles - middles[0]
             start = block.stop
 
-    def _lap(self, number: int) -> _Lap:
+    def _period(self, number: int) -> _Period:
         first, begins = self._rest.samples + number * self._count, number * self._tokens
-        return _Lap(first, self._count, self._rest.tokens + begins, self._tokens)
+        return _Period(first, self._count, self._rest.tokens + begins, self._tokens)
 
     def _block_of(self, sample: int) -> _Block:
         later = sample - self._rest.samples
-        lap = self._rest if later < 0 else self._lap(later // self._count)
-        return lap.block(sample - lap.first)
+        period = self._rest if later < 0 else self._period(later // self._count)
+        return period.block(sample - period.first)
 
-    def _nominal(self, token: int) -> tuple[_Lap, int]:
+    def _nominal(self, token: int) -> tuple[_Period, int]:
         """The last sample to begin at or before a token, if all had the mean length."""
         later = token - self._rest.tokens
-        lap = self._rest if later < 0 else self._lap(later // self._tokens)
-        return lap, lap.first + ((token - lap.begins + 1) * lap.samples - 1) // lap.tokens
+        period = self._rest if later < 0 else self._period(later // self._tokens)
+        return period, period.first + (
+            (token - period.begins + 1) * period.samples - 1
+        ) // period.tokens
 
     def _shuffle(self, block: _Block) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """From the block's beginning: its samples' starts in tokens, and their middles' times."""

@@ -22,7 +22,7 @@ from ..parallel.mesh import Mesh, shard_parameter
 from ..parallel.tensor import TensorPeers
 from .builtin_shape import BuiltinShape
 from .experts import MixtureOfExperts
-from .interface import LanguageModel, Site
+from .interface import BuildContext, LanguageModel
 from .layers import NORM_EPS, LayerInputs, Mlp, Projection, SelfAttention, rotary_tables
 
 _INIT_STD = 0.02
@@ -174,9 +174,9 @@ class BuiltinBlueprint(BuiltinShape):
 
     lora = None
 
-    def build(self, site: Site) -> LanguageModel:
-        mesh = site.mesh
-        with site.agreement.together():
+    def build(self, context: BuildContext) -> LanguageModel:
+        mesh = context.mesh
+        with context.agreement.together():
             with torch.device("meta"):
                 model = BuiltinModel(self, mesh).to(mesh.weight_dtype)
             _split(model, mesh)
@@ -199,7 +199,7 @@ class BuiltinBlueprint(BuiltinShape):
             vocab_size=self.vocab_size,
             mtp_depths=self.mtp_depths,
         )
-        model.settings = apply_transforms(target, mesh.settings, site.agreement)
+        model.settings = apply_transforms(target, mesh.settings, context.agreement)
         return model
 
 

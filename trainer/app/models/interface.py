@@ -55,8 +55,8 @@ class LanguageModel(nn.Module):
 
 
 @dataclass(frozen=True)
-class Site:
-    """The job that a model is built for."""
+class BuildContext:
+    """What building a model needs to know of its job."""
 
     mesh: Mesh
     topology: Topology
@@ -84,5 +84,5 @@ class Blueprint(Protocol):
     def identity(self) -> Mapping[str, Any]:
         """JSON that is equal for two models if one can load the other's checkpoints."""
 
-    def build(self, site: Site) -> LanguageModel:
+    def build(self, context: BuildContext) -> LanguageModel:
         """This rank's part, sharded and on its device. Collective over the world."""

@@ -31,7 +31,7 @@ from ..config import ModelConfig
 from ..parallel.filling import fill
 from ..parallel.fsdp import one_at_a_time, shard_model
 from ..parallel.mesh import Mesh
-from .interface import LanguageModel, Site
+from .interface import BuildContext, LanguageModel
 from .stacked_experts import take_over_experts
 
 if TYPE_CHECKING:  # peft is an extra
@@ -122,11 +122,11 @@ class PretrainedBlueprint:
             self._frozen_weights = skeleton.translation.files.fingerprint()
         return skeleton
 
-    def build(self, site: Site) -> LanguageModel:
-        mesh, agreement = site.mesh, site.agreement
+    def build(self, context: BuildContext) -> LanguageModel:
+        mesh, agreement = context.mesh, context.agreement
         # A download may outlast any deadline, and a rank that dies ends the wait.
         with agreement.together(wait_forever=True):
-            limits.check_config(self._config, site.longest_sample)
+            limits.check_config(self._config, context.longest_sample)
             if mesh.settings.fp8_recipe:
                 check_fp8(mesh.settings.fp8_recipe, mesh.device)
             with progress("fetching and opening the model's files"):
@@ -135,8 +135,8 @@ class PretrainedBlueprint:
         model = skeleton.model
         with quietly(), one_at_a_time(model):
             adapter = Adapter(
-                *(model, site.longest_sample, self._router_losses),
-                *(site.groups, mesh.settings, agreement),
+                *(model, context.longest_sample, self._router_losses),
+                *(context.groups, mesh.settings, agreement),
             )
         if adapter.is_random:
             raise _refusal_of_randomness(self._text)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from ...attention.exchange import deal
+from ...attention.exchange import all_to_all_on
 
 RunExperts = Callable[[Tensor, Tensor], Tensor]
 """Takes rows and each one's expert among those of this rank, and returns a row for each."""
@@ -35,4 +35,5 @@ def through_experts(
 
     own = numbers[: count // peers].repeat(peers)
     owners = own.repeat_interleave(incoming.flatten(), output_size=sum(received))
-    return deal(run(deal(rows, sent, received, group), owners), received, sent, group)
+    dispatched = all_to_all_on(rows, sent, received, group)
+    return all_to_all_on(run(dispatched, owners), received, sent, group)

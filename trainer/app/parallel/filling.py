@@ -30,7 +30,10 @@ def fill(model: nn.Module, values: Iterable[tuple[Tensor, Tensor]], device: torc
 
 
 def _own_part(whole: Tensor, tensor: Tensor) -> Tensor:
-    """A view, so that a mapped file is read only there. FSDP, the first axes, cuts last."""
+    """This rank's shard, as a view, so that only that part of a mapped file is read.
+
+    The mesh's axes are taken in reverse: FSDP has the first ones, and shards last.
+    """
     if isinstance(tensor, DTensor):
         mesh = tensor.device_mesh
         for axis, placement in reversed(list(enumerate(tensor.placements))):

@@ -25,7 +25,7 @@ def shard_model(
     ends: Iterable[nn.Module] = (),
     unsharded: Collection[nn.Parameter] = (),
 ) -> None:
-    """Do what the settings ask, to a model that may be on the meta device.
+    """Applies `fully_shard` as the settings ask, to a model that may be on the meta device.
 
     `layers` are gathered one at a time, and come inner ones first. `ends`, the embedding and the
     output layer, are gathered apart from the rest, and like it only once for a microbatch.
@@ -37,7 +37,7 @@ def shard_model(
     if mesh.compute_dtype == torch.bfloat16:  # inputs hold rotary tables, which keep their type
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
     _shard_experts(root, mesh, policy)
-    # Expert parallelism has cut these along the domain already.
+    # Expert parallelism has already sharded these over the DP × CP ranks.
     experts = {p for p in root.parameters() if "expert" in sharded_over(p)}
     common: dict[str, Any] = {"mesh": mesh.shards, "ignored_params": experts | {*unsharded}}
     # Some models give their output layer the type of its weight, which they read while sharded.
@@ -74,7 +74,7 @@ def _shard_experts(root: nn.Module, mesh: Mesh, policy: MixedPrecisionPolicy) ->
 
 
 def gathered(model: nn.Module, mesh: Mesh) -> AbstractContextManager[None]:
-    """Goes around all microbatches of a step."""
+    """Surrounds a step. The distributed optimizer gathers and reduces once, at its two ends."""
     return whole_weights(model) if mesh.settings.sharding == "optimizer" else nullcontext()
 
 

@@ -21,7 +21,7 @@ class _Bucket:
 
     def __init__(self, parameters: Sequence[nn.Parameter], axis: DeviceMesh | None) -> None:
         self.parameters, self.axis = parameters, axis
-        self.awaited = 0
+        self.pending = 0
         shards = [local(parameter.detach()) for parameter in parameters]
         sizes = [shard.numel() for shard in shards]
         self.buffer = shards[0].new_zeros(sum(sizes))
@@ -44,10 +44,10 @@ class Gradients:
         others = [p for p in reversed(self.parameters) if not under_fsdp(p)]
         experts = [p for p in others if "expert" in sharded_over(p)]
         dense = [p for p in others if "expert" not in sharded_over(p)]
-        self._buckets = [_Bucket(part, mesh.expert_copies) for part in _fill(experts)]
-        self._buckets += [_Bucket(part, mesh.domain) for part in _fill(dense)]
-        place = {id(p): index for index, p in enumerate(others)}
-        self._buckets.sort(key=lambda bucket: place[id(bucket.parameters[-1])])
+        self._buckets = [_Bucket(part, mesh.expert_copies) for part in _in_buckets(experts)]
+        self._buckets += [_Bucket(part, mesh.domain) for part in _in_buckets(dense)]
+        backward_order = {id(p): index for index, p in enumerate(others)}
+        self._buckets.sort(key=lambda bucket: backward_order[id(bucket.parameters[-1])])
         self._bucket_of = {id(p): bucket for bucket in self._buckets for p in bucket.parameters}
         for parameter in others:
             parameter.register_post_accumulate_grad_hook(self._accumulated)
@@ -65,7 +65,7 @@ class Gradients:
         """Start each bucket as soon as the coming backward, the step's last, has filled it."""
         self._overlapping = True
         for bucket in self._buckets:
-            bucket.awaited = len(bucket.parameters)
+            bucket.pending = len(bucket.parameters)
 
     def reduce(self) -> None:
         self._overlapping = False
@@ -99,8 +99,8 @@ class Gradients:
     def _accumulated(self, parameter: Tensor) -> None:
         if not self._overlapping:
             return
-        self._bucket_of[id(parameter)].awaited -= 1
-        while self._started < len(self._buckets) and not self._buckets[self._started].awaited:
+        self._bucket_of[id(parameter)].pending -= 1
+        while self._started < len(self._buckets) and not self._buckets[self._started].pending:
             self._start_next()
 
     def _start_next(self) -> None:
@@ -111,7 +111,7 @@ class Gradients:
             self._works.append(dist.all_reduce(bucket.buffer, group=group, async_op=True))
 
 
-def _fill(parameters: Iterable[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
+def _in_buckets(parameters: Iterable[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
     bucket: list[nn.Parameter] = []
     size = 0
     for parameter in parameters:

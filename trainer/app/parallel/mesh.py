@@ -1,4 +1,4 @@
-"""Maps world ranks to a pipeline stage, a place in the DP × CP domain and a tensor rank."""
+"""Maps world ranks to a pipeline stage, a rank in the DP × CP domain and a tensor-parallel rank."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from ...runtime import compute_dtype
 
 
 class Mesh:
-    """Tensor peers are neighbours, then come the domain's places, then the stages.
+    """The world as [pipeline, DP × CP, tensor], so tensor-parallel peers are adjacent ranks.
 
     Attributes:
         pipeline, domain, tensor: One-dimensional meshes.
-        expert, expert_copies: Expert parallelism cuts the domain again, into neighbours that hold
-            different experts, and copies of them.
+        expert, expert_copies: The expert-parallel and expert-data-parallel meshes, which together
+            cover the domain.
         shards, expert_shards: What FSDP splits dense weights and experts over, if anything. Under
             hybrid sharding, they have the replicas as a first dimension.
     """
@@ -37,27 +37,27 @@ class Mesh:
         self.weight_dtype = torch.float64 if settings.precision == "fp64" else torch.float32
         self.compute_dtype = compute_dtype(settings, device)
 
-        places = settings.domain_size(dist.get_world_size())
-        mesh = self._cut(domain=places)
+        size = settings.domain_size(dist.get_world_size())
+        mesh = self._mesh_with(domain=size)
         self.pipeline, self.domain, self.tensor = mesh["pipeline"], mesh["domain"], mesh["tensor"]
-        self.domains: list[list[int]] = mesh.mesh.permute(0, 2, 1).reshape(-1, places).tolist()
+        self.domains: list[list[int]] = mesh.mesh.permute(0, 2, 1).reshape(-1, size).tolist()
         self.shards = None if settings.sharding == "none" else self.domain
-        together = self._places_in_smallest_node() if settings.sharding == "hybrid" else places
-        if together < places:
-            mesh = self._cut(replicas=places // together, shards=together)
+        shard_size = self._ranks_in_smallest_node() if settings.sharding == "hybrid" else size
+        if shard_size < size:
+            mesh = self._mesh_with(replicas=size // shard_size, shards=shard_size)
             self.shards, self.tensor = mesh["replicas", "shards"], mesh["tensor"]
 
         self.expert: DeviceMesh | None = None
         self.expert_copies: DeviceMesh | None = None
         self.expert_shards: DeviceMesh | None = None
         if (experts := settings.expert) > 1:
-            mesh = self._cut(expert_copies=places // experts, expert=experts)
+            mesh = self._mesh_with(expert_copies=size // experts, expert=experts)
             self.expert, self.expert_copies = mesh["expert"], mesh["expert_copies"]
-            if self.shards is not None and together > experts and together % experts == 0:
+            if self.shards is not None and shard_size > experts and shard_size % experts == 0:
                 self.expert_shards = self.expert_copies
-                if together < places:
-                    sizes = {"replicas": places // together, "shards": together // experts}
-                    mesh = self._cut(**sizes, expert=experts)
+                if shard_size < size:
+                    sizes = {"replicas": size // shard_size, "shards": shard_size // experts}
+                    mesh = self._mesh_with(**sizes, expert=experts)
                     self.expert, self.expert_shards = mesh["expert"], mesh["replicas", "shards"]
         self._warm()
 
@@ -65,19 +65,19 @@ class Mesh:
     def stage(self) -> int:
         return self.pipeline.get_local_rank()
 
-    def places_per_node(self, ranks_per_node: int) -> int:
+    def domain_ranks_per_node(self) -> int:
         settings = self.settings
         return places_per_node(
-            ranks_per_node, self.domain.size(), settings.tensor, settings.pipeline
+            ranks_per_node(), self.domain.size(), settings.tensor, settings.pipeline
         )
 
-    def _places_in_smallest_node(self) -> int:
+    def _ranks_in_smallest_node(self) -> int:
         """Ranks must make the same groups even if nodes differ, which is refused later."""
-        places = torch.tensor(self.places_per_node(ranks_per_node()), device=self.device)
-        dist.all_reduce(places, dist.ReduceOp.MIN)
-        return math.gcd(int(places), self.domain.size())
+        fewest = torch.tensor(self.domain_ranks_per_node(), device=self.device)
+        dist.all_reduce(fewest, dist.ReduceOp.MIN)
+        return math.gcd(int(fewest), self.domain.size())
 
-    def _cut(self, **domain: int) -> DeviceMesh:
+    def _mesh_with(self, **domain: int) -> DeviceMesh:
         """The world, with these axes in place of the domain."""
         sizes = {"pipeline": self.settings.pipeline, **domain, "tensor": self.settings.tensor}
         return init_device_mesh(self.device.type, (*sizes.values(),), mesh_dim_names=(*sizes,))
@@ -110,7 +110,7 @@ def under_fsdp(parameter: Tensor) -> bool:
 
 
 def parts_of(tensor: Tensor) -> int:
-    """How many different parts ranks hold."""
+    """The number of distinct shards of a tensor, over all ranks."""
     if not isinstance(tensor, DTensor):
         return 1
     axes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)

@@ -46,24 +46,24 @@ class Pipeline:
         in_flight: deque[_InFlight] = deque()
         for microbatch in microbatches[:warm_up]:
             in_flight.append(
-                self._forward(step, microbatch, self._swap(_PREVIOUS, None, microbatch))
+                self._forward(step, microbatch, self._send_recv(_PREVIOUS, None, microbatch))
             )
-            self._swap(_NEXT, in_flight[-1].output, None)
+            self._send_recv(_NEXT, in_flight[-1].output, None)
         upstream = None  # the gradient that the previous stage is owed
         for microbatch in microbatches[warm_up:]:
-            hidden = self._swap(_PREVIOUS, upstream, microbatch)
+            hidden = self._send_recv(_PREVIOUS, upstream, microbatch)
             in_flight.append(self._forward(step, microbatch, hidden))
-            gradient = self._swap(_NEXT, in_flight[-1].output, in_flight[0].microbatch)
+            gradient = self._send_recv(_NEXT, in_flight[-1].output, in_flight[0].microbatch)
             upstream = self._backward(step, in_flight.popleft(), gradient)
-        self._swap(_PREVIOUS, upstream, None)
+        self._send_recv(_PREVIOUS, upstream, None)
         while in_flight:
-            gradient = self._swap(_NEXT, None, in_flight[0].microbatch)
-            self._swap(_PREVIOUS, self._backward(step, in_flight.popleft(), gradient), None)
+            gradient = self._send_recv(_NEXT, None, in_flight[0].microbatch)
+            self._send_recv(_PREVIOUS, self._backward(step, in_flight.popleft(), gradient), None)
 
     def forward_only(self, step: Step) -> None:
         for microbatch in step.microbatches:
-            done = self._forward(step, microbatch, self._swap(_PREVIOUS, None, microbatch))
-            self._swap(_NEXT, done.output, None)
+            done = self._forward(step, microbatch, self._send_recv(_PREVIOUS, None, microbatch))
+            self._send_recv(_NEXT, done.output, None)
 
     def _forward(
         self, step: Step, microbatch: PackedMicrobatch, hidden: Tensor | None
@@ -82,7 +82,7 @@ class Pipeline:
             torch.autograd.backward(roots, gradients)
         return None if done.input is None else done.input.grad
 
-    def _swap(
+    def _send_recv(
         self, side: int, send: Tensor | None, receive: PackedMicrobatch | None
     ) -> Tensor | None:
         """Send to a neighbour and receive from it in one batch, so neither blocks the other."""

@@ -23,7 +23,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 
 class _Conjugates(torch.autograd.Function):
-    """Moves a tensor one way in forward, and its gradient the opposite way in backward."""
+    """Runs one collective in forward and its conjugate in backward, like Megatron's f and g."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, forward: _Move, backward: _Move) -> Tensor:
@@ -39,7 +39,7 @@ _exchange: Callable[[Tensor, _Move, _Move], Tensor] = torch.compiler.disable(_Co
 
 
 class TensorPeers:
-    """The ranks that share one place in the domain and split each layer's weights.
+    """A tensor-parallel group: it counts as one DP × CP rank, and splits each layer's weights.
 
     Between layers they hold the same tokens or, under sequence parallelism, a share each.
     """
@@ -61,13 +61,13 @@ class TensorPeers:
         return values[self.share(len(values))]
 
     def enter(self, hidden: Tensor) -> Tensor:
-        """Before weights that are split by output: all of the place's tokens."""
+        """The input of a column-parallel layer, which has all of the DP × CP rank's tokens."""
         if self.splits_tokens:
             return self._moved(hidden, self._gather, self._sum_and_scatter)
         return self._moved(hidden, _unchanged, self._sum)
 
     def leave(self, partial: Tensor) -> Tensor:
-        """After weights that are split by input: the sum over peers."""
+        """The output of a row-parallel layer, summed over the peers."""
         if self.splits_tokens:
             return self._moved(partial, self._sum_and_scatter, self._gather)
         return self._moved(partial, self._sum, _unchanged)

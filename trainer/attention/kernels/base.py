@@ -121,7 +121,7 @@ def _narrowed(tensor: Tensor, like: Tensor) -> Tensor:
 
 
 def strips(block: Block, window: int | None, height: int) -> Iterator[tuple[slice, slice]]:
-    """The block's queries, at most `height` at a time, each with the keys that any of them sees.
+    """Cuts a block into *strips*: up to `height` queries, with the keys that any of them sees.
 
     On the diagonal, a strip's last query is its last key's own token.
     """
@@ -137,8 +137,10 @@ def strips(block: Block, window: int | None, height: int) -> Iterator[tuple[slic
             yield slice(start, stop), slice(first, last)
 
 
-def hidden(queries: int, keys: int, lag: int, window: int | None, device: torch.device) -> Tensor:
-    """The mask, `[queries, keys]`, where the last key lies `lag` tokens before the last query."""
+def masked_out(
+    queries: int, keys: int, lag: int, window: int | None, device: torch.device
+) -> Tensor:
+    """`[queries, keys]`, True where masked. The last key is `lag` tokens before the last query."""
     distance = torch.arange(queries, device=device)[:, None] - torch.arange(keys, device=device)
     distance += keys - queries + lag
     return (distance < 0) | (distance >= window) if window else distance < 0

@@ -14,7 +14,7 @@ from scheduler_service.errors import InputError
 
 from ..blocks import Block, Rows
 from ..layer import AttentionLayer
-from .base import FusedKernel, Gradients, hidden, strips
+from .base import FusedKernel, Gradients, masked_out, strips
 
 _FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -95,7 +95,7 @@ def _masked_strips(
     height = min(_STRIP_HEIGHT, block.queries.longest)
     breadth = min(block.keys.longest, height + (layer.window or block.keys.longest))
     mask = q.new_zeros(height, breadth)
-    mask.masked_fill_(hidden(height, breadth, 0, layer.window, q.device), -torch.inf)
+    mask.masked_fill_(masked_out(height, breadth, 0, layer.window, q.device), -torch.inf)
     for rows, keys in strips(block, layer.window, height):
         yield rows, keys, mask[rows.start - rows.stop :, keys.start - keys.stop :]
 
@@ -126,8 +126,8 @@ def _joined(parts: Iterator[tuple[Tensor, ...]], *rows: Rows) -> list[Tensor]:
         t.new_empty(sum(r.lengths), t.size(1), *t.shape[3:])
         for t, r in zip(first, rows, strict=True)
     ]
-    places = zip(*map(_documents, joined, rows), strict=True)
-    for place, part in zip(places, itertools.chain([first], parts), strict=True):
-        for target, source in zip(place, part, strict=True):
+    destinations = zip(*map(_documents, joined, rows), strict=True)
+    for destination, part in zip(destinations, itertools.chain([first], parts), strict=True):
+        for target, source in zip(destination, part, strict=True):
             target.copy_(source)
     return joined

@@ -28,14 +28,14 @@ class CudaKernel(FusedKernel):
     Attributes:
         module: What must be installed.
         capabilities: The major compute capabilities that an installable version runs on.
-        least_longest: The smallest `max_seqlen` that a call passes, which need only be an upper
+        max_seqlen_floor: The smallest `max_seqlen` that a call passes; it need only be an upper
             bound. At 1, FlashAttention takes its path for decoding, which lays out lse differently.
     """
 
     module = "torch"
     capabilities: tuple[int, ...] = ()
     width_multiple = 8
-    least_longest = 2
+    max_seqlen_floor = 2
 
     def obstacle(self, layer: AttentionLayer) -> str | None:
         return f"a head size above {MAX_WIDTH}" if layer.width > MAX_WIDTH else None
@@ -56,8 +56,8 @@ class CudaKernel(FusedKernel):
         return {
             "cu_seqlens_q": block.queries.boundaries,
             "cu_seqlens_k": block.keys.boundaries,
-            "max_seqlen_q": max(block.queries.longest, self.least_longest),
-            "max_seqlen_k": max(block.keys.longest, self.least_longest),
+            "max_seqlen_q": max(block.queries.longest, self.max_seqlen_floor),
+            "max_seqlen_k": max(block.keys.longest, self.max_seqlen_floor),
         }
 
     def shared_options(self, block: Block, layer: AttentionLayer) -> dict[str, Any]:

@@ -27,7 +27,7 @@ class Flash4Kernel(CudaKernel):
     module = "flash_attn.cute"
     capabilities = (9, 10)
     document_counts = (3, 300)
-    least_longest = 512  # documents that fit in one or two tiles would get binaries of their own
+    max_seqlen_floor = 512  # or documents of one or two tiles would compile further variants
 
     def __init__(self, major_capability: int) -> None:
         for variable, value in _ENVIRONMENT.items():

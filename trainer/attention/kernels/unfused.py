@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..blocks import Block
 from ..layer import AttentionLayer
-from .base import Gradients, hidden, strips
+from .base import Gradients, masked_out, strips
 
-# Queries and keys in a tile. A CPU wants it in its cache, and a GPU wants few launches.
+# Queries and keys in a tile. A CPU's tile fits its cache; a GPU's is large, for fewer launches.
 _CPU_TILE, _GPU_TILE = (128, 512), (1024, 2048)
 
 
@@ -51,7 +51,7 @@ class UnfusedKernel:
     ) -> Gradients:
         dq, dk, dv = (torch.zeros_like(t, dtype=lse.dtype) for t in (q, k, v))
         with torch.autocast(q.device.type, enabled=False):
-            pull = (dout.to(lse.dtype) * out).sum(-1, keepdim=True)
+            delta = (dout.to(lse.dtype) * out).sum(-1, keepdim=True)  # FlashAttention's D
             for rows, keys, mask in _tiles(block, layer, q.device):
                 tile = dout[rows], q[rows], k[keys], v[keys]
                 tile_dout, tile_q, tile_k, tile_v = (t.to(lse.dtype) for t in tile)
@@ -59,7 +59,7 @@ class UnfusedKernel:
                 weights = (scores - _by_head(lse[rows], layer).unsqueeze(-1)).exp_()
                 if mask is not None:
                     weights.masked_fill_(mask, 0)
-                dscores = _products(tile_dout, tile_v, layer).sub_(_by_head(pull[rows], layer))
+                dscores = _products(tile_dout, tile_v, layer).sub_(_by_head(delta[rows], layer))
                 dscores.mul_(weights).mul_(layer.score_scale)
                 if layer.softcap:
                     dscores.mul_(1 - scores.div_(layer.softcap).square_())
@@ -78,7 +78,7 @@ def _tiles(
         for stop in range(keys.stop, keys.start, -breadth):
             start, lag, mask = max(stop - breadth, keys.start), keys.stop - stop, None
             if block.diagonal and (layer.window or not lag):
-                mask = hidden(rows.stop - rows.start, stop - start, lag, layer.window, device)
+                mask = masked_out(rows.stop - rows.start, stop - start, lag, layer.window, device)
             yield rows, slice(start, stop), mask
 
 
