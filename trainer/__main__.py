@@ -12,7 +12,7 @@ from scheduler_service.errors import DyncpError
 
 from .app.allocator import compute_capability, enable_expandable_segments
 from .app.flags import parse_args
-from .app.stopping import StopRequests
+from .app.job_control import StopRequests
 
 
 def run(rank: int, stop: StopRequests) -> None:

@@ -165,3 +165,9 @@ def _differentiate(function: Function, inputs: Mapping[str, Tensor]) -> dict[str
     ]
     gradients = torch.autograd.grad(outputs, [*wanted.values()], upstream, materialize_grads=True)
     return results | dict(zip(wanted, gradients, strict=True))
+
+
+def sampler(device: torch.device) -> Callable[..., Tensor]:
+    """Returns `sample(dtype, *shape)`, which draws the same normal values in every check."""
+    generator = torch.Generator(device).manual_seed(0)  # leaves the user's seed alone
+    return lambda dtype, *shape: torch.randn(shape, generator=generator, dtype=dtype, device=device)

@@ -27,6 +27,12 @@ def sharded_modules(model: nn.Module) -> list[FSDPModule]:
     return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 
+def reshard(model: nn.Module) -> None:
+    """Frees all gathered weights, so that the parameters are shards again."""
+    for module in sharded_modules(model):
+        module.reshard()
+
+
 @contextmanager
 def whole_weights(model: nn.Module) -> Iterator[None]:
     """Gather a sharded model's weights for the block, and reduce its gradients at the end.
@@ -56,8 +62,7 @@ def whole_weights(model: nn.Module) -> Iterator[None]:
         if torch.is_grad_enabled():
             _reduce(root)
     finally:  # also after a fault, so that a checkpoint finds the master weights
-        for module in modules:
-            module.reshard()
+        reshard(model)
 
 
 def _reduce(root: Any) -> None:

@@ -37,7 +37,7 @@ from .layer_runner import LayerRunner, patch
 from .loader.packing import PackedMicrobatch, Packer
 from .progress import progress
 from .runtime import compute_dtype
-from .sharding import local, sharded_modules
+from .sharding import local, reshard, sharded_modules
 
 ALONE = CpGroup((0,), 0, None)
 _FP8_GPUS = {"tensorwise": ((8, 9), "Ada or Hopper"), "mxfp8": ((10, 0), "Blackwell")}
@@ -389,12 +389,7 @@ def _sketch(gradient: Tensor | None) -> Tensor:
 def leaving_no_trace(model: nn.Module, device: torch.device, *, training: bool) -> Iterator[None]:
     """For a check's pass: restores modes, gradients and random state, and reshards the weights."""
     shards: list[Any] = sharded_modules(model)
-
-    def reshard() -> None:
-        for module in shards:
-            module.reshard()
-
-    reshard()
+    reshard(model)
     modes = {module: module.training for module in model.modules()}
     gradients = {parameter: parameter.grad for parameter in model.parameters()}
     model.train(training).zero_grad()
@@ -407,7 +402,7 @@ def leaving_no_trace(model: nn.Module, device: torch.device, *, training: bool) 
             shards[0].reset_iter_state()
         raise
     finally:
-        reshard()
+        reshard(model)
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
         for module, mode in modes.items():

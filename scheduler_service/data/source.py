@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
 
 from scheduler_service.errors import InputError
-from scheduler_service.text import distinct, plain
+from scheduler_service.text import plain
 
 
 @dataclass(frozen=True)
@@ -42,15 +40,6 @@ class DatasetRef:
     source: DataSource
     fingerprint: str
     files: tuple[tuple[str, str], ...]
-
-
-def names_of(refs: Sequence[DatasetRef]) -> list[str]:
-    """Short names for datasets that no service has named, or their paths if those would clash."""
-    paths = [ref.source.path or "mock" for ref in refs]
-    if len({PurePath(path).stem for path in paths}) == len(set(paths)):
-        paths = [PurePath(path).stem for path in paths]
-    splits = (f"@{ref.source.split}" if ref.source.split else "" for ref in refs)
-    return distinct([path + split for path, split in zip(paths, splits, strict=True)])
 
 
 def check_same_data(expected: DatasetRef, found: DatasetRef) -> None:

@@ -138,7 +138,7 @@ def _assemble(
         optimizer = Optimizer(engine.model, engine.gradients, optimizer_config)
         record = RunRecord(
             *(config, engine.model, blueprint.identity(), optimizer_config.schedule),
-            *(sizing.record(as_sized(setup)), agreement),
+            *(sizing.record(as_sized(setup)), loader, agreement),
         )
         checkpointer = Checkpointer(
             checkpoints, engine.model, optimizer, loader, agreement, record, locks

@@ -25,8 +25,7 @@ from ..divergence import DivergenceError, weights_are_finite
 from ..loader import Loader
 from .after_save import AfterSave
 from .checkpoint_files import DIVERGED, Found, Writer, delete_older, path_of, reporting, saved_in
-from .config import BUILT_IN, CheckpointConfig
-from .export_record import export_record
+from .config import CheckpointConfig
 from .optimizer import Optimizer
 from .resuming import RunRecord
 from .staging import begins_stage
@@ -54,11 +53,6 @@ class Checkpointer:
     non_finite_iterations: list[int] = field(default_factory=list, init=False)
     _saved_iteration: int = field(default=0, init=False)
     _in_background: tuple[Future[Any], Path, int] | None = field(default=None, init=False)
-
-    def __post_init__(self) -> None:
-        run = self.record.config
-        if self.config.save and run.model.name != BUILT_IN and self.agreement.rank == 0:
-            self.record.as_json["export"] = export_record(run, self.loader)
 
     def save(self, *, background: bool = False, prune: bool = True) -> None:
         """Save, unless there is no `--save` or nothing new. Refuses weights that are not finite.

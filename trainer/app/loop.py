@@ -27,14 +27,13 @@ from .after_save import AfterSave
 from .assembly import Run, assemble
 from .checkpoint_files import saved_in
 from .config import TrainerConfig
+from .job_control import REQUEST_FILE, SaveRequests, StopRequests
 from .loss_breakdown import Part
 from .metrics import blend_record, breakdown_record, step_record
 from .optimizer import NonFiniteGradient
 from .performance import garbage_collection
-from .save_requests import REQUEST_FILE, SaveRequests
 from .staging import StageIsPast, require_saved_stage
 from .status import StatusTracker, trained_tokens
-from .stopping import StopRequests
 from .usage import peak_memory_bytes, utilisation
 
 _POLL_SECONDS = 0.5  # how often to check for a signal while waiting for a step
@@ -83,8 +82,7 @@ def _chat_format_installer(config: TrainerConfig, run: Run) -> Callable[[Path], 
     from ..huggingface.chat_format import install_chat_format  # needs transformers
 
     with run.agreement.together():
-        loader = config.loader
-        chat = chat_format_of(run.loader.info.datasets, loader.path_map, loader.cache_dir)
+        chat = chat_format_of(run.loader.info.datasets, config.loader.path_map)
     return functools.partial(install_chat_format, chat) if chat else None
 
 

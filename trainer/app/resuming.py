@@ -7,13 +7,16 @@ import logging
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from scheduler_service.errors import InputError
 from scheduler_service.flags import flag_of
 from scheduler_service.job import first_difference
+from scheduler_service.prepare.chat_format import chat_format_of
 
 from ..agreement import Agreement
+from ..loader import Loader
 from .checkpoint_files import Found
 from .config import BUILT_IN, ScheduleConfig, TrainerConfig
 from .staging import saved_schedule
@@ -44,6 +47,7 @@ class RunRecord:
         identity: Mapping[str, Any],
         schedule: ScheduleConfig,
         budget: Mapping[str, Any],
+        loader: Loader,
         agreement: Agreement,
     ) -> None:
         """`identity` is the blueprint's, and `budget` lets a resume keep its tokens per rank."""
@@ -63,6 +67,8 @@ class RunRecord:
             from ..huggingface.base_model import record_of  # needs transformers
 
             self.as_json["base_model"] = record_of(model.model, agreement)
+            if checkpoints.save and agreement.rank == 0:
+                self.as_json["export"] = _export_record(config, loader)
 
     def compare(self, found: Found, iteration: int, *, begins_stage: bool) -> None:
         """Refuses another model, and reports other settings.
@@ -148,6 +154,23 @@ class RunRecord:
         ]
         if changes:
             _log.warning("resuming %s with other settings: %s", found.path, "; ".join(changes))
+
+
+def _export_record(config: TrainerConfig, loader: Loader) -> dict[str, Any]:
+    """What `dyncp export` needs, so that it can do without the run's flags and data.
+
+    A fault in the data's chat template stops an export, but not the training.
+    """
+    name = config.model.name
+    record: dict[str, Any] = {
+        "model": str(Path(name).resolve()) if Path(name).is_dir() else name,
+        "overrides": config.model.overrides,
+    }
+    try:
+        chat = chat_format_of(loader.info.datasets, config.loader.path_map)
+    except InputError as error:
+        return record | {"chat_error": str(error)}
+    return record | {"chat": asdict(chat) if chat else None}
 
 
 def _flags_of(schedule: ScheduleConfig) -> dict[str, Any]:

@@ -5,14 +5,13 @@ of them communicates with another rank.
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from ..compare import ACCUMULATION, KERNEL, Difference, compare
+from ..compare import ACCUMULATION, KERNEL, Difference, compare, sampler
 from .accumulate import PLAIN, Accumulator
 from .blocks import Block, Rows
 from .kernels import UNFUSED, Kernel
@@ -43,7 +42,7 @@ def compare_on_blocks(
     kernel: Kernel, device: torch.device, dtype: torch.dtype, layer: AttentionLayer
 ) -> Iterator[Difference]:
     """Compares a kernel's results with the unfused kernel's."""
-    sample, value_dim = _sampler(device), layer.value_dim or layer.head_dim
+    sample, value_dim = sampler(device), layer.value_dim or layer.head_dim
     names = "output", "log-sum-exp", "query gradient", "key gradient", "value gradient"
     for block, masked in every_kind_of_block(kernel, device, replace(layer, scale=None)):
         q = sample(dtype, block.queries.count, layer.heads, layer.head_dim)
@@ -68,7 +67,7 @@ def compare_accumulators(
     device: torch.device, dtype: torch.dtype, layer: AttentionLayer
 ) -> Iterator[Difference]:
     """Compares the Triton kernels with plain PyTorch, on contiguous and on scattered rows."""
-    sample, fused = _sampler(device), fused_accumulator()
+    sample, fused = sampler(device), fused_accumulator()
     total_rows, value_dim = 12, layer.value_dim or layer.head_dim
     selections = [
         Rows(Runs(np.array(starts), np.array([2, 3])), device) for starts in ([3, 5], [1, 8])
@@ -95,8 +94,3 @@ def compare_accumulators(
         for name, total in totals.items():
             epsilon = torch.finfo(total.dtype).eps
             yield compare(name, found[name], expected[name], ACCUMULATION, epsilon)
-
-
-def _sampler(device: torch.device) -> Callable[..., Tensor]:
-    generator = torch.Generator(device).manual_seed(0)  # leaves the user's seed alone
-    return lambda dtype, *shape: torch.randn(shape, generator=generator, dtype=dtype, device=device)

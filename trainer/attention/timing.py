@@ -4,6 +4,7 @@ from time import perf_counter
 
 import torch
 
+from ..compare import sampler
 from ..groups import CpGroup
 from .dispatch import attention
 from .layer import AttentionLayer
@@ -23,16 +24,11 @@ def measure_flops(
 ) -> float:
     """Operations per second, forward and backward over one long document, in a group of one."""
     tokens, value_dim = TOKENS[device.type], layer.value_dim or layer.head_dim
-    generator = torch.Generator(device).manual_seed(0)  # leaves the user's seed alone
-    q, k, v, dout = (
-        torch.randn(tokens, heads, width, generator=generator, dtype=dtype, device=device)
-        for heads, width in (
-            (layer.heads, layer.head_dim),
-            (layer.kv_heads, layer.head_dim),
-            (layer.kv_heads, value_dim),
-            (layer.heads, value_dim),
-        )
-    )
+    sample = sampler(device)
+    q = sample(dtype, tokens, layer.heads, layer.head_dim)
+    k = sample(dtype, tokens, layer.kv_heads, layer.head_dim)
+    v = sample(dtype, tokens, layer.kv_heads, value_dim)
+    dout = sample(dtype, tokens, layer.heads, value_dim)
     leaves = [tensor.requires_grad_() for tensor in (q, k, v)]
     layout = PackLayout([tokens], [tokens], alone, device, backend)
     synchronize = torch.get_device_module(device).synchronize

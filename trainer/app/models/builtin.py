@@ -186,14 +186,13 @@ class BuiltinBlueprint(BuiltinShape):
             if hasattr(model, "head"):
                 check_fast_paths(mesh.device, self.vocab_size, mesh.compute_dtype)
         parts = [module for block in blocks for module in block.modules()]
-        hidden_dtype = mesh.weight_dtype if mesh.shards is None else mesh.compute_dtype
         target = Target(
             model,
             runner=model.runner,
             linears=[part for part in parts if isinstance(part, Projection)],
             in_parts=blocks if self.num_experts or mesh.tensor.size() > 1 else (),
             eager=[part for part in parts if isinstance(part, MixtureOfExperts)],
-            loss=lambda microbatch: model.stage_loss(microbatch, hidden_dtype),
+            loss=lambda microbatch: model.stage_loss(microbatch, mesh.hidden_dtype),
             device=mesh.device,
             epsilon=torch.finfo(mesh.compute_dtype).eps,
             vocab_size=self.vocab_size,

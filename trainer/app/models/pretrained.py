@@ -26,6 +26,7 @@ from ...huggingface.source import Source, quietly
 from ...loader.packing import PackedMicrobatch
 from ...losses.terms import LOSS, TOKEN_LOSSES
 from ...progress import progress
+from ...runtime import shape_of
 from ...transforms import check_fp8
 from ..config import ModelConfig
 from ..parallel.filling import fill
@@ -98,11 +99,9 @@ class PretrainedBlueprint:
 
     @property
     def shape(self) -> ModelShape:
-        config = self._text
-        aliases = {name: getattr(config, name, None) for name in config.attribute_map}
-        if getattr(config, "num_attention_heads", None) is None:
-            raise limits.Unsupported(f"no attention layers ({config.model_type})")
-        return ModelShape.from_config(aliases | config.to_dict())
+        if getattr(self._text, "num_attention_heads", None) is None:
+            raise limits.Unsupported(f"no attention layers ({self._text.model_type})")
+        return shape_of(self._text)
 
     def identity(self) -> Mapping[str, Any]:
         fields = {name: getattr(self._text, name, None) for name in _IDENTITY}

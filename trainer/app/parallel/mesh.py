@@ -37,6 +37,8 @@ class Mesh:
         self.weight_dtype = torch.float64 if settings.precision == "fp64" else torch.float32
         self.compute_dtype = compute_dtype(settings, device)
 
+        # Without FSDP, hidden states keep the dtype of the embedding's weight, even under autocast.
+        self.hidden_dtype = self.weight_dtype if settings.sharding == "none" else self.compute_dtype
         size = settings.domain_size(dist.get_world_size())
         mesh = self._mesh_with(domain=size)
         self.pipeline, self.domain, self.tensor = mesh["pipeline"], mesh["domain"], mesh["tensor"]
