@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import peft
@@ -12,10 +14,14 @@ import torch.nn.functional as F
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from scheduler_service.architectures import Unsupported
 from scheduler_service.costs import Settings
 from scheduler_service.data import Row, Samples, Visual
+from scheduler_service.errors import InputError
 from scheduler_service.planning import Topology, plan_batch
+from scheduler_service.prefix_finding import find_prefixes
 from scheduler_service.schedule import slice_in_memory
+from tests.huggingface.models import make_model
 from tests.huggingface.reference import assert_close
 from tests.huggingface.test_families import arithmetic
 from tests.huggingface.vision import IMAGE, VIDEO, make_vlm, model_inputs
@@ -23,12 +29,15 @@ from tests.rank_pool import shared_groups
 from tests.training.harness import whole
 from trainer.agreement import Agreement
 from trainer.huggingface import PackedCausalLM
+from trainer.huggingface.adapter import Adapter
 from trainer.huggingface.parts import decoder_layers
 from trainer.loader.core import LoaderCore
 from trainer.loader.packing import Packer
 from trainer.loader.revisions import Revision, Revisions
+from trainer.losses.terms import RouterLossConfig
 from trainer.runtime import set_up
 from trainer.sharding import whole_weights
+from trainer.transforms import ALONE
 
 CPU = torch.device("cpu")
 # A long video among images; one image that spans ranks; several images; one; and none.
@@ -121,14 +130,14 @@ def planning(model, settings, budget):
     groups = shared_groups(Topology(ranks).cp_sizes)
     options = {"max_tokens_per_rank": -(-budget // ranks), "groups": groups}
     with set_up(model, settings, **options) as runtime:
-        agreement, topology = Agreement(60), runtime.topology
+        agreement, topology = Agreement(60), replace(runtime.topology, max_patches_per_rank=0)
         revisions = Revisions(Revision(0, 0, runtime.cost))
         core = LoaderCore(runtime, agreement, Packer(topology, CPU), revisions)
 
         def step_of(rows):
             lengths = np.array([len(row.tokens) for row in rows])
             samples = Samples(0 * lengths, np.arange(len(rows)), 0 * lengths, lengths)
-            plan = plan_batch(lengths, topology, runtime.cost)
+            plan = plan_batch(lengths, topology, runtime.cost, patches=[r.patches for r in rows])
             own = slice_in_memory(plan, samples, ranks, groups.rank, 0)
             return core.step(0, lambda *_: (own, lambda some: [rows[n] for n in some.rows]))
 
@@ -143,10 +152,12 @@ def trained(family, tower, wrapper, **settings):
         for module in (*decoder_layers(model), model):
             fully_shard(module, mesh=world_mesh())
     sharding = {"fsdp": "fsdp", "whole": "optimizer"}.get(wrapper, "none")
+    settings |= {"vision_tower": "trained" if tower == "projector" else tower}
     settings = Settings(sharding=sharding, precision="fp64", **settings)
     outcomes, budget = [], 72 if family.startswith("qwen") else 132
     with planning(model, settings, budget) as (runtime, step_of), arithmetic(model, wide=True):
-        packed = PackedCausalLM(model, balance="none", runtime=runtime, images=True)
+        packed = PackedCausalLM(model, balance="none", runtime=runtime)
+        assert packed._adapter.settings == settings
         if wrapper.startswith("ddp"):
             packed = DistributedDataParallel(packed, find_unused_parameters=wrapper == "ddp_unused")
         for parts in STEPS:
@@ -165,8 +176,14 @@ def trained(family, tower, wrapper, **settings):
     return outcomes
 
 
-def check(ranks, world, family, tower, wrapper, **settings):
-    by_step = zip(*ranks.run(world, trained, family, tower, wrapper, **settings), strict=True)
+def traced(*arguments, **settings):
+    """The tests of compiling cover Inductor, which would take a minute here."""
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        return trained(*arguments, compile=True, **settings)
+
+
+def check(ranks, world, family, tower, wrapper, run=trained, **settings):
+    by_step = zip(*ranks.run(world, run, family, tower, wrapper, **settings), strict=True)
     for parts, outcomes, (loss, exact) in zip(
         STEPS, by_step, one_at_a_time(family, tower), strict=True
     ):
@@ -225,4 +242,150 @@ def test_deeper_features_survive_recompute(ranks, policy):
 
 @pytest.mark.slow
 def test_deeper_features_survive_compiling(ranks):
-    check(ranks, 2, "qwen3_vl", "trained", "ddp", recompute_policy="keep-attention", compile=True)
+    check(ranks, 2, "qwen3_vl", "trained", "ddp", traced, recompute_policy="keep-attention")
+
+
+def alone(rows, prefixes=None):
+    return Packer(Topology(1), CPU).pack(rows, ALONE, prefixes)
+
+
+def test_recompute_covers_the_tower():
+    model, calls = make_vlm("qwen3_vl").train(), []
+    adapter = Adapter(model, None, RouterLossConfig(), None, Settings(recompute=True), images=True)
+    model.model.visual.blocks[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    adapter.run(alone([row_of(model_inputs("qwen3_vl", MIXED[0]))]), "loss")[0].backward()
+    assert len(calls) == 2
+
+
+def test_samples_share_a_prefix_across_an_image_only_if_it_is_the_same_image():
+    model = make_vlm("qwen3_vl")
+    samples = [model_inputs("qwen3_vl", [3, (2, 2), 6], 0) for _ in range(4)]
+    for number, each in enumerate(samples):
+        each["input_ids"][0, -3:] = 10 + number
+    samples[2]["pixel_values"] += 1
+    samples[3]["pixel_values"] -= 1
+    mask, digests = np.arange(15) >= 12, ["cat", "cat", "dog", None]
+    rows = [row_of(each, 0, mask, digest) for each, digest in zip(samples, digests, strict=True)]
+    prefixes = find_prefixes(rows)
+    assert sorted(prefixes.shared) == [0, 3, 3, 11]
+    with arithmetic(model, wide=True):
+        sum(summed_loss(model, each, 12) for each in samples).backward()
+        exact = gradients_of(model)
+        PackedCausalLM(model, images=True)(alone(rows, prefixes)).loss.backward()
+    assert_close(gradients_of(model), exact, 1e-8)
+
+    by_tokens_alone = find_prefixes([Row(row.tokens, mask) for row in rows])
+    with pytest.raises(InputError, match="begins differently"):
+        alone(rows, by_tokens_alone)
+
+
+def test_a_model_set_up_for_text_never_runs_its_tower_and_refuses_images():
+    model = make_vlm("qwen3_vl")
+    model.model.visual.register_forward_pre_hook(lambda *_: pytest.fail("the tower ran"))
+    packed = PackedCausalLM(model)
+    packed(alone([Row(np.arange(9), None)])).loss.backward()
+    with pytest.raises(InputError, match=r"set up for text alone.*images=True"):
+        packed(alone([row_of(model_inputs("qwen3_vl", MIXED[1]))]))
+
+
+def test_the_tower_keeps_its_own_attention():
+    model = make_vlm("llava")
+    model.set_attn_implementation({"vision_config": "eager"})
+    with PackedCausalLM(model, images=True).unpacked():
+        assert model.config.text_config._attn_implementation == "sdpa"
+        assert model.config.vision_config._attn_implementation == "eager"
+    assert model.config.vision_config._attn_implementation == "eager"
+
+
+def renamed(model):
+    model.config.to_dict = lambda to_dict=model.config.to_dict: to_dict() | {"model_type": "other"}
+
+
+def mixing_images(model):
+    projector = model.model.multi_modal_projector
+    projector.register_forward_hook(lambda _module, _inputs, out: out + 0.05 * out.mean(0))
+
+
+def wrapping_its_forward(change):
+    """The change is made only where the model's own forward pass gets pixels."""
+
+    def spoil(model):
+        def hook(_module, inputs, keywords):
+            return inputs, change(keywords) if keywords.get(
+                "pixel_values"
+            ) is not None else keywords
+
+        model.model.register_forward_pre_hook(hook, with_kwargs=True)
+
+    return spoil
+
+
+def with_other_positions(keywords):
+    positions = torch.arange(keywords["input_ids"].size(1))
+    return keywords | {"position_ids": positions.expand(3, 1, -1)}
+
+
+@pytest.mark.parametrize(
+    ("family", "spoil", "obstacle"),
+    [
+        ("gemma3", lambda _: None, "attention that goes both ways inside an image"),
+        ("gemma3", renamed, "attention that goes both ways inside an image"),
+        ("llava", mixing_images, "a way of taking images that a pack cannot follow: its image"),
+        (
+            "llava",
+            wrapping_its_forward(lambda given: given | {"gates": torch.ones(3)}),
+            r"an unknown input that comes with images \(gates\)",
+        ),
+        ("qwen3_vl", wrapping_its_forward(with_other_positions), "positions for images"),
+        (
+            "llava",
+            lambda model: model.model.vision_tower.add_module("norm", torch.nn.BatchNorm2d(3)),
+            "batch norm in its vision tower",
+        ),
+    ],
+)
+def test_a_model_that_would_be_wrong_on_images_is_refused_and_still_trains_on_text(
+    family, spoil, obstacle
+):
+    model = make_vlm(family, torch.float32)
+    spoil(model)
+    with pytest.raises(Unsupported, match=obstacle):
+        PackedCausalLM(model, images=True)
+    assert PackedCausalLM(model)(alone([Row(np.arange(9, 20), None)])).loss.isfinite()
+
+
+def test_a_language_model_is_refused():
+    with pytest.raises(Unsupported, match="AutoModelForImageTextToText"):
+        PackedCausalLM(make_model("llama"), images=True)
+
+
+def test_a_video_or_too_few_placeholders_for_llava_are_errors():
+    packed = PackedCausalLM(make_vlm("llava", torch.bfloat16), images=True)
+    row = row_of(model_inputs("llava", [2, (1, 1), 2]), 7)
+    (image,) = row.visuals
+    with pytest.raises(Unsupported, match="video in another form than Qwen's"):
+        packed(alone([row._replace(visuals=[replace(image, is_video=True)])]))
+    with pytest.raises(InputError, match="16 features for 15 placeholders, those of row 7"):
+        packed(alone([row._replace(visuals=[replace(image, places=image.places[1:])])]))
+
+
+def fault_of_a_step(load):
+    model, rows = make_vlm("qwen3_vl"), [row_of(model_inputs("qwen3_vl", p)) for p in ONE_IMAGE]
+    rows[0] = rows[0]._replace(visuals=[replace(rows[0].visuals[0], load=load)])
+    with planning(model, Settings(), 72) as (_, step_of), pytest.raises(InputError) as caught:
+        step_of(rows)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("load", "words"),
+    [
+        (lambda _: Path("absent.png").read_bytes(), "row 0 cannot be read: [Errno 2] No such file"),
+        (
+            lambda _: {"pixel_values": np.zeros((4, 24))},
+            "row 0 has 4 patches, and was measured as 8",
+        ),
+    ],
+)
+def test_an_image_that_one_rank_cannot_load_is_an_error_on_all(ranks, load, words):
+    assert all(words in said for said in ranks.run(2, fault_of_a_step, load))

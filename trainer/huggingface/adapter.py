@@ -84,10 +84,11 @@ class Adapter:
 
         A model that is refused is left as it was. Every rank of the world must call this if the
         model is sharded, or with `groups` or `agreement`. With an `agreement`, a refusal or a
-        failed transform on one rank holds for all of them. Without `images`, a vision tower is
-        neither checked nor run.
+        failed transform on one rank holds for all of them. Without `images` or a `vision_tower` in
+        the settings, a vision tower is neither checked nor run.
         """
         self._model, self._transformed = model, ExitStack()
+        images = images or bool(settings and settings.vision_tower)
         with ExitStack() as undo:
             undo.callback(self.undo_transforms)
             with agreement.together() if agreement else nullcontext():
@@ -102,7 +103,7 @@ class Adapter:
                 with torch.compiler.set_stance("force_eager"):  # the user may have compiled layers
                     check = ModelCheck(model, mixers, longest_sample, router_losses, groups)
                     self._vision = Vision(model) if images else None
-                    self._images = self._vision and ImageCheck(model, self._vision, check)
+                    self._images = ImageCheck(model, self._vision, check) if self._vision else None
             if self._vision and groups:
                 groups.connect_all_pairs()
             self.is_random, self.layers, self.routers = check.is_random, check.layers, check.routers

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -59,7 +59,8 @@ class PackedVisuals:
     It is no dataclass, or FSDP would cast the pixels of a microbatch that is passed to a model.
 
     Attributes:
-        samples: The pack's samples that have visuals, by their number in the pack.
+        samples: The pack's samples that have visuals, by their number in the pack. They cannot be
+            loaded again.
         kinds: Which of "image" and "video" the pack has.
         patches: The size of every piece in the pack.
         inputs: The tower's inputs for this member's pieces, in host memory. Empty if it has none.
@@ -70,7 +71,7 @@ class PackedVisuals:
     """
 
     def __init__(self, rows: Sequence[Row], layout: PackLayout, map_decoding: Map = map) -> None:
-        self.samples = {number: row for number, row in enumerate(rows) if row.visuals}
+        self.samples = {n: _without_pixels(row) for n, row in enumerate(rows) if row.visuals}
         visuals = [visual for row in rows for visual in row.visuals]
         self.kinds = sorted({visual.kind for visual in visuals})
         self.patches = [size for visual in visuals for size in visual.patches]
@@ -94,6 +95,11 @@ class PackedVisuals:
         self.inputs = batched(list(map_decoding(lambda each: _load(*each), own)))
         if layout.device.type == "cuda":
             self.inputs = {name: values.pin_memory() for name, values in self.inputs.items()}
+
+
+def _without_pixels(row: Row) -> Row:
+    """A `load` may hold all of a collated row's pixels, which a prefetched step must not keep."""
+    return row._replace(visuals=[replace(each, load=lambda _: {}) for each in row.visuals])
 
 
 def _features_by_row(rows: Sequence[Row], layout: PackLayout) -> list[Ints]:
