@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # Two workers, because a test often waits for its own processes. A file's tests share fixtures.
-PYTEST_FLAGS ?= -q --numprocesses 2 --dist loadfile
+PYTEST_FLAGS ?= -q --numprocesses 2 --dist loadfile --hypothesis-profile ci
 
 .PHONY: check-gpu demo test test-slow lint stubs
 
@@ -12,12 +12,13 @@ demo: $(VENV)/.trainer
 
 # The source and the planner are compiled first, so that the tests' processes start quickly.
 test: $(VENV)/.dev $(VENV)/.gpu-packages
-	$(BIN)/python -m compileall -q dyncp scheduler_service trainer
+	$(BIN)/python -m compileall -q dyncp scheduler_service trainer tests
 	$(BIN)/python -c 'from scheduler_service.planning import warm_up; warm_up()'
 	$(BIN)/python -m pytest $(PYTEST_FLAGS) -m "not slow"
 
+# xdist would keep the files with the fewest tests for the end, and here those take longest.
 test-slow: $(VENV)/.dev $(VENV)/.gpu-packages $(VENV)/.vision-packages
-	$(BIN)/python -m pytest $(PYTEST_FLAGS) -m slow
+	$(BIN)/python -m pytest $(PYTEST_FLAGS) --no-loadscope-reorder -m slow
 
 CHECK_RANKS ?= gpu
 CHECK_SHARED_RANKS ?= 2 4

@@ -1,8 +1,10 @@
 import gc
 import os
+from pathlib import Path
 
 import pytest
 
+from tests import clean_slate
 from tests.rank_pool import RankPool
 from tests.triton_process import triton_process
 from tests.vision_process import vision_process
@@ -12,6 +14,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MKL_NUM_THREADS"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL reports every trainer that it builds
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # vectorised C++ takes far longer to compile
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])
+)
 os.environ.pop("COLUMNS", None)  # readline sets it for parallel workers, and tables would wrap
 if os.path.isdir("/sys/class/net/lo"):  # noqa: PTH112
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -21,13 +27,17 @@ if os.path.isdir("/sys/class/net/lo"):  # noqa: PTH112
 def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DYNCP_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
         yield
 
 
 @pytest.fixture(autouse=True)
-def _pause_idle_ranks(request):
+def _clean_slate(request):
     pool = request.getfixturevalue("ranks") if "ranks" in request.fixturenames else None
-    yield
+    clean_slate.seed_generators(0)
+    clean_slate.forget_compiled_graphs()
+    with clean_slate.restoring_environment():
+        yield
     if isinstance(pool, RankPool):  # some tests have a number of that name
         pool.pause()
 
@@ -60,6 +70,7 @@ def triton_compiler(tmp_path_factory):
 
 def pytest_collection_finish():
     gc.freeze()  # Collections would spend minutes on scanning torch's and transformers' objects.
+    gc.set_threshold(clean_slate.DEFAULT_GC_THRESHOLD)
 
 
 def pytest_runtest_setup(item):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
 import sys
@@ -15,16 +16,26 @@ from multiprocessing.connection import wait
 import cloudpickle
 import psutil
 
+from tests import clean_slate
+
+# A device mesh's groups last as long as the process, each polling in a thread of its own.
+# Hundreds of those would starve the tests.
 _MOST_THREADS = 100
 _DEADLINE_SECONDS = 500  # for ranks that compile, while another worker's tests share the cores
 # Seconds for each rank. They are imported ahead if the collected tests use their package.
-_SLOW_IMPORTS = [
-    "transformers.models.llama.modeling_llama",
-    "transformers.models.auto.modeling_auto",
-    "transformers.trainer",
-    "peft",
-    "trl.trainer.sft_trainer",
-]
+_SLOW_IMPORTS = {
+    "transformers": [
+        "transformers.models.llama.modeling_llama",
+        "transformers.models.auto.modeling_auto",
+        "transformers.trainer",
+        "trainer.app.models.pretrained",
+        "trainer.huggingface.adapter",
+    ],
+    "datasets": ["datasets"],
+    "hypothesis": ["hypothesis.strategies"],
+    "peft": ["peft"],
+    "trl": ["trl.trainer.sft_trainer"],
+}
 
 
 class RankFailure(AssertionError):
@@ -59,43 +70,48 @@ def _serve(rank, world_size, store, connection):
     )
     while True:
         try:
-            module, name, args, kwargs = cloudpickle.loads(connection.recv_bytes())
+            earlier_calls, module, name, args, kwargs = cloudpickle.loads(connection.recv_bytes())
         except EOFError:
             os._exit(0)
         try:
-            result = getattr(importlib.import_module(module), name)(*args, **kwargs)
+            function = getattr(importlib.import_module(module), name)
+            if not earlier_calls:
+                clean_slate.forget_compiled_graphs()
+            # As after real launches, no two ranks and no two calls of a test draw alike.
+            clean_slate.seed_generators(1 + earlier_calls * world_size + rank)
+            with clean_slate.restoring_environment():
+                result = function(*args, **kwargs)
             connection.send_bytes(cloudpickle.dumps((True, result)))
         except BaseException:
             connection.send_bytes(cloudpickle.dumps((False, traceback.format_exc())))
 
 
-def _is_reusable(process):
-    """A rank can die after its test has returned, from a thread that the test left behind.
-
-    And a device mesh's groups last as long as the process, each polling in a thread of its own.
-    Hundreds of those would starve the tests.
-    """
+def _threads(process):
     try:
-        return process.is_alive() and psutil.Process(process.pid).num_threads() <= _MOST_THREADS
+        return psutil.Process(process.pid).num_threads()
     except psutil.NoSuchProcess:
-        return False
+        return 0
 
 
 class RankPool:
     def __init__(self, folder, preloaded=()):
         self._folder = folder
         self._context = multiprocessing.get_context("forkserver")
-        optional = [name for name in _SLOW_IMPORTS if name.partition(".")[0] in sys.modules]
+        optional = [n for used in _SLOW_IMPORTS if used in sys.modules for n in _SLOW_IMPORTS[used]]
         optional += preloaded
         self._context.set_forkserver_preload(
             ["torch._dynamo", "trainer.app.loop", "pytest", *optional, "tests.rank_preload"]
         )
+        multiprocessing.forkserver.ensure_running()  # before any test has changed the environment
         self._worlds = {}
         self._started = 0
+        self._calls = 0  # of the current test
 
     def run(self, world_size, function, /, *args, **kwargs):
         """Call a module-level function on every rank, and return the results in rank order."""
-        call = cloudpickle.dumps((function.__module__, function.__name__, args, kwargs))
+        name = function.__module__, function.__name__
+        call = cloudpickle.dumps((self._calls, *name, args, kwargs))
+        self._calls += 1
         connections = [connection for _, connection in self._world(world_size)]
         self._signal(world_size, signal.SIGCONT)
         try:
@@ -107,9 +123,16 @@ class RankPool:
             raise
 
     def pause(self):
-        """Until the next `run`. Every gloo group polls in a thread, even while it is idle."""
-        for size in self._worlds:
-            self._signal(size, signal.SIGSTOP)
+        """Ends a test. Until the next `run` no rank runs, since even idle gloo groups poll.
+
+        Only here are sound ranks replaced, so all calls of one test reach the same processes.
+        """
+        self._calls = 0
+        for size, members in list(self._worlds.items()):
+            if any(_threads(process) > _MOST_THREADS for process, _ in members):
+                self._stop(size)
+            else:
+                self._signal(size, signal.SIGSTOP)
 
     def _signal(self, size, number):
         for process, _ in self._worlds[size]:
@@ -135,9 +158,9 @@ class RankPool:
         return [results[rank] for rank in range(len(connections))]
 
     def _world(self, size):
-        for each, members in list(self._worlds.items()):
-            if not all(_is_reusable(process) for process, _ in members):
-                self._stop(each)
+        # A rank can die after its test has returned, from a thread that the test left behind.
+        if not all(_threads(p) and p.is_alive() for p, _ in self._worlds.get(size, ())):
+            self._stop(size)
         if size not in self._worlds:
             self._started += 1
             store = self._folder / f"store-{self._started}"

@@ -114,9 +114,7 @@ def independent_calls(first, second, layout):
 def test_inductor_orders_independent_calls_alike_whatever_their_sizes():
     """Left to itself, it differentiates whichever call frees more memory first."""
     layout, logs = Pack([24], 1).layout(ALONE), []
-    # Probing for vector instructions and compiling their headers would take most of the time.
-    options = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
-    options["fx_graph_cache"] = False
+    options = {"cpp_cache_precompile_headers": False, "fx_graph_cache": False}
     for heads in (2, 17), (17, 2):
         torch.compiler.reset()
         inputs = [torch.randn(24, n, 8, requires_grad=True) for n in heads]

@@ -83,7 +83,8 @@ importlib.metadata.distribution = lambda name: found("absent" if name == "dyncp"
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_the_make_target_needs_no_installation(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(BARE_MACHINE)
+    usual = (Path(__file__).parents[1] / "startup/sitecustomize.py").read_text()
+    (tmp_path / "sitecustomize.py").write_text(usual + BARE_MACHINE)
     variables = {
         "PYTHON": sys.executable,
         "CHECK_RANKS": "1",
