@@ -1,5 +1,6 @@
 """A real `dyncp serve` that a test can kill, freeze and restart at one address."""
 
+import atexit
 import os
 import re
 import signal
@@ -10,10 +11,19 @@ import threading
 
 
 def free_address():
-    """A loopback address at which nothing listens, for now."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    """A loopback address that refuses connections, until a server is told to listen there.
+
+    Its port stays bound, so that no other test's process is given it by chance.
+    """
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    address = f"127.0.0.1:{reservation.getsockname()[1]}"
+    if sys.platform == "linux":  # only Linux lets a server bind beside it
+        atexit.register(reservation.close)
+    else:
+        reservation.close()
+    return address
 
 
 class ServiceProcess:
@@ -21,8 +31,7 @@ class ServiceProcess:
 
     `prelude` is Python that runs in the service's process first, to inject a fault.
     `host` is one from tests/hosts.py, and `cwd` may hold another release of the code.
-    The port stays reserved for the object's life, so `address` is known before `start`, and no
-    other test can take it between a kill and a restart.
+    `address` is known before `start`, and no other test can take it between a kill and a restart.
     """
 
     def __init__(self, *arguments, env=None, prelude="", host=None, cwd=None):
@@ -33,14 +42,9 @@ class ServiceProcess:
         self.process = None
         self.output = ""  # stdout and stderr of the latest start
         self._changed = threading.Condition()
-        self._reservation = socket.socket()  # bound but not listening: connections are refused
-        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._reservation.getsockname()[1]}"
+        self.address = free_address()
         if host:
             self.address = self.address.replace("127.0.0.1", host.address)
-        if sys.platform != "linux":  # only Linux lets the service bind beside it
-            self._reservation.close()
 
     def start(self, wait=True):
         program = f"{self.prelude}\nimport scheduler_service.cli.__main__"
@@ -96,7 +100,6 @@ class ServiceProcess:
 
     def close(self):
         self.kill()
-        self._reservation.close()
 
     def __enter__(self):
         try:

@@ -37,15 +37,15 @@ def test_a_live_holder_is_named_under_any_name_of_the_folder(tmp_path):
     assert not list((tmp_path / "free").iterdir())
 
 
-def test_a_holder_on_this_host_blocks_while_suspended_and_not_once_dead(tmp_path):
+def test_a_holder_on_this_host_blocks_while_suspended_and_not_once_dead(tmp_path, monkeypatch):
     with held_elsewhere(tmp_path) as holder, locks_on(tmp_path) as locks:
         os.kill(holder.pid, signal.SIGSTOP)
         with pytest.raises(InputError, match=f"process {holder.pid} on"):
             locks.acquire()
-    began = time.monotonic()
+    monkeypatch.setattr(output_locks, "time", mock.Mock(wraps=time))
     with locks_on(tmp_path, tmp_path) as locks:
         locks.acquire()
-    assert time.monotonic() - began < output_locks.LEASE_SECONDS / 2
+    assert output_locks.time.sleep.call_count <= 1  # so it has not waited for the lease to end
     assert not list(tmp_path.iterdir())
 
 

@@ -187,6 +187,7 @@ def choose_while_a_peer_never_sends():
 
 def test_a_rank_that_fails_inside_its_ring_ends_the_job_instead_of_hanging_it(ranks):
     (message, threads), (same, _) = ranks.run(2, choose_while_a_peer_never_sends)
+    ranks.close()  # the thread that is stuck could end its rank during a later test
     assert message == same
     assert "on rank 1 and 1 more: ValueError: no kernel for a group" in message
     assert message.endswith("start it again with --attention-backend torch")

@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -53,8 +54,12 @@ def test_calibration_changes_the_constants_and_not_the_training(ranks, tmp_path,
     assert load_cost_file(tmp_path / "fitted.json") != DEAR_RINGS
 
 
-def follow_revisions(source, iterations, calibrate=True, gate=None):
-    """Trains on nothing, far faster than the first constants predict; rank 1 is slow at it."""
+def follow_revisions(source, iterations=None, gate=None):
+    """Trains on nothing, far faster than the first constants predict; rank 1 is slow at it.
+
+    Without `iterations` it calibrates. Fits run beside the loop, so that goes on until 8 steps
+    have run on fitted constants.
+    """
     add = Revisions.add
 
     def add_then_pause(self, *args):
@@ -66,21 +71,25 @@ def follow_revisions(source, iterations, calibrate=True, gate=None):
 
     history = []
     source = SchedulerClient(source, timeout_seconds=150) if isinstance(source, str) else source
-    options = {"batch": {"global_batch_size": 12}, "train_iters": iterations, "cap": 24}
+    options = {"batch": {"global_batch_size": 12}, "train_iters": iterations or 2000, "cap": 24}
+    stopwatch = SimpleNamespace(seconds=lambda: 0.002 + 0.02 * dist.get_rank())
     with (
         mock.patch.object(Revisions, "add", add_then_pause),
-        make_loader(source, calibrate=calibrate, **options) as loader,
+        make_loader(source, calibrate=not iterations, **options) as loader,
     ):
         for step in loader:
-            for _ in step:
-                time.sleep(0.002 + 0.02 * dist.get_rank())
+            step._stopwatches = dict.fromkeys(step._stopwatches, stopwatch)
+            time.sleep(0.02)  # which leaves the cores to the fit
             rows = own_rows(step.microbatches)
             history.append((step.cost_revision, step.summary.predicted_seconds, rows))
             dist.barrier()
+            if sum(revision > 0 for revision, *_ in history) == 8:
+                break
     return history
 
 
-def assert_in_agreement(histories, unchanged):
+def assert_in_agreement(ranks, source, histories):
+    unchanged = ranks.run(2, follow_revisions, source, len(histories[0]))
     first, second = ([entry[:2] for entry in history] for history in histories)
     assert first == second
     revisions = [revision for revision, _ in first]
@@ -93,8 +102,8 @@ def assert_in_agreement(histories, unchanged):
 
 def test_ranks_adopt_revisions_together_with_no_service(ranks, tmp_path):
     job_flags(tmp_path, DOCUMENTS, cap=24)
-    unchanged = ranks.run(2, follow_revisions, tmp_path / "data.arrow", 16, False)
-    assert_in_agreement(ranks.run(2, follow_revisions, tmp_path / "data.arrow", 16), unchanged)
+    data = tmp_path / "data.arrow"
+    assert_in_agreement(ranks, data, ranks.run(2, follow_revisions, data))
 
 
 @pytest.mark.slow
@@ -102,24 +111,22 @@ def test_a_service_killed_during_an_adoption_parts_no_ranks(ranks, tmp_path):
     job_flags(tmp_path, DOCUMENTS, cap=24)
     gate = tmp_path / "gate"
     with ServiceProcess(tmp_path / "data.arrow") as service, ThreadPoolExecutor(1) as pool:
-        unchanged = ranks.run(2, follow_revisions, service.address, 30, False)
+        unchanged = ranks.run(2, follow_revisions, service.address, 30)
         assert {revision for history in unchanged for revision, *_ in history} == {0}
         with SchedulerClient(service.address) as client:
-            stats = eventually(
-                client.stats, lambda s: s["replicas"][0]["jobs"][0]["slow_ranks"], 20
-            )
+            stats = eventually(client.stats, lambda s: s["replicas"][0]["jobs"][0]["slow_ranks"])
         (job,) = stats["replicas"][0]["jobs"]
         assert job["fit"]["cost"]["per_hop"] < DEAR_RINGS.per_hop
         assert [slow["world_rank"] for slow in job["slow_ranks"]] == [1]
         assert "slower than its work predicts" in text_of(render(stats))
 
-        running = pool.submit(ranks.run, 2, follow_revisions, service.address, 30, True, gate)
+        running = pool.submit(ranks.run, 2, follow_revisions, service.address, None, gate)
         while not running.done() and len(list(tmp_path.glob("gate.*"))) < 2:
             time.sleep(0.01)
         service.kill()
         gate.touch()
         service.start()
-        assert_in_agreement(running.result(), unchanged)
+        assert_in_agreement(ranks, service.address, running.result())
 
 
 def text_of(renderable):

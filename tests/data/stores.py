@@ -6,7 +6,6 @@ import hashlib
 import http.client
 import json
 import re
-import socket
 import subprocess
 import threading
 import time
@@ -14,6 +13,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from pyarrow import fs
+
+from tests.service_process import free_address
 
 KEY, SECRET = "tester", "not-a-secret"
 PAGE = 2  # entries in a page of the imitations' listings
@@ -53,9 +54,7 @@ def seaweedfs(program, folder):
     """A real S3 server. Yields its port, and a client that can write."""
     names = ["master", "volume", "filer", "s3"]
     flags = [f"-{name}.port{kind}" for name in names for kind in ("", ".grpc")]
-    with contextlib.ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in flags]
-        ports = {flag: each.getsockname()[1] for flag, each in zip(flags, sockets, strict=True)}
+    ports = {flag: int(free_address().rpartition(":")[2]) for flag in flags}
     user = {"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
     (folder / "s3.json").write_text(json.dumps({"identities": [{**user, "actions": ["Admin"]}]}))
     command = [

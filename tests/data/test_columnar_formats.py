@@ -1,3 +1,4 @@
+import io
 import struct
 import tracemalloc
 
@@ -242,18 +243,28 @@ def test_conversion_holds_a_bounded_part_of_the_tokens(tmp_path, monkeypatch):
         tracemalloc.stop()
 
 
+class SparseFile(io.FileIO):
+    """Leaves a hole for all but the end of a large write, so that gigabytes need no disk."""
+
+    def write(self, data):
+        hole = max(len(data) - 2**20, 0)
+        self.seek(hole, io.SEEK_CUR)
+        return hole + super().write(memoryview(data)[hole:])
+
+
 @pytest.mark.slow
 def test_billions_of_tokens_in_one_column(tmp_path):
     count, length = 4300, 1_000_000
-    with (tmp_path / "zeros").open("wb") as file:
-        file.truncate(count * length)
-    tokens = np.memmap(tmp_path / "zeros", np.uint8, "r+")
+    tokens = np.zeros(count * length, np.uint8)  # whose pages are never touched
     tokens[-1] = 7
-    rows = pa.LargeListArray.from_arrays(np.arange(count + 1) * length, tokens)
-    try:
-        dataset = load(write_arrow(tmp_path / "d.arrow", rows, batch_rows=2000))
-        assert dataset.lengths.tolist() == [length] * count
-        assert dataset.read(count - 1, length - 2).tokens.tolist() == [0, 7]
-    finally:
-        for path in tmp_path.iterdir():
-            path.unlink()
+    table = pa.table(
+        {"input_ids": pa.LargeListArray.from_arrays(np.arange(count + 1) * length, tokens)}
+    )
+    with (
+        SparseFile(tmp_path / "d.arrow", "w") as file,
+        pa.ipc.new_stream(file, table.schema) as out,
+    ):
+        out.write_table(table, 2000)
+    dataset = load(tmp_path / "d.arrow")
+    assert dataset.lengths.tolist() == [length] * count
+    assert dataset.read(count - 1, length - 2).tokens.tolist() == [0, 7]

@@ -68,6 +68,7 @@ def flags_of(command):
     with (
         mock.patch.object(sys, "argv", [module, *words, "--help"]),
         mock.patch("logging.basicConfig"),
+        mock.patch("logging.Logger.setLevel"),
         contextlib.redirect_stdout(io.StringIO()) as text,
         contextlib.suppress(SystemExit),
     ):

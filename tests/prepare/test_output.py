@@ -13,6 +13,7 @@ from scheduler_service.errors import InputError
 from scheduler_service.prepare import output
 from tests.data.files import load, tokens_of
 from tests.lock_holder import held_elsewhere
+from tests.service.support import eventually, has_ended
 
 ROWS = [{"text": f"Paris {i}", "id": i} for i in range(2500)]
 
@@ -95,8 +96,7 @@ def test_a_killed_run_leaves_no_worker_and_carries_on(run, tmp_path, tokenizer_f
         workers = psutil.Process(process.pid).children()
         process.kill()
     assert len(workers) == 2 and not (tmp_path / "out.arrow").exists()
-    psutil.wait_procs(workers, timeout=3)
-    assert all(not w.is_running() or w.status() == psutil.STATUS_ZOMBIE for w in workers)
+    eventually(lambda: all(map(has_ended, workers)))
     resumed = run(source).read_bytes()
     assert "carrying on" in capsys.readouterr().err
     assert resumed == run(source, output="whole.arrow").read_bytes()

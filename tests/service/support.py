@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import grpc
+import psutil
 import pyarrow as pa
 
 from scheduler_service.costs import DEFAULT_COST
@@ -75,6 +76,14 @@ def eventually(read, accept=bool, seconds=60):
         assert time.monotonic() < deadline, f"still {value!r} after {seconds} s"
         time.sleep(0.02)
     return value
+
+
+def has_ended(process):
+    """An orphan that was killed stays a zombie until init gets round to it."""
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def jobs_of(client, replica=0):

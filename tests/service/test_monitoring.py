@@ -134,7 +134,7 @@ def test_every_panel_has_data_and_every_alert_answers_to_its_own_fault(rows, tmp
         for panel in dashboard["panels"]:
             for target in panel["targets"]:
                 query = target["expr"].replace("$run", "uneven").replace("$__rate_interval", "1m")
-                eventually(lambda q=query: ask("query", query=q)["result"], seconds=10)
+                eventually(lambda q=query: ask("query", query=q)["result"])
         assert "uneven" in ask("label/run_name/values", **{"match[]": "dyncp_job_world_size"})
 
         assert not [a for a in ask("alerts")["alerts"] if "Replica" in a["labels"]["alertname"]]

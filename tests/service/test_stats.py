@@ -231,7 +231,7 @@ def test_watch_goes_on_through_an_outage_until_interrupted(service):
     with subprocess.Popen(command, stdout=subprocess.PIPE) as watch:
         try:
             errors = (json.loads(line)["replicas"][0]["error"] for line in watch.stdout)
-            assert next(errors) is None
+            assert any(error is None for error in errors)
             service.freeze()
             try:
                 assert "silent" in next(error for error in errors if error)

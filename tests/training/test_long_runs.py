@@ -49,6 +49,7 @@ def run_logged(argv, signalled=None):
     handlers = {each: signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGUSR1)}
     with (
         mock.patch.object(loop, "_train_step", step_under_fire),
+        mock.patch("logging.root.handlers", []),  # a library may have added one in an earlier test
         mock.patch("logging.lastResort", mock.Mock(level=30)) as handler,
     ):
         fault = run_training(argv)

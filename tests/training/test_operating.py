@@ -13,6 +13,7 @@ import pytest
 import torch.distributed as dist
 
 from scheduler_service.client import SchedulerClient
+from tests.service.support import eventually
 from tests.service_process import ServiceProcess
 from tests.training.harness import read_metrics, write_dataset
 from tests.training.test_long_runs import DOCUMENTS, Job, run_logged
@@ -148,7 +149,7 @@ def test_a_command_that_hangs_is_killed_with_its_children(job, tmp_path):
     hangs = command(f"sleep 600 & echo $! > {tmp_path}/pid; wait")
     assert job.run(hangs, "--train-iters 1 --after-save-timeout-minutes 0.02") is None
     assert "was killed at --after-save-timeout-minutes 0.02" in job.log
-    assert has_ended(tmp_path / "pid")
+    eventually(lambda: has_ended(tmp_path / "pid"))
 
 
 def run_deaf_by_default(argv):
@@ -164,9 +165,8 @@ def test_a_command_that_a_signal_cuts_short_runs_again_at_the_next_launch(job, t
     # $PPID is rank 0.
     endless = command(f"echo $$ > {tmp_path}/pid; while kill -TERM $PPID; do sleep 0.2; done")
     (fault, log), _ = job.ranks.run(2, run_deaf_by_default, job.flags(endless, "--train-iters 1"))
-    assert (
-        fault is None and "has not finished for iter_0000001" in log and has_ended(tmp_path / "pid")
-    )
+    assert fault is None and "has not finished for iter_0000001" in log
+    eventually(lambda: has_ended(tmp_path / "pid"))
     record = command(f"echo $DYNCP_ITERATION >> {tmp_path}/done")
     assert job.run(record, "--train-iters 2") is None
     assert (tmp_path / "done").read_text() == "1\n2\n"

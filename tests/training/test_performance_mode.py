@@ -138,7 +138,8 @@ def test_expandable_segments_are_really_on():
     assert output.split() == [str(major), str(major >= 9)]
 
 
-def test_garbage_is_collected_at_fixed_iterations_only():
+def test_garbage_is_collected_at_fixed_iterations_only(request):
+    request.addfinalizer(gc.freeze)  # which conftest.py had done, and the loop's end undoes
     collected = []
     with garbage_collection(True) as after:
         for iteration in range(2 * GC_INTERVAL):
