@@ -1,23 +1,18 @@
-"""The trainer, with a record of the samples and tokens that each step's model was given.
-
-As a program it takes the record's folder and an iteration, after whose update a rank is killed.
-"""
+"""The trainer, with a record of the samples and tokens that each step's model was given."""
 
 import json
 import os
 import signal
-import sys
-from pathlib import Path
 from unittest import mock
 
 import torch.distributed as dist
 
 from tests.training.harness import run_training
-from trainer.__main__ import main
 from trainer.app import loop
 
 
-def recording(folder, killed_at=None):
+def run_recorded(folder, argv, killed_at=None):
+    """On a rank. The last rank is killed after the update of iteration `killed_at`."""
     train_step = loop._train_step
 
     def recorded(run, step, *more):
@@ -36,14 +31,5 @@ def recording(folder, killed_at=None):
         return result
 
     folder.mkdir(exist_ok=True)
-    return mock.patch.object(loop, "_train_step", recorded)
-
-
-def run_recorded(folder, argv):
-    with recording(folder):
+    with mock.patch.object(loop, "_train_step", recorded):
         return run_training(argv)
-
-
-if __name__ == "__main__":
-    with recording(Path(sys.argv.pop(1)), int(sys.argv.pop(1))):
-        main()

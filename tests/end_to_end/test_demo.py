@@ -1,18 +1,19 @@
 """The demo, from the checkout and from installs outside it."""
 
+import importlib.metadata
 import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import psutil
 import pytest
+from packaging.requirements import Requirement
 
-from tests.service.support import eventually
+from tests.service.support import eventually, has_ended
 from tests.training.harness import make_documents, write_dataset
 
 ROOT = Path(__file__).parents[2]
@@ -23,14 +24,6 @@ def assert_demo_output(output):
     assert last < first - 0.3
     assert len(re.findall(r"% at cp \d", output)) > 1
     assert "queue" in output.partition("$ dyncp stats")[2]
-
-
-def has_ended(process):
-    """The service's killed workers stay zombies until init gets round to them."""
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.slow
@@ -63,67 +56,92 @@ from dyncp import DEFAULT_COST, Topology, plan_batch
 plan = plan_batch([9, 5], Topology(ranks=2), DEFAULT_COST)
 print(sorted(n for mb in plan.microbatches for n in mb.samples))
 """
+BESIDE_A_TRAINER = "from dyncp import Loader, attention; import trainer; print(trainer.THEIRS)"
 
 
-def assert_works_beside_a_trainer(install):
-    (install.folder / "trainer.py").write_text("THEIRS = 'theirs'\n")
-    program = "from dyncp import Loader, attention; import trainer; print(trainer.THEIRS)"
-    assert install("python", "-c", program).strip() == "theirs"
+class Environment:
+    """A new virtual environment, whose programs run far from the checkout."""
 
+    def __init__(self, folder):
+        self.folder, self.bin = folder, folder / "venv/bin"
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", self.bin.parent], check=True)
+        (self.packages,) = folder.glob("venv/lib/python*/site-packages")
 
-def installed_files(install):
-    listed = install("pip", "show", "--files", "dyncp").partition("Files:")[2].split()
-    return {name for name in listed if ".dist-info" not in name}
+    def run(self, program, *arguments):
+        command = [self.bin / program, *map(str, arguments)]
+        return subprocess.check_output(command, cwd=self.folder, text=True)
 
+    def pip(self, *arguments):
+        command = [sys.executable, "-m", "pip", "--python", self.bin / "python", *arguments]
+        return subprocess.check_output(command, cwd=self.folder, text=True)
 
-@pytest.fixture
-def install(monkeypatch):
-    """Installs into a new environment far from the checkout, and runs its programs there."""
-    monkeypatch.delenv("PYTHONPATH", raising=False)
-    # Only the modules that are used get compiled, which saves a minute.
-    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([sys.executable, "-m", "venv", f"{folder}/venv"], check=True)
+    def link_requirements(self, distribution, extras=()):
+        """Takes what it requires, and nothing else, from the environment that runs the tests.
 
-        def run(program, *arguments):
-            command = [f"{folder}/venv/bin/{program}", *map(str, arguments)]
-            return subprocess.check_output(command, cwd=folder, text=True)
+        Installing them again would take minutes, and for torch it may download gigabytes.
+        """
+        for needed in map(Requirement, distribution.requires or ()):
+            applies = (needed.marker.evaluate({"extra": extra}) for extra in ("", *extras))
+            if needed.marker and not any(applies):
+                continue
+            found = importlib.metadata.distribution(needed.name)
+            for name in {file.parts[0] for file in found.files} - {"..", "__pycache__"}:
+                if not (self.packages / name).exists():
+                    (self.packages / name).symlink_to(found.locate_file(name))
+            self.link_requirements(found, needed.extras)
 
-        run.folder = Path(folder)
-        flags = "-q", "--no-compile", "-c", ROOT / "constraints.txt"
-        run.pip = lambda *what: run("pip", "install", *flags, *what)
-        yield run
+    def copy_compiled_planner(self):
+        """Numba trusts its cache for as long as each source file keeps its time."""
+        search = "scheduler_service/planning/search"
+        for source in (ROOT / search).glob("*.py"):
+            shutil.copystat(source, self.packages / search / source.name)
+        (cache := self.packages / search / "__pycache__").mkdir(exist_ok=True)
+        for compiled in (ROOT / search).glob("__pycache__/*.nb?"):
+            shutil.copy(compiled, cache)
+
+    def dyncp(self):
+        (found,) = importlib.metadata.distributions(name="dyncp", path=[str(self.packages)])
+        return found
+
+    def files_of_dyncp(self):
+        return {str(file) for file in self.dyncp().files if ".dist-info" not in str(file)}
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1500)
-def test_a_wheel_serves_without_torch_and_runs_the_demo_and_a_git_url_installs_the_same(install):
-    """One test, so that torch is installed once."""
-    install("pip", "wheel", "-q", "--no-deps", ROOT)
-    (wheel,) = install.folder.glob("dyncp-*.whl")
-    install.pip(wheel)
-    assert not re.search(r"^torch\b", install("pip", "list"), re.M)
-    data = write_dataset(install.folder / "data.arrow", make_documents([5, 9]))
-    command = [install.folder / "venv/bin/dyncp", "serve", data, "--listen", "127.0.0.1:0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=install.folder) as serve:
+@pytest.mark.timeout(900)
+def test_a_wheel_serves_without_torch_and_runs_the_demo_and_a_git_url_installs_the_same(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/startup"))  # and so not the checkout
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    venv, install = Environment(tmp_path), ("install", "-q", "--no-deps", "--no-compile")
+    venv.pip("wheel", "-q", "--no-deps", ROOT)
+    (wheel,) = tmp_path.glob("dyncp-*.whl")
+    venv.pip(*install, wheel)
+    from_the_wheel = venv.files_of_dyncp()
+    venv.copy_compiled_planner()
+    venv.link_requirements(venv.dyncp())
+    assert not (venv.packages / "torch").exists()
+    data = write_dataset(tmp_path / "data.arrow", make_documents([5, 9]))
+    command = [venv.bin / "dyncp", "serve", data, "--listen", "127.0.0.1:0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=tmp_path) as serve:
         try:
             address = re.search(r"listening on (\S+:\d+)", serve.stdout.readline())[1]
             assert any("ready" in line for line in serve.stdout)
-            assert address in install("dyncp", "stats", "--scheduler-addr", address)
+            assert address in venv.run("dyncp", "stats", "--scheduler-addr", address)
         finally:
             serve.terminate()
+    assert venv.run("python", "-c", PLANS_WITHOUT_TORCH).strip() == "[0, 1]"
 
-    assert install("python", "-c", PLANS_WITHOUT_TORCH).strip() == "[0, 1]"
-
-    install.pip(f"{wheel}[trainer]")
-    assert_works_beside_a_trainer(install)
-    assert_demo_output(install("python", "-m", "dyncp.demo", "--train-iters", 10))
-    from_the_wheel = installed_files(install)
+    venv.link_requirements(venv.dyncp(), ["trainer"])
+    venv.pip("check")
+    (tmp_path / "trainer.py").write_text("THEIRS = 'theirs'\n")
+    assert venv.run("python", "-c", BESIDE_A_TRAINER).strip() == "theirs"
+    assert_demo_output(venv.run("python", "-m", "dyncp.demo", "--train-iters", 10))
 
     if not (shutil.which("git") and (ROOT / ".git").exists()):
         pytest.skip("the wheel works, but a git URL needs git and a checkout")
-    install("pip", "uninstall", "-qy", "dyncp")
+    venv.pip("uninstall", "-qy", "dyncp")
     url = ROOT.as_uri().replace("file://", "file://localhost", 1)  # older pips insist on a host
-    install.pip(f"dyncp[trainer] @ git+{url}")
-    assert_works_beside_a_trainer(install)
-    assert installed_files(install) == from_the_wheel
+    venv.pip(*install, f"dyncp[trainer] @ git+{url}")
+    assert venv.files_of_dyncp() == from_the_wheel

@@ -1,4 +1,4 @@
-"""Attention kept and layers compiled, on plans from a real service."""
+"""Attention kept and layers compiled."""
 
 import pytest
 import torch
@@ -21,7 +21,6 @@ from tests.training.harness import (
     run_training,
     torchrun,
     words,
-    write_dataset,
 )
 from tests.training.sharding import nodes_of_two
 from trainer.demo.corpus import write_corpus
@@ -39,28 +38,30 @@ def compiled_first_step(argv):
         return run_first_step(argv), counter.frame_count
 
 
-def test_raw_gradients_on_flat_and_two_level_rings_with_windows_under_fsdp(ranks, tmp_path):
-    """On nodes of two ranks, a group of two is a flat ring and one of four has two levels."""
+def test_raw_gradients_of_a_model_with_windows(ranks, tmp_path):
     kinds = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
     model = save_model(tmp_path / "model", "qwen3", use_sliding_window=True, **kinds)
-    documents = make_documents(mixed_lengths(4, 16))
-    with ServiceProcess(write_dataset(tmp_path / "data.arrow", documents)) as service:
-        job = job_flags(tmp_path, documents, cap=16, serve=service.address)
-        argv = words(job, FAST, "--fsdp --ring two_level --fp64 --model", model)
-        outcomes, graphs = zip(*ranks.run(4, compiled_first_step, argv), strict=True)
+    documents = make_documents(mixed_lengths(2, 16))
+    argv = words(job_flags(tmp_path, documents, cap=16), FAST, "--fp64 --model", model)
+    outcomes, graphs = zip(*ranks.run(2, compiled_first_step, argv), strict=True)
     assert set(graphs) == {4}  # each kind of layer, for training and for validation
-    assert cp_sizes_used(outcomes) == {1, 2, 4}
+    assert cp_sizes_used(outcomes) == {1, 2}
     logged, gradients = Reference(model).step(documents)
     gradients = {f"model.{name}": gradient for name, gradient in gradients.items()}
     assert_matches(outcomes, logged, gradients, TOLERANCE)
 
 
-def test_raw_gradients_with_several_microbatches_in_flight(ranks, tmp_path):
-    documents = make_documents(mixed_lengths(2, 24))
-    job = job_flags(tmp_path, documents, cap=24)
-    argv = words(job, SMALL, FAST, "--pipeline-model-parallel-size 2")
+@pytest.mark.parametrize(
+    ("flags", "sizes"),
+    [("--fsdp --ring two_level", {1, 2, 4}), ("--pipeline-model-parallel-size 2", {1, 2})],
+    ids=["flat and two-level rings under FSDP", "several microbatches in flight"],
+)
+def test_raw_gradients_on_four_ranks(ranks, tmp_path, flags, sizes):
+    """On nodes of two ranks, a group of two is a flat ring and one of four has two levels."""
+    documents = make_documents(mixed_lengths(max(sizes), 24))
+    argv = words(job_flags(tmp_path, documents, cap=24), SMALL, FAST, flags)
     outcomes, graphs = zip(*ranks.run(4, compiled_first_step, argv), strict=True)
-    assert set(graphs) == {2} and cp_sizes_used(outcomes) == {1, 2}
+    assert set(graphs) == {2} and cp_sizes_used(outcomes) == sizes
     assert_matches(outcomes, *reference.Reference(all_weights(outcomes)).step(documents))
 
 

@@ -18,8 +18,9 @@ from tests.data.files import load
 from tests.data.ledger import Ledger
 from tests.end_to_end.recorded_training import run_recorded
 from tests.huggingface.models import make_model
+from tests.rank_pool import RankFailure
 from tests.service_process import ServiceProcess
-from tests.training.harness import read_metrics, run_training, torchrun, words
+from tests.training.harness import read_metrics, run_training, words
 
 GUIDE = Path(__file__).parents[2] / "docs/long-runs.md"
 DIVISORS = {
@@ -106,9 +107,8 @@ def test_the_recipe_survives_a_kill_in_each_stage_and_accounts_for_every_row(
             own = [record["iteration"] for record in unbroken if record["stage"] == number]
             killed_at = own[3] | 1  # the newest checkpoint is then two updates behind
             before, resumed = tmp_path / f"killed-{number}", tmp_path / f"resumed-{number}"
-            program = "-m", "tests.end_to_end.recorded_training", str(before), str(killed_at)
-            status, output = torchrun(2, argv, program=program)
-            assert status != 0 and "SIGKILL" in output, output
+            with pytest.raises(RankFailure):  # which ends the other rank too, as torchrun would
+                ranks.run(2, run_recorded, before, argv, killed_at)
             service.restart()
             for each in stages[:number]:  # the whole script again
                 assert ranks.run(world, run_recorded, resumed, each) == [None] * world

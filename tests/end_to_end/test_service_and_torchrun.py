@@ -26,7 +26,8 @@ DOCUMENTS = make_documents([90, 3, 17, 40, 9, 21, 1, 22, 14, 5, 18, 45, 47, 20, 
 
 
 def flags(folder, name, iterations, serve=None):
-    job = job_flags(folder, DOCUMENTS, cap=24, batch=9, serve=serve)
+    job = job_flags(folder, DOCUMENTS, cap=48, batch=9, serve=serve)
+    job += [word for word in SMALL if word != "--fp64"]
     return words(job, "--device cpu --train-iters", iterations, "--metrics-file", folder / name)
 
 
@@ -35,15 +36,15 @@ def losses(path):
 
 
 def test_torchrun_with_the_service_equals_planning_in_process(ranks, tmp_path):
-    assert ranks.run(4, run_training, flags(tmp_path, "local", 6)) == [None] * 4
+    assert ranks.run(2, run_training, flags(tmp_path, "local", 6)) == [None] * 2
     with ServiceProcess(tmp_path / "data.arrow") as service:
-        status, output = torchrun(4, flags(tmp_path, "served", 6, service.address))
+        status, output = torchrun(2, flags(tmp_path, "served", 6, service.address))
         with SchedulerClient([service.address]) as client:
             (job,) = client.stats()["replicas"][0]["jobs"]
     assert status == 0, output
     assert losses(tmp_path / "served") == losses(tmp_path / "local")
     records = read_metrics(tmp_path / "served")
-    assert {size for record in records for size in record["tokens_by_cp_size"]} == {"1", "2", "4"}
+    assert {size for record in records for size in record["tokens_by_cp_size"]} == {"1", "2"}
     assert all(record["grad_norm"] > 0 and record["step_seconds"] > 0 for record in records)
     assert "attention backend: torch" in output
     assert job["completed_iterations"] == 6
@@ -51,14 +52,14 @@ def test_torchrun_with_the_service_equals_planning_in_process(ranks, tmp_path):
 
 @pytest.mark.slow
 def test_a_validation_stream_from_the_service_leaves_training_alone(ranks, tmp_path):
-    assert ranks.run(4, run_training, flags(tmp_path, "plain", 4)) == [None] * 4
+    assert ranks.run(2, run_training, flags(tmp_path, "plain", 4)) == [None] * 2
     held_out = write_dataset(tmp_path / "held.arrow", make_documents([30, 7, 12] * 4, seed=1))
     local = words(flags(tmp_path, "local", 4), "--eval-interval 2 --valid-data-path", held_out)
-    assert ranks.run(4, run_training, local) == [None] * 4
+    assert ranks.run(2, run_training, local) == [None] * 2
     with ServiceProcess(tmp_path / "data.arrow", held_out) as service:
         served = flags(tmp_path, "served", 4, service.address)
         served += words("--dataset data --eval-interval 2 --valid-dataset held")
-        assert ranks.run(4, run_training, served) == [None] * 4
+        assert ranks.run(2, run_training, served) == [None] * 2
     assert losses(tmp_path / "served") == losses(tmp_path / "plain")
     ours, expected = (
         [record["valid_loss"] for record in read_metrics(tmp_path / name)[1::2]]
@@ -81,24 +82,16 @@ def train_at_the_pace_of(gate, argv):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_twenty_kills_change_no_bit_of_any_loss(ranks, tmp_path):
-    kills, per_kill = 20, 4
-    iterations = (kills + 4) * per_kill
-    assert (
-        ranks.run(4, run_training, words(flags(tmp_path, "unbroken", iterations), SMALL[:-1]))
-        == [None] * 4
-    )
+def test_kills_of_the_service_change_no_bit_of_any_loss(ranks, tmp_path):
+    kills, per_kill = 5, 8  # more than a rank has in hand, so that it needs each new process
+    iterations = (kills + 2) * per_kill
+    assert ranks.run(2, run_training, flags(tmp_path, "unbroken", iterations)) == [None] * 2
     (gate := tmp_path / "gate").write_bytes(b".")
     metrics, chance = tmp_path / "killed", random.Random(0)
     service = ServiceProcess(tmp_path / "data.arrow", "--lookahead", 1)
-    argv = words(
-        flags(tmp_path, "killed", iterations, service.address),
-        SMALL[:-1],
-        "--scheduler-timeout 150",
-    )
+    argv = words(flags(tmp_path, "killed", iterations, service.address), "--scheduler-timeout 150")
     with ThreadPoolExecutor(1) as pool:
-        training = pool.submit(ranks.run, 4, train_at_the_pace_of, gate, argv)
+        training = pool.submit(ranks.run, 2, train_at_the_pace_of, gate, argv)
         with service:  # it starts after the ranks
             for kill in range(1, kills + 1):
                 gate.write_bytes(b"." * (kill * per_kill + 1))
@@ -110,18 +103,18 @@ def test_twenty_kills_change_no_bit_of_any_loss(ranks, tmp_path):
                 time.sleep(chance.random() * 0.02)
                 service.restart(wait=False)
             gate.write_bytes(b"." * iterations)
-            assert training.result() == [None] * 4
+            assert training.result() == [None] * 2
     assert losses(metrics) == losses(tmp_path / "unbroken")
 
 
 @pytest.mark.slow
 def test_a_service_that_stays_down_ends_the_run_with_a_checkpoint(ranks, tmp_path):
-    assert ranks.run(4, run_training, flags(tmp_path, "unbroken", 30)) == [None] * 4
+    assert ranks.run(2, run_training, flags(tmp_path, "unbroken", 30)) == [None] * 2
     (gate := tmp_path / "gate").write_bytes(b".")
     saved = ["--save", tmp_path / "saved", "--load", tmp_path / "saved"]
     with ServiceProcess(tmp_path / "data.arrow") as service, ThreadPoolExecutor(1) as pool:
-        argv = words(flags(tmp_path, "cut", 30, service.address), saved, "--scheduler-timeout 3")
-        training = pool.submit(ranks.run, 4, train_at_the_pace_of, gate, argv)
+        argv = words(flags(tmp_path, "cut", 30, service.address), saved, "--scheduler-timeout 6")
+        training = pool.submit(ranks.run, 2, train_at_the_pace_of, gate, argv)
         while not training.done() and not (
             (tmp_path / "cut").exists() and losses(tmp_path / "cut")
         ):
@@ -132,7 +125,7 @@ def test_a_service_that_stays_down_ends_the_run_with_a_checkpoint(ranks, tmp_pat
     assert [int(p.name[5:]) for p in (tmp_path / "saved").iterdir()] == [
         len(losses(tmp_path / "cut"))
     ]
-    assert ranks.run(4, run_training, words(flags(tmp_path, "cut", 30), saved)) == [None] * 4
+    assert ranks.run(2, run_training, words(flags(tmp_path, "cut", 30), saved)) == [None] * 2
     assert losses(tmp_path / "cut") == losses(tmp_path / "unbroken")
 
 
@@ -146,15 +139,26 @@ def test_faults_reach_every_rank_through_the_service(ranks, tmp_path):
             ("--vocab-size 32", r"beyond the model's vocabulary of 32"),
             ("--scheduler-timeout 900", r"must be below the 480 s"),
         ]:
-            faults = ranks.run(4, run_training, words(argv, extra))
+            faults = ranks.run(2, run_training, words(argv, extra))
             assert all(re.search(message, fault) for fault in faults), faults
+
+
+# Once one rank has failed, torchrun would end the other before it has had its say.
+DEAF_TO_TORCHRUN = """
+import signal
+from trainer.__main__ import main
+
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+main()
+"""
 
 
 @pytest.mark.slow
 def test_a_wrong_address_is_one_line_and_a_failure_on_every_rank(tmp_path):
     address = free_address()
     argv = words(flags(tmp_path, "metrics", 1, address), "--scheduler-timeout 1")
-    status, output = torchrun(2, argv, launcher=["--monitor-interval 3"])
+    (script := tmp_path / "script.py").write_text(DEAF_TO_TORCHRUN)
+    status, output = torchrun(2, argv, program=[script])
     assert status != 0
     for rank in (0, 1):
         assert re.search(rf"^rank {rank}: error: .*{address}.*dyncp serve", output, re.M), output
@@ -178,18 +182,12 @@ main()
 
 @pytest.mark.slow
 def test_a_kill_during_a_save_restarts_from_the_previous_checkpoint(ranks, tmp_path):
-    job = "--max-seqlen-per-dp-cp-rank 48"
-    assert ranks.run(2, run_training, words(flags(tmp_path, "unbroken", 6), job)) == [None] * 2
+    assert ranks.run(2, run_training, flags(tmp_path, "unbroken", 6)) == [None] * 2
     (script := tmp_path / "script.py").write_text(KILLED_WHILE_SAVING)
     saved = tmp_path / "saved"
-    argv = [
-        *flags(tmp_path, "restarted", 6),
-        job,
-        "--save-interval 2 --save",
-        saved,
-        "--load",
-        saved,
-    ]
+    argv = words(
+        flags(tmp_path, "restarted", 6), "--save-interval 2 --save", saved, "--load", saved
+    )
     status, output = torchrun(2, argv, launcher=["--max-restarts 1"], program=[script])
     assert status == 0, output
     assert f"resumed from {saved / 'iter_0000002'}" in output

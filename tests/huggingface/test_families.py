@@ -85,7 +85,7 @@ def on_groups(family, *, fsdp, wide):
     with arithmetic(model, wide):  # longrope keeps the factors that it first computes
         packed = PackedCausalLM(model, balance="none", groups=shared_groups([2, 4]))
     outcomes = []
-    for partition in PARTITIONS:
+    for partition in PARTITIONS[1:2] if fsdp else PARTITIONS:  # unequal groups are FSDP's hard case
         rows = [Row(tokens, None) for tokens in DOCUMENTS]
         microbatch = Packer(Topology(ranks=12), CPU).pack(rows, group_in(partition))
         with arithmetic(model, wide):

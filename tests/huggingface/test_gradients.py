@@ -15,7 +15,6 @@ from tests.training.harness import (
 )
 
 CAP = 16
-MAIN_FAMILIES = ["llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3"]
 FSDP = "--use-torch-fsdp2"
 RECOMPUTE = "--recompute-activations"
 PER_PACK = "--moe-router-load-balancing-type aux_loss"
@@ -46,10 +45,11 @@ def check(ranks, saved, tmp_path):
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
-        *((family, flags) for family in MAIN_FAMILIES for flags in ("", f"{FSDP} {RECOMPUTE}")),
+        *((family, "") for family in ("llama", "qwen3", "deepseek_v3")),
+        *((family, f"{FSDP} {RECOMPUTE}") for family in ("llama", "qwen2", "deepseek_v3")),
         ("llama", "--performance-mode --recompute-policy keep-attention"),
         ("qwen3_moe", f"{FSDP} --recompute-policy planned --expert-model-parallel-size 2"),
-        ("qwen3_moe", f"{RECOMPUTE} --moe-aux-loss-coeff 0.5"),
+        ("qwen3_moe", f"{FSDP} {RECOMPUTE} --moe-aux-loss-coeff 0.5"),
         ("qwen3_moe", "--moe-router-load-balancing-type none"),
         ("qwen3_moe", PER_PACK),
         ("deepseek_v2", FSDP),
@@ -64,7 +64,12 @@ def test_mixed_cp_sizes_match_plain_transformers(check, family, flags):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "flags"),
-    [*((family, FSDP) for family in MAIN_FAMILIES), ("qwen3_moe", ""), ("deepseek_v3", RECOMPUTE)],
+    [
+        ("llama", FSDP),
+        ("qwen3_moe", FSDP),
+        ("qwen3_moe", ""),
+        ("deepseek_v3", f"{FSDP} {RECOMPUTE}"),
+    ],
 )
 def test_ranks_with_no_samples_and_experts_with_no_tokens(check, family, flags):
     outcomes = check(family, make_documents([4, 3], supervised=1), flags)

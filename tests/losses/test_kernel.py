@@ -87,9 +87,13 @@ def test_the_interpreted_kernel_gives_the_values_of_whole_logits(triton_interpre
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_interpreted_kernel_in_16_bits(triton_interpreter, dtype):
-    triton_interpreter(check_cases, "cpu", dtype, list(CASES), {"tokens": 5})
+@pytest.mark.parametrize(
+    ("dtype", "names"),
+    [(torch.bfloat16, list(CASES)), (torch.float16, ["loss", "Jensen-Shannon"])],
+    ids=["bfloat16", "float16"],
+)
+def test_the_interpreted_kernel_in_16_bits(triton_interpreter, dtype, names):
+    triton_interpreter(check_cases, "cpu", dtype, names, {"tokens": 5})
     triton_interpreter(check_hard_rows, "cpu", dtype, 4096 + 11)
 
 

@@ -1,4 +1,8 @@
+import contextlib
+import io
 import re
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +18,6 @@ from tests.rollouts.cases import (
     open_loader,
     plain_log_probs,
 )
-from tests.training.harness import torchrun
 
 LENGTHS_BY_RANK = [[61, 5, 3], [27, 2], [], [15, 14, 13, 12, 11, 9, 4]]
 
@@ -62,10 +65,21 @@ def test_log_probabilities_and_gradients_match_one_process(ranks):
         assert_close(gradients, list(expected))
 
 
+def run_example():
+    """Its `main`, on a process group that exists already and has to stay."""
+    with (
+        mock.patch.object(sys, "argv", ["grpo.py", "--train-iters", "30"]),
+        mock.patch.object(grpo, "dist", mock.Mock(wraps=dist)) as patched,
+        contextlib.redirect_stdout(io.StringIO()) as output,
+    ):
+        patched.init_process_group = patched.destroy_process_group = mock.Mock()
+        grpo.main()
+    return output.getvalue()
+
+
 @pytest.mark.slow
-def test_the_example_raises_its_reward_under_torchrun():
-    status, output = torchrun(4, "--train-iters", 30, program=["examples/grpo.py"])
-    assert status == 0, output
+def test_the_example_raises_its_reward(ranks):
+    output = ranks.run(4, run_example)[0]
     rewards = [float(text) for text in re.findall(r"reward (\S+)", output)]
     assert len(rewards) == 30
     assert sum(rewards[:3]) / 3 < 0.35

@@ -17,6 +17,12 @@ from tests.service_process import ServiceProcess
 
 SPEC = make_spec()
 TOKEN = "open-sesame"
+# The real options, with a fifth of the half minute that a replica waits for a silent host.
+SHORTER_KEEPALIVE = """
+from scheduler_service.wire import transport
+usual = transport._keepalive
+transport._keepalive = lambda interval_ms, timeout_ms: usual(interval_ms // 5, timeout_ms // 5)
+"""
 _held = {}  # in the rank's process
 
 pytestmark = pytest.mark.slow
@@ -36,7 +42,7 @@ def cluster(rows, tmp_path_factory):
         env = {"DYNCP_TOKEN": TOKEN}
         spawn = multiprocessing.get_context("spawn")
         with (
-            ServiceProcess(*flags, env=env, host=first) as preferred,
+            ServiceProcess(*flags, env=env, host=first, prelude=SHORTER_KEEPALIVE) as preferred,
             ServiceProcess(*flags, env=env, host=second) as spare,
             ProcessPoolExecutor(1, spawn, rank.enter) as process,
         ):

@@ -19,7 +19,6 @@ from scheduler_service.errors import DyncpError, InputError, OutdatedServiceErro
 from scheduler_service.job import Member, MicrobatchTiming, Progress
 from scheduler_service.planning import PLANNER_VERSION, Topology, plan_batch
 from tests.service.support import (
-    LENGTHS,
     ROOT,
     dyncp,
     in_process,
@@ -28,6 +27,7 @@ from tests.service.support import (
     slices,
     stats_when,
     with_planned_recompute,
+    write_rows,
 )
 from tests.service_process import ServiceProcess
 from trainer.loader import Loader
@@ -35,6 +35,9 @@ from trainer.loader import Loader
 FIRST_RELEASE, SECOND_RELEASE = "f364677", "4c5af76"
 # Compiling a second planner takes minutes, and Python runs it well enough for these batches.
 INTERPRETED = {"NUMBA_DISABLE_JIT": "1"}
+ONE_AHEAD = "--lookahead", 1  # as each plan then takes seconds
+NO_WARM_UP = "import scheduler_service.planning as p; p.warm_up = lambda *_: None"
+FEW_LENGTHS = [5, 61, 2, 17, 9]
 OLD_RANK = """
 import json, sys
 from scheduler_service.client import SchedulerClient
@@ -77,15 +80,16 @@ def old_code(tmp_path_factory):
 @pytest.fixture(scope="module")
 def second_service(tmp_path_factory, rows):
     code = code_of(SECOND_RELEASE, tmp_path_factory.mktemp("second-release"))
-    prelude = "import scheduler_service.planning as p; assert not hasattr(p, 'Recompute')"
-    with ServiceProcess(rows, cwd=code, env=INTERPRETED, prelude=prelude) as process:
+    prelude = f"{NO_WARM_UP}; assert not hasattr(p, 'Recompute')"
+    with ServiceProcess(rows, *ONE_AHEAD, cwd=code, env=INTERPRETED, prelude=prelude) as process:
         yield process
 
 
 @pytest.fixture(scope="module")
 def old_service(old_code, rows):
-    prelude = "import scheduler_service.slices"
-    with ServiceProcess(rows, cwd=old_code, env=INTERPRETED, prelude=prelude) as process:
+    arguments = rows, write_rows(old_code / "few.arrow", FEW_LENGTHS), *ONE_AHEAD
+    prelude = f"{NO_WARM_UP}; import scheduler_service.slices"
+    with ServiceProcess(*arguments, cwd=old_code, env=INTERPRETED, prelude=prelude) as process:
         yield process
 
 
@@ -118,16 +122,13 @@ def test_an_old_rank_is_refused_data_whose_mask_it_would_ignore(old_code, tmp_pa
 
 def test_a_new_rank_with_default_settings_trains_from_an_old_service(old_service):
     with SchedulerClient(old_service.address) as client:
-        spec = make_spec(1, epochs=1)  # small batches, as the old planner runs in the interpreter
-        spec = replace(spec, batch=replace(spec.batch, global_batch_size=2))
+        spec = make_spec(1, ("few",), global_batch_size=2, epochs=1)
         job = client.open_job(spec, Member("new", 0, 0, 1, run_name="named"))
         samples = [mb.samples for each in job.plans(0) for mb in each.microbatches]
-        job.report(
-            Progress(49, 1.0, 0.0, (MicrobatchTiming(0, 0, 1, 8, 64.0, 0.1, 0.0, 9.0, 2.0),))
-        )
-        stats_when(client, "new", completed_iterations=50)
+        job.report(Progress(2, 1.0, 0.0, (MicrobatchTiming(0, 0, 1, 8, 64.0, 0.1, 0.0, 9.0, 2.0),)))
+        stats_when(client, "new", completed_iterations=3)
     delivered = [pair for s in samples for pair in zip(s.rows, s.lengths, strict=True)]
-    assert sorted(delivered) == list(enumerate(LENGTHS))
+    assert sorted(delivered) == list(enumerate(FEW_LENGTHS))
     assert "1/1" in dyncp("stats", "--scheduler-addr", old_service.address).stdout
 
 
@@ -154,12 +155,12 @@ def steps_on_two_nodes(address, spec):
 
 def test_a_loader_does_without_the_settings_that_change_only_speed(ranks, old_service):
     """The trainer derives these by itself, from FSDP or a model's windows, and the nodes."""
-    spec = make_spec()
+    spec = make_spec(global_batch_size=2)
     cost = replace(spec.cost, weight_traffic=0.2, window=16, window_per_token_squared=1e-9)
     topology = replace(spec.topology, ranks_per_node=2, ring="two_level")
     later = replace(spec, topology=topology, cost=cost)
     outcomes = ranks.run(4, steps_on_two_nodes, old_service.address, later)
-    assert outcomes == [([12, 12], "flat", False, spec.cost)] * 4
+    assert outcomes == [([2, 2], "flat", False, spec.cost)] * 4
 
 
 @pytest.mark.parametrize("release", ["old_service", "second_service"])
@@ -206,7 +207,7 @@ def test_nothing_goes_on_without_planned_recompute(ranks, second_service):
 
 def test_ties_are_never_ignored(old_code, service):
     """Even by an old service that claims today's planner."""
-    same = f"import scheduler_service.planning as p; p.PLANNER_VERSION = {PLANNER_VERSION}"
+    same = f"{NO_WARM_UP}; p.PLANNER_VERSION = {PLANNER_VERSION}"
     arguments = [900, 800, 700, 600], Topology(4), DEFAULT_COST, [0, 1, 0, 1]
     with ServiceProcess("--no-dataset", cwd=old_code, env=INTERPRETED, prelude=same) as old:
         with SchedulerClient(old.address) as client, pytest.raises(InputError, match="with ties"):

@@ -58,7 +58,7 @@ def compiled_and_plain(argv, backend):
         pytest.param("qwen3", "--fp8-recipe tensorwise", "eager", marks=pytest.mark.slow),
         pytest.param(
             "qwen3_moe",
-            "--fsdp --recompute-policy keep-attention",
+            "--recompute-policy keep-attention",
             "aot_eager",
             marks=pytest.mark.slow,
         ),

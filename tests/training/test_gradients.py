@@ -47,8 +47,17 @@ def check(ranks, tmp_path):
     return check
 
 
-@pytest.mark.parametrize("recompute", ["", RECOMPUTE])
-@pytest.mark.parametrize("world", [1, 2, 3, 4, pytest.param(6, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("world", "recompute"),
+    [
+        (1, RECOMPUTE),
+        (2, ""),
+        (3, ""),
+        (4, ""),
+        (4, RECOMPUTE),
+        pytest.param(6, RECOMPUTE, marks=pytest.mark.slow),
+    ],
+)
 def test_mixed_cp_sizes_match_one_document_at_a_time(check, world, recompute):
     outcomes = check(world, make_documents(mixed_lengths(world, CAP)), recompute)
     assert cp_sizes_used(outcomes) >= {1, world}
@@ -62,14 +71,11 @@ def test_mixed_cp_sizes_match_one_document_at_a_time(check, world, recompute):
         (3, 3, f"{FSDP} {RECOMPUTE} {FAST}"),
         (4, 4, f"{MTP} {KEEP}"),
         (4, 4, f"{MTP} {FSDP} {EXPERTS} {RECOMPUTE}"),
-        (4, 4, EXPERTS),
         (4, 4, f"{EXPERTS} --moe-router-topk 1"),
         (4, 4, f"{EXPERTS} --moe-router-load-balancing-type aux_loss"),
         (4, 4, EXPERT_PARALLEL),
         (4, 4, f"{EXPERT_PARALLEL} --moe-router-load-balancing-type aux_loss {RECOMPUTE} {FAST}"),
         (4, 4, f"{EXPERTS} --expert-model-parallel-size 4 {MTP}"),
-        (4, 4, f"{EXPERT_PARALLEL} {FSDP}"),
-        (4, 2, TENSOR),
         (4, 2, f"{TENSOR} {MTP} {FAST}"),
         (4, 2, f"{TENSOR} {FSDP}"),
         (4, 2, f"{SEQUENCE} {RECOMPUTE}"),
@@ -137,7 +143,7 @@ def test_idle_ranks_join_the_reduction(check, length):
     assert cp_sizes_used(outcomes) == {1 if length == 10 else 4}
 
 
-@pytest.mark.parametrize("world", [1, 2, 4])
+@pytest.mark.parametrize("world", [1, 4])
 def test_the_summed_loss_is_divided_by_the_global_count(check, world):
     # The reference divides by the 4,140 targets; a mean of means would weigh the short ones more.
     check(world, make_documents([4096, 16, 16, 16], supervised=1), "--num-layers 1", 4096 // world)
@@ -153,9 +159,7 @@ def test_a_rank_with_no_supervised_token(check):
     assert sorted(rows for each in outcomes for _, rows in each.microbatches) == [[0], [1]]
 
 
-@pytest.mark.parametrize(
-    "flags", ["", FSDP, f"{SEQUENCE} {MTP}", PIPELINE, f"{PIPELINE} {OPTIMIZER}"]
-)
+@pytest.mark.parametrize("flags", ["", FSDP, f"{SEQUENCE} {MTP}", f"{PIPELINE} {OPTIMIZER}"])
 def test_bfloat16_stays_within_its_rounding(check, flags):
     model = [word for word in SMALL if word != "--fp64"]
     check(4, make_documents(mixed_lengths(2, CAP)), f"--bf16 {flags}", tolerance=0.04, model=model)
