@@ -45,6 +45,16 @@ SFT_TRAINER = Advice(
     "set max_length={tokens} in SFTConfig",
     "set router_aux_loss_coef=0 in SFTConfig",
 )
+DPO_TRAINER = Advice(
+    f"{_IN_PYTHON}, or in DPOConfig's model_init_kwargs",
+    "set max_length={tokens} in DPOConfig",
+    "set router_aux_loss_coef=0 in DPOConfig",
+)
+GENERATING_TRAINER = Advice(
+    f"{_IN_PYTHON}, or in the trainer config's model_init_kwargs",
+    "keep each prompt plus max_completion_length within {tokens} tokens",
+    "set router_aux_loss_coef=0 in GRPOConfig",
+)
 VERL = Advice(
     "+actor_rollout_ref.model.override_config.{key}={value}, and likewise for a critic",
     "keep data.max_prompt_length plus data.max_response_length within {tokens}",

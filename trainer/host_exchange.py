@@ -83,6 +83,20 @@ def concatenate(
     return merge(agreement, whole)
 
 
+def concatenate_columns(agreement: Agreement, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each named tensor of all ranks, joined in rank order. A rank may bring none."""
+    kinds = {name: kind_of(values) for name, values in own.items()} or None
+    rows = {name: len(values) for name, values in own.items()}
+    notes = meet(agreement, "share", {"kinds": kinds, "rows": rows})
+    common = common_kinds([note["kinds"] for note in notes])
+    if common is None:
+        raise InputError("no rank has any samples to share; submit at least one")
+    return {
+        name: concatenate(agreement, own.get(name), [n["rows"].get(name, 0) for n in notes], kind)
+        for name, kind in common.items()
+    }
+
+
 def plan_once(agreement: Agreement, make: Callable[[], Plan]) -> Plan:
     """Rank 0's plan. So ranks cannot differ, and a service gets one call and not one each."""
     text = None

@@ -11,9 +11,8 @@ import torch
 from scheduler_service.client import SchedulerClient
 from scheduler_service.costs.settings import RecomputePolicy, Settings
 from scheduler_service.errors import InputError
-from scheduler_service.planning import CostModel, Plan, Prefixes, Topology, plan_batch
+from scheduler_service.planning import CostModel, Prefixes, Topology, plan_batch
 from scheduler_service.prefix_finding import find_prefixes, first_label
-from scheduler_service.schedule import slice_in_memory
 
 from .. import host_exchange as exchange
 from ..agreement import Agreement
@@ -23,9 +22,9 @@ from ..loader.core import LoaderCore
 from ..loader.empty_steps import EmptySteps
 from ..loader.packing import Packer
 from ..loader.revisions import Revision, Revisions
-from ..loader.rows import RowReader
 from ..runtime import Runtime, require_agreeing_rounds, set_up
 from .batch import FlatBatch, Rollouts
+from .planning import plan_step
 from .step import RolloutStep
 
 _log = logging.getLogger(__name__)
@@ -130,24 +129,7 @@ class RolloutLoader:
         with agreement.together():
             empty = rollouts is None or (isinstance(rollouts, Rollouts) and not rollouts)
             own = {} if rollouts is None or empty else FlatBatch.of(rollouts).columns()
-        notes = exchange.meet(
-            agreement,
-            "share",
-            {
-                "kinds": {name: exchange.kind_of(values) for name, values in own.items()} or None,
-                "rows": {name: len(values) for name, values in own.items()},
-            },
-        )
-        kinds = exchange.common_kinds([note["kinds"] for note in notes])
-        if kinds is None:
-            raise InputError("no rank has any samples to share; submit at least one")
-        columns = {
-            name: exchange.concatenate(
-                agreement, own.get(name), [note["rows"].get(name, 0) for note in notes], kind
-            )
-            for name, kind in kinds.items()
-        }
-        return FlatBatch.from_columns(columns).rollouts()
+        return FlatBatch.from_columns(exchange.concatenate_columns(agreement, own)).rollouts()
 
     def plan(
         self, rollouts: Rollouts, *, forward_only: bool = False, share_prefixes: bool = False
@@ -160,7 +142,7 @@ class RolloutLoader:
         """
         agreement = self._open_agreement()
         core = self._scoring if forward_only else self._training
-        topology, cost = core.packer.topology, core.revisions.latest.cost
+        topology = core.packer.topology
         with agreement.together():
             batch = FlatBatch.of(rollouts)
         sharing = ", share_prefixes=True" if share_prefixes else ""
@@ -178,17 +160,12 @@ class RolloutLoader:
                 f"{topology.max_sample_length}; raise {budget}, or generate fewer tokens"
             )
         planner = self._client.plan_lengths if self._client else plan_batch
-        ties = None if batch.ties is None else batch.ties.numpy()
-
-        def make_plan() -> Plan:
-            prefixes = self._find_prefixes(batch) if share_prefixes else None
-            return planner(lengths, topology, cost, ties, prefixes)
-
-        plan = exchange.plan_once(agreement, make_plan)
         rank, ranks, number = self.groups.rank, topology.ranks, self._plans
-        own = slice_in_memory(plan, lengths, ranks, rank, iteration=number)
-        read = RowReader((), self._vocab_size, batch.read_row).read
-        step = core.step(number, lambda *_: (own, read))
+
+        def prefixes() -> Prefixes | None:
+            return self._find_prefixes(batch) if share_prefixes else None
+
+        plan, step = plan_step(core, batch, number, planner, prefixes, self._vocab_size)
         self._plans += 1
         if not forward_only:
             self._empty_steps.count(step)

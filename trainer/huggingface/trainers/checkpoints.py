@@ -145,6 +145,9 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
         with self._saving_after_fault():
             return super().get_batch_samples(*args, **kwargs)
 
+    def _take_back_counts(self) -> None:
+        self.state.num_input_tokens_seen, self.current_flos, self._total_train_tokens = self._counts
+
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
         with self._saving_after_fault():
             return super()._evaluate(*args, **kwargs)
@@ -164,7 +167,7 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
             if gradients_are_finite(self.model, self._agreement):
                 return control
         self.model.zero_grad()
-        self.state.num_input_tokens_seen, self.current_flos, self._total_train_tokens = self._counts
+        self._take_back_counts()
         fault = f"the gradient's norm is {self._grad_norm} in step {self.state.global_step + 1}"
         if not weights_are_finite(self.model, self._agreement):
             raise self._divergence(f"{fault}, and the weights are not finite")

@@ -19,7 +19,8 @@ from scheduler_service.client.flags import DEFAULT_TIMEOUT_SECONDS
 from scheduler_service.data import BatchSpec, Row, Samples
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec, Member, PlanSlice
-from scheduler_service.planning import CostModel, plan_batch
+from scheduler_service.planning import CostModel, Prefixes, plan_batch
+from scheduler_service.prefix_finding import find_prefixes
 from scheduler_service.schedule import slice_in_memory
 
 from ... import host_exchange as exchange
@@ -28,6 +29,8 @@ from ...loader.core import LoaderCore, ReadSamples
 from ...loader.packing import Packer
 from ...loader.revisions import Adoption, Revision, Revisions
 from ...loader.step import Step
+from ...rollouts.batch import FlatBatch
+from ...rollouts.planning import plan_step
 from ...runtime import Runtime
 from .batches import TrainerBatches
 from .records import damaged, read_record
@@ -142,6 +145,23 @@ class Feed:
             return own, functools.partial(_pick, dict(zip(wanted, collated, strict=True)))
 
         return core.steps(range(first, first + len(batches)), plan_of, self._depth)
+
+    def plan_in_memory(
+        self,
+        core: LoaderCore,
+        batch: FlatBatch,
+        iteration: int,
+        *,
+        share_prefixes: bool,
+        vocab_size: int,
+    ) -> Step:
+        """One step over a batch that every rank holds, without prefetching."""
+        planner = self._client.plan_lengths if self._client else plan_batch
+
+        def prefixes() -> Prefixes | None:
+            return find_prefixes(batch.rows()) if share_prefixes else None
+
+        return plan_step(core, batch, iteration, planner, prefixes, vocab_size)[1]
 
     def close(self, *, after_fault: bool) -> None:
         """After a fault, other ranks may be stuck in a collective until this one exits."""

@@ -1,0 +1,171 @@
+"""What the trainers share that generate their own samples. Generation itself stays TRL's."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from scheduler_service import advice
+from scheduler_service.errors import InputError
+from scheduler_service.job import first_difference
+
+from . import frozen
+from .completion_trainer import CompletionTrainer
+from .completions import Completions
+from .records import damaged, read_record, write_record
+
+RECORD = "dyncp_prompts.json"
+# With the global batch size, these decide which prompts each step gets.
+_ORDER_ARGUMENTS = (
+    *("seed", "shuffle_dataset", "generation_batch_size", "num_generations", "num_iterations"),
+)
+_ROWS_AT_A_TIME = 1000
+
+_log = logging.getLogger(__name__)
+
+
+class GeneratingTrainer(CompletionTrainer):
+    """Keeps TRL's data loader, generation and rewards, and resumes them where they stopped."""
+
+    _advice = advice.GENERATING_TRAINER
+    _step: int  # TRL's count of passes
+    _buffered_inputs: list[dict[str, Any]] | None  # TRL's passes of the latest generation
+    _prompt_sampler: Any = None
+    _prompt_record: dict[str, Any]
+
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        # The model must be checked, and its weights sharded, before TRL turns an adapter off.
+        self._started()
+        generated = super()._generate(*args, **kwargs)
+        frozen.reshard(self.model)
+        return generated
+
+    def _reserved_bytes(self) -> int:
+        args, reserved = self.args, super()._reserved_bytes()
+        if self.use_vllm and args.vllm_mode == "colocate" and not args.vllm_enable_sleep_mode:
+            memory = torch.cuda.get_device_properties(args.device).total_memory
+            reserved += int(args.vllm_gpu_memory_utilization * memory)
+        return reserved
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        self._prompt_sampler = super()._get_train_sampler(*args, **kwargs)
+        return self._prompt_sampler
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        epochs, passes = super()._init_training_state(*args, **kwargs)
+        # TRL's sampler draws every epoch's order from one generator, which it does not save.
+        for _ in range(epochs if self._prompt_sampler is not None else 0):
+            next(iter(self._prompt_sampler), None)
+        self._step, self._buffered_inputs = 0, None
+        self._prompt_record = self._describe_prompts()
+        if self._checkpoint:
+            self._opened().resume_cost(self._checkpoint / RECORD)
+            if not self.args.ignore_data_skip:
+                self._require_same_prompts(self._checkpoint)
+                self._load_completions(self._checkpoint)
+        self._opened().show_in_stats(self.get_total_train_batch_size(self.args))
+        return epochs, passes
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Every rank runs this for each checkpoint that can be resumed."""
+        super()._save_rng_state(output_dir)
+        if self._feed is None:  # called by hand, after training
+            return
+        if self.args.should_save:
+            write_record(Path(output_dir, RECORD), self._prompt_record | self._feed.cost_record())
+        if self._is_inside_generation() and self._step == self._passes_trained():
+            torch.save(self._buffered_inputs, self._completions_file(Path(output_dir)))
+
+    def _describe_prompts(self) -> dict[str, Any]:
+        """Collective. Each rank hashes its share of the prompts. A stream's are left out."""
+        dataset, agreement = self.train_dataset, self._agreement
+        count = len(dataset) if hasattr(dataset, "__len__") else 0
+        first, last = (
+            count * rank // agreement.size for rank in (agreement.rank, agreement.rank + 1)
+        )
+        total = 0
+        with agreement.together():
+            for start in range(first, last, _ROWS_AT_A_TIME):
+                rows = dataset.with_format("arrow")[start : min(start + _ROWS_AT_A_TIME, last)]
+                prompts = rows["prompt"].to_pylist() if "prompt" in rows.column_names else []
+                for row, prompt in enumerate(prompts, start):
+                    text = json.dumps(prompt, sort_keys=True, default=repr)
+                    total += xxhash.xxh3_64_intdigest(text.encode(), seed=row)
+        order = {name: getattr(self.args, name, None) for name in _ORDER_ARGUMENTS}
+        return {
+            "prompts": f"{count} rows with hash {sum(agreement.gather(total)) % 2**64:016x}",
+            "order": order | {"global batch size": self.get_total_train_batch_size(self.args)},
+        }
+
+    def _require_same_prompts(self, checkpoint: Path) -> None:
+        """A checkpoint of TRL's own trainer has no record, and is not checked."""
+        if (saved := read_record(checkpoint / RECORD, {"prompts": str, "order": dict})) is None:
+            return
+        restart = "or set ignore_data_skip=True to start the epoch again"
+        if saved["prompts"] != self._prompt_record["prompts"]:
+            raise InputError(
+                f"train_dataset has other prompts than {checkpoint}; restore it, {restart}"
+            )
+        if difference := first_difference(saved["order"], self._prompt_record["order"]):
+            name, before, after = difference
+            raise InputError(
+                f"{checkpoint} was trained with {name} = {before}, and this run has {after}, which "
+                f"would skip or repeat prompts; restore it, {restart}"
+            )
+
+    def _load_completions(self, checkpoint: Path) -> None:
+        """Restores a generation that later steps still train on. TRL would generate it again."""
+        if not self._is_inside_generation():
+            return
+        path, saved = self._completions_file(checkpoint), None
+        with self._agreement.together():
+            if path.exists():
+                try:
+                    saved = torch.load(path, self.args.device, weights_only=True)
+                except Exception as error:  # torch raises many kinds
+                    raise damaged(path, error) from error
+        fits = saved is not None and len(saved) == self.args.steps_per_generation
+        if all(self._agreement.gather(fits)):
+            self._step, self._buffered_inputs = self._passes_trained(), saved
+        elif self.is_world_process_zero():
+            _log.warning(
+                "%s holds no completions for this number of ranks and batch size, so those of "
+                "its last prompts are generated again",
+                checkpoint,
+            )
+
+    def _completions_file(self, checkpoint: Path) -> Path:
+        return (
+            checkpoint / f"dyncp_completions_{self.args.process_index}_of_{self.args.world_size}.pt"
+        )
+
+    def _passes_trained(self) -> int:
+        passes: int = self.state.global_step * self.args.gradient_accumulation_steps
+        return passes
+
+    def _is_inside_generation(self) -> bool:
+        """Whether the next step trains on completions that an earlier one has generated."""
+        return False
+
+
+def generated(
+    inputs: Mapping[str, Any], per_token: Mapping[str, Tensor], per_sample: Mapping[str, Tensor]
+) -> Completions:
+    """One of TRL's passes. `per_token` fields are padded as its `completion_ids` are."""
+    in_prompt, in_completion = inputs["prompt_mask"].bool(), inputs["completion_mask"].bool()
+    is_target = torch.cat([torch.zeros_like(in_prompt), in_completion], 1)
+    return Completions.from_padded(
+        torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1),
+        torch.cat([in_prompt, in_completion], 1),
+        is_target,
+        is_target,
+        {name: values[in_completion] for name, values in per_token.items()},
+        per_sample,
+    )

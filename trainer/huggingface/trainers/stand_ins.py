@@ -1,0 +1,39 @@
+"""What TRL's loss code gets in place of a model and an accelerator."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+
+class SuppliedOutputs(SimpleNamespace):
+    """A model whose outputs are known already. They are its attributes."""
+
+    def __call__(self, **_inputs: object) -> Self:
+        return self
+
+
+class LoneAccelerator:
+    """An accelerator without other ranks, for code that is given the global batch."""
+
+    num_processes = 1
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def gather(self, values: Tensor) -> Tensor:
+        gathered: Tensor = torch.atleast_1d(values.detach())  # type: ignore[no-untyped-call]
+        return gathered
+
+    gather_for_metrics = gather
+
+    def reduce(self, values: Tensor, *_: object, **__: object) -> Tensor:
+        return values
+
+    pad_across_processes = reduce
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)
