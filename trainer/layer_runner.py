@@ -28,6 +28,7 @@ Forward = Callable[..., Any]
 _COMPILED_VARIANTS = 64  # of one function: a norm has one for each rank, type and gradient mode
 _WHOLE_LAYER_CONFIG = {
     "specialize_float": True,  # a norm's epsilon and attention's scale are constants
+    "specialize_int": True,  # so is a head's size, which under FSDP would be an input of the graph
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # routers record their logits once
     "optimize_ddp": False,  # it would cut a layer that compiles inside DDP at each gradient bucket
 }

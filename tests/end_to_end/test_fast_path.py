@@ -35,7 +35,10 @@ def compiled_first_step(argv):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
     with nodes_of_two(), torch.compiler.set_stance(force_backend=counter):
-        return run_first_step(argv), counter.frame_count
+        outcome = run_first_step(argv)
+    for traced in counter.graphs:  # kernels are made for one size of head
+        assert not any("head_dim" in n.name for n in traced.graph.find_nodes(op="placeholder"))
+    return outcome, counter.frame_count
 
 
 def test_raw_gradients_of_a_model_with_windows(ranks, tmp_path):
