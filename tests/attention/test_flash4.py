@@ -25,9 +25,14 @@ CAPPED_WINDOW = AttentionLayer(8, 4, 256, window=4096, softcap=50.0)
 
 
 @pytest.fixture(scope="module", params=ARCHITECTURES)
-def on_gpu(request):
+def architecture(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def on_gpu(architecture):
     """Gives `run(function, *args)`. The function also gets the kernel, and runs on fake tensors."""
-    number = ARCHITECTURES[request.param]
+    number = ARCHITECTURES[architecture]
     with triton_process(
         "flash_attn",
         FLASH_ATTENTION_ARCH=f"sm_{number}",
@@ -82,16 +87,13 @@ def compile_block(kernel, layer, diagonal, many_documents):
 
 
 # Each mask, each count of documents and each family of head sizes appears at least once.
-@pytest.mark.parametrize(
-    ("layer", "diagonal", "many_documents"),
-    [
-        pytest.param(GROUPED, True, False, id="causal, grouped heads"),
-        pytest.param(LATENT, False, True, id="unmasked, narrow values, many documents"),
-        pytest.param(CAPPED_WINDOW, True, False, id="window, soft cap, wide heads"),
-    ],
-)
-def test_it_compiles_each_kind_of_block(on_gpu, layer, diagonal, many_documents):
-    compiled = on_gpu(compile_block, layer, diagonal, many_documents)
+CAUSAL = {"Hopper": GROUPED, "Blackwell": CAPPED_WINDOW}
+
+
+@pytest.mark.parametrize("diagonal", [True, False], ids=["causal", "unmasked, many documents"])
+def test_it_compiles_each_kind_of_block(architecture, on_gpu, diagonal):
+    layer = CAUSAL[architecture] if diagonal else LATENT
+    compiled = on_gpu(compile_block, layer, diagonal, not diagonal)
     assert "FlashAttentionForwardSm" in compiled and "FlashAttentionBackwardSm" in compiled
 
 

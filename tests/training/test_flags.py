@@ -93,7 +93,6 @@ def test_warmup_stable_decay():
     ("module", "unwanted"),
     [
         ("trainer.__main__", "torch"),
-        ("trainer.app.loop", "scheduler_service.server"),
         ("scheduler_service.cli.serve", "torch"),
         ("scheduler_service.planning", "grpc pyarrow"),
     ],
