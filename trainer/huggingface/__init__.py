@@ -2,5 +2,6 @@
 
 from .packed import PackedCausalLM, PackedOutput
 from .saving import save_with_tokenizer
+from .token_loss import TokenLoss
 
-__all__ = ["PackedCausalLM", "PackedOutput", "save_with_tokenizer"]
+__all__ = ["PackedCausalLM", "PackedOutput", "TokenLoss", "save_with_tokenizer"]

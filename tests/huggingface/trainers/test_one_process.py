@@ -308,9 +308,7 @@ def test_a_row_that_cannot_be_packed_is_named(tmp_path, row, expected):
         train(tmp_path, **SMALL, given=given)
 
 
-def test_streams_and_random_collators_are_refused(tmp_path):
-    stream = make_data("tokens").to_iterable_dataset()
-    assert "is a stream" in fault(tmp_path, **SMALL, given={"train_dataset": stream})
+def test_a_random_collator_is_refused(tmp_path):
     assert "changes from one reading" in fault(tmp_path, **SMALL, given={"data_collator": noisy})
 
 

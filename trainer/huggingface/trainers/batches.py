@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -18,11 +19,11 @@ from .records import read_record
 from .rows import Lengths
 
 RECORD = "dyncp_batches.json"
-_FIELDS = {
+RECORD_FIELDS = {
     **dict.fromkeys(("ranks", "global_batch_size", "asked_batch_size", "rows_per_epoch"), int),
     **dict.fromkeys(("lengths", "order"), str),
 }
-_RESTART = "or set ignore_data_skip=True to start the epoch again"
+RESTART = "or set ignore_data_skip=True to start the epoch again"
 
 _log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class TrainerBatches:
     @classmethod
     def of(cls, args: Any, sampler: Any, lengths: Lengths, per_device: int, passes: int) -> Self:
         """`passes` is the number of accumulation steps, each of `per_device` rows a rank."""
-        together = per_device * (1 if args.accelerator_config.split_batches else args.world_size)
+        together = rows_per_pass(args, per_device)
         rows = len(sampler)
         if args.dataloader_drop_last:
             if rows < together:
@@ -95,33 +96,44 @@ class TrainerBatches:
 
         A checkpoint of transformers' own trainer has no record, and is not checked.
         """
-        if (saved := read_record(checkpoint / RECORD, _FIELDS)) is None:
+        if (saved := read_record(checkpoint / RECORD, RECORD_FIELDS)) is None:
             return self
-        size = saved["global_batch_size"]
-        if saved["ranks"] == self.ranks and self.asked not in (size, saved["asked_batch_size"]):
-            raise InputError(
-                f"the checkpoint's global batch has {size} rows and this run's has {self.asked}, "
-                "which would skip or repeat some; restore per_device_train_batch_size and "
-                f"gradient_accumulation_steps, {_RESTART}"
-            )
+        size = kept_batch_size(saved, self.ranks, self.asked)
         batches = replace(self, size=size, rows=saved["rows_per_epoch"])
         record = batches.record()
         if record["lengths"] != saved["lengths"]:
-            raise InputError(f"train_dataset is not the checkpoint's; restore it, {_RESTART}")
+            raise InputError(f"train_dataset is not the checkpoint's; restore it, {RESTART}")
         if saved.get("contents", record["contents"]) != record["contents"]:  # older ones lack it
             raise InputError(
                 "train_dataset is not the checkpoint's: its rows have the same lengths, but other "
-                f"tokens or labels; restore it, {_RESTART}"
+                f"tokens or labels; restore it, {RESTART}"
             )
         if record["order"] != saved["order"]:
             raise InputError(
                 "the order of the rows is not the checkpoint's; restore seed, data_seed and "
-                f"train_sampling_strategy, {_RESTART}"
-            )
-        if size != self.asked:
-            _log.warning(
-                "keeping the checkpoint's global batch of %d rows, so that none is skipped or "
-                "repeated; on %d ranks the arguments imply %d",
-                *(size, self.ranks, self.asked),
+                f"train_sampling_strategy, {RESTART}"
             )
         return batches
+
+
+def rows_per_pass(args: Any, per_device: int) -> int:
+    """On all ranks together, in one step of gradient accumulation."""
+    return per_device * (1 if args.accelerator_config.split_batches else int(args.world_size))
+
+
+def kept_batch_size(saved: Mapping[str, Any], ranks: int, asked: int) -> int:
+    """The global batch size of a checkpoint's record, which another number of ranks keeps."""
+    size: int = saved["global_batch_size"]
+    if saved["ranks"] == ranks and asked not in (size, saved["asked_batch_size"]):
+        raise InputError(
+            f"the checkpoint's global batch has {size} rows and this run's has {asked}, "
+            "which would skip or repeat some; restore per_device_train_batch_size and "
+            f"gradient_accumulation_steps, {RESTART}"
+        )
+    if size != asked:
+        _log.warning(
+            "keeping the checkpoint's global batch of %d rows, so that none is skipped or "
+            "repeated; on %d ranks the arguments imply %d",
+            *(size, ranks, asked),
+        )
+    return size

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import socket
+import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from scheduler_service.client import SchedulerClient
@@ -46,6 +49,9 @@ class Feed:
     Attributes:
         training, evaluation: A `LoaderCore` for each, with its own prefetch thread, since an
             evaluation runs in the middle of an epoch.
+        depth: The number of steps that those threads work ahead.
+        stream_lock: Lets them read streams only in turn. A stream for evaluation is often cut
+            from the one for training, and then shares its state and its tokenizer.
     """
 
     def __init__(
@@ -63,7 +69,8 @@ class Feed:
         if scheduler_addr:
             patience = min(DEFAULT_TIMEOUT_SECONDS, agreement.timeout / 2)
             self._client = SchedulerClient(scheduler_addr, timeout_seconds=patience)
-        self._depth: int = args.dataloader_prefetch_factor or 2
+        self.depth: int = args.dataloader_prefetch_factor or 2
+        self.stream_lock = threading.Lock()
         self._readers = ThreadPoolExecutor(args.dataloader_num_workers or 1, "dyncp-read")
 
         packer = Packer(runtime.topology, runtime.device)
@@ -79,15 +86,18 @@ class Feed:
     def measure(self, rows: Rows) -> Lengths:
         """Finds all samples' lengths, and refuses before training any that fits no group."""
         lengths = rows.measure(self.runtime.agreement)
+        self.require_fit(rows.name, lengths)
+        return lengths
+
+    def require_fit(self, name: str, lengths: Lengths, first_row: int = 0) -> None:
         (longest, row), topology = lengths.longest(), self.runtime.topology
         if longest > topology.max_sample_length:
             raise InputError(
-                f"row {row} of {rows.name} has a sample of {longest} tokens, and the largest group "
-                f"holds {topology.max_sample_length} ({topology.cp_sizes[-1]} ranks × "
-                f"{topology.max_tokens_per_rank}); raise max_tokens_per_rank, use more ranks, or "
+                f"row {first_row + row} of {name} has a sample of {longest} tokens, and the "
+                f"largest group holds {topology.max_sample_length} ({topology.cp_sizes[-1]} ranks "
+                f"× {topology.max_tokens_per_rank}); raise max_tokens_per_rank, use more ranks, or "
                 "truncate the data"
             )
-        return lengths
 
     def cost_record(self) -> dict[str, Any]:
         """For a checkpoint: what the plans are priced with, as measured or fitted."""
@@ -121,8 +131,7 @@ class Feed:
 
         A fault in a batch is raised on all ranks, when its turn comes.
         """
-        runtime, topology = self.runtime, self.runtime.topology
-        runtime.agreement.require_same(
+        self.runtime.agreement.require_same(
             {
                 f"the order of {rows.name}": exchange.digest(
                     torch.cat([torch.zeros(0).long(), *batches])
@@ -130,21 +139,34 @@ class Feed:
             },
             fix="give every rank the same seed, data_seed and batch size",
         )
-        planner = self._client.plan_lengths if self._client else plan_batch
 
         def plan_of(iteration: int, revision: Revision) -> tuple[PlanSlice, ReadSamples]:
             with core.agreement.together():
                 core.require_wanted(iteration)
-                samples = lengths.samples_of(batches[iteration - first].numpy())
-            plan = exchange.plan_once(
-                core.agreement, lambda: planner(samples.lengths, topology, revision.cost)
+            own = self.own_slice(
+                core, lengths, batches[iteration - first].numpy(), iteration, revision
             )
-            own = slice_in_memory(plan, samples, topology.ranks, runtime.groups.rank, iteration)
             wanted = list({row for mb in own.microbatches for row in mb.samples.rows.tolist()})
             collated = self._readers.map(lambda row: rows.read(row, lengths.of(row)), wanted)
-            return own, functools.partial(_pick, dict(zip(wanted, collated, strict=True)))
+            return own, functools.partial(pick, dict(zip(wanted, collated, strict=True)))
 
-        return core.steps(range(first, first + len(batches)), plan_of, self._depth)
+        return core.steps(range(first, first + len(batches)), plan_of, self.depth)
+
+    def own_slice(
+        self,
+        core: LoaderCore,
+        lengths: Lengths,
+        rows: NDArray[np.int64],
+        iteration: int,
+        revision: Revision,
+    ) -> PlanSlice:
+        """This rank's slice of the plan for a batch of these rows. Collective."""
+        planner = self._client.plan_lengths if self._client else plan_batch
+        samples, topology = lengths.samples_of(rows), self.runtime.topology
+        plan = exchange.plan_once(
+            core.agreement, lambda: planner(samples.lengths, topology, revision.cost)
+        )
+        return slice_in_memory(plan, samples, topology.ranks, self.runtime.groups.rank, iteration)
 
     def plan_in_memory(
         self,
@@ -181,19 +203,36 @@ class Feed:
             self._client.close()
 
 
-def _pick(collated: dict[int, dict[int, Row]], samples: Samples) -> list[Row]:
+def pick(collated: dict[int, dict[int, Row]], samples: Samples) -> list[Row]:
     """The planned samples, from `collated`, which is keyed by row and then by start."""
     pairs = zip(samples.rows.tolist(), samples.starts.tolist(), strict=True)
     return [collated[row][start] for row, start in pairs]
 
 
-@dataclass
-class PlannedDataLoader:
+class StepLoader:
     """Steps in the form that a trainer's loop expects of its data loader.
 
     The trainer's loop takes `passes` (gradient_accumulation_steps) items for each optimizer step.
     The last item carries the whole step, and the others are empty. An item's `input_ids` are the
     real tokens on this rank, for the trainer to count.
+    """
+
+    dataset: Any
+    epoch: int
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def _items(self, step: Step, rows: int, passes: int) -> Iterator[dict[str, Any]]:
+        tokens = torch.cat([mb.tokens[~mb.padding_mask] for mb in step.microbatches])[None]
+        for _ in range(passes - 1):
+            yield _item(tokens[:, :0], None, 0)
+        yield _item(tokens, step, rows)
+
+
+@dataclass
+class PlannedDataLoader(StepLoader):
+    """The steps of a dataset that has been measured.
 
     Attributes:
         steps: Takes an epoch's remaining batches, and the number of the first.
@@ -209,18 +248,12 @@ class PlannedDataLoader:
     def __len__(self) -> int:
         return len(self.batches) * self.passes - self.skipped
 
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
     def __iter__(self) -> Iterator[dict[str, Any]]:
         done = self.skipped // self.passes
         remaining = self.batches.epoch(self.epoch)[done:]
         steps = self.steps(remaining, self.epoch * len(self.batches) + done)
         for batch, step in zip(remaining, steps, strict=True):
-            tokens = torch.cat([mb.tokens[~mb.padding_mask] for mb in step.microbatches])[None]
-            for _ in range(self.passes - 1):
-                yield _item(tokens[:, :0], None, 0)
-            yield _item(tokens, step, len(batch))
+            yield from self._items(step, len(batch), self.passes)
 
 
 class DeferredDataLoader:

@@ -21,10 +21,12 @@ from ...loader.step import Step
 from ..limits import check_config
 from .base import BaseTrainer
 from .batches import RECORD, TrainerBatches
-from .feed import DeferredDataLoader, PlannedDataLoader
+from .columns import FieldColumns
+from .feed import DeferredDataLoader, PlannedDataLoader, StepLoader
 from .patching import replaced
 from .records import write_record
 from .rows import Lengths, Rows, is_arrow, without_padding
+from .streams import StreamBatches
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +34,7 @@ _log = logging.getLogger(__name__)
 class PlannedLoaders(BaseTrainer):
     """The part of a trainer that measures its datasets, and cuts them into global batches."""
 
-    _batches: TrainerBatches | None = None
+    _batches: TrainerBatches | StreamBatches | None = None
     _loop_wants_loader = False
     _rows_type = Rows
 
@@ -42,7 +44,14 @@ class PlannedLoaders(BaseTrainer):
             return super().get_train_dataloader()
         if self.train_dataset is None:
             raise InputError("there is no train_dataset; give the trainer one")
-        rows, lengths = self._measured("train_dataset", self.train_dataset)
+        loader = self._training_loader(self.train_dataset)
+        if self._checkpoint:
+            self._opened().resume_cost(self._checkpoint / RECORD)
+        self._opened().show_in_stats(self.get_total_train_batch_size(self.args))
+        return loader
+
+    def _training_loader(self, dataset: Any) -> StepLoader:
+        rows, lengths = self._measured("train_dataset", dataset)
         sampler, passes = (
             self._get_train_sampler(rows.dataset),
             self.args.gradient_accumulation_steps,
@@ -50,10 +59,7 @@ class PlannedLoaders(BaseTrainer):
         batches = TrainerBatches.of(self.args, sampler, lengths, self._train_batch_size, passes)
         if self._checkpoint and not self.args.ignore_data_skip:
             batches = batches.resumed(self._checkpoint)
-        if self._checkpoint:
-            self._opened().resume_cost(self._checkpoint / RECORD)
         self._batches = batches
-        self._opened().show_in_stats(batches.size)
         return self._planned_loader(rows, batches, training=True)
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
@@ -75,14 +81,16 @@ class PlannedLoaders(BaseTrainer):
 
         In that case, and for any other caller, it returns the original's padded batches.
         """
-        needs_logits = self.compute_metrics is not None and not self.args.prediction_loss_only
-        if not self._is_loop_asking() or needs_logits:
+        if not self._is_loop_asking() or self._needs_logits:
             return super().get_eval_dataloader(eval_dataset)
         if isinstance(eval_dataset, str):
             eval_dataset = self.eval_dataset[eval_dataset]
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if dataset is None:
             raise InputError("there is no eval_dataset; give one to the trainer or to evaluate")
+        return self._evaluation_loader(dataset)
+
+    def _evaluation_loader(self, dataset: Any) -> StepLoader:
         rows, lengths = self._measured("eval_dataset", dataset)
         batches = TrainerBatches.of(
             self.args, range(len(dataset)), lengths, self.args.eval_batch_size, 1
@@ -90,10 +98,10 @@ class PlannedLoaders(BaseTrainer):
         return self._planned_loader(rows, batches, training=False)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        is_planned = isinstance(dataloader, PlannedDataLoader)
+        is_planned = isinstance(dataloader, StepLoader)
         if is_planned and self._runner is None and self._is_diverged_trial():
             # The start-up check would refuse this model, and so end the search.
-            output: Any = EvalLoopOutput(np.empty(0), None, {}, len(dataloader.dataset))
+            output: Any = EvalLoopOutput(np.empty(0), None, {}, 0)
         else:
             output = super().evaluation_loop(dataloader, *args, **kwargs)
         name = f"{kwargs.get('metric_key_prefix', 'eval')}_loss"
@@ -123,15 +131,27 @@ class PlannedLoaders(BaseTrainer):
         is_loop, self._loop_wants_loader = self._loop_wants_loader, False
         return is_loop
 
-    def _measured(self, name: str, dataset: Any) -> tuple[Rows, Lengths]:
-        collator = without_padding(self.data_collator)
+    @property
+    def _needs_logits(self) -> bool:
+        return self.compute_metrics is not None and not self.args.prediction_loss_only
+
+    @property
+    def _field_columns(self) -> FieldColumns:
+        return FieldColumns()
+
+    def _rows(self, name: str, dataset: Any) -> Rows:
+        collator, fields = without_padding(self.data_collator), self._field_columns
         if is_arrow(dataset):
-            dataset = self._remove_unused_columns(dataset, description=name)
+            self._set_signature_columns_if_needed()
+            with replaced(self, "_signature_columns", [*self._signature_columns, *fields.names]):
+                dataset = self._remove_unused_columns(dataset, description=name)
         else:
             collator = self._get_collator_with_removed_columns(collator, description=name)
-        rows = self._rows_type(
-            name, dataset, collator, self.model.config.get_text_config().vocab_size
-        )
+        vocab_size = self.model.config.get_text_config().vocab_size
+        return self._rows_type(name, dataset, collator, vocab_size, fields)
+
+    def _measured(self, name: str, dataset: Any) -> tuple[Rows, Lengths]:
+        rows = self._rows(name, dataset)
         lengths = self._opened().measure(rows)
         check_config(self.model.config, lengths.longest()[0])
         return rows, lengths

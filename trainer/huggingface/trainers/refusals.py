@@ -19,7 +19,7 @@ _FLOAT16 = "float16 would underflow in the chunked loss; use bfloat16"
 # Refused whenever they are set.
 _ARGUMENTS = {
     "auto_find_batch_size": "memory follows max_tokens_per_rank; lower that instead",
-    "dataloader_multiprocessing_context": "workers are threads here; leave it unset",
+    "dataloader_multiprocessing_context": "only a stream's workers are processes; leave it unset",
     "ddp_static_graph": "the graph changes with each microbatch's group; leave it unset",
     "fp16": _FLOAT16,
     "fp16_full_eval": _FLOAT16,
@@ -61,7 +61,7 @@ def check_own_loss(model: Any, device: torch.device) -> None:
         raise InputError(
             f"{type(model).__name__} has a loss of its own ({theirs:.4f} where the cross-entropy "
             f"is {plain:.4f}), which a packed step would leave out; remove it from the model's "
-            "loss_function, forward or config, or write it with PackedCausalLM in your own loop"
+            "loss_function, forward or config, or give the trainer a token_loss"
         )
 
 
@@ -118,7 +118,7 @@ def _parallelism(trainer: Any) -> Iterator[tuple[str, str]]:
 
 def _loss(trainer: Any) -> Iterator[tuple[str, str]]:
     if trainer.compute_loss_func is not None:
-        yield "compute_loss_func", f"it {_NO_LOGITS}; use PackedCausalLM in your own loop"
+        yield "compute_loss_func", f"it {_NO_LOGITS}; give a token_loss"
     model = trainer.model
     if model.get_output_embeddings() is None or model.config.is_encoder_decoder:
         yield "model", f"{type(model).__name__} is no causal language model; use the original"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -23,6 +23,7 @@ from scheduler_service.errors import InputError
 from ... import host_exchange as exchange
 from ...agreement import Agreement
 from ...loader.packing import IGNORED
+from .columns import FieldColumns
 
 _FIELDS = ("input_ids", "labels", "attention_mask", "position_ids")
 # They repeat what position_ids says.
@@ -41,6 +42,18 @@ class Lengths:
     tokens: NDArray[np.int64]
     samples_per_row: NDArray[np.int64]
     contents: int = 0
+
+    @classmethod
+    def of_rows(cls, rows: Iterable[tuple[int, Mapping[int, Row]]]) -> Lengths:
+        """From each row's number and its samples."""
+        lengths, contents = [], 0
+        for row, by_start in rows:
+            samples = by_start.values()
+            lengths.append([len(sample.tokens) for sample in samples])
+            tokens = np.concatenate([sample.tokens for sample in samples])
+            is_target = np.concatenate([np.asarray(sample.loss_mask) for sample in samples])
+            contents += _hash(row, tokens, is_target, lengths[-1])
+        return cls(np.concatenate(lengths), np.array([len(each) for each in lengths]), contents)
 
     @cached_property
     def _ends(self) -> NDArray[np.int64]:
@@ -88,24 +101,27 @@ class Rows:
     """Reads a dataset through its collator, one row at a time, so that nothing is padded."""
 
     def __init__(
-        self, name: str, dataset: Any, collator: Callable[[list[Any]], Any], vocab_size: int
+        self,
+        name: str,
+        dataset: Any,
+        collator: Callable[[list[Any]], Any],
+        vocab_size: int,
+        fields: FieldColumns,
     ) -> None:
-        if isinstance(dataset, torch.utils.data.IterableDataset):
-            raise InputError(
-                f"{name} is a stream, and a rank must be able to read any row; load it without "
-                "streaming=True, or write it to disk with Dataset.from_generator"
-            )
-        if not len(dataset):
-            raise InputError(f"{name} has no rows; give at least one")
         self.name, self.dataset = name, dataset
-        self._collator, self._vocab_size = collator, vocab_size
+        self._collator, self._vocab_size, self._fields = collator, vocab_size, fields
+
+    def samples_in(self, row: int, example: Any) -> dict[int, Row]:
+        """The samples of what the dataset holds for a row, by where each starts in it."""
+        try:
+            batch = self._collator([self._fields.removed_from(example)])
+            return self._fields.added_to(_samples(batch, self._vocab_size), example)
+        except InputError as error:
+            raise InputError(f"row {row} of {self.name} {error}") from None
 
     def read(self, row: int, planned: list[int] | None = None) -> dict[int, Row]:
         """The row's samples, by where each starts in it."""
-        try:
-            samples = _samples(self._collator([self.dataset[row]]), self._vocab_size)
-        except InputError as error:
-            raise InputError(f"row {row} of {self.name} {error}") from None
+        samples = self.samples_in(row, self.dataset[row])
         lengths = [len(each.tokens) for each in samples.values()]
         if planned is not None and lengths != planned:
             raise InputError(
@@ -116,6 +132,13 @@ class Rows:
 
     def measure(self, agreement: Agreement) -> Lengths:
         """Collective. Each rank measures and hashes its share of the rows."""
+        if isinstance(self.dataset, torch.utils.data.IterableDataset):
+            raise InputError(
+                f"{self.name} is a stream, and this trainer must be able to read any row; load it "
+                "without streaming=True, or write it to disk with Dataset.from_generator"
+            )
+        if not len(self.dataset):
+            raise InputError(f"{self.name} has no rows; give at least one")
         count, rank, ranks = len(self.dataset), agreement.rank, agreement.size
         agreement.require_same({f"len({self.name})": count}, fix="give every rank the same data")
         first, last = count * rank // ranks, count * (rank + 1) // ranks
@@ -145,16 +168,10 @@ class Rows:
             )
 
     def _measure(self, rows: range) -> Lengths:
-        if (stored := self._stored_lengths(rows)) is not None:
+        # Rows with fields are all read, so that a bad one is found before training.
+        if not self._fields.names and (stored := self._stored_lengths(rows)) is not None:
             return stored
-        lengths, contents = [], 0
-        for row in rows:
-            samples = self.read(row).values()
-            lengths.append([len(sample.tokens) for sample in samples])
-            tokens = np.concatenate([sample.tokens for sample in samples])
-            is_target = np.concatenate([np.asarray(sample.loss_mask) for sample in samples])
-            contents += _hash(row, tokens, is_target, lengths[-1])
-        return Lengths(np.concatenate(lengths), np.array([len(each) for each in lengths]), contents)
+        return Lengths.of_rows((row, self.read(row)) for row in rows)
 
     def _stored_lengths(self, rows: range) -> Lengths | None:
         """The rows' lengths from Arrow's offsets, or None if they must be collated.

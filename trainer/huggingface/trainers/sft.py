@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -18,11 +18,13 @@ from scheduler_service import advice
 from ...loader.packing import IGNORED, PackedMicrobatch
 from ...loader.step import Step
 from ..packed import PackedCausalLM
+from ..token_loss import TokenLoss
 from .feed import STEP
 from .patching import replaced
 from .trainer import Trainer
 
 _Original: Any = trl.SFTTrainer  # type: ignore[attr-defined]
+_DFT = TokenLoss(lambda output, _: -output["log_probs"] * output["log_probs"].detach().exp())
 
 
 class SFTTrainer(Trainer, _Original):  # type: ignore[misc]
@@ -37,6 +39,10 @@ class SFTTrainer(Trainer, _Original):  # type: ignore[misc]
             return nullcontext()
         wrap = functools.partial(_with_adapters, home.get_peft_model, copy.deepcopy(asked))
         return replaced(home, "get_peft_model", wrap)
+
+    def _obstacles(self) -> Iterator[tuple[str, str]]:
+        if self.token_loss and self.args.loss_type == "dft":
+            yield "loss_type='dft' with token_loss", "each replaces the loss; drop one of them"
 
     @property
     def _balance_weight(self) -> float:
@@ -59,14 +65,8 @@ class SFTTrainer(Trainer, _Original):  # type: ignore[misc]
         return loss if targets else torch.full_like(loss, torch.nan), *others
 
     def _sums(self, packed: PackedCausalLM, microbatch: PackedMicrobatch) -> dict[str, Tensor]:
-        is_dft = self.args.loss_type == "dft"
-        names = "log_probs" if is_dft else "loss", "entropy", "correct"
-        output = packed(microbatch, returns=names, targets_only=True)
-        loss = (
-            -(output.log_probs * output.log_probs.detach().exp()).sum() if is_dft else output.loss
-        )
-        metrics = {name: output[name].detach().sum() for name in ("entropy", "correct")}
-        return {"loss": loss, "router_loss": output.router_loss, **metrics}
+        token_loss = _DFT if self.args.loss_type == "dft" else self.token_loss
+        return self._loss_and_readings(packed, microbatch, token_loss, ("entropy", "correct"))
 
     def _log_step(self, step: Step, totals: dict[str, Tensor]) -> None:
         own = torch.stack([totals[name].float() for name in ("entropy", "correct", "router_loss")])

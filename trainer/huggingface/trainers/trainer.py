@@ -2,48 +2,88 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from scheduler_service.costs.settings import AttentionKernel, RecomputePolicy
 from scheduler_service.errors import InputError
+from scheduler_service.planning import Topology
 
 from ...loader.packing import PackedMicrobatch
 from ...loader.step import Step
 from ..packed import PackedCausalLM
+from ..token_loss import TokenLoss
 from . import refusals
-from .feed import ROWS, STEP
-from .loaders import PlannedLoaders
+from .columns import FieldColumns
+from .feed import ROWS, STEP, StepLoader
 from .logged_loss import LoggedLoss
 from .patching import replaced
 from .runner import through
+from .streaming import StreamingLoaders
 
 _MICROBATCH = "dyncp_microbatch"
 
 
-class Trainer(PlannedLoaders):
+class Trainer(StreamingLoaders):
     """Takes the arguments of transformers' `Trainer`, and trains on the same batches.
 
-    `BaseTrainer` lists the arguments that it adds.
+    `BaseTrainer` describes the other arguments that it adds.
+
+    Args:
+        token_loss: Takes the place of the cross-entropy, in training and in `evaluate`.
     """
 
     _takes_models_loss = True
     _logged_loss: LoggedLoss | None = None
+    _loss_loader: StepLoader | None = None  # for a loss beside the padded evaluation that follows
     _totals: dict[str, Tensor]
+
+    def __init__(
+        self,
+        *args: Any,
+        max_tokens_per_rank: int | Literal["auto"] = Topology.max_tokens_per_rank,
+        scheduler_addr: str | None = None,
+        cost_file: str | Path | None = None,
+        calibrate: bool = False,
+        recompute_policy: RecomputePolicy | None = None,
+        attention_kernel: AttentionKernel | None = None,
+        token_loss: TokenLoss | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(token_loss, TokenLoss | None):
+            raise InputError(f"token_loss is {token_loss!r}; give a TokenLoss(function)")
+        self.token_loss = token_loss
+        super().__init__(
+            *args,
+            max_tokens_per_rank=max_tokens_per_rank,
+            scheduler_addr=scheduler_addr,
+            cost_file=cost_file,
+            calibrate=calibrate,
+            recompute_policy=recompute_policy,
+            attention_kernel=attention_kernel,
+            **kwargs,
+        )
 
     def _refuse_overrides(self) -> None:
         if type(self).compute_loss is not Trainer.compute_loss:
             raise InputError(
                 f"{type(self).__name__} overrides compute_loss, which gets no padded batch here; "
-                "write that loss with PackedCausalLM in your own loop"
+                "write that loss as a token_loss, or with PackedCausalLM in your own loop"
             )
 
     def _check_model(self) -> None:
-        if self._takes_models_loss:
+        if self._takes_models_loss and self.token_loss is None:
             refusals.check_own_loss(self.model, self.args.device)
+
+    @property
+    def _field_columns(self) -> FieldColumns:
+        loss = self.token_loss
+        return FieldColumns(loss.per_sample, loss.per_token) if loss else FieldColumns()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         logged_loss = LoggedLoss(is_speaker=self.is_world_process_zero())
@@ -84,6 +124,24 @@ class Trainer(PlannedLoaders):
             self._logged_loss.correct(logs)
         super().log(logs, *args, **kwargs)
 
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        if self.token_loss and self._loop_wants_loader and self._needs_logits:
+            with replaced(self, "compute_metrics", None):
+                self._loss_loader = super().get_eval_dataloader(eval_dataset)
+        return super().get_eval_dataloader(eval_dataset)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """The original's padded loop knows no `token_loss`, so a packed pass gives that."""
+        packed, self._loss_loader = self._loss_loader, None
+        output = super().evaluation_loop(dataloader, *args, **kwargs)
+        if packed is not None:
+            name = f"{kwargs.get('metric_key_prefix', 'eval')}_loss"
+            with replaced(self, "compute_metrics", None), replaced(self, "_log_step", _log_nothing):
+                output.metrics[name] = (
+                    super().evaluation_loop(packed, *args, **kwargs).metrics[name]
+                )
+        return output
+
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
@@ -107,7 +165,21 @@ class Trainer(PlannedLoaders):
 
     def _sums(self, packed: PackedCausalLM, microbatch: PackedMicrobatch) -> dict[str, Tensor]:
         """This rank's `loss` and `router_loss`, and whatever else `_log_step` is to get."""
-        return dict(packed(microbatch))
+        return self._loss_and_readings(packed, microbatch, self.token_loss)
+
+    def _loss_and_readings(
+        self,
+        packed: PackedCausalLM,
+        microbatch: PackedMicrobatch,
+        token_loss: TokenLoss | None,
+        readings: Sequence[str] = (),
+    ) -> dict[str, Tensor]:
+        """This rank's sums of the two losses, and of these fields of `PackedOutput`."""
+        needed = ("log_probs", *token_loss.returns) if token_loss else ("loss",)
+        output = packed(microbatch, returns=sorted({*needed, *readings}), targets_only=True)
+        loss = token_loss.summed(output, microbatch) if token_loss else output.loss
+        sums = {name: output[name].detach().sum() for name in readings}
+        return {"loss": loss, "router_loss": output.router_loss, **sums}
 
     def _log_step(self, step: Step, totals: dict[str, Tensor]) -> None:
         """A hook for a subclass's metrics. `totals` are this rank's sums over the step."""
@@ -128,3 +200,7 @@ class Trainer(PlannedLoaders):
         with self._started().packing():
             yield
         self._log_step(step, self._totals)
+
+
+def _log_nothing(*_: object) -> None:
+    pass

@@ -1,0 +1,200 @@
+"""Cuts a streamed dataset into global batches, and keeps a run's position in it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+import xxhash
+from torch.utils.data import DataLoader
+from transformers.trainer_utils import has_length
+
+from scheduler_service.data import Row
+from scheduler_service.errors import InputError
+
+from ... import host_exchange as exchange
+from ...agreement import Agreement
+from .batches import RECORD, RECORD_FIELDS, RESTART, kept_batch_size, rows_per_pass
+from .records import damaged, read_record
+from .rows import Lengths, Rows
+
+_STREAM_FIELDS = {"passes": int, "epoch": int, "steps": int, "last_batch": str}
+
+
+class Position(NamedTuple):
+    """A place between two global batches.
+
+    Attributes:
+        steps: The batches of this epoch that lie before it.
+        last_batch: The digest of the last of those, if it is known.
+    """
+
+    epoch: int = 0
+    steps: int = 0
+    last_batch: str = ""
+
+
+class StreamBatch(NamedTuple):
+    """One global batch, collated.
+
+    Attributes:
+        first_row: Its place in the epoch.
+        samples: For each row, its samples by where they start.
+        passes: The number of accumulation steps that the original would take for it.
+    """
+
+    first_row: int
+    samples: list[dict[int, Row]]
+    lengths: Lengths
+    passes: int
+    digest: str
+
+
+@dataclass(frozen=True)
+class StreamBatches:
+    """The global batches that transformers takes from a stream in one process.
+
+    It ignores `dataloader_drop_last` for a stream, and so do these.
+
+    Attributes:
+        args: The trainer's.
+        together, passes: A global batch is so many accumulation steps of so many rows.
+        asked: As in `TrainerBatches`.
+        trained: Returns the number of steps that the run has trained.
+        positions: Where the stream stood after so many steps. It holds the latest few.
+    """
+
+    rows: Rows
+    args: Any
+    together: int
+    passes: int
+    asked: int
+    trained: Callable[[], int]
+    positions: dict[int, Position] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, rows: Rows, args: Any, per_device: int, passes: int, trained: Callable[[], int]
+    ) -> Self:
+        together = rows_per_pass(args, per_device)
+        return cls(rows, args, together, passes, together * passes, trained)
+
+    @property
+    def size(self) -> int:
+        return self.together * self.passes
+
+    @property
+    def passes_per_epoch(self) -> int | None:
+        """None unless the stream states its length."""
+        dataset = self.rows.dataset
+        return -(-len(dataset) // self.together) if has_length(dataset) else None
+
+    def epoch(self, number: int) -> Iterator[list[list[Any]]]:
+        """Each global batch's examples, by accumulation step. Starts any worker processes."""
+        args, dataset = self.args, self.rows.dataset
+        if hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(number)
+        seed = args.seed if args.data_seed is None else args.data_seed
+        loader = DataLoader(
+            dataset,
+            self.together,
+            collate_fn=list,
+            num_workers=args.dataloader_num_workers,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            # It seeds the workers, alike on every rank, and leaves the model's random state alone.
+            generator=torch.Generator().manual_seed(seed + number),
+        )
+        passes = itertools.islice(loader, self.passes_per_epoch)
+        return iter(lambda: list(itertools.islice(passes, self.passes)), [])
+
+    def record(self) -> dict[str, Any]:
+        """With the fields of `TrainerBatches.record`, which then refuses it as other data."""
+        sizes = {"global_batch_size": self.size, "asked_batch_size": self.asked}
+        stream = {"passes": self.passes, **self.positions[self.trained()]._asdict()}
+        unknown = {"rows_per_epoch": 0, "lengths": "", "order": ""}
+        return {"ranks": self.args.world_size, **sizes, **unknown, "stream": stream}
+
+    def resumed(self, checkpoint: Path) -> tuple[Self, Position | None]:
+        """The batches that continue a checkpoint's run, and its position if it records one."""
+        if (saved := read_record(checkpoint / RECORD, RECORD_FIELDS)) is None:
+            return self, None
+        if "stream" not in saved:
+            raise InputError(
+                f"train_dataset is a stream, and the checkpoint's was not; restore it, {RESTART}"
+            )
+        stream, size = saved["stream"], saved["global_batch_size"]
+        kinds = {k: type(v) for k, v in stream.items()} if isinstance(stream, dict) else None
+        if kinds != _STREAM_FIELDS or not 0 < stream["passes"] <= size:
+            raise damaged(checkpoint / RECORD, "it has no valid stream")
+        passes = stream.pop("passes")
+        together = kept_batch_size(saved, self.args.world_size, self.asked) // passes
+        return replace(self, together=together, passes=passes), Position(**stream)
+
+
+class StreamReader:
+    """One epoch of a stream. Every rank reads all of it, and makes the same calls.
+
+    A fault on any rank is an `InputError` on all of them, and so is a difference between ranks.
+    """
+
+    def __init__(self, batches: StreamBatches, epoch: int, lock: Any, agreement: Agreement) -> None:
+        """`lock` is held during each read."""
+        self._rows, self._lock, self._count = batches.rows, lock, 0
+        with agreement.together():
+            self._examples = self._guarded(lambda: batches.epoch(epoch))
+
+    def read(self, agreement: Agreement) -> StreamBatch | None:
+        """The next batch, or None at the end."""
+        first, name = self._count, self._rows.name
+        with agreement.together():
+            batch: StreamBatch | None = self._guarded(self._collate_next)
+        found = f"{len(batch.samples)} rows with hash {batch.digest}" if batch else "no more rows"
+        agreement.require_same(
+            {f"{name} from row {first}": found},
+            fix="give every rank the whole stream, not split by node, and have it draw random "
+            "numbers only from a seeded generator of its own",
+        )
+        return batch
+
+    def skip_to(self, position: Position, agreement: Agreement) -> None:
+        """Reads past the batches before a position, and refuses a stream that has changed."""
+        for _ in range(position.steps - 1):
+            with agreement.together():  # so each wait for another rank is one batch long
+                self._count += sum(map(len, self._guarded(lambda: next(self._examples, []))))
+        last = self.read(agreement)
+        if last is None or position.last_batch not in ("", last.digest):
+            how = "has other rows in" if last else "ends before"
+            raise InputError(
+                f"{self._rows.name} is not the checkpoint's: it {how} batch {position.steps} of "
+                f"epoch {position.epoch}, the last that was trained; restore the stream, its seed "
+                f"and dataloader_num_workers, {RESTART}"
+            )
+
+    def _guarded(self, read: Callable[[], Any]) -> Any:
+        try:
+            with self._lock:
+                return read()
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"{self._rows.name} failed in the batch that begins at row {self._count}: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+
+    def _collate_next(self) -> StreamBatch | None:
+        if (passes := next(self._examples, None)) is None:
+            return None
+        first, examples = self._count, itertools.chain.from_iterable(passes)
+        samples = list(itertools.starmap(self._rows.samples_in, enumerate(examples, first)))
+        lengths = Lengths.of_rows(enumerate(samples, first))
+        digest = xxhash.xxh3_64(f"{lengths.digest} {lengths.contents}".encode())
+        for sample in (sample for row in samples for sample in row.values()):
+            for values in (*sample.per_token.values(), *sample.per_sample.values()):
+                digest.update(exchange.digest(values[None]).encode())
+        self._count += len(samples)
+        return StreamBatch(first, samples, lengths, len(passes), digest.hexdigest())
