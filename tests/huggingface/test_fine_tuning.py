@@ -42,8 +42,7 @@ def plain_loss(model, dataset):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-def test_the_guide_fine_tunes_a_pretrained_model(tmp_path, monkeypatch):
-    monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", "1")  # or page faults take much of each step
+def test_the_guide_fine_tunes_a_pretrained_model(tmp_path):
     script, prepare, train = guide_steps()
     for command in (
         [sys.executable, "-c", script],
