@@ -18,6 +18,7 @@ from scheduler_service.data.dataset import PairDataset
 from scheduler_service.data.sampling.stage import Stage
 from scheduler_service.errors import InputError
 from scheduler_service.job import Assignment, JobInfo, JobSpec, PlanSlice, PlanSummary, Progress
+from scheduler_service.job_images import JobImages
 from scheduler_service.planning import (
     PLANNER_VERSION,
     CostModel,
@@ -26,6 +27,7 @@ from scheduler_service.planning import (
     Recompute,
     plan_batch,
 )
+from scheduler_service.planning.planner import refuse_images
 from scheduler_service.planning.recompute import RECOMPUTE_KINDS
 from scheduler_service.prefix_finding import PairPrefixes
 
@@ -142,6 +144,10 @@ class Schedule:
                 "--overlong truncate, split or drop"
             )
         self._check_pairs_fit()
+        self.images = JobImages.of(datasets, self.batches)
+        if self.images:
+            refuse_images(topology, spec.share_prefixes)
+            self.images.check_room(topology)
         if spec.share_prefixes and not self.batches.paired:
             raise InputError(
                 "--share-prefixes shares the prompts of preference pairs, and this data holds "
@@ -178,7 +184,9 @@ class Schedule:
     def plan(self, iteration: int) -> IterationPlan:
         batch = self.batches.batch(iteration)
         topology, cost = self.spec.topology, self.spec.cost
-        plan = plan_batch(batch.samples.lengths, topology, cost, batch.ties, self.prefixes(batch))
+        images = self.images.of_samples(batch.samples) if self.images else None
+        given = batch.ties, self.prefixes(batch), images
+        plan = plan_batch(batch.samples.lengths, topology, cost, *given)
         return IterationPlan(iteration, batch, plan, topology.ranks)
 
     def prefixes(self, batch: Batch) -> Prefixes | None:

@@ -14,6 +14,7 @@ from scheduler_service.costs.settings import (
     RecomputePolicy,
     Settings,
     Sharding,
+    VisionTower,
 )
 from scheduler_service.errors import InputError
 from scheduler_service.flags import positive_float, positive_int
@@ -55,6 +56,12 @@ def add_settings_arguments(parser: argparse.ArgumentParser) -> None:
         "(cudnn). By default a job takes the fastest that is installed, and a dry run prices fa2",
     )
 
+    parser.add_argument_group("images").add_argument(
+        "--vision-tower",
+        choices=get_args(VisionTower),
+        help="for data with images: whether the tower and its projector learn, or get adapters",
+    )
+
     add = parser.add_argument_group("LoRA").add_argument
     add("--lora-rank", help="freeze the model, and train adapters of this rank", **_COUNT)
     add("--lora-alpha", type=positive_float, metavar="X", help="scales adapters by X ÷ rank")
@@ -82,8 +89,19 @@ def settings_from_args(args: argparse.Namespace) -> Settings:
         liger=args.use_liger_kernel,
         precision="fp64" if args.fp64 else "bf16" if args.bf16 else "auto",
         attention_kernel=args.attention_kernel,
+        vision_tower=args.vision_tower,
         share_prefixes=getattr(args, "share_prefixes", False),  # one of the job's flags
     )
+
+
+def check_tower_flags(vision_tower: VisionTower | None, has_adapters: bool) -> None:
+    if vision_tower == "lora" and not has_adapters:
+        raise InputError("--vision-tower lora needs --lora-rank")
+    if vision_tower == "trained" and has_adapters:
+        raise InputError(
+            "--vision-tower trained does not combine with LoRA, as an adapter holds no whole "
+            "weights; give lora or frozen"
+        )
 
 
 def add_model_config_argument(parser: argparse._ActionsContainer) -> None:

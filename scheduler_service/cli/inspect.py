@@ -6,6 +6,7 @@ import argparse
 import json
 from typing import Any
 
+import numpy as np
 from rich.console import Console
 from rich.table import Column, Table
 
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _report(dataset: Dataset) -> dict[str, Any]:
-    counts = LengthCounts.of(dataset.lengths)
+    counts, index = LengthCounts.of(dataset.lengths), dataset.visual_index
     return {
         "format": dataset.format,
         "files": len(dataset.ref.files),
@@ -47,6 +48,8 @@ def _report(dataset: Dataset) -> dict[str, Any]:
         "rows": len(dataset),
         "skipped_rows": dataset.skipped_rows,
         "pairs": len(dataset) // 2 if dataset.paired else 0,
+        "visuals": len(index.starts) if index else 0,
+        "patches": int(index.pieces.astype(np.int64) @ index.patches) if index else 0,
         "tokens": counts.tokens,
         "padding_tokens": dataset.padding_tokens,
         "min_length": int(counts.lengths[0]),
@@ -62,12 +65,14 @@ def _report(dataset: Dataset) -> dict[str, Any]:
 
 def _show(report: dict[str, Any]) -> None:
     files, percentiles = report["files"], [f"p{percent}" for percent in _PERCENTILES]
+    images = f"{report['visuals']:,}, videos included, of {report['patches']:,} patches"
     facts = {
         "format": report["format"] + (f", {files:,} files" if files > 1 else ""),
         "columns": ", ".join(report["columns"]) + ("" if report["has_tokens"] else " (no tokens)"),
         "fingerprint": report["fingerprint"],
         "rows": f"{report['rows']:,} usable, {report['skipped_rows']:,} skipped as empty or null",
         "pairs": f"{report['pairs']:,}, of two rows each" if report["pairs"] else "",
+        "images": images if report["visuals"] else "",
         "tokens": f"{report['tokens']:,}",
         "padding": f"{report['padding_tokens']:,} tokens removed"
         if report["padding_tokens"]

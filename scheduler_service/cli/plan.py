@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from scheduler_service import architectures
@@ -32,6 +33,11 @@ def run(args: argparse.Namespace) -> int:
     ]
     schedule = Schedule(datasets, config.spec, cache_dir=args.cache_dir)
     longest = schedule.info.longest_sample
+    if schedule.images and config.setup and not config.setup.settings.vision_tower:
+        raise InputError(
+            "the data has images; give --model a vision-language model, and --vision-tower "
+            "trained, frozen or lora"
+        )
     if config.model_config is not None:
         architectures.check(config.model_config, longest)
         if warning := architectures.context_warning(config.model_config, longest):
@@ -43,6 +49,8 @@ def run(args: argparse.Namespace) -> int:
     lengths, ties = [b.samples.lengths for b in batches], [b.ties for b in batches]
     prefixes = [schedule.prefixes(batch) for batch in batches]
     work = Workload(lengths, max(pairs, key=sum, default=(longest,)), ties, prefixes)
+    if images := schedule.images:
+        work = replace(work, images=[images.of_samples(b.samples) for b in batches], job=images)
     comparison = config.compare(work)
 
     iteration = comparison.typical_iteration()

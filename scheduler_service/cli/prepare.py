@@ -9,6 +9,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
+from scheduler_service.cli.prepare_images import add_image_arguments, image_setup
 from scheduler_service.data.flags import add_cache_argument, split_suffix
 from scheduler_service.data.storage.cache import Cache
 from scheduler_service.data.storage.discovery import NOT_DATA, absolute, find_files
@@ -43,7 +45,7 @@ _TOKENIZER_FILES = (
         "*.model",
         "*.tiktoken",
     ),
-    *("chat_template.*", "additional_chat_templates/*"),
+    *("*processor_config.json", "chat_template.*", "additional_chat_templates/*"),
 )
 _NO_ROWS = "the input has no usable rows; check it, and --column"
 _LOSSES = {
@@ -51,9 +53,11 @@ _LOSSES = {
     "tools": "tool definitions, calls or results",
     "reasoning": "the last turn's reasoning",
     "text": "a message's text or a document",
-    "media": "images or other parts that are not text",
+    "media": "audio, images or other parts that are not text",
 }
 _NOTES = {
+    "images": "images",
+    "videos": "videos",
     "skipped": "bad rows, which were skipped",
     "empty": "empty or null rows, which training skips",
     **{f"lost {kind}": f"rows that lost {what}" for kind, what in _LOSSES.items()},
@@ -76,7 +80,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         help="JSON, text, Parquet or Arrow: files, folders or globs",
     )
-    add("--tokenizer", required=True, metavar="NAME", help="a model on the hub, or a folder")
+    model = parser.add_mutually_exclusive_group(required=True).add_argument
+    model("--tokenizer", metavar="NAME", help="a model on the hub, or a folder")
+    model("--processor", metavar="NAME", help="the same, for chats with images or video")
     add("-o", "--output", metavar="PATH", help="an Arrow file, or a folder/ of shards")
     add("--overwrite", action="store_true", help="replace the output if it exists")
     add("--show", type=positive_int, metavar="N", help="print N rows with their targets marked")
@@ -95,6 +101,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--keep", type=_names, action="extend", default=[], metavar="NAMES", help="columns to copy")
     add("--skip-bad-rows", action="store_true", help="count and leave out rows that would stop it")
+
+    add_image_arguments(parser)
 
     add = parser.add_argument_group("tokenizing").add_argument
     add("--chat-template", metavar="FILE", help="a Jinja template in place of the tokenizer's")
@@ -148,18 +156,23 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"{args.chat_template} is not UTF-8; save it as that") from None
     if template is not None and not template.strip():
         raise InputError(f"--chat-template {args.chat_template} is empty; write the template to it")
-    encoder = _encoder(args, template)
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it warns without torch
+    images = image_setup(args)
+    encoder = _encoder(args, template, images and images.processor)
+    if destination and images:
+        destination = replace(destination, processor_record=images.record)
 
     from scheduler_service.prepare.pipeline import Preparer, Reading
 
     reading = Reading(args.column, args.prompt_column, args.as_chat, args.text_rows, keep)
-    preparer = Preparer(encoder, reading)
+    preparer = Preparer(encoder, reading, images.reader if images else None)
     with preparer.workers(args.num_proc or 1) as prepare:
         if args.show:
             _show(args, preparer, files)
         if destination:
             inputs = [(file.location, file.digest) for file in files]
             job = repr((version("dyncp"), inputs, reading, destination, encoder.digest()))
+            job += repr((args.image_root, args.video_fps, args.decode_images)) if images else ""
             allowed = {*args.allow_loss, *["bad rows"] * args.skip_bad_rows}
             with (
                 writing(destination, hashlib.sha256(job.encode()).hexdigest(), allowed) as writer,
@@ -194,10 +207,21 @@ def _show_row(row: Prepared, tokenizer: Any) -> None:
         shown, at = Text(), 0
         for is_target, run in itertools.groupby(mask.tolist()):
             start, at = at, at + len(list(run))
-            text = tokenizer.decode(side.tokens[start:at], clean_up_tokenization_spaces=False)
+            text = _decoded(side.tokens[start:at], tokenizer)
             text = "\n".join(map(plain, text.split("\n")))
             shown.append(f"⟦{text}⟧" if is_target else text, "bold green" if is_target else None)
         console.print(Text(heading, "underline"), shown, "", sep="\n")
+
+
+def _decoded(tokens: Iterable[int], tokenizer: Any) -> str:
+    """A run of an image's placeholders, which are negative here, is shown as one with a count."""
+    texts = []
+    for placeholder, run in itertools.groupby(tokens, lambda token: min(token, 0)):
+        own = list(run)
+        shown = [~int(placeholder)] if placeholder else own
+        texts.append(tokenizer.decode(shown, clean_up_tokenization_spaces=False))
+        texts += [f"×{len(own):,}"] if placeholder else []
+    return "".join(texts)
 
 
 def _summary(
@@ -268,7 +292,7 @@ def _files(args: argparse.Namespace) -> list[DataFile]:
 
 def _tokenizer_files(args: argparse.Namespace) -> list[DataFile]:
     """The local files of the tokenizer and the template. Their folder may hold weights as well."""
-    folder, cache = Path(args.tokenizer), Cache(args.cache_dir)
+    folder, cache = Path(args.tokenizer or args.processor), Cache(args.cache_dir)
     paths = [path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)]
     paths += [Path(args.chat_template)] if args.chat_template else []
     return [DataFile(path, path.name, cache) for path in paths if path.is_file()]
@@ -283,21 +307,18 @@ def _destination(args: argparse.Namespace, keep: tuple[str, ...]) -> Destination
     if args.shard_tokens and not is_folder:
         raise InputError(f"--shard-tokens needs a folder, and --output {path} is a file")
     shard_tokens = (args.shard_tokens or _SHARD_TOKENS) if is_folder else None
-    return Destination(path, args.tokenizer, keep, shard_tokens)
+    return Destination(path, args.tokenizer or args.processor, keep, shard_tokens)
 
 
-def _encoder(args: argparse.Namespace, template: str | None) -> Encoder:
+def _encoder(args: argparse.Namespace, template: str | None, processor: Any) -> Encoder:
     arguments = _template_arguments(args.chat_template_kwargs)
-    os.environ.setdefault(
-        "TRANSFORMERS_NO_ADVISORY_WARNINGS", "1"
-    )  # or it warns that torch is absent
     try:
         from scheduler_service.prepare.encoding import Encoder, load_tokenizer
     except ModuleNotFoundError as error:
         raise InputError(f"{error.name} is not installed; run: pip install 'dyncp[hf]'") from None
     return Encoder(
-        load_tokenizer(args.tokenizer),
-        template=template,
+        processor.tokenizer if processor else load_tokenizer(args.tokenizer),
+        template=template or getattr(processor, "chat_template", None),
         template_arguments=arguments,
         append_eos=not args.no_eos,
         allowed_losses=args.allow_loss,

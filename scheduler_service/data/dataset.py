@@ -8,6 +8,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from scheduler_service.data.shard import Row, Shard
 from scheduler_service.data.source import DatasetRef
 from scheduler_service.data.storage.discovery import NOT_DATA
+from scheduler_service.data.stored_visuals import COLUMN, StoredVisual, VisualIndex, keys_of
 from scheduler_service.errors import InputError
 from scheduler_service.text import listed, plain
 
@@ -52,6 +54,15 @@ class Dataset(abc.ABC):
     padding_tokens = 0  # that the files held, and that were removed from the rows
     passed_over = PassedOver()
     paired = False  # if so, row 2i is the chosen side of a preference pair and 2i + 1 the rejected
+    processor_record: Mapping[str, Any] | None = None  # of data that was prepared with images
+
+    @property
+    def visual_index(self) -> VisualIndex | None:
+        """None if no row has an image or a video."""
+        return None
+
+    def stored_visuals(self, row: int) -> list[StoredVisual]:
+        return []
 
     @property
     @abc.abstractmethod
@@ -104,6 +115,21 @@ class FileDataset(Dataset):
         self.format = ", ".join(dict.fromkeys(summary.format for summary in used))
         names = (name for summary in used for name in summary.columns.read)
         self.columns = tuple(dict.fromkeys(names))
+        self.processor_record = _common_record(ref, shards)
+        self.columns += (COLUMN,) if self.processor_record else ()
+
+    @functools.cached_property
+    def visual_index(self) -> VisualIndex | None:
+        parts = [
+            (keys_of(rows, own["start"]), keys_of(rows, own["stop"]), own["pieces"], own["patches"])
+            for shard, first in zip(self._shards, self._first_rows, strict=False)
+            if (own := shard.visual_arrays()) and len(rows := first + own["row"])
+        ]
+        return VisualIndex(*map(np.concatenate, zip(*parts, strict=True))) if parts else None
+
+    def stored_visuals(self, row: int) -> list[StoredVisual]:
+        shard, row_in_shard = self._find(row)
+        return shard.stored_visuals(row_in_shard)
 
     @functools.cached_property
     def lengths(self) -> NDArray[np.int32]:
@@ -188,6 +214,18 @@ class PairDataset(Dataset):
     def outline(self) -> list[tuple[str, int, str]]:
         sides = zip(*(side.outline() for side in self._sides), strict=True)
         return [(name, 2 * rows, one + other) for (name, rows, one), (_, _, other) in sides]
+
+
+def _common_record(ref: DatasetRef, shards: Sequence[Shard]) -> Mapping[str, Any] | None:
+    """The processor's, of the files that have one."""
+    records = [(shard.name, record) for shard in shards if (record := shard.processor_record())]
+    for name, record in records[1:]:
+        if record != records[0][1]:
+            raise InputError(
+                f"{ref.source.path}: {records[0][0]} and {name} were prepared with different "
+                "processors or --max-pixels; open them as two datasets"
+            )
+    return records[0][1] if records else None
 
 
 def _check_pairs(chosen: Shard, rejected: Shard) -> None:

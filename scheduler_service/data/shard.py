@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
+import json
 import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -29,6 +30,7 @@ from scheduler_service.data.storage.index import (
 )
 from scheduler_service.data.storage.progress import Advance, ignore_progress
 from scheduler_service.data.storage.trees import DataFile
+from scheduler_service.data.stored_visuals import COLUMN, StoredVisual
 from scheduler_service.data.visuals import Visual
 from scheduler_service.errors import InputError
 from scheduler_service.text import plain
@@ -161,6 +163,27 @@ class Shard:
             entry = self._cache.entry("indexes", self._entry.name, key)
             self._extras[key] = Extras(entry, self._cache, build)
         return self._extras[key].arrays()
+
+    def visual_arrays(self) -> Arrays | None:
+        """Those of `formats.visuals.index_arrays`, if the file was prepared with images."""
+        if COLUMN not in self.summary.columns.passed_over:
+            return None
+        from scheduler_service.data.formats import visuals
+
+        path = self.parts[0].path
+        return self.extras(("visuals", 1), lambda: visuals.index_arrays(path, self.source_rows()))
+
+    def processor_record(self) -> Mapping[str, Any] | None:
+        arrays = self.visual_arrays()
+        return json.loads(arrays["record"].tobytes()) if arrays else None
+
+    def stored_visuals(self, row: int) -> list[StoredVisual]:
+        if not (arrays := self.visual_arrays()):
+            return []
+        from scheduler_service.data.formats import visuals
+
+        memory = despite_deletion(functools.partial(self._memory_of_tokens, self._mapped(), False))
+        return visuals.read_row(memory, arrays, self._source_row(row))
 
     def _stored(
         self, index: MappedIndex, row: int, start: int, length: int

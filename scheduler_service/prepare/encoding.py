@@ -47,11 +47,21 @@ def load_tokenizer(name: str) -> Any:
 
 @dataclass(frozen=True)
 class Passage:
-    """Text that is ready for the tokenizer. With `targets` None, every token is one."""
+    """Text that is ready for the tokenizer. With `targets` None, every token is one.
+
+    Attributes:
+        is_framed: Whether the tokenizer adds its own special tokens to a chat, as to a text.
+    """
 
     text: str
     targets: list[Span] | None
     is_chat: bool = False
+    is_framed: bool = False
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether the tokenizer adds nothing, as a template has its own special tokens."""
+        return self.is_chat and not self.is_framed
 
     @property
     def prompt(self) -> str:
@@ -70,7 +80,7 @@ class Encoder:
         self,
         tokenizer: Any,
         *,
-        template: str | None = None,
+        template: str | dict[str, str] | None = None,
         template_arguments: Mapping[str, Any] | None = None,
         append_eos: bool = True,
         allowed_losses: Collection[str] = (),
@@ -130,9 +140,12 @@ class Encoder:
         if passages[0].prompt != passages[-1].prompt:
             found.add("two prompts")
         for kind, what in lost:
-            if kind not in self._allowed:
-                raise InputError(f"{what}; pass --allow-loss {kind} to accept that")
-            found.add(f"lost {kind}")
+            allowed_as = "media" if kind == "image" else kind
+            if allowed_as not in self._allowed:
+                # An image's description says how to train on it, which is the better advice.
+                advice = "" if kind == "image" else f"; pass --allow-loss {kind} to accept that"
+                raise InputError(what + advice)
+            found.add(f"lost {allowed_as}")
         return passages, frozenset(found)
 
     def encode(self, passages: Sequence[Passage]) -> list[Row]:
@@ -141,12 +154,12 @@ class Encoder:
         groups: dict[tuple[bool, bool], list[int]] = {}
         for i, passage in enumerate(passages):
             if passage.text:
-                groups.setdefault((passage.is_chat, passage.targets is None), []).append(i)
-        for (is_chat, is_whole), members in groups.items():
+                groups.setdefault((passage.is_bare, passage.targets is None), []).append(i)
+        for (is_bare, is_whole), members in groups.items():
             texts = [passages[i].text for i in members]
             if self._backend:
                 encode = self._backend.encode_batch_fast if is_whole else self._backend.encode_batch
-                encodings = encode(texts, add_special_tokens=not is_chat)  # a template has its own
+                encodings = encode(texts, add_special_tokens=not is_bare)
             else:
                 encodings = self.tokenizer(texts, verbose=False)["input_ids"]
             for i, encoding in zip(members, encodings, strict=True):
@@ -182,7 +195,7 @@ class Encoder:
         if passage.targets is None:
             mask = np.ones(len(tokens), np.bool_)
         else:
-            mask = _overlapping(encoding, passage.targets, passage.is_chat)
+            mask = _overlapping(encoding, passage.targets, passage.is_bare)
         if passage.is_chat:
             return Row(np.array(tokens, np.int64), mask)
         (bos, bos_id), (eos, eos_id) = self._bos, self._eos
@@ -246,11 +259,11 @@ def _common_length(one: NDArray[np.int64], other: NDArray[np.int64]) -> int:
     return int(np.append(one[:size] != other[:size], True).argmax())
 
 
-def _overlapping(encoding: Any, spans: list[Span], is_chat: bool) -> NDArray[np.bool_]:
+def _overlapping(encoding: Any, spans: list[Span], is_bare: bool) -> NDArray[np.bool_]:
     """Marks each token that overlaps a span, such as a word's with the prompt's last space."""
     mask = np.zeros(len(encoding), np.bool_)
     tokens: Sequence[int] = range(len(mask))
-    if not is_chat:  # what the tokenizer adds at either end has no characters
+    if not is_bare:  # what the tokenizer adds at either end has no characters
         own = np.flatnonzero(np.logical_not(encoding.special_tokens_mask))
         tokens = range(own[0], own[-1] + 1) if len(own) else range(0)
     characters, first = encoding.token_to_chars, tokens[0] if tokens else 0

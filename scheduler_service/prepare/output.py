@@ -5,6 +5,7 @@ output appears whole or not at all, and an interrupted run carries on to the ver
 
 Version 1 has `input_ids` (large_list<int32>) and `loss_mask` (large_list<bool>, true on targets).
 A pair has them twice, prefixed `chosen_` and `rejected_`. Columns kept from the input follow.
+Version 2, for a processor of images, has the column of `data.formats.visuals` before those.
 """
 
 from __future__ import annotations
@@ -24,7 +25,9 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from scheduler_service.data.formats.arrow import PREPARED_KEY, PREPARED_VERSION
+from scheduler_service.data.formats import visuals
+from scheduler_service.data.formats.arrow import PREPARED_KEY
+from scheduler_service.data.stored_visuals import COLUMN
 from scheduler_service.errors import InputError
 from scheduler_service.files import atomic_write
 from scheduler_service.output_locks import LOCK_FILE, OutputLocks
@@ -36,6 +39,7 @@ if TYPE_CHECKING:
 _SIDES = {1: ("",), 2: ("chosen_", "rejected_")}
 _TYPES = {"input_ids": pa.large_list(pa.int32()), "loss_mask": pa.large_list(pa.bool_())}
 OWN_NAMES = [side + name for sides in _SIDES.values() for side in sides for name in _TYPES]
+OWN_NAMES.append(COLUMN)
 
 # Where batches end is part of the file's bytes, and so of its fingerprint.
 _BATCH_ROWS = 1024
@@ -47,12 +51,16 @@ _STATE, _STATE_VERSION = "_state.json", 1
 
 @dataclass(frozen=True)
 class Destination:
-    """With `shard_tokens`, a folder in which a shard ends once it has that many tokens."""
+    """With `shard_tokens`, a folder in which a shard ends once it has that many tokens.
+
+    `processor_record` is JSON of the settings that images are measured with, if there are any.
+    """
 
     path: Path
     tokenizer_name: str
     keep: tuple[str, ...] = ()
     shard_tokens: int | None = None
+    processor_record: str | None = None
 
     def check(self, inputs: list[Path], overwrite: bool) -> None:
         path = self.path
@@ -106,7 +114,7 @@ class ArrowWriter:
         totals["tokens"] += tokens
         if not all(targets):
             totals["without targets" if tokens else "empty"] += 1
-        totals.update(row.notes)
+        totals.update([*row.notes, *(f"{each.kind}s" for each in row.visuals)])
         self._batch.append(row)
         self._characters += row.size
         self._shard_tokens += tokens
@@ -156,9 +164,8 @@ class ArrowWriter:
         return self._work / f"{number}.part"
 
     def _write_batch(self) -> None:
-        destination = self._destination
         if self._schema is None:
-            self._schema = _schema_of(self._batch, destination.keep, destination.tokenizer_name)
+            self._schema = _schema_of(self._batch, self._destination)
         if self._file is None:
             self._file = self._part(self._shards).open("wb")
             self._file.write(self._schema.serialize())
@@ -256,16 +263,19 @@ def _write(path: Path, content: bytes) -> None:
         file.write(content)
 
 
-def _schema_of(rows: Sequence[Prepared], keep: Sequence[str], tokenizer_name: str) -> pa.Schema:
+def _schema_of(rows: Sequence[Prepared], destination: Destination) -> pa.Schema:
     """A kept column has the type of its first values; if they share none, it is text."""
     types = {s + name: type for s in _SIDES[len(rows[0].sides)] for name, type in _TYPES.items()}
-    for i, name in enumerate(keep):
+    metadata = {PREPARED_KEY: "1", b"dyncp.prepared.tokenizer": destination.tokenizer_name}
+    if destination.processor_record:
+        types[COLUMN] = visuals.TYPE
+        metadata |= {PREPARED_KEY: "2", visuals.PROCESSOR_KEY: destination.processor_record}
+    for i, name in enumerate(destination.keep):
         values = [row.kept[i] for row in rows]
         array = _array(values, None)
         # A struct or an empty list has a type that later rows would outgrow.
         is_open = array is None or "struct" in str(array.type) or "null" in str(array.type)
         types[name] = pa.string() if array is None or is_open else array.type
-    metadata = {PREPARED_KEY: str(PREPARED_VERSION), b"dyncp.prepared.tokenizer": tokenizer_name}
     return pa.schema(types, metadata)
 
 
@@ -276,6 +286,8 @@ def _record_batch(rows: Sequence[Prepared], schema: pa.Schema) -> pa.RecordBatch
         tokens = np.concatenate([row.tokens for row in side], dtype=np.int32)
         masks = np.concatenate([row.loss_mask for row in side])
         columns += [pa.LargeListArray.from_arrays(offsets, flat) for flat in (tokens, masks)]
+    if COLUMN in schema.names:
+        columns.append(visuals.column_of([row.visuals for row in rows]))
     for i, field in enumerate(list(schema)[len(columns) :]):
         values = [row.kept[i] for row in rows]
         if field.type == pa.string():

@@ -12,18 +12,23 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from scheduler_service.data import Row
 from scheduler_service.data.storage.progress import Advance
 from scheduler_service.data.storage.trees import DataFile
+from scheduler_service.data.stored_visuals import StoredVisual
 from scheduler_service.errors import DyncpError, InputError
+from scheduler_service.prepare.chats import media
 from scheduler_service.prepare.encoding import Encoder, SetupError
-from scheduler_service.prepare.examples import Text, read_example
+from scheduler_service.prepare.examples import Example, Text, read_example
 from scheduler_service.prepare.layouts import CHECKED_COLUMNS, Layout, NoLayout, choose_layout
-from scheduler_service.prepare.records import RawRow, read_chunks
+from scheduler_service.prepare.records import RawRow, Record, read_chunks
 from scheduler_service.text import plain
+
+if TYPE_CHECKING:  # Pillow is an extra
+    from scheduler_service.prepare.visuals import Measured, VisualReader
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,10 @@ class RowChunk(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    """One input row: its sides, or none and a `fault`. `size` is its count of characters."""
+    """One input row: its sides, or none and a `fault`. `size` is its count of characters.
+
+    Each byte of an image that the row itself holds counts as one too.
+    """
 
     where: str
     sides: Sequence[Row] = ()
@@ -52,6 +60,7 @@ class Prepared(NamedTuple):
     size: int = 0
     notes: frozenset[str] = frozenset()
     fault: str | None = None
+    visuals: Sequence[StoredVisual] = ()
 
 
 class Preparer:
@@ -62,8 +71,11 @@ class Preparer:
         empty: The files that had no rows.
     """
 
-    def __init__(self, encoder: Encoder, reading: Reading) -> None:
-        self.encoder, self._reading = encoder, reading
+    def __init__(
+        self, encoder: Encoder, reading: Reading, visuals: VisualReader | None = None
+    ) -> None:
+        self.encoder, self._reading, self._visuals = encoder, reading, visuals
+        self._media_columns = media.COLUMNS if visuals else ()
         self.unread: dict[str, None] = {}
         self.empty: dict[str, None] = {}
         self._rendering = threading.Lock()  # older transformers track markers in shared state
@@ -75,6 +87,7 @@ class Preparer:
         reading, first = self._reading, None
         named = (*(reading.column or "").split(","), reading.column, reading.prompt_column)
         wanted = {*CHECKED_COLUMNS, *self.encoder.settings, *reading.keep, *filter(None, named)}
+        wanted.update(self._media_columns)
         for file in files:
             path, layout = file.location, None
             for rows in read_chunks(file, wanted, reading.text_rows, advance):
@@ -92,19 +105,24 @@ class Preparer:
 
     def prepare(self, chunk: RowChunk) -> list[Prepared]:
         encoder, results, passages = self.encoder, [], []
+        measured: dict[int, list[Measured]] = {}
         for raw in chunk.rows:
             where = f"{chunk.file}, {raw.place}"
             try:
                 record = raw.record()
                 example = read_example(chunk.layout, record, encoder.settings, self._reading.keep)
+                example, found = self._with_media(example, record, chunk.file)
                 with self._rendering:
                     own, notes = encoder.passages(example)
+                if self._visuals:
+                    own[0], measured[len(results)] = self._visuals.expand(own[0], found)
             except SetupError:
                 raise
             except (InputError, RecursionError) as error:
                 results.append(Prepared(where, fault=str(error)))
                 continue
             size = sum(len(s.text if isinstance(s, Text) else str(s)) for s in example.sides)
+            size += sum(len(file.content or b"") for each in found for file in each.files)
             kept = [record.get(name) for name in self._reading.keep]
             results.append(Prepared(where, (), kept, size, notes))
             passages += own
@@ -118,6 +136,9 @@ class Preparer:
                 if any(encoder.has_unknown(passage, row) for passage, row in sides):
                     result = result._replace(notes=result.notes | {"unknown characters"})
                 results[i] = result._replace(sides=[row for _, row in sides])
+                if self._visuals and measured[i]:
+                    row, visuals = self._visuals.stored(sides[0][1], measured[i])
+                    results[i] = result._replace(sides=[row], visuals=visuals)
         return results
 
     @contextlib.contextmanager
@@ -156,6 +177,24 @@ class Preparer:
         finally:
             pool.shutdown(cancel_futures=True)
 
+    def _with_media(
+        self, example: Example, record: Record, file: str
+    ) -> tuple[Example, list[Measured]]:
+        """Leaves the example's chat as its template takes it."""
+        chats = [side for side in example.sides if isinstance(side, list)]
+        if self._visuals is None:
+            lost = [loss for chat in chats for loss in media.drop_media(chat, record)]
+            return replace(example, lost=[*example.lost, *lost]), []
+        if len(example.sides) > 1:
+            raise SetupError(
+                "preference pairs cannot be prepared with --processor; take one side with "
+                "--column, or give --tokenizer if they have no images"
+            )
+        if not chats and media.has_media(record):
+            raise InputError("it has images and is no chat; pass --as-chat, or write messages")
+        found = media.take_media(chats[0], record) if chats else []
+        return example, self._visuals.measure(found, file)
+
     def _layout(self, path: str, rows: list[RawRow]) -> Layout:
         """The layout of the first row that has one. Earlier rows are later reported as bad."""
         reading, faults = self._reading, []
@@ -176,7 +215,9 @@ class Preparer:
                     raise InputError(
                         plain(f"{path} has no {name!r} to keep, only {', '.join(record)}")
                     )
-            read = layout.columns(record, self.encoder.settings).union(reading.keep)
+            read = layout.columns(record, self.encoder.settings).union(
+                reading.keep, self._media_columns
+            )
             self.unread.update(dict.fromkeys(name for name in record if name not in read))
             return layout
         raise faults[0]

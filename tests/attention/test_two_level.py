@@ -25,7 +25,7 @@ from trainer.attention.kernels.cpu import CpuKernel
 from trainer.attention.transport import Link
 from trainer.groups import CpGroups
 from trainer.loader import Loader
-from trainer.loader.loader import _for_old_service
+from trainer.loader.opening import _for_old_service
 
 LENGTHS = [45, 1, 6, 0, 20]
 CLUSTERS = [(2, 2), (2, 3), (3, 2), (2, 4)]  # nodes, and ranks in each

@@ -14,6 +14,7 @@ FILES = {
     for path in (ROOT / package).rglob("*.py")
 }
 APPLICATIONS = ("trainer.app", "trainer.check", "trainer.demo", "trainer.__main__")
+PREPARING = [f"scheduler_service.{name}" for name in ("images", "prepare", "cli.prepare_images")]
 
 
 def statements(module):
@@ -44,7 +45,9 @@ def inside(module, *packages):
     ("importers", "but", "forbidden"),
     [
         ("trainer", APPLICATIONS, APPLICATIONS),
-        ("scheduler_service", (), ("torch", "trainer", "dyncp")),
+        ("scheduler_service", (), ("trainer", "dyncp")),
+        ("scheduler_service", ("scheduler_service.images",), ("torch", "PIL")),
+        ("scheduler_service", PREPARING, ("scheduler_service.images",)),
         ("scheduler_service.planning", (), ("scheduler_service.data", "pyarrow", "grpc")),
         ("trainer", (), ("grpc", "scheduler_service.wire", "scheduler_service.server", "dyncp")),
         ("trainer.app", ("trainer.app.flags",), ("argparse",)),

@@ -20,7 +20,7 @@ from transformers.pytorch_utils import Conv1D
 from scheduler_service.costs.settings import Lora
 from scheduler_service.errors import InputError
 
-from .parts import linear_layers
+from .parts import linear_layers, tower_linear_layers
 from .source import ADAPTER_CONFIG, Source, summary
 from .weights import WeightFiles
 
@@ -67,6 +67,11 @@ class Adapters:
         short = dict.fromkeys(name.rpartition(".")[2] for name in self._wanted)
         return Lora(self._config.r, self._config.lora_alpha, tuple(short))
 
+    @property
+    def names_tower(self) -> bool:
+        """Whether a stored adapter has factors for a vision tower."""
+        return any(re.search(r"\b(visual|vision_\w+)\.", name) for name in self._wanted)
+
     def identity(self) -> dict[str, Any]:
         names = hashlib.blake2b(" ".join(self._layers).encode(), digest_size=4).hexdigest()
         return {
@@ -75,9 +80,19 @@ class Adapters:
             "lora_target_modules": f"{len(self._layers)} layers ({names})",
         }
 
-    def add_to(self, model: Any, dtype: torch.dtype) -> None:
+    def add_to(self, model: Any, dtype: torch.dtype, with_tower: bool = False) -> None:
         """Freeze the model, and give it adapters in `dtype` on the meta device."""
-        targets = self._targets(model)
+        if self.names_tower and not with_tower:
+            origin = self._source.adapter or "--lora-target-modules"
+            raise InputError(f"{origin} adapts the vision tower; pass --vision-tower lora")
+        tower = tower_linear_layers(model) if with_tower else {}
+        targets = self._targets(linear_layers(model) | tower)
+        if with_tower and tower.keys().isdisjoint(targets):
+            names = " ".join(dict.fromkeys(name.rpartition(".")[2] for name in tower))
+            raise InputError(
+                f"--vision-tower lora finds no adapter in the tower, whose layers are {names}; "
+                "name some in --lora-target-modules, or pass --vision-tower frozen"
+            )
         # Whole names, or peft would take `down_proj` to mean stacked experts too.
         self._config.target_modules, self._config.exclude_modules = set(targets), None
         self._config.layers_to_transform = self._config.layers_pattern = None
@@ -146,9 +161,7 @@ class Adapters:
             )
         return match[1]
 
-    def _targets(self, model: Any) -> list[str]:
-        linears = linear_layers(model)
-
+    def _targets(self, linears: Mapping[str, nn.Module]) -> list[str]:
         def matching(wanted: str) -> list[str]:
             return [name for name in linears if f".{name}".endswith(f".{wanted}")]
 

@@ -24,6 +24,19 @@ def language_layers(model: Any) -> list[nn.Module]:
     return [layer for layer in layers if layer not in inner]
 
 
+def language_parameters(model: Any) -> set[nn.Parameter]:
+    """Of a multimodal model, all but those of its encoders and projectors."""
+    parts = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
+    return {parameter for part in parts for parameter in part.parameters()}
+
+
+def tower_linear_layers(model: Any) -> dict[str, nn.Module]:
+    """The linear layers in the blocks of a vision tower."""
+    blocks = set(decoder_layers(model)) - set(decoder_layers(model.get_decoder()))
+    inside = {module for block in blocks for module in block.modules()}
+    return {n: m for n, m in model.named_modules() if m in inside and isinstance(m, nn.Linear)}
+
+
 def untied_ends(model: Any) -> list[nn.Module]:
     """The embedding and the output layer, unless they share a weight with anything."""
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))

@@ -20,8 +20,10 @@ from transformers import (
 )
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from scheduler_service.costs.settings import VisionTower
 from scheduler_service.errors import InputError
 
+from .parts import language_parameters
 from .source import Source
 from .weights import Translation
 
@@ -33,11 +35,14 @@ class Skeleton:
 
     Attributes:
         model: Its parameters are on the meta device, and its buffers real. Of a multimodal model,
-            the encoders are left out, and all else but the language model is frozen.
+            the encoders are left out, and all else but the language model is frozen. With a
+            `vision_tower`, the encoders stay, and they are frozen unless it is "trained".
         translation: Maps the model's tensors to those in its files.
     """
 
-    def __init__(self, source: Source, dtype: torch.dtype) -> None:
+    def __init__(
+        self, source: Source, dtype: torch.dtype, vision_tower: VisionTower | None = None
+    ) -> None:
         self._source = source
         files = source.weight_files()
         with source.reading("the config", "correct its config.json"):
@@ -45,7 +50,12 @@ class Skeleton:
         rules = get_model_conversion_mapping(model)
         is_multimodal = source.config.get_text_config() is not source.config
         if is_multimodal:
-            _keep_language_model(model)
+            if vision_tower is None:
+                _drop_encoders(model)
+            else:  # eager attention would hold the scores of every pair of patches
+                model.set_attn_implementation({"vision_config": "sdpa"})
+            for parameter in set(model.parameters()) - language_parameters(model):
+                parameter.requires_grad_(vision_tower == "trained")
         with source.reading("the weights", "check that they are complete"):
             self.translation = Translation(files, model, rules)
             self._untie_what_differs()
@@ -142,12 +152,9 @@ def _without_memory(config: Any, dtype: torch.dtype) -> Any:
         )
 
 
-def _keep_language_model(model: Any) -> None:
-    parts = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
-    language = {parameter for part in parts for parameter in part.parameters()}
+def _drop_encoders(model: Any) -> None:
+    language = language_parameters(model)
     for module in list(model.modules()):
         for name, child in list(module.named_children()):
             if isinstance(child, PreTrainedModel) and language.isdisjoint(child.parameters()):
                 setattr(module, name, None)
-    for parameter in set(model.parameters()) - language:
-        parameter.requires_grad_(False)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import argparse
 import functools
-import json
 import logging
 import socket
 import sys
 import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -22,40 +22,38 @@ from scheduler_service.calibration import CostFit
 from scheduler_service.client import SchedulerClient
 from scheduler_service.costs import DEFAULT_COST, Settings, load_cost_file
 from scheduler_service.costs.settings import RecomputePolicy
-from scheduler_service.data import Dataset, DataSource, open_dataset, reopen_dataset
-from scheduler_service.data.sampling.batches import DatasetUse
-from scheduler_service.errors import InputError, OutdatedServiceError
+from scheduler_service.data import reopen_dataset
+from scheduler_service.errors import InputError
 from scheduler_service.flags import JobConfig, job_spec
-from scheduler_service.job import Job, JobSpec, Member, PlanSlice
+from scheduler_service.job import JobSpec, Member, PlanSlice
 from scheduler_service.planning import CostModel, Sync
 from scheduler_service.prepare.chat_format import chat_format_of
-from scheduler_service.schedule import LocalJob, Schedule
 from scheduler_service.stages import Launch
-from scheduler_service.text import dataset_names
 
 from ..agreement import Agreement, RankError
 from ..attention import Backend
 from ..groups import WAIT_SECONDS, CpGroups, ranks_per_node, require_process_group
 from ..runtime import Runtime, require_agreeing_rounds, set_up
 from .core import LoaderCore, ReadSamples
-from .cursor import Cursor, revisions_to_json, saved_revisions
+from .cursor import Cursor
 from .empty_steps import EmptySteps
 from .flags import LoaderConfig
+from .opening import PlanSource, check_pairs, open_job
 from .packing import Packer
+from .position import Position, earlier
 from .profile import profile_cost
 from .revisions import Adoption, Revision, Revisions
 from .rows import ReadRow, RowReader
 from .skipping import IterationSet, Skipped
 from .step import Step
 
-PlanSource = SchedulerClient | Sequence[DataSource]
-
 _log = logging.getLogger(__name__)
 _CLOSE_AFTER_FAULT_SECONDS = 2.0
 _VOCABULARY_OF_ANY_MODEL = 2
+_DECODING_THREADS = 4
 
 
-class Loader:
+class Loader(Position):
     """Yields one `Step` per iteration. Every rank creates it, iterates over it and closes it.
 
     Attributes:
@@ -89,6 +87,7 @@ class Loader:
         pairs: bool = False,
         packer: Packer | None = None,
         runtime: Runtime | None = None,
+        processor: Any = None,
     ) -> None:
         """Opens the job and builds its groups. A fault on any rank is raised on all of them.
 
@@ -99,7 +98,7 @@ class Loader:
             device: Where tensors go; by default the current GPU under NCCL, or else the CPU.
             vocab_size: Refuse token ids from this one up.
             read_row: Fetches rows in place of the datasets, which then need only hold lengths.
-            path_map: (the service's folder, this rank's folder) pairs.
+            path_map: (the service's folder, this rank's folder) pairs. They apply to images too.
             calibrate: Adopt the cost constants that are fitted to the job's timings.
             prefetch: Steps to hold ready.
             timeout: Seconds to wait for a step or for another rank.
@@ -113,6 +112,7 @@ class Loader:
                 document 2k is then a chosen sample and document 2k + 1 its rejected one.
             packer: For an adapter that gives microbatches another form.
             runtime: From `set_up`, in place of `groups` and `device`. The caller closes it.
+            processor: The model's, for data that was prepared with images.
         """
         require_process_group()
         if prefetch < 1:
@@ -153,21 +153,28 @@ class Loader:
         )
         with ExitStack() as resources:
             with agreement.together():
-                self._job, spec, datasets = _open(source, spec, member, cache_dir, resources)
+                self._job, spec, datasets = open_job(source, spec, member, cache_dir, resources)
                 self.info = self._job.info
-                _check_pairs(self.info.paired, pairs)
+                check_pairs(self.info.paired, pairs)
                 if isinstance(source, SchedulerClient) and read_row is None:
                     datasets = [
                         reopen_dataset(ref, path_map=path_map, cache_dir=cache_dir)
                         for ref in self.info.datasets
                     ]
-                self._reader = RowReader(datasets, vocab_size, read_row)
+                self._reader = RowReader(datasets, vocab_size, read_row, processor, path_map)
             self._chat_format = functools.partial(
                 chat_format_of, self.info.datasets, path_map, cache_dir
             )
             for dataset in datasets if agreement.rank == 0 else ():
                 for line in dataset.passed_over:
                     _log.warning("%s", line)
+            decoding = ThreadPoolExecutor(_DECODING_THREADS, "dyncp-decode")  # they start on demand
+            self._owned.callback(decoding.shutdown)
+            if processor is not None and agreement.rank == 0 and not spec.cost.per_patch:
+                _log.warning(
+                    "plans leave out the vision tower's time and memory; give the loader the "
+                    "model, and Settings with a vision_tower"
+                )
             agreement.require_same(
                 {
                     "planner version": self.info.planner_version,
@@ -197,7 +204,8 @@ class Loader:
         self._core = LoaderCore(
             self.runtime,
             agreement,
-            packer or Packer(spec.topology, self.device, None, mtp_depths),
+            packer
+            or Packer(spec.topology, self.device, None, mtp_depths, map_decoding=decoding.map),
             Revisions(Revision(spec.revision, 0, spec.cost)),
             pad_for_ddp,
             Adoption(spec.topology, member, fitter) if calibrate else None,
@@ -209,7 +217,7 @@ class Loader:
         self._cursor = Cursor(
             Launch(spec.batch, spec.weights, refs, datasets, train_iters, cache_dir)
         )
-        self.iterations = _earlier(train_iters, self.info.iterations)
+        self.iterations = earlier(train_iters, self.info.iterations)
 
     @classmethod
     def from_args(
@@ -332,84 +340,6 @@ class Loader:
         """
         return self.iteration == self.iterations or self._core.wait(seconds)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The cursor, as JSON. Take it after the optimizer's step; any rank's will do."""
-        first_cost = self.runtime.comparable(self.spec.cost)
-        return (
-            self._cursor.to_json(self.iteration, self._settings_as_stored())
-            | {"iterations": self.iterations, "skipped": self.skipped.to_json()}
-            | revisions_to_json(first_cost, self._core.revisions.since(self.iteration))
-        )
-
-    def load_state_dict(
-        self, state: Mapping[str, Any], *, allow_changed_data: bool = False, new_stage: bool = False
-    ) -> None:
-        """Carry on from a `state_dict`, on any number of ranks. Call it before iterating.
-
-        With `new_stage`, this job's datasets, weights and batches may differ from the saved ones,
-        and each dataset goes on from its cursor. If the state is of this stage already, the stage
-        resumes. If it is of a later stage, the loader yields nothing.
-        """
-        cursor = self._cursor.loaded(
-            state,
-            self._settings_as_stored(),
-            new_stage=new_stage,
-            allow_changed_data=allow_changed_data,
-        )
-        history, train_iters = cursor.history, cursor.launch.train_iters
-        iteration = history.iteration
-        if cursor.past_stage is not None:
-            self.iterations = iteration
-            if self._agreement.rank == 0:
-                _log.warning(
-                    "this job is stage %d, which ended before iteration %d; the saved run is at "
-                    "stage %d, so there is nothing to train",
-                    *(cursor.past_stage + 1, history.end_of(cursor.past_stage)),
-                    len(history.stages),
-                )
-        else:
-            if (stage := history.stage()) != self.spec.stage:
-                self._core.require_idle()
-                self._job.begin(stage)
-                self.spec, self.info = replace(self.spec, stage=stage), self._job.info
-            self.iterations = end = _earlier(train_iters, self.info.iterations)
-            is_empty = stage is not None and end == stage.first_iteration
-            if end is not None and (iteration > end or is_empty):
-                raise InputError(
-                    f"the saved job has trained {iteration} iterations, and this one ends at "
-                    f"{end}; --train-iters is the run's total, and --epochs and --train-tokens "
-                    "are the stage's, so raise them"
-                )
-        self._cursor, self.iteration = cursor, iteration
-        if revisions := saved_revisions(state, self.runtime.comparable(self.spec.cost)):
-            self._core.revisions = revisions.following(self.spec.revision, self.spec.cost)
-        self.skipped = Skipped.from_json(state.get("skipped"))
-
-    @property
-    def stage(self) -> int:
-        """The stage that the run is at, counted from 1."""
-        return len(self._cursor.history.stages)
-
-    @property
-    def stage_start(self) -> int:
-        """That stage's first iteration."""
-        return self._cursor.history.current.first_iteration
-
-    @property
-    def stage_is_past(self) -> bool:
-        """Whether the loaded state is from a later stage, in which case this job has no steps."""
-        return self._cursor.past_stage is not None
-
-    @property
-    def dataset_use(self) -> dict[str, DatasetUse]:
-        """For each dataset, in the job's order: its tokens in this stage, and its epochs so far.
-
-        Empty if the service is too old to count them.
-        """
-        paths = [ref.source.path for ref in self.info.datasets]
-        used = None if self.stage_is_past else self._cursor.history.current.used
-        return dict(zip(dataset_names(self.spec.datasets, paths), used or (), strict=False))
-
     @property
     def revision(self) -> Revision:
         """The cost constants that the next iteration is planned with."""
@@ -460,15 +390,6 @@ class Loader:
             raise RankError(f"the stream of plans ended before iteration {iteration}")
         return plan, None if iteration in self._skip else self._reader.read
 
-    def _settings_as_stored(self) -> dict[str, Any]:
-        return dict(json.loads(json.dumps(dict(self.stage_settings))))
-
-    def _is_cut_short(self, step: Step) -> bool:
-        """Whether the step's batch might have been larger with more epochs."""
-        batch, is_last = self.spec.batch, step.iteration + 1 == self.info.iterations
-        size = step.summary.samples // (1 + self.info.paired)
-        return is_last and batch.epochs is not None and size != batch.global_batch_size
-
     def _end_stream(self) -> None:
         if self._stream is not None:
             self._stream.close()
@@ -484,51 +405,3 @@ class Loader:
         self._resources = None
         if self._core.stop_prefetching(patience) and patience > _CLOSE_AFTER_FAULT_SECONDS:
             self._owned.close()
-
-
-def _earlier(*ends: int | None) -> int | None:
-    return min((end for end in ends if end is not None), default=None)
-
-
-def _check_pairs(held: bool, wanted: bool) -> None:
-    if held and not wanted:
-        raise InputError(
-            "the data holds preference pairs, and this loop would learn the rejected answers too; "
-            "open it with --column chosen_input_ids, or give a preference loop's Loader pairs=True"
-        )
-    if wanted and not held:
-        raise InputError(
-            "this loop takes preference pairs, and the data holds none; give it chosen_input_ids "
-            "and rejected_input_ids, as `dyncp prepare` writes them, and no --column"
-        )
-
-
-def _open(
-    source: PlanSource, spec: JobSpec, member: Member, cache_dir: Path | None, stack: ExitStack
-) -> tuple[Job, JobSpec, list[Dataset]]:
-    """This rank's plans, the spec that they follow, and the datasets if it had to open them."""
-    if isinstance(source, SchedulerClient):
-        try:
-            job = source.open_job(spec, member)
-        except OutdatedServiceError as error:
-            spec = _for_old_service(spec, error)
-            if member.world_rank == 0:
-                _log.warning(
-                    "the service is too old to plan with %s, so this job runs a flat ring on "
-                    "simpler costs, and may be slower; upgrade the service",
-                    ", ".join(error.settings),
-                )
-            job = source.open_job(spec, member)
-        stack.callback(job.close)
-        return job, spec, []
-    datasets = [open_dataset(each, cache_dir=cache_dir) for each in source]
-    return LocalJob(Schedule(datasets, spec, cache_dir=cache_dir), member.rank), spec, datasets
-
-
-def _for_old_service(spec: JobSpec, error: OutdatedServiceError) -> JobSpec:
-    """Drops the settings that an old service lacks, if they affect only speed. Otherwise raises."""
-    terms = [name.removeprefix("cost.") for name in error.settings if name != "topology.ring"]
-    if not set(terms) <= set(asdict(spec.cost)):
-        raise error
-    cost = replace(spec.cost, **dict.fromkeys(terms, 0))
-    return replace(spec, topology=replace(spec.topology, ring="flat"), cost=cost)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from scheduler_service.data import Dataset, Row, Samples
 from scheduler_service.errors import InputError
+from scheduler_service.text import plain
 
 ReadRow = Callable[[int, int, int, int], Row]
 """Takes (dataset, row, start, length) and returns those tokens of that row."""
 
+_PIXEL_COLUMNS = ("pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw")
 _CHECK_SHARE = 0.002  # the share of wall time spent on checking that no data file has changed
 
 
@@ -20,8 +23,14 @@ class RowReader:
     """Reads from the job's datasets, or through the user's own function."""
 
     def __init__(
-        self, datasets: Sequence[Dataset], vocab_size: int | None, read_row: ReadRow | None = None
+        self,
+        datasets: Sequence[Dataset],
+        vocab_size: int | None,
+        read_row: ReadRow | None = None,
+        processor: Any = None,
+        path_map: Sequence[tuple[str, str]] = (),
     ) -> None:
+        """The last two are for data with images, as for `Loader`."""
         for dataset in datasets:
             if read_row is None and not dataset.has_tokens:
                 raise InputError(
@@ -29,6 +38,9 @@ class RowReader:
                     "data, or give the loader a read_row function"
                 )
         self._datasets = datasets
+        self._readers = (
+            [] if read_row else [_reader(each, processor, path_map) for each in datasets]
+        )
         self._vocab_size = vocab_size
         self._read_row = read_row or self._read_from_dataset
         self._own_rows = read_row is not None
@@ -46,7 +58,7 @@ class RowReader:
         return rows
 
     def _read_from_dataset(self, dataset: int, row: int, start: int, length: int) -> Row:
-        return self._datasets[dataset].read(row, start, length)
+        return self._readers[dataset](row, start, length)
 
     def _locate(self, dataset: int, row: int) -> str:
         return f"row {row}" if self._own_rows else self._datasets[dataset].locate(row)
@@ -79,3 +91,26 @@ class RowReader:
             for dataset in self._datasets:
                 dataset.check_unchanged()
             self._next_check = start + (time.thread_time() - busy) / _CHECK_SHARE
+
+
+def _reader(
+    dataset: Dataset, processor: Any, path_map: Sequence[tuple[str, str]]
+) -> Callable[[int, int, int], Row]:
+    """Refuses data whose placeholders would be trained on without their images."""
+    source = dataset.ref.source
+    for column in dataset.passed_over.columns:
+        if column in _PIXEL_COLUMNS and column not in source.ignore_columns:
+            raise InputError(
+                f"{plain(source.path)} has the column {column!r}, and pixels are not read from "
+                "tokenized data; make it from the chats with `dyncp prepare --processor MODEL`"
+            )
+    if dataset.processor_record is None:
+        return dataset.read
+    if processor is None:
+        raise InputError(
+            f"{plain(source.path)} was prepared with images. Train a vision-language model on it: "
+            "with --vision-tower trained, frozen or lora, or with Loader(processor=...)"
+        )
+    from scheduler_service.images.loading import VisualRows  # needs Pillow and transformers
+
+    return VisualRows(dataset, processor, path_map).read

@@ -11,6 +11,7 @@ import numpy as np
 
 from scheduler_service.job import MicrobatchTiming, PlanSlice, Progress, RunStatus
 from scheduler_service.planning.cost import sample_loads
+from scheduler_service.planning.images import busiest_member
 
 from ..device import Stopwatch
 from .microbatch import PackedMicrobatch
@@ -99,6 +100,8 @@ class Step:
             lengths = np.array(layout.padded_lengths, np.int64)
             borrowed = layout.prefixes.borrowed() if layout.prefixes else None
             load = sample_loads(lengths, planned.cp_size, 1, self.cost_window, borrowed)
+            images = microbatch.visuals.patches if microbatch.visuals else ()
+            patches, patch_squares = busiest_member(images, planned.cp_size) if images else (0, 0)
             timings.append(
                 MicrobatchTiming(
                     round=planned.round,
@@ -111,6 +114,8 @@ class Step:
                     window_squares=float(load.window_squares.sum()),
                     halo_tokens=float(load.halo_tokens.sum()),
                     recompute=planned.recompute,
+                    patches=patches,
+                    patch_squares=patch_squares,
                 )
             )
         seconds = self.finish()

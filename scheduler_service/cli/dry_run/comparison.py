@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from scheduler_service.costs.derivation import cost_of, reduction_seconds
 from scheduler_service.costs.fitting import advice, fitting_setups, with_recompute_choices
+from scheduler_service.costs.memory import with_patch_budget
 from scheduler_service.costs.settings import Settings
 from scheduler_service.costs.setup import Setup
 from scheduler_service.errors import InputError
+from scheduler_service.job_images import JobImages
 from scheduler_service.planning import (
     CostModel,
     Microbatch,
@@ -25,6 +27,7 @@ from scheduler_service.planning import (
     plan_batch,
 )
 from scheduler_service.planning.group_sizes import divisors
+from scheduler_service.planning.images import Images
 from scheduler_service.planning.planner import batch_bound_seconds
 
 Lengths = NDArray[np.int64]
@@ -39,18 +42,24 @@ class Workload:
             or its budget for a later batch.
         ties: Of each batch, where some samples must share a microbatch.
         prefixes: Of each batch, if the job shares them.
+        images, job: Those of each batch and of the whole job, if it has any.
     """
 
     batches: Sequence[Lengths]
     longest: tuple[int, ...]
     ties: Sequence[Lengths | None] = ()
     prefixes: Sequence[Prefixes | None] = ()
+    images: Sequence[Images] = ()
+    job: JobImages | None = None
 
-    def __iter__(self) -> Iterator[tuple[Lengths, Lengths | None, Prefixes | None]]:
+    def __iter__(self) -> Iterator[tuple[Lengths, Lengths | None, Prefixes | None, Images | None]]:
         nothing = [None] * len(self.batches)
-        return zip(self.batches, self.ties or nothing, self.prefixes or nothing, strict=True)
+        ties, prefixes = self.ties or nothing, self.prefixes or nothing
+        return zip(self.batches, ties, prefixes, self.images or nothing, strict=True)
 
     def fits(self, topology: Topology) -> bool:
+        if self.job and not self.job.fit(topology):
+            return False
         sizes = topology.cp_sizes
         return any(topology.pack_length(self.longest, n) <= topology.capacity(n) for n in sizes)
 
@@ -100,7 +109,8 @@ class Candidate:
         instant = replace(self.cost.without_transfers(), weight_traffic=0)
         lengths = batch[list(mb.samples)].tolist()
         given = lengths, mb.first_rank, mb.cp_size, self.topology, instant
-        return microbatch_seconds(*given, recompute=mb.recompute, prefixes=mb.prefixes)
+        decoder = microbatch_seconds(*given, recompute=mb.recompute, prefixes=mb.prefixes)
+        return decoder + mb.tower_seconds
 
 
 @dataclass(frozen=True)
@@ -155,7 +165,7 @@ def compare_at_best(work: Workload, setup: Setup, fixed_size: int | None) -> CpC
     def fitting(topologies: Iterable[Topology]) -> Iterator[Setup]:
         for topology in topologies:
             found = fitting_setups(replace(setup, topology=topology), longest, keep=True)
-            yield from (each for each in found if work.fits(each.topology))
+            yield from (each for each in map(with_patch_budget, found) if work.fits(each.topology))
 
     def priced(setups: Iterable[Setup]) -> list[Candidate]:
         setups = map(with_recompute_choices, setups)
@@ -194,7 +204,7 @@ def _fastest(work: Workload, candidates: Sequence[Candidate]) -> Candidate:
     best, to_beat = candidates[0], math.inf
     for candidate in candidates:
         topology, cost, plans = candidate.topology, candidate.cost, []
-        problems = [(lengths, topology, cost, ties, prefixes) for lengths, ties, prefixes in work]
+        problems = [(batch[0], topology, cost, *batch[1:]) for batch in work]
         bounds = [batch_bound_seconds(*problem) for problem in problems]
         slack = (to_beat - candidate.reduction_seconds) * len(bounds) - sum(bounds)
         for problem, bound in zip(problems, bounds, strict=True):

@@ -26,6 +26,7 @@ from scheduler_service.costs.derivation import adapted_cost, cost_of
 from scheduler_service.costs.files import load_model_config, shape_of
 from scheduler_service.costs.fitting import flags_of, largest_budget, with_recompute_choices
 from scheduler_service.costs.hardware import GIB
+from scheduler_service.costs.memory import with_patch_budget
 from scheduler_service.costs.presets import PRESETS
 from scheduler_service.costs.setup import Setup
 from scheduler_service.data import (
@@ -50,6 +51,7 @@ from scheduler_service.planning.geometry import places_per_node
 from scheduler_service.settings_flags import (
     add_model_config_argument,
     add_settings_arguments,
+    check_tower_flags,
     settings_from_args,
 )
 from scheduler_service.text import plain
@@ -140,6 +142,9 @@ class DryRunConfig:
             config = apply_overrides(config, args.model_config)
             if any(architectures.structural_obstacles(config)):  # its layers may have no price
                 architectures.check(config)
+            if settings.vision_tower:
+                check_tower_flags(settings.vision_tower, settings.lora is not None)
+                architectures.refuse(architectures.image_obstacles(config))
             setup = _setup(args, config, settings, spec.topology)
         return cls(
             sources=tuple(source_from_args(path, args) for path in paths or [None]),
@@ -165,7 +170,9 @@ class DryRunConfig:
             return compare_at_best(work, setup, fixed_size)
         if self.auto_budget:
             setup = largest_budget(setup, sum(work.longest))
-        setup = with_recompute_choices(setup)
+        setup = with_recompute_choices(with_patch_budget(setup))
+        if work.job:
+            work.job.check_room(setup.topology)
         cost = adapted_cost(self.measured_cost, setup) if self.measured_cost else cost_of(setup)
         return compare(work, Candidate(setup.topology, cost, setup), fixed_size)
 

@@ -42,6 +42,7 @@ def make_report(
         "ranks_per_node": topology.ranks_per_node,
         "max_tokens_per_rank": topology.max_tokens_per_rank,
         "recompute_budgets": list(topology.recompute_budgets),
+        "max_patches_per_rank": topology.max_patches_per_rank,
         "sync": topology.sync,
         "pipeline_stages": topology.pipeline_stages,
         "ring": topology.ring,
@@ -53,6 +54,8 @@ def make_report(
             **{f"p{percent}": counts.percentile(percent) for percent in (50, 90, 99)},
             "max": int(counts.lengths[-1]),
             "max_in_job": longest,
+            "images": sum(plan.images for plan in comparison.dynamic.plans),
+            "patches": sum(plan.patches for plan in comparison.dynamic.plans),
             "histogram": [
                 {"up_to": bucket.up_to, "samples": bucket.rows, "tokens": bucket.tokens}
                 for bucket in counts.histogram()
@@ -83,7 +86,7 @@ def _figures(comparison: CpComparison, run: Candidate) -> Report:
     topology, count = run.topology, len(run.plans)
     tokens: Counter[int] = Counter()
     by_recompute: Counter[str] = Counter()
-    mean_busy = most_busy = exposed = 0.0
+    mean_busy = most_busy = exposed = tower = 0.0
     for iteration, plan in enumerate(run.plans):
         lengths, busy = comparison.batches[iteration], np.zeros(topology.ranks)
         for mb in plan.microbatches:
@@ -93,6 +96,7 @@ def _figures(comparison: CpComparison, run: Candidate) -> Report:
                 by_recompute[mb.recompute.kind(plan.model_layers)] += own
             busy[mb.first_rank : mb.first_rank + mb.cp_size] += mb.predicted_seconds
             exposed += mb.cp_size * run.exposed_seconds(mb, lengths)
+            tower += mb.cp_size * mb.tower_seconds / (topology.ranks * count)
         mean_busy += float(busy.mean()) / topology.pipeline_stages / count
         most_busy += float(busy.max()) / topology.pipeline_stages / count
     step = run.step_seconds
@@ -112,6 +116,7 @@ def _figures(comparison: CpComparison, run: Candidate) -> Report:
         "idle_share": unused(mean_busy),
         "bubble_share": unused(most_busy) if topology.sync == "pipeline" else 0.0,
         "transfer_share": exposed / step if step else 0.0,
+        "tower_share": tower / step if step else 0.0,
         "padding_share": padding / (padding + tokens.total() - shared),
         "shared_tokens": shared,
         "rounds": sum(plan.rounds for plan in run.plans) / count,
@@ -197,6 +202,12 @@ def _heading(report: Report) -> RenderableType:
             f"budgets  {budgets[0]:,} tokens a rank with no recompute, {budgets[-1]:,} with "
             f"keep-attention, {report['max_tokens_per_rank']:,} with full",
         )
+    if lengths["images"]:
+        room = f"; {report['max_patches_per_rank']:,} patches would fill a rank"
+        lines.append(
+            f"images   {lengths['images']:,}, of {lengths['patches']:,} patches"
+            + (room if report["max_patches_per_rank"] else "")
+        )
     if losses := [f"{lengths[n]:,} {n.replace('_', ' ')}" for n in OVERLONG_COUNTS if lengths[n]]:
         lines.append(f"too long {', '.join(losses)}")
     return "\n".join(lines)
@@ -253,6 +264,8 @@ def _times(report: Report) -> Table:
         if any(report[name]["shared_tokens"] for name in ("dynamic", "fixed")):
             saved = side["shared_tokens"] / report["lengths"]["tokens"]
             cells["tokens saved by shared prefixes"] = f"{saved:.1%}"
+        if report["lengths"]["images"]:
+            cells["in the vision tower"] = f"{side['tower_share']:.1%}"
         if report["sync"] != "pipeline":
             del cells["  in the bubble"]
         if "command" in report:

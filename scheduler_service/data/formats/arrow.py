@@ -29,7 +29,7 @@ FILE_MAGIC = b"ARROW1"
 
 # `dyncp prepare` states the version of its output under this key of the schema's metadata.
 PREPARED_KEY = b"dyncp.prepared.version"
-PREPARED_VERSION = 1
+PREPARED_VERSION = 2  # with images; text is still written as version 1
 
 _REPORT_BYTES = 1 << 26
 

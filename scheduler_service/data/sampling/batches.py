@@ -304,6 +304,12 @@ class Batches:
         for policy in dict.fromkeys(each.policy for each in self._datasets) if self.paired else ():
             yield from policy.pairs_above(tokens)
 
+    def with_images(self) -> Iterator[Samples]:
+        """An epoch's samples of the rows that have images, a block at a time."""
+        for number, each in enumerate(self._datasets):
+            for spans in each.policy.with_images():
+                yield Samples(np.full(len(spans.rows), number), *spans)
+
     def _span(self, iteration: int) -> tuple[int, int]:
         """The positions at which an iteration's batch starts and stops."""
         first = self.first_iteration

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scheduler_service.data.dataset import Dataset
 from scheduler_service.data.length_counts import longest_row
+from scheduler_service.data.sampling.splitting import Spans, UnevenPieces, first_lengths
 from scheduler_service.data.storage.index import MAX_LENGTH
 from scheduler_service.errors import InputError
 
@@ -19,20 +20,11 @@ Overlong = Literal["error", "truncate", "split", "drop"]
 BLOCK_ROWS = 1 << 20  # work on all rows goes by blocks, to keep its temporaries small
 
 
-class Spans(NamedTuple):
-    rows: NDArray[np.int64]
-    starts: NDArray[np.int64]
-    lengths: NDArray[np.int64]
-
-    def where(self, chosen: NDArray[Any]) -> Spans:
-        """Those that a mask or a list of indices chooses."""
-        return Spans(self.rows[chosen], self.starts[chosen], self.lengths[chosen])
-
-
 class EpochSamples:
     """A dataset's samples, numbered in row order. Memory grows with the overlong rows alone.
 
-    A preference pair counts as one row here, as long as its longer side, until `cut` parts it.
+    A preference pair counts as one row here, as long as its longer side, until `cut` parts it. A
+    cut that would fall inside an image is made before that image.
 
     Attributes:
         policy: None if no row is above the limit.
@@ -59,7 +51,13 @@ class EpochSamples:
                 f"({np.count_nonzero(self.lengths > self.limit):,} of {self.count:,} rows do); "
                 "raise --seq-length, or pass --overlong truncate, split or drop"
             )
-        if self.policy == "split":
+        self._shortened = Spans(*np.empty((3, 0), np.int64))  # what truncation loses to images
+        if self.policy == "truncate" and dataset.visual_index:
+            rows = dataset.visual_index.rows()
+            whole = self._whole(rows[self.lengths[rows] > self.limit])
+            kept = first_lengths(dataset, whole, self.limit)
+            self._shortened = Spans(whole.rows, kept, self.limit - kept)
+        elif self.policy == "split":
             self._prepare_split()
         elif self.policy == "drop":
             self._prepare_drop()
@@ -67,6 +65,11 @@ class EpochSamples:
     def _prepare_split(self) -> None:
         self._long_rows = np.flatnonzero(self.lengths > self.limit)
         extra_samples = (self.lengths[self._long_rows] - 1) // self.limit
+        self._uneven = None
+        if self._dataset.visual_index:
+            self._uneven = UnevenPieces(self._dataset, self._whole(self._long_rows), self.limit)
+            extra_samples[self._uneven.stretches] = self._uneven.counts - 1
+        self._extra_samples = extra_samples
         self._first_samples = np.cumsum(extra_samples, dtype=np.int64)
         self.count += int(self._first_samples[-1])
         self._first_samples -= extra_samples
@@ -88,6 +91,11 @@ class EpochSamples:
         dropped -= np.arange(len(dropped))
         self._kept_before_drop = dropped
 
+    def uneven_pieces(self, stretches: Spans) -> UnevenPieces | None:
+        """How the stretches with images are split; None if the dataset has no images."""
+        has_images = self._dataset.visual_index is not None
+        return UnevenPieces(self._dataset, stretches, self.limit) if has_images else None
+
     def spans(self, samples: NDArray[np.int64]) -> Spans:
         """The tokens that each numbered sample stands for, before any truncation."""
         rows, starts = samples, np.zeros_like(samples)
@@ -97,16 +105,20 @@ class EpochSamples:
             # Count on from the last split row that begins at or before each sample.
             last = np.maximum(np.searchsorted(self._first_samples, samples, side="right") - 1, 0)
             beyond = samples - self._first_samples[last]
-            pieces = np.clip(beyond, 0, (self.lengths[self._long_rows[last]] - 1) // self.limit)
+            pieces = np.clip(beyond, 0, self._extra_samples[last])
             rows = self._long_rows[last] + beyond - pieces
             starts = np.where(beyond == pieces, pieces * self.limit, 0)
-            return Spans(rows, starts, np.minimum(self.lengths[rows] - starts, self.limit))
+            spans = Spans(rows, starts, np.minimum(self.lengths[rows] - starts, self.limit))
+            if self._uneven:
+                split = np.flatnonzero(beyond == pieces)
+                self._uneven.correct(spans, split, last[split], pieces[split])
+            return spans
         return Spans(rows, starts, self.lengths[rows].astype(np.int64))
 
     def cut(self, spans: Spans) -> Spans:
         """The samples to train on: truncated, and for each pair its chosen and its rejected one."""
         if not self.paired:
-            return spans._replace(lengths=np.minimum(spans.lengths, self.limit))
+            return spans._replace(lengths=first_lengths(self._dataset, spans, self.limit))
         rows = (2 * spans.rows[:, None] + np.arange(2)).reshape(-1)
         lengths = np.minimum(self._dataset.lengths[rows], self.limit, dtype=np.int64)
         return Spans(rows, np.zeros_like(rows), lengths)
@@ -115,7 +127,7 @@ class EpochSamples:
         if self.policy != "truncate":
             return 0
         lengths = self._pairs[spans.rows] if self.paired else spans.lengths
-        return int(np.maximum(lengths - self.limit, 0).sum())
+        return int(lengths.sum(dtype=np.int64) - self.cut(spans).lengths.sum())
 
     @functools.cached_property
     def tokens(self) -> int:
@@ -132,7 +144,10 @@ class EpochSamples:
             if rows is not None:
                 block *= rows[first : first + BLOCK_ROWS, None]
             total += int(block.sum(dtype=np.int64))
-        return total
+        lost = (
+            self._shortened if rows is None else self._shortened.where(rows[self._shortened.rows])
+        )
+        return total - int(lost.lengths.sum())
 
     def split_rows(self, spans: Spans) -> int:
         """A split row counts where its first piece is."""
@@ -164,6 +179,18 @@ class EpochSamples:
         above = above[np.unique(pairs[above], axis=0, return_index=True)[1]]
         for pair in above[np.argsort(-pairs[above].sum(axis=1), kind="stable")]:
             yield pairs[pair], self._dataset.locate(int(samples.rows[2 * pair]))
+
+    def with_images(self) -> Iterator[Spans]:
+        """The samples of the rows that have images, a block at a time."""
+        if (index := self._dataset.visual_index) is None:
+            return
+        rows = index.rows()
+        for first in range(0, self.count, BLOCK_ROWS):
+            spans = self.spans(np.arange(first, min(first + BLOCK_ROWS, self.count)))
+            yield self.cut(spans.where(np.isin(spans.rows, rows, kind="table")))
+
+    def _whole(self, rows: NDArray[np.int64]) -> Spans:
+        return Spans(rows, np.zeros_like(rows), self.lengths[rows].astype(np.int64))
 
     def _locate(self, row: int) -> str:
         if self.paired:

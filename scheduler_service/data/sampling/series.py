@@ -19,8 +19,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scheduler_service.data.dataset import Dataset
-from scheduler_service.data.sampling.length_policy import BLOCK_ROWS, EpochSamples, Spans
+from scheduler_service.data.sampling.length_policy import BLOCK_ROWS, EpochSamples
 from scheduler_service.data.sampling.order import shuffled
+from scheduler_service.data.sampling.splitting import Spans
 from scheduler_service.data.sampling.stage import DatasetCursor, Taken
 from scheduler_service.data.sampling.unused import RowMask, Unused, UnusedSamples, still_unused
 from scheduler_service.data.storage.cache import Cache

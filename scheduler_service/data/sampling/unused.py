@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler_service.data.sampling.length_policy import BLOCK_ROWS, EpochSamples, Spans
+from scheduler_service.data.sampling.length_policy import BLOCK_ROWS, EpochSamples
+from scheduler_service.data.sampling.splitting import Spans
 
 RowMask = NDArray[np.bool_]
 
@@ -50,12 +51,16 @@ class UnusedSamples:
             stretches = stretches.where(stretches.lengths <= self._limit)
         self.tokens = epoch.tokens_of(single)
         self._pieces = np.ones(len(stretches.rows), np.int64)
+        self._uneven = None
         if epoch.policy == "split":
             rows = np.flatnonzero(unused.whole ^ single)
             overlong = Spans(rows, np.zeros_like(rows), self._lengths[rows].astype(np.int64))
             stretches = _in_order([stretches, overlong])
             self._pieces = -(-stretches.lengths // self._limit)
-        self.tokens += int(np.minimum(stretches.lengths, self._pieces * self._limit).sum())
+            if uneven := epoch.uneven_pieces(stretches):
+                self._pieces[uneven.stretches], self._uneven = uneven.counts, uneven
+        trained = stretches if epoch.policy == "split" else epoch.cut(stretches)
+        self.tokens += int(trained.lengths.sum())
         self._stretches, self._splits = stretches, epoch.policy == "split"
         self.count = int(np.count_nonzero(single) + self._pieces.sum())
         self._single = np.packbits(single)  # whole rows that make one sample each
@@ -76,7 +81,10 @@ class UnusedSamples:
         rows[in_stretch] = self._stretches.rows[stretch]
         starts[in_stretch] = self._stretches.starts[stretch] + skipped
         lengths[in_stretch] = self._stretches.lengths[stretch] - skipped
-        return Spans(rows, starts, np.minimum(lengths, self._limit) if self._splits else lengths)
+        spans = Spans(rows, starts, np.minimum(lengths, self._limit) if self._splits else lengths)
+        if self._uneven:
+            self._uneven.correct(spans, np.flatnonzero(in_stretch), stretch, piece[in_stretch])
+        return spans
 
     def longest_stretch(self) -> tuple[int, int] | None:
         """The length and the row of the longest sample that is not a whole row."""

@@ -1,7 +1,8 @@
 """Brings the many ways of writing a chat to one form.
 
-A message has `role` and `content`, which is text, a list of text parts, or a tool's data. It may
-have `reasoning_content`, `tool_calls`, and `trained`, false on a turn that is context only.
+A message has `role` and `content`, which is text, a list of parts, or a tool's data. It may have
+`reasoning_content`, `tool_calls`, and `trained`, false on a turn that is context only. A part is
+text, or an image or a video, which `media` takes care of.
 """
 
 from __future__ import annotations
@@ -37,6 +38,11 @@ _LOOKS_LIKE_WEIGHT = re.compile(
 )
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _MEDIA_KEYS = ("image", "images", "audio", "video", "videos")
+_VISUAL_PARTS = {
+    spelling: kind
+    for kind in ("image", "video")
+    for spelling in (kind, f"{kind}_url", f"input_{kind}")
+}
 
 
 def read_chat(items: Any, lost: list[tuple[str, str]]) -> list[Message]:
@@ -93,7 +99,7 @@ def text_of(content: Any) -> str:
     if isinstance(content, str):
         return content
     if is_parts(content):
-        return "".join(part["text"] for part in content)
+        return "".join(part.get("text", "") for part in content)
     return json.dumps(content, ensure_ascii=False)
 
 
@@ -139,9 +145,12 @@ def _messages(item: Any, lost: list[tuple[str, str]]) -> Iterator[Message]:
     message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
     if reasoning is not None:
         message["reasoning_content"] = reasoning
-    lost.extend(
-        ("media", f"a message's {key!r} is not text") for key in _MEDIA_KEYS if message.get(key)
-    )
+    for key in filter(message.get, _MEDIA_KEYS):
+        if key == "audio":
+            lost.append(("media", f"a message's {key!r} is not text"))
+        else:
+            advice = "write each as a content part, and give --processor MODEL"
+            lost.append(("image", f"a message's {key!r} is not read; {advice}"))
     results = _read_content(message, lost)
     if not message["tool_calls"]:
         del message["tool_calls"]
@@ -199,7 +208,7 @@ def _call(given: Any) -> dict[str, Any]:
 
 
 def _read_content(message: Message, lost: list[tuple[str, str]]) -> list[Message]:
-    """Leaves text in `content`, and moves other parts to their fields. Returns tool results."""
+    """Leaves text and images in `content`, and moves the rest. Returns tool results."""
     content = message["content"]
     if isinstance(content, str):
         return []
@@ -244,6 +253,8 @@ def _read_content(message: Message, lost: list[tuple[str, str]]) -> list[Message
         elif kind == "tool_result":
             result = {"role": "tool", "content": part.get("content", "")}
             results += _messages({**result, "tool_call_id": part.get("tool_use_id")}, lost)
+        elif isinstance(kind, str) and kind in _VISUAL_PARTS:
+            texts.append({"type": _VISUAL_PARTS[kind], "given": part})
         elif _is_part(part):
             lost.append(("media", f"a content part of type {kind!r} is not text"))
         else:

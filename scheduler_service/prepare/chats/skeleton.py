@@ -70,7 +70,10 @@ class ChatSkeleton:
 
     def _content(self, index: int, content: Any, may_think: bool) -> Any:
         if is_parts(content):
-            return [{**p, "text": self._content(index, p["text"], may_think)} for p in content]
+            return [
+                {**p, "text": self._content(index, p["text"], may_think)} if "text" in p else p
+                for p in content
+            ]
         if may_think and isinstance(content, str):
             for end in _THOUGHT_ENDS:
                 thought, found, rest = content.rpartition(end)

@@ -1,0 +1,62 @@
+"""Reads image files: their size from the header, and their pixels as transformers loads them."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import xxhash
+from PIL import ExifTags, Image, ImageOps
+
+from scheduler_service.errors import InputError
+
+_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
+# A PNG file may keep its orientation behind the pixels, in a chunk with one of these names.
+_PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
+
+
+def read_file(path: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot open {path} ({getattr(error, 'strerror', error)})") from None
+
+
+def digest_of(content: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(content)
+
+
+def upright_size(content: bytes) -> tuple[int, int]:
+    """The height and width that `decode` will give, without decoding the pixels."""
+    with _explaining(), Image.open(io.BytesIO(content)) as image:
+        width, height = image.size
+        # Pillow has turned a TIFF's size already. It would decode a PNG to look for EXIF data.
+        if image.format == "TIFF" or (
+            image.format == "PNG" and not any(name in content for name in _PNG_METADATA)
+        ):
+            return height, width
+        is_sideways = image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
+    return (width, height) if is_sideways else (height, width)
+
+
+def decode(content: bytes, keep_alpha: bool = False) -> Image.Image:
+    """The image, turned upright.
+
+    A processor drops the transparency of a file that it opens itself. One that `datasets` has
+    opened keeps it, and the processor then puts white behind it.
+    """
+    with _explaining(), Image.open(io.BytesIO(content)) as image:
+        upright = ImageOps.exif_transpose(image)
+        return upright if keep_alpha else upright.convert("RGB")
+
+
+@contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except Image.UnidentifiedImageError:
+        raise InputError("it is in no image format that Pillow reads") from None
+    except Exception as error:  # each of Pillow's decoders has errors of its own
+        raise InputError(f"it is damaged ({error})") from None

@@ -1,0 +1,71 @@
+"""The images of a job's data, as the planner takes them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scheduler_service.data import Batches, Dataset, Samples
+from scheduler_service.planning import Topology
+from scheduler_service.planning.batch import no_room_for_images
+from scheduler_service.planning.images import ImageLoad, Images
+
+
+class JobImages:
+    @classmethod
+    def of(cls, datasets: Sequence[Dataset], batches: Batches) -> JobImages | None:
+        """None if the data has no images."""
+        return cls(datasets, batches) if any(each.visual_index for each in datasets) else None
+
+    def __init__(self, datasets: Sequence[Dataset], batches: Batches) -> None:
+        self._datasets, self._batches = datasets, batches
+
+    def of_samples(self, samples: Samples) -> Images:
+        counts, patches = np.zeros(len(samples), np.int64), [np.zeros(0, np.int64)]
+        order = np.argsort(samples.datasets, kind="stable")
+        ordered = samples.take(order)
+        for number in np.unique(samples.datasets).tolist():
+            if index := self._datasets[number].visual_index:
+                own = ordered.datasets == number
+                spans = ordered.rows[own], ordered.starts[own], ordered.lengths[own]
+                counts[own], sizes = index.pieces_in(*spans)
+                patches.append(sizes)
+        return Images(counts, np.concatenate(patches)).take(np.argsort(order))
+
+    def fit(self, topology: Topology) -> bool:
+        """Whether every sample of the job fits some group together with its images."""
+        return bool(self._fitting(topology).all())
+
+    def check_room(self, topology: Topology) -> None:
+        """Names the longest sample that does not fit, however late its turn would come."""
+        if topology.max_patches_per_rank and not (fitting := self._fitting(topology)).all():
+            sample = self._largest[0].take(np.flatnonzero(~fitting)[:1])
+            where = self._datasets[sample.datasets[0]].locate(sample.rows[0])
+            given = sample.lengths.tolist(), self.of_samples(sample).patches, topology
+            raise no_room_for_images(f"the sample at {where}", *given)
+
+    def _fitting(self, topology: Topology) -> NDArray[np.bool_]:
+        samples, load = self._largest
+        fitting = np.zeros(len(samples), np.bool_)
+        for size in topology.cp_sizes:
+            padded = samples.lengths + -samples.lengths % topology.sample_unit(size)
+            charged = topology.charged_tokens(padded.astype(np.float64), load, size)
+            fitting |= charged <= topology.capacity(size)
+        return fitting
+
+    @functools.cached_property
+    def _largest(self) -> tuple[Samples, ImageLoad]:
+        """The longest sample with each load of images, longest first. Others need no more room."""
+        columns = [np.zeros((7, 0), np.int64)]
+        for samples in self._batches.with_images():
+            load = self.of_samples(samples).load(np.arange(len(samples)), len(samples))
+            places = samples.datasets, samples.rows, samples.starts, samples.lengths
+            table = np.stack([*places, *load]).astype(np.int64)
+            table = table[:, np.lexsort((-samples.lengths, load.patches, load.largest))]
+            columns.append(table[:, np.diff(table[[4, 6]], prepend=-1).any(axis=0)])
+        table = np.concatenate(columns, axis=1)
+        table = table[:, np.argsort(-table[3], kind="stable")]
+        return Samples(*table[:4]), ImageLoad(*table[4:].astype(np.float64))

@@ -1,0 +1,174 @@
+"""Measures a chat's images and videos, and gives them their tokens."""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from scheduler_service.data import Row
+from scheduler_service.data.stored_visuals import StoredFile, StoredVisual
+from scheduler_service.errors import InputError
+from scheduler_service.images.files import decode, digest_of, read_file, upright_size
+from scheduler_service.images.processing import Extent, VisionProcessor
+from scheduler_service.prepare.chats.media import Medium
+from scheduler_service.prepare.encoding import Passage
+
+
+class Measured(NamedTuple):
+    kind: str
+    extent: Extent
+    files: list[StoredFile]
+    keeps_alpha: bool
+
+
+class VisualReader:
+    """The fields of its constructor are the flags of the same names."""
+
+    def __init__(
+        self,
+        processor: VisionProcessor,
+        image_root: str | None = None,
+        video_fps: float | None = None,
+        decode_images: bool = False,
+    ) -> None:
+        self._processor, self._own = processor, processor.processor
+        self._root, self._fps, self._decodes = image_root, video_fps, decode_images
+        self._tokens = {"image": self._own.image_token}
+        if token := getattr(self._own, "video_token", None):
+            self._tokens["video"] = token
+        markers = "<|vision_start|>", "<|vision_end|>"
+        self._opening, self._closing = map(self._own.tokenizer.get_added_vocab().get, markers)
+
+    def measure(self, media: Sequence[Medium], input_file: str) -> list[Measured]:
+        """Reads each file for its digest, and its size from its header."""
+        root, found = self._root or input_file.rpartition("/")[0], []
+        for medium in media:
+            try:
+                measure = self._image if medium.kind == "image" else self._video
+                found.append(measure(medium, root))
+            except InputError as error:
+                number = 1 + sum(each.kind == medium.kind for each in found)
+                raise InputError(f"{medium.kind} {number}: {error}") from None
+        return found
+
+    def expand(self, passage: Passage, found: list[Measured]) -> tuple[Passage, list[Measured]]:
+        """The passage with all tokens of its visuals, and those in the order that it has them."""
+        by_kind = {kind: [m for m in found if m.kind == kind] for kind in ("image", "video")}
+        for kind, token in self._tokens.items():
+            if (count := passage.text.count(token)) != len(by_kind[kind]):
+                raise InputError(
+                    f"it has {len(by_kind[kind])} {kind}s, and its text with the chat template has "
+                    f"{count} times {token}; give each {kind} one place, in a turn that the "
+                    "template shows it in"
+                )
+        extents = ([each.extent for each in own] for own in by_kind.values())
+        text, places = self._processor.expand(passage.text, *extents)
+
+        def moved(at: int) -> int:
+            before = [place for place in places if place["span"][1] <= at]
+            return at + (before[-1]["new_span"][1] - before[-1]["span"][1] if before else 0)
+
+        targets = passage.targets and [(moved(start), moved(end)) for start, end in passage.targets]
+        # As in the processor's `apply_chat_template`.
+        is_framed = passage.is_chat and not text.startswith(self._own.tokenizer.bos_token or "\0")
+        expanded = replace(passage, text=text, targets=targets, is_framed=is_framed)
+        return expanded, [by_kind[place["type"]].pop(0) for place in places]
+
+    def stored(self, row: Row, found: Sequence[Measured]) -> tuple[Row, list[StoredVisual]]:
+        """The tokenized row and its visuals, in the form that the output holds them."""
+        tokens, tokenizer = row.tokens, self._own.tokenizer
+        ids = tokenizer.convert_tokens_to_ids(list(self._tokens.values()))
+        places = np.flatnonzero(np.isin(tokens, ids))
+        if len(places) != sum(each.extent.tokens for each in found):
+            raise InputError(f"the tokenizer does not make one token of {self._tokens['image']}")
+        visuals, used, stop = [], 0, 0
+        for kind, extent, files, keeps_alpha in found:
+            token = self._tokens[kind]
+            before, after = (
+                len(tokenizer.backend_tokenizer.encode(text, add_special_tokens=False))
+                for text in (extent.text.partition(token)[0], extent.text.rpartition(token)[2])
+            )
+            start = max(int(places[used]) - before, stop)
+            start -= start > stop and int(tokens[start - 1]) == self._opening
+            used += extent.tokens
+            stop = min(int(places[used - 1]) + 1 + after, *places[used : used + 1], len(tokens))
+            stop += tokens[stop : stop + 1].tolist() == [self._closing]
+            sizes = len(extent.patches), extent.patches[0], extent.grid, extent.seconds_per_piece
+            visuals.append(StoredVisual(kind, start, int(stop), *sizes, keeps_alpha, files))
+        tokens[places] = ~tokens[places]
+        return row, visuals
+
+    def _image(self, medium: Medium, root: str) -> Measured:
+        file, size = self._file(medium.source, root)
+        is_feature = isinstance(medium.source, dict)
+        return Measured("image", self._processor.image(*size), [file], is_feature)
+
+    def _video(self, medium: Medium, root: str) -> Measured:
+        fps = self._fps if medium.fps is None else medium.fps
+        if not isinstance(medium.source, list) or not medium.source:
+            raise InputError(
+                f"{medium.source!r:.60} is no list of frames, and video files are not decoded; "
+                "extract the frames to train on, as with ffmpeg -vf fps=2, and list them"
+            )
+        if isinstance(fps, bool) or not isinstance(fps, int | float) or not 0 < fps < math.inf:
+            raise InputError(
+                f"its frames per second are {'not given' if fps is None else repr(fps)}; write a "
+                "number in its part's or its row's 'fps', or pass --video-fps"
+            )
+        files, sizes = zip(*(self._file(frame, root) for frame in medium.source), strict=True)
+        for number, (height, width) in enumerate(sizes, 1):
+            if (height, width) != sizes[0]:
+                raise InputError(
+                    f"frame {number} is {width} × {height}, and frame 1 {sizes[0][1]} × "
+                    f"{sizes[0][0]}; give all frames one size"
+                )
+        extent = self._processor.video(len(files), *sizes[0], float(fps))
+        return Measured("video", extent, list(files), False)
+
+    def _file(self, source: Any, root: str) -> tuple[StoredFile, tuple[int, int]]:
+        path, content = None, _content_of(source)
+        if content is None:
+            path = _path_of(source["path"] if isinstance(source, dict) else source, root)
+            try:
+                content = read_file(path)
+            except InputError as error:
+                raise InputError(f"{error}; --image-root says where paths start") from None
+        try:
+            size = upright_size(content)
+            if self._decodes:
+                decode(content)
+        except InputError as error:
+            raise InputError(f"cannot read {path or 'its bytes'}, as {error}") from None
+        return StoredFile(path, None if path else content, digest_of(content)), size
+
+
+def _content_of(source: Any) -> bytes | None:
+    """The file's bytes if the row itself holds them, and None if it has a path."""
+    if isinstance(source, dict) and (source.get("bytes") or source.get("path")):
+        source = source.get("bytes") or source["path"]
+    if isinstance(source, bytes):
+        return source
+    if not isinstance(source, str) or not source:
+        raise InputError(f"{source!r:.60} is neither a path nor an image; write its file's path")
+    if not source.startswith("data:"):
+        return None
+    try:
+        return base64.b64decode(source.partition("base64,")[2])
+    except binascii.Error as error:
+        raise InputError(f"its data: URL is not valid base64 ({error})") from None
+
+
+def _path_of(name: str, root: str) -> str:
+    name = name.removeprefix("file://")
+    if "://" in name:
+        raise InputError(f"{name:.80} is a URL; download the images, and give their paths")
+    if "://" in root and not Path(name).is_absolute():
+        raise InputError(f"{name:.80} would lie under {root}; give a local folder as --image-root")
+    return str(Path(root, name))
