@@ -125,7 +125,7 @@ class Tower:
         ends += self.projectors * each * residual / self.merged
         if settings.vision_tower == "frozen":
             return ends + block
-        kept = self.hidden * residual if settings.policy else block
+        kept: float = self.hidden * residual if settings.policy else block
         return ends + block + self.layers * kept
 
     @property

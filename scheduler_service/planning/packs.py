@@ -170,5 +170,6 @@ def microbatch_seconds(
     load = microbatch_load(lengths, cp_size, topology, cost.window, prefixes)
     inner = topology.inner_ring_size(first_rank, cp_size)
     repeats = Repeats.of([recompute], topology.layers)
-    tower = tower_seconds(*np.array(busiest_member(patches, cp_size)), cost)
-    return float(pack_seconds(load, cp_size, inner, cost, repeats)[0] + tower)
+    most, squares = (np.array([each]) for each in busiest_member(patches, cp_size))
+    decoder = pack_seconds(load, cp_size, inner, cost, repeats)
+    return float((decoder + tower_seconds(most, squares, cost))[0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -98,6 +99,11 @@ class Tasks:
             name: each.lengths[:: -(-len(each) // _SAMPLED_ROWS)].astype(np.int64)
             for name, each in datasets.items()
         }
+        self._images_per_row = {
+            name: int(index.pieces.sum(dtype=np.int64)) / len(each)
+            for name, each in datasets.items()
+            if (index := each.visual_index)
+        }
         self._schedule: Schedule | None = None
         self._calibrator: Calibrator | None = None
         self._data_checked = -_DATA_CHECK_SECONDS
@@ -182,7 +188,8 @@ class Tasks:
                 samples = int(tokens / lengths.mean())
                 what = f"the number of samples expected in a batch of {tokens:,} tokens"
                 check_limit(what, samples, limits.MAX_BATCH_SAMPLES)
-            self._check_demand(lengths, samples, spec.topology, spec.share_prefixes)
+            images = math.ceil(samples * self._images_per_row.get(name, 0))
+            self._check_demand(lengths, samples, spec.topology, spec.share_prefixes, images)
 
     def _check_demand(
         self,

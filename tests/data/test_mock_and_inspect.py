@@ -94,6 +94,8 @@ def test_inspect_reports_what_the_data_holds(tmp_path, capsys):
     assert report == {
         "padding_tokens": 0,
         "pairs": 0,
+        "visuals": 0,
+        "patches": 0,
         "passed_over_columns": ["y"],
         "passed_over_files": {},
         "format": "Parquet",

@@ -183,7 +183,7 @@ def test_a_call_is_encoded_once_in_the_form_that_the_template_takes(marked, temp
         ),
         (chat(user("a", functions="sky()"), assistant("b")), TOJSON, "tools", "'functions'"),
         (chat(user("a"), assistant("b"), documents=[{"text": "Ode"}]), PLAIN, "text", "document 0"),
-        (chat(user([part("a"), {"type": "image_url"}]), assistant("b")), PLAIN, "media", "image"),
+        (chat(user([part("a"), {"type": "audio"}]), assistant("b")), PLAIN, "media", "audio"),
     ],
 )
 def test_a_loss_stops_the_run_unless_it_is_allowed(marked, capsys, row, template, kind, message):

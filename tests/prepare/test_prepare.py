@@ -142,7 +142,7 @@ def test_the_output_format_is_pinned_and_a_newer_one_is_refused(prepare, tmp_pat
         "loss_mask": pa.large_list(pa.bool_()),
     }
     assert len(datasets.Dataset.from_file(str(tmp_path / "out.arrow"))) == 1
-    newer = table.replace_schema_metadata({"dyncp.prepared.version": "2"})
+    newer = table.replace_schema_metadata({"dyncp.prepared.version": "3"})
     with pytest.raises(InputError, match=r"newer `dyncp prepare`.*upgrade dyncp"):
         load(write_arrow(tmp_path / "newer.arrow", newer))
 

@@ -190,6 +190,18 @@ def test_images_are_refused_by_name(second_service):
     assert "too old to plan with images" in str(caught.value)
 
 
+@pytest.mark.parametrize("release", [FIRST_RELEASE, SECOND_RELEASE])
+def test_an_old_release_refuses_data_with_images(tmp_path, release):
+    from tests.prepare.images import chat, prepare, save_processor, write_image
+
+    row = {"messages": chat(write_image(tmp_path / "a.png"))}
+    path = prepare(tmp_path, [row], save_processor(tmp_path / "processor", "llava"))
+    command = [sys.executable, "-m", "scheduler_service.cli", "inspect", path]
+    command += ["--cache-dir", tmp_path / "cache"]
+    result = subprocess.run(command, cwd=code_of(release, tmp_path), capture_output=True, text=True)
+    assert result.returncode and "was written by a newer `dyncp prepare`" in result.stderr
+
+
 def refusal_of_a_loader(address, spec):
     with pytest.raises(DyncpError) as caught:
         steps_on_two_nodes(address, spec)

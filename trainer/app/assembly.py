@@ -85,6 +85,7 @@ def _assemble(
     with agreement.together():
         blueprint = blueprint_of(config)
         shape, limits = blueprint.shape, config.job.limits(mesh.domain.size())
+        processor = blueprint.load_processor()
     saved_budget = resumed.manifest.get("budget") if resumed and not resumed.weights_only else None
     runtime = set_up(
         shape,
@@ -108,6 +109,7 @@ def _assemble(
         options: dict[str, Any] = {
             "runtime": runtime,
             "vocab_size": blueprint.vocab_size,
+            "processor": processor,
             "mtp_depths": blueprint.mtp_depths,
             "pad_for_ddp": False,
             "timeout": agreement.timeout,

@@ -34,7 +34,7 @@ class Engine:
     ) -> None:
         """`datasets` is the size of the blend, if the loss is wanted for each of its datasets."""
         self.model, self.mesh = model, mesh
-        self.gradients = Gradients(model, mesh)
+        self.gradients = Gradients(model, mesh, model.optional_parameters)
         self._bf16 = mesh.compute_dtype == torch.bfloat16
         # Without FSDP, hidden states keep the dtype of the embedding's weight, even under autocast.
         self._hidden_dtype = mesh.weight_dtype if mesh.shards is None else mesh.compute_dtype

@@ -14,7 +14,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from scheduler_service.costs.settings import Lora
+from scheduler_service.costs.settings import Lora, VisionTower
 from scheduler_service.data import DatasetRef, DataSource
 from scheduler_service.errors import InputError
 from scheduler_service.job import first_difference
@@ -90,7 +90,8 @@ class _Checkpoint:
             _log.warning("an adapter holds no config: load it with the run's --model-config")
         if lora and Source(self._model).adapter:  # which names its own layers and scaling
             lora = None
-        self.blueprint = _blueprint(self._model, [*overrides, *retyped], lora)
+        tower = self._manifest["model"].get("vision_tower")
+        self.blueprint = _blueprint(self._model, [*overrides, *retyped], lora, tower)
         self._check_identity(with_adapters=False)
         dtypes = {each.properties.dtype for each in self._stored.values()}
         self.skeleton = self.blueprint.skeleton(
@@ -199,6 +200,8 @@ class _Adapter:
                 "correct base_model_name_or_path there if it has moved"
             )
         self.blueprint = _blueprint(str(path.resolve()), retyped, None)
+        if self.blueprint.adapters and self.blueprint.adapters.names_tower:
+            self.blueprint.vision_tower = "lora"
         self.skeleton: Skeleton = self.blueprint.skeleton(torch.float32)
         stored = self.blueprint.adapters.initial_values() if self.blueprint.adapters else ()
         self._values = {id(factor): value for factor, value in stored}
@@ -207,9 +210,11 @@ class _Adapter:
         return {name: self._values[id(each)].to(dtype) for name, (each, dtype) in wanted.items()}
 
 
-def _blueprint(name: str, overrides: Overrides, lora: Lora | None) -> PretrainedBlueprint:
+def _blueprint(
+    name: str, overrides: Overrides, lora: Lora | None, tower: VisionTower | None = None
+) -> PretrainedBlueprint:
     config = ModelConfig(name, {}, RouterLossConfig(), overrides=tuple(overrides))
-    return PretrainedBlueprint(config, lora, seed=0)
+    return PretrainedBlueprint(config, lora, seed=0, vision_tower=tower)
 
 
 def _chat_format_in(dataset: str) -> ChatFormat:

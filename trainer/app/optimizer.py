@@ -65,7 +65,8 @@ class Optimizer:
         lr = self.config.schedule.at(iteration)
         for group in self._adam.param_groups:
             group["lr"] = lr
-        self._adam.step()
+        with self._gradients.without_unused():
+            self._adam.step()
         return {"grad_norm": norm, "lr": lr}
 
     def state(self) -> dict[str, dict[str, Tensor]]:

@@ -17,7 +17,7 @@ from scheduler_service.planning import CostModel
 
 from ..groups import WAIT_SECONDS, require_process_group
 from ..loader import Loader
-from ..loader.loader import PlanSource
+from ..loader.opening import PlanSource
 from ..loader.step import Step
 from ..runtime import set_up
 from .batches import MegatronMicrobatch, MegatronPacker

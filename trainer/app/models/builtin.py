@@ -174,6 +174,9 @@ class BuiltinBlueprint(BuiltinShape):
 
     lora = None
 
+    def load_processor(self) -> None:
+        """It has no vision tower."""
+
     def build(self, context: BuildContext) -> LanguageModel:
         mesh = context.mesh
         with context.agreement.together():

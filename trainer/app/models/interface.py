@@ -28,12 +28,14 @@ class LanguageModel(nn.Module):
         settings: The job's, without any fast path that failed its check.
         hidden_size: The width of what stages exchange.
         attention_layers: Each kind, unless all are the full attention that the shape describes.
+        optional_parameters: Those that a step may not use, as one without images a vision tower's.
     """
 
     loss_weights: Mapping[str, float]
     settings: Settings
     hidden_size: int
     attention_layers: Sequence[AttentionLayer] = ()
+    optional_parameters: Sequence[nn.Parameter] = ()
 
     def forward(
         self, microbatch: PackedMicrobatch, hidden: Tensor | None = None
@@ -80,6 +82,9 @@ class Blueprint(Protocol):
     @property
     def lora(self) -> Lora | None:
         """The adapters that train, also where `--model` and no flag asked for them."""
+
+    def load_processor(self) -> Any:
+        """The processor of its images, or None unless the job has a vision tower."""
 
     def identity(self) -> Mapping[str, Any]:
         """JSON that is equal for two models if one can load the other's checkpoints."""

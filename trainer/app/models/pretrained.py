@@ -14,9 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from scheduler_service import architectures
 from scheduler_service.costs import ModelShape
-from scheduler_service.costs.settings import Lora
+from scheduler_service.costs.settings import Lora, VisionTower
 from scheduler_service.errors import InputError
+from scheduler_service.settings_flags import check_tower_flags
 
 from ...huggingface import limits, parts
 from ...huggingface.adapter import Adapter
@@ -61,6 +63,8 @@ class PretrainedModel(LanguageModel):
         self.hidden_size = model.config.get_text_config().hidden_size
         self.loss_weights = {LOSS: 1.0, **adapter.routers.weights}
         self.attention_layers, self.settings = adapter.layers, adapter.settings
+        language = parts.language_parameters(model) if self.settings.vision_tower else None
+        self.optional_parameters = [p for p in model.parameters() if language and p not in language]
         self._adapter, self._export = adapter, export
         self.register_state_dict_post_hook(_drop_frozen)  # type: ignore[no-untyped-call]
 
@@ -79,7 +83,14 @@ class PretrainedBlueprint:
 
     mtp_depths = 0
 
-    def __init__(self, config: ModelConfig, lora: Lora | None, seed: int) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        lora: Lora | None,
+        seed: int,
+        vision_tower: VisionTower | None = None,
+    ) -> None:
+        self.vision_tower = vision_tower
         self.source = source = Source(config.name, config.overrides)
         self._config = source.config
         self._text = source.config.get_text_config()
@@ -88,6 +99,9 @@ class PretrainedBlueprint:
         self.vocab_size: int = self._text.vocab_size
         self.adapters = _adapters(lora, source, seed)
         self.lora = self.adapters.settings if self.adapters else None
+        if vision_tower:
+            check_tower_flags(vision_tower, self.adapters is not None)
+            architectures.refuse(architectures.image_obstacles(source.config.to_dict()))
         self._frozen_weights: str | None = None
         if config.export_merged and self.adapters is None:
             raise InputError("--export-merged is for LoRA; drop it, or give --lora-rank")
@@ -101,7 +115,17 @@ class PretrainedBlueprint:
     def shape(self) -> ModelShape:
         if getattr(self._text, "num_attention_heads", None) is None:
             raise limits.Unsupported(f"no attention layers ({self._text.model_type})")
-        return shape_of(self._text)
+        return shape_of(self._config if self.vision_tower else self._text)
+
+    def load_processor(self) -> Any:
+        if self.vision_tower is None:
+            return None
+        if find_spec("PIL") is None:
+            raise InputError("images need Pillow; pip install 'dyncp[images]'")
+        from scheduler_service.images.processing import load_processor
+
+        with quietly():
+            return load_processor(self.source.name)
 
     def identity(self) -> Mapping[str, Any]:
         fields = {name: getattr(self._text, name, None) for name in _IDENTITY}
@@ -109,15 +133,17 @@ class PretrainedBlueprint:
         fields |= {"kv_heads": shape.kv_heads, "head_dim": shape.head_dim}
         if self._text is not self._config:
             fields["model_type"] = self._config.model_type
+        if self.vision_tower:
+            fields["vision_tower"] = self.vision_tower
         if self.adapters is not None:
             fields |= self.adapters.identity() | {"frozen_weights": self._frozen_weights}
         return fields
 
     def skeleton(self, dtype: torch.dtype) -> Skeleton:
         """The model with its adapters, if it has any, and no memory behind its parameters."""
-        skeleton = Skeleton(self.source, dtype)
+        skeleton = Skeleton(self.source, dtype, self.vision_tower)
         if self.adapters is not None:
-            self.adapters.add_to(skeleton.model, dtype)
+            self.adapters.add_to(skeleton.model, dtype, self.vision_tower == "lora")
             self._frozen_weights = skeleton.translation.files.fingerprint()
         return skeleton
 
@@ -136,6 +162,7 @@ class PretrainedBlueprint:
             adapter = Adapter(
                 *(model, context.longest_sample, self._router_losses),
                 *(context.groups, mesh.settings, agreement),
+                images=self.vision_tower is not None,
             )
         if adapter.is_random:
             raise _refusal_of_randomness(self._text)

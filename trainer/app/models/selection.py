@@ -26,4 +26,5 @@ def blueprint_of(config: TrainerConfig) -> Blueprint:
         raise InputError(f"--model {model.name} needs transformers; pip install 'dyncp[hf]'")
     from .pretrained import PretrainedBlueprint
 
-    return PretrainedBlueprint(model, config.settings.lora, config.job.batch.seed)
+    settings = config.settings
+    return PretrainedBlueprint(model, settings.lora, config.job.batch.seed, settings.vision_tower)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -37,7 +38,8 @@ class _Bucket:
 class Gradients:
     """Buckets are reduced in one fixed order, so ranks may start at different moments."""
 
-    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
+    def __init__(self, model: nn.Module, mesh: Mesh, optional: Iterable[nn.Parameter] = ()) -> None:
+        """`optional` are the parameters that a step may not use on any rank."""
         self._mesh = mesh
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         self._under_fsdp = [p for p in self.parameters if under_fsdp(p)]
@@ -51,11 +53,14 @@ class Gradients:
         self._bucket_of = {id(p): bucket for bucket in self._buckets for p in bucket.parameters}
         for parameter in others:
             parameter.register_post_accumulate_grad_hook(self._accumulated)
+        self._optional = [p for p in optional if id(p) in self._bucket_of]
+        self._used: set[int] = set()
         self._overlapping = False
         self._started = 0
         self._works: list[dist.Work] = []
 
     def zero(self) -> None:
+        self._used.clear()
         for bucket in self._buckets:
             bucket.buffer.zero_()
         for parameter in self._under_fsdp:
@@ -93,10 +98,31 @@ class Gradients:
     def scale(self, factor: float) -> None:
         torch._foreach_mul_([gradient for _, gradient in self._shards()], factor)
 
+    @contextmanager
+    def without_unused(self) -> Iterator[None]:
+        """In this block, an optional parameter that no rank used has no gradient, as under FSDP.
+
+        Given a bucket's zeros, Adam would move it by its momentum and its weight decay.
+        """
+        unused = []
+        if self._optional:
+            used = [id(parameter) in self._used for parameter in self._optional]
+            counts = torch.tensor(used, dtype=torch.int32, device=self._mesh.device)
+            sum_over(counts, self._mesh.domain)
+            unused = [
+                (p, p.grad) for p, n in zip(self._optional, counts.tolist(), strict=True) if not n
+            ]
+        for parameter, _ in unused:
+            parameter.grad = None
+        yield
+        for parameter, gradient in unused:
+            parameter.grad = gradient
+
     def _shards(self) -> Iterator[tuple[nn.Parameter, Tensor]]:
         return ((p, local(p.grad)) for p in self.parameters if p.grad is not None)
 
     def _accumulated(self, parameter: Tensor) -> None:
+        self._used.add(id(parameter))
         if not self._overlapping:
             return
         self._bucket_of[id(parameter)].pending -= 1

@@ -1,0 +1,183 @@
+"""From image files to an exported model, beside plain transformers on one chat at a time."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from peft import PeftModel
+from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers.image_utils import load_image
+
+from scheduler_service.cli import main
+from scheduler_service.client import SchedulerClient
+from tests.huggingface.reference import assert_close
+from tests.huggingface.vision import make_vlm
+from tests.prepare.images import chat, prepare, save_processor, write_image, write_photos
+from tests.service.support import eventually, jobs_of
+from tests.service_process import ServiceProcess
+from tests.training.harness import read_metrics, run_training, words
+from trainer.app.exporting import export_checkpoint
+
+BATCH, STEPS = 4, 3
+ADAM = "--lr 0.01 --adam-eps 0.01 --adam-beta2 0.9 --weight-decay 0 --clip-grad 0"
+
+
+def write_job(folder, family):
+    """The second step has no image. The first has a chat that needs two ranks."""
+    photos, model = write_photos(folder), folder / "model"
+    make_vlm(family, text={"vocab_size": 272}).save_pretrained(model)
+    save_processor(model, family)
+    chats = [chat(*photos[:4], "Which? " * 30), chat(photos[4]), chat("Hi"), chat("A", photos[5])]
+    chats += [chat("No image" * count) for count in range(1, BATCH + 1)]
+    chats += [chat(photos[6], "What?"), chat("Hello"), chat("Bye"), chat("Why?")]
+    if family.startswith("qwen"):
+        frames = [write_image(folder / f"frame{n}.png", size=(16, 8)) for n in range(8)]
+        chats[-1] = chat({"type": "video", "video": frames, "fps": 2}, "And then? " * 16)
+    prepare(folder, [{"messages": each} for each in chats], model)
+    return chats
+
+
+def job_flags(folder, *flags, source=None):
+    batches = f"--global-batch-size {BATCH} --no-shuffle --train-iters {STEPS} --fp64"
+    source = source or ["--data-path", folder / "chats.arrow"]
+    model = ["--model", folder / "model", "--max-seqlen-per-dp-cp-rank 280"]
+    return words(source, model, batches, ADAM, *flags)
+
+
+def load(folder):
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float64)
+    return model, AutoProcessor.from_pretrained(folder)
+
+
+def mean_loss(model, processor, chats):
+    """Over each chat's answer, three letters and a closing token, which one more token follows."""
+    losses = []
+    for messages in json.loads(json.dumps(chats)):
+        options = {}
+        for part in messages[0]["content"]:
+            if part["type"] == "image":
+                part["image"] = load_image(part.pop("path"))
+            elif part["type"] == "video":
+                part["video"] = list(map(load_image, part["video"]))
+                metadata = {"total_num_frames": 8, "fps": 2, "frames_indices": list(range(8))}
+                options = {"video_metadata": [metadata]}
+        given = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        inputs = processor.apply_chat_template(messages, **given, processor_kwargs=options)
+        logits = model(**inputs.to(torch.float64), use_cache=False).logits[0]
+        losses.append(
+            F.cross_entropy(logits[-6:-2], inputs["input_ids"][0, -5:-1], reduction="none")
+        )
+    return torch.cat(losses).mean()
+
+
+def check_training(folder, chats, exported="export", learns=lambda name: True):
+    """The losses of all steps, and the weights at the end."""
+    model, processor = load(folder / "model")
+    trained = [weight for name, weight in model.named_parameters() if learns(name)]
+    optimizer, losses = torch.optim.AdamW(trained, 0.01, (0.9, 0.9), 0.01, 0), []
+    for first in range(0, STEPS * BATCH, BATCH):
+        model.zero_grad()
+        losses.append(mean_loss(model, processor, chats[first : first + BATCH]))
+        losses[-1].backward()
+        optimizer.step()
+    logged = [line["loss"] for line in read_metrics(folder / "metrics.jsonl")]
+    assert logged == pytest.approx([loss.item() for loss in losses[-len(logged) :]], rel=1e-6)
+    ours, its_processor = load(folder / exported)
+    found, expected = ours.state_dict(), model.state_dict()
+    for name in [name for name in found if "vision" in name and name.endswith("k_proj.bias")]:
+        # CLIP's starts at 0, and softmax ignores it, so it holds nothing but rounding.
+        assert (found.pop(name) - expected.pop(name)).abs().max() < 1e-12
+    assert_close(found, expected, 1e-5)
+    assert its_processor.chat_template == processor.chat_template
+
+
+def outputs(folder):
+    return ["--metrics-file", folder / "metrics.jsonl", "--export", folder / "export"]
+
+
+@pytest.fixture
+def chats(tmp_path):
+    return write_job(tmp_path, "llava")
+
+
+def test_both_towers_train_as_on_one_chat_at_a_time(ranks, tmp_path, chats):
+    flags = job_flags(tmp_path, "--vision-tower trained", outputs(tmp_path))
+    assert ranks.run(2, run_training, flags) == [None] * 2
+    check_training(tmp_path, chats)
+
+
+def test_a_missing_image_and_a_text_model_are_errors_on_all_ranks(ranks, tmp_path, chats):
+    for error in ranks.run(2, run_training, job_flags(tmp_path)):
+        assert "chats.arrow was prepared with images" in error
+    Path(tmp_path, "mirrored.webp").unlink()
+    for error in ranks.run(2, run_training, job_flags(tmp_path, "--vision-tower frozen")):
+        assert "image 1 in chats.arrow, row 8 cannot be read: cannot open" in error
+
+
+@pytest.mark.slow
+def test_a_served_job_resumes_on_other_ranks_and_its_checkpoint_exports(
+    ranks, tmp_path, chats, capsys
+):
+    saving = "--vision-tower trained --save-interval 1 --save", tmp_path / "saved"
+    with ServiceProcess(tmp_path / "chats.arrow") as service:
+        source = ["--scheduler-addr", service.address]
+        flags = job_flags(
+            tmp_path, *saving, "--use-torch-fsdp2 --recompute-activations", source=source
+        )
+        assert ranks.run(4, run_training, flags) == [None] * 4
+        with SchedulerClient(service.address) as client:
+            eventually(
+                lambda: [j["totals"]["images"] for j in jobs_of(client).values()], [7].__eq__
+            )
+        assert main(["stats", "--scheduler-addr", service.address, "--ranks"]) == 0
+        assert "7 images, 112 patches" in " ".join(capsys.readouterr().out.split())
+        maps = Path(f"/proc/{service.process.pid}/maps").read_text()
+        assert "libtorch" not in maps and "/PIL/" not in maps
+    resuming = "--use-distributed-optimizer --load", tmp_path / "saved/iter_0000001"
+    flags = job_flags(tmp_path, "--vision-tower trained", *resuming, outputs(tmp_path))
+    assert ranks.run(2, run_training, flags) == [None] * 2
+    check_training(tmp_path, chats)
+    export_checkpoint(tmp_path / "saved", tmp_path / "later")
+    check_training(tmp_path, chats, exported="later")
+    flags[flags.index("trained")] = "frozen"
+    assert "vision_tower = trained" in ranks.run(2, run_training, flags)[0]
+
+
+@pytest.mark.slow
+def test_a_frozen_tower_stays_as_it_was(ranks, tmp_path, chats):
+    flags = "--vision-tower frozen --use-torch-fsdp2 --valid-data-path", tmp_path / "chats.arrow"
+    assert ranks.run(2, run_training, job_flags(tmp_path, *flags, outputs(tmp_path))) == [None] * 2
+    check_training(tmp_path, chats, learns=lambda name: "language" in name or "lm_head" in name)
+    valid_loss = read_metrics(tmp_path / "metrics.jsonl")[-1]["valid_loss"]
+    assert valid_loss == pytest.approx(
+        mean_loss(*load(tmp_path / "export"), chats).item(), rel=1e-6
+    )
+
+
+@pytest.mark.slow
+def test_adapters_of_both_towers_are_exported_for_peft_and_merged(ranks, tmp_path, chats):
+    flags = "--vision-tower lora --lora-rank 2 --valid-data-path", tmp_path / "chats.arrow"
+    flags = job_flags(tmp_path, *flags, "--save", tmp_path / "saved", outputs(tmp_path))
+    assert ranks.run(2, run_training, flags) == [None] * 2
+    base, processor = load(tmp_path / "model")
+    adapted = PeftModel.from_pretrained(base, tmp_path / "export")
+    assert any(w.any() for n, w in adapted.named_parameters() if "vision" in n and "lora_B" in n)
+    for source in ("export", "saved"):
+        export_checkpoint(tmp_path / source, tmp_path / f"merged {source}", merged=True)
+    valid_loss = read_metrics(tmp_path / "metrics.jsonl")[-1]["valid_loss"]
+    for model in adapted, *(load(each)[0] for each in tmp_path.glob("merged *")):
+        assert mean_loss(model, processor, chats).item() == pytest.approx(valid_loss, rel=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [("qwen3_vl", "--use-torch-fsdp2 --recompute-policy planned"), ("qwen2_5_vl", "--calibrate")],
+)
+def test_qwens_models_train_on_images_and_video(vision_ranks, tmp_path, family, flags):
+    (chats,) = vision_ranks.run(1, write_job, tmp_path, family)
+    flags = job_flags(tmp_path, "--vision-tower trained", flags, outputs(tmp_path))
+    assert vision_ranks.run(2, run_training, flags) == [None] * 2
+    vision_ranks.run(1, check_training, tmp_path, chats)
