@@ -52,6 +52,7 @@ class BaseTrainer(SharedDecisions):
 
     loss_is_scaled_for_ga = True
     _advice = advice.TRAINER
+    _shares_prefixes = False  # if the model can
 
     def __init__(
         self,

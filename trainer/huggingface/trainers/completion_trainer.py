@@ -56,6 +56,7 @@ class CompletionTrainer(BaseTrainer):
     The original's loop stays. `compute_loss` only collects each pass's samples, until the last.
     """
 
+    _shares_prefixes = True
     _original: ClassVar[Any]  # TRL's class
     _collected: list[Mapping[str, Any]]
     _frozen_runners: dict[nn.Module, Runner] | None = None  # during `train` and `evaluate`
