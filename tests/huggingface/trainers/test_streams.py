@@ -178,3 +178,14 @@ def test_a_fault_on_one_rank_stops_all_with_the_earlier_steps_saved(ranks, tmp_p
     assert all(expected in each for each in ranks.run(2, fault_on_one_rank, tmp_path, how))
     record = json.loads((tmp_path / "checkpoint-1" / "dyncp_batches.json").read_text())
     assert record["stream"]["steps"] == 1
+
+
+def fault_of_unequal_lengths(folder):
+    stream = SizedStream(Stream().rows[: 8 + 4 * dist.get_rank()])
+    return fault(folder, given={"train_dataset": stream}, budget=24, max_steps=1, **batch(2))
+
+
+@pytest.mark.slow
+def test_streams_that_state_different_lengths_are_refused(ranks, tmp_path):
+    for message in ranks.run(2, fault_of_unequal_lengths, tmp_path):
+        assert "rank 1 has the number of batches in train_dataset = 3" in message

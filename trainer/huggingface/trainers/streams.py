@@ -144,6 +144,10 @@ class StreamReader:
     def __init__(self, batches: StreamBatches, epoch: int, lock: Any, agreement: Agreement) -> None:
         """`lock` is held during each read."""
         self._rows, self._lock, self._count = batches.rows, lock, 0
+        agreement.require_same(  # the learning rate's schedule may follow from it
+            {f"the number of batches in {self._rows.name}": batches.passes_per_epoch},
+            fix="give every rank the same data",
+        )
         with agreement.together():
             self._examples = self._guarded(lambda: batches.epoch(epoch))
 
