@@ -13,7 +13,6 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import cloudpickle
 import pytest
@@ -39,11 +38,15 @@ def _start(folder):
     _pools.append(RankPool(folder, _PRELOADED))
 
 
-def _run(call):
-    world_size, module, name, args, kwargs = cloudpickle.loads(call)
-    function = SimpleNamespace(__module__=module, __name__=name)  # only the ranks import it
+def _on_rank(call):
+    module, name, args, kwargs = cloudpickle.loads(call)
+    return cloudpickle.dumps(getattr(importlib.import_module(module), name)(*args, **kwargs))
+
+
+def _run(world_size, call):
+    """Passes bytes along, so that this process imports nothing that they name."""
     try:
-        return cloudpickle.dumps(_pools[0].run(world_size, function, *args, **kwargs))
+        return _pools[0].run(world_size, _on_rank, call)
     finally:
         _pools[0].pause()
 
@@ -59,8 +62,8 @@ class VisionRanks:
         self._host = host
 
     def run(self, world_size, function, /, *args, **kwargs):
-        call = cloudpickle.dumps((world_size, function.__module__, function.__name__, args, kwargs))
-        return cloudpickle.loads(self._host.submit(_run, call).result())
+        call = cloudpickle.dumps((function.__module__, function.__name__, args, kwargs))
+        return list(map(cloudpickle.loads, self._host.submit(_run, world_size, call).result()))
 
 
 @contextmanager

@@ -78,7 +78,7 @@ def make_tokenizer(**named_tokens):
 
 
 def make_processor(family, patch_size=2, most_pixels=24 * 24):
-    """Those of Qwen and of LLaVA-OneVision need torchvision: see tests/vision_process.py."""
+    """Those of Qwen, LLaVA-OneVision and Mistral need torchvision: see tests/vision_process.py."""
     tokenizer, square = make_tokenizer(), {"height": 8, "width": 8}
     if family.startswith("qwen"):
         size = {"shortest_edge": 4 * patch_size**2, "longest_edge": most_pixels}

@@ -67,7 +67,7 @@ class ImageCheck:
             raise Unsupported("batch norm in its vision tower, which mixes a pack's images")
         with progress("checking the model on images"):
             with _refusing("images that cannot be encoded apart from their text"):
-                inputs = [self._image(1, 1), self._image(2, 3), self._image(3, 1)]
+                inputs = [self._image(1, 2), self._image(2, 3), self._image(3, 1)]
                 small, *others = self._visuals(inputs)
                 self.example = self._sample([small])
                 self._compare([self.example, self._sample(others)])
@@ -167,9 +167,9 @@ class ImageCheck:
         embeddings, outputs = ours[EMBEDDINGS][0].split(lengths), found.split(lengths)
         for number, row in enumerate(rows):
             for visual in row.visuals:
-                pair = embeddings[number], theirs[number][EMBEDDINGS][0]
-                features = (each[visual.places] for each in pair)
-                differences.append(compare(visual.kind, *features, tolerance, epsilon))
+                placed = embeddings[number][visual.places]
+                own = theirs[number][EMBEDDINGS][0, visual.places]
+                differences.append(compare(visual.kind, placed, own, tolerance, epsilon))
             differences.append(
                 compare("output", outputs[number], expected[number], tolerance, epsilon)
             )

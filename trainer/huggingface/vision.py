@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from scheduler_service.architectures import Obstacle, Unsupported
+from scheduler_service.costs.settings import VisionTower
 from scheduler_service.data import Row
 from scheduler_service.errors import InputError
 
@@ -72,6 +73,15 @@ class Vision:
     @property
     def has_three_part_positions(self) -> bool:
         return hasattr(self.owner, "get_rope_index")
+
+    @property
+    def training_mode(self) -> VisionTower:
+        """What becomes of the tower's blocks, which do nearly all of its work."""
+        named = (each for block in self.runner.layers for each in block.named_parameters())
+        trained = [name for name, parameter in named if parameter.requires_grad]
+        if not trained:
+            return "frozen"
+        return "lora" if all("lora_" in name for name in trained) else "trained"
 
     def feeding(self, microbatch: PackedMicrobatch) -> AbstractContextManager[None]:
         """Goes around the model's forward pass. Collective over the group, in backward too."""

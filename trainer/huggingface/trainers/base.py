@@ -15,7 +15,7 @@ from transformers.utils.versions import require_version
 
 from scheduler_service import advice
 from scheduler_service.costs import Settings, load_cost_file, save_cost_file
-from scheduler_service.costs.settings import AttentionKernel, RecomputePolicy
+from scheduler_service.costs.settings import AttentionKernel, RecomputePolicy, VisionTower
 from scheduler_service.planning import Topology
 
 from ...agreement import Agreement
@@ -52,6 +52,7 @@ class BaseTrainer(SharedDecisions):
 
     loss_is_scaled_for_ga = True
     _advice = advice.TRAINER
+    _vision_tower: VisionTower | None = None  # set for a run whose data has images
     _shares_prefixes = False  # if the model can
 
     def __init__(

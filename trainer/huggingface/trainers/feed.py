@@ -73,7 +73,7 @@ class Feed:
         self.stream_lock = threading.Lock()
         self._readers = ThreadPoolExecutor(args.dataloader_num_workers or 1, "dyncp-read")
 
-        packer = Packer(runtime.topology, runtime.device)
+        packer = Packer(runtime.topology, runtime.device, map_decoding=self._readers.map)
         self.training, self.evaluation = (
             LoaderCore(
                 runtime, Agreement(agreement.timeout), packer, Revisions(Revision(0, 0, cost)), pad
@@ -97,6 +97,21 @@ class Feed:
                 f"largest group holds {topology.max_sample_length} ({topology.cp_sizes[-1]} ranks "
                 f"× {topology.max_tokens_per_rank}); raise max_tokens_per_rank, use more ranks, or "
                 "truncate the data"
+            )
+        if lengths.images is None:
+            return
+        count = len(lengths.tokens)
+        load, fits = lengths.images.load(np.arange(count), count), np.zeros(count, bool)
+        for size in topology.cp_sizes:
+            padded = lengths.tokens + -lengths.tokens % topology.padded_length(1, size)
+            fits |= topology.charged_tokens(1.0 * padded, load, size) <= topology.capacity(size)
+        for sample in np.flatnonzero(~fits)[:1]:
+            raise InputError(
+                f"row {first_row + lengths.row_of(sample)} of {name} has {lengths.tokens[sample]} "
+                f"tokens and {load.patches[sample]:.0f} patches, which no group holds: a rank's "
+                f"{topology.max_tokens_per_rank} tokens take as much memory as "
+                f"{topology.max_patches_per_rank} patches in the vision tower. Raise "
+                "max_tokens_per_rank, use more ranks, or have the processor shrink the images"
             )
 
     def cost_record(self) -> dict[str, Any]:
@@ -164,7 +179,10 @@ class Feed:
         planner = self._client.plan_lengths if self._client else plan_batch
         samples, topology = lengths.samples_of(rows), self.runtime.topology
         plan = exchange.plan_once(
-            core.agreement, lambda: planner(samples.lengths, topology, revision.cost)
+            core.agreement,
+            lambda: planner(
+                samples.lengths, topology, revision.cost, patches=lengths.images_of(rows)
+            ),
         )
         return slice_in_memory(plan, samples, topology.ranks, self.runtime.groups.rank, iteration)
 

@@ -19,9 +19,11 @@ from transformers.utils.import_utils import is_datasets_available
 
 from scheduler_service.data import Row, Samples
 from scheduler_service.errors import InputError
+from scheduler_service.planning.images import Images
 
 from ... import host_exchange as exchange
 from ...agreement import Agreement
+from ...attention.sharding import Runs
 from ...loader.packing import IGNORED
 from .columns import FieldColumns
 
@@ -37,23 +39,27 @@ class Lengths:
 
     Attributes:
         contents: The sum of the rows' hashes, so that it is the same however ranks share them.
+        images: The pieces of each sample's images and videos, if any sample has one.
     """
 
     tokens: NDArray[np.int64]
     samples_per_row: NDArray[np.int64]
     contents: int = 0
+    images: Images | None = None
 
     @classmethod
     def of_rows(cls, rows: Iterable[tuple[int, Mapping[int, Row]]]) -> Lengths:
         """From each row's number and its samples."""
-        lengths, contents = [], 0
+        lengths, patches, contents = [], [], 0
         for row, by_start in rows:
             samples = by_start.values()
             lengths.append([len(sample.tokens) for sample in samples])
+            patches += [sample.patches for sample in samples]
             tokens = np.concatenate([sample.tokens for sample in samples])
             is_target = np.concatenate([np.asarray(sample.loss_mask) for sample in samples])
             contents += _hash(row, tokens, is_target, lengths[-1])
-        return cls(np.concatenate(lengths), np.array([len(each) for each in lengths]), contents)
+        counts, images = np.array([len(each) for each in lengths]), Images.of(patches, len(patches))
+        return cls(np.concatenate(lengths), counts, contents, images)
 
     @cached_property
     def _ends(self) -> NDArray[np.int64]:
@@ -76,10 +82,20 @@ class Lengths:
             np.zeros_like(lengths), rows.repeat(self.samples_per_row[rows]), starts, lengths
         )
 
+    def images_of(self, rows: NDArray[np.int64]) -> Images | None:
+        """Those of `samples_of(rows)`."""
+        if self.images is None:
+            return None
+        counts = self.samples_per_row[rows]
+        return self.images.take(Runs(self._ends[rows] - counts, counts).indices())
+
+    def row_of(self, sample: int) -> int:
+        return int(np.searchsorted(self._ends, sample, side="right"))
+
     def longest(self) -> tuple[int, int]:
         """The longest sample's length, and its row."""
-        sample = self.tokens.argmax()
-        return int(self.tokens[sample]), int(np.searchsorted(self._ends, sample, side="right"))
+        sample = int(self.tokens.argmax())
+        return int(self.tokens[sample]), self.row_of(sample)
 
 
 def without_padding(collator: Any) -> Any:
@@ -114,14 +130,14 @@ class Rows:
     def samples_in(self, row: int, example: Any) -> dict[int, Row]:
         """The samples of what the dataset holds for a row, by where each starts in it."""
         try:
-            batch = self._collator([self._fields.removed_from(example)])
-            return self._fields.added_to(_samples(batch, self._vocab_size), example)
+            samples = self._collated(row, self._fields.removed_from(example))
+            return self._fields.added_to(samples, example)
         except InputError as error:
             raise InputError(f"row {row} of {self.name} {error}") from None
 
     def read(self, row: int, planned: list[int] | None = None) -> dict[int, Row]:
         """The row's samples, by where each starts in it."""
-        samples = self.samples_in(row, self.dataset[row])
+        samples = self.samples_in(row, self._example(row))
         lengths = [len(each.tokens) for each in samples.values()]
         if planned is not None and lengths != planned:
             raise InputError(
@@ -148,13 +164,27 @@ class Rows:
                 self._measure(range(start, min(start + _ROWS_AT_A_TIME, last)))
                 for start in range(first, last, _ROWS_AT_A_TIME)
             ]
-        columns = []
-        for name in ("tokens", "samples_per_row"):
-            own = np.concatenate([np.zeros(0, np.int64), *(getattr(part, name) for part in parts)])
-            sizes = agreement.gather(len(own))
-            columns.append(exchange.concatenate(agreement, torch.from_numpy(own), sizes, ["int64"]))
+
+        def joined(arrays: Iterable[NDArray[np.int64]]) -> NDArray[np.int64]:
+            own = torch.from_numpy(np.concatenate([np.zeros(0, np.int64), *arrays]))
+            return exchange.concatenate(
+                agreement, own, agreement.gather(len(own)), ["int64"]
+            ).numpy()
+
+        tokens = joined(part.tokens for part in parts)
+        samples_per_row = joined(part.samples_per_row for part in parts)
         contents = sum(agreement.gather(sum(part.contents for part in parts))) % 2**64
-        return Lengths(columns[0].numpy(), columns[1].numpy(), contents)
+        if not any(agreement.gather(any(part.images for part in parts))):
+            return Lengths(tokens, samples_per_row, contents)
+        counts = joined(part.images.counts if part.images else 0 * part.tokens for part in parts)
+        patches = joined(part.images.patches for part in parts if part.images)
+        return Lengths(tokens, samples_per_row, contents, Images(counts, patches))
+
+    def _example(self, row: int) -> Any:
+        return self.dataset[row]
+
+    def _collated(self, row: int, example: Any) -> dict[int, Row]:
+        return samples_of_batch(self._collator([example]), self._vocab_size)
 
     def _check_repeatable(self, row: int) -> None:
         once, again = (
@@ -222,7 +252,7 @@ def _sizes(lists: Any) -> NDArray[np.int64]:
     return np.asarray(pc.list_value_length(lists), np.int64)
 
 
-def _samples(batch: Mapping[str, Any], vocab_size: int) -> dict[int, Row]:
+def samples_of_batch(batch: Mapping[str, Any], vocab_size: int) -> dict[int, Row]:
     """Cuts a batch of one row wherever its positions start again."""
     fields = _fields(batch)
     tokens, labels = fields["input_ids"], fields["labels"]
@@ -256,6 +286,12 @@ def _samples(batch: Mapping[str, Any], vocab_size: int) -> dict[int, Row]:
 
 def _fields(batch: Mapping[str, Any]) -> dict[str, NDArray[np.int64]]:
     given = {name: value for name, value in batch.items() if value is not None}
+    if pixels := [name for name in given if name.startswith("pixel_values")]:
+        raise InputError(
+            f"has {pixels[0]}, and images need a vision-language model and a dataset that is no "
+            "stream; load the model with AutoModelForImageTextToText, and the data without "
+            "streaming=True"
+        )
     if others := sorted(set(given) - {*_FIELDS, *_BOUNDARIES}):
         raise InputError(
             f"has {', '.join(others)}, which a pack cannot carry; have data_collator return only "

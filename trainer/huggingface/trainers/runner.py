@@ -46,6 +46,7 @@ def set_up_for(trainer: Any) -> Runtime:
         attention_kernel=trainer.attention_kernel,
         compile=compiles,
         liger=args.use_liger_kernel and not compiles,
+        vision_tower=trainer._vision_tower,
         share_prefixes=trainer._shares_prefixes,
     )
     padding = getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1

@@ -21,15 +21,15 @@ from ..token_loss import TokenLoss
 from . import refusals
 from .columns import FieldColumns
 from .feed import ROWS, STEP, StepLoader
+from .images import ImageLoaders
 from .logged_loss import LoggedLoss
 from .patching import replaced
 from .runner import through
-from .streaming import StreamingLoaders
 
 _MICROBATCH = "dyncp_microbatch"
 
 
-class Trainer(StreamingLoaders):
+class Trainer(ImageLoaders):
     """Takes the arguments of transformers' `Trainer`, and trains on the same batches.
 
     `BaseTrainer` describes the other arguments that it adds.

@@ -1,0 +1,113 @@
+"""Finds each image and video in what a collator has made of one row.
+
+The text of an error completes a sentence about the row.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from scheduler_service.data import Visual
+from scheduler_service.data.visuals import placeholders
+from scheduler_service.errors import InputError
+
+from ...loader.visuals import GRID, PIXELS, SIZES
+
+VIDEO_PIXELS, VIDEO_GRID, SECONDS = "pixel_values_videos", "video_grid_thw", "second_per_grid_ts"
+TYPES = "mm_token_type_ids"
+# All that a collator may return besides the text.
+PIXEL_FIELDS = (PIXELS, GRID, *SIZES, VIDEO_PIXELS, VIDEO_GRID, SECONDS, TYPES)
+
+Tokens = NDArray[np.int64]
+
+
+def visuals_in(batch: Mapping[str, Any], tokens: Tokens, config: Any, row: str) -> list[Visual]:
+    """`batch` has the `PIXEL_FIELDS` that the row has, and `row` is what errors call it."""
+    given = {name: torch.as_tensor(values) for name, values in batch.items()}
+    if VIDEO_PIXELS in given and VIDEO_GRID not in given:
+        raise InputError("has a video without video_grid_thw; this model can be given images only")
+    visuals: list[Visual] = []
+    if PIXELS in given and GRID not in given:
+        visuals += _stacked_images(given, tokens, config, row)
+    elif PIXELS in given:
+        visuals += _on_grids("image", given[PIXELS], given[GRID], None, tokens, config, row)
+    if VIDEO_PIXELS in given:
+        video = given[VIDEO_PIXELS], given[VIDEO_GRID], given.get(SECONDS)
+        visuals += _on_grids("video", *video, tokens, config, row)
+    return sorted(visuals, key=lambda visual: visual.places[0])
+
+
+def _on_grids(
+    kind: str,
+    pixels: Tensor,
+    grids: Tensor,
+    seconds: Tensor | None,
+    tokens: Tokens,
+    config: Any,
+    row: str,
+) -> Iterator[Visual]:
+    """As Qwen's processors give them: a row of pixels for each patch."""
+    pixels, shapes = pixels.flatten(0, -2), grids.reshape(-1, 3).tolist()
+    sizes = list(map(math.prod, shapes))
+    if len(pixels) != sum(sizes):
+        raise InputError(
+            f"has {len(pixels)} patches of {kind}, and grids of {sum(sizes)}; give them as the "
+            "processor returns them"
+        )
+    merged = config.vision_config.spatial_merge_size**2
+    token = getattr(config, f"{kind}_token_id")
+    places = placeholders(tokens, token, [size // merged for size in sizes])
+    for number, own in enumerate(pixels.split(sizes)):
+        steps, height, width = shapes[number]
+        yield Visual(
+            places[number],
+            (height * width,) * steps,
+            functools.partial(_steps_of, own.unflatten(0, (steps, -1))),
+            f"{kind} {number + 1} in {row}",
+            grid=(steps, height, width),
+            is_video=kind == "video",
+            seconds_per_piece=None if seconds is None else seconds.flatten()[number].item(),
+        )
+
+
+def _steps_of(pixels: Tensor, steps: Sequence[int]) -> dict[str, Tensor]:
+    return {PIXELS: (pixels if len(steps) == len(pixels) else pixels[list(steps)]).flatten(0, 1)}
+
+
+def _stacked_images(
+    given: Mapping[str, Tensor], tokens: Tokens, config: Any, row: str
+) -> Iterator[Visual]:
+    """As LLaVA's processor gives them: an entry for each image.
+
+    If the tokens do not show where each image ends, all of them stay together as one piece.
+    """
+    inputs = {name: given[name] for name in (PIXELS, *SIZES) if name in given}
+    count, held = len(inputs[PIXELS]), np.flatnonzero(tokens == config.image_token_id)
+    if len(held) < count or (len(inputs) == 1 and len(held) % count):
+        raise InputError(
+            f"has {len(held)} placeholder tokens for {count} images; use the model's own "
+            "processor, and do not truncate inside an image"
+        )
+    runs = np.split(held, np.flatnonzero(np.diff(held) > 1) + 1)
+    if len(inputs) == 1:  # images of one size
+        runs = np.split(held, count)
+    is_apart = len(runs) == count and all(len(each) == count for each in inputs.values())
+    patch = 3 * math.prod(np.broadcast_to(config.vision_config.patch_size, 2))
+    for number, places in enumerate(runs if is_apart else [held]):
+        own = {name: each[number : number + 1] for name, each in inputs.items()}
+        own = own if is_apart else inputs
+        source = f"image {number + 1} in {row}" if is_apart else f"the images in {row}"
+        patches = max(int(own[PIXELS].numel() // patch), 1)
+        yield Visual(places, (patches,), functools.partial(_whole, own), source)
+
+
+def _whole(inputs: Mapping[str, Tensor], _pieces: Sequence[int]) -> Mapping[str, Tensor]:
+    return inputs
