@@ -153,7 +153,7 @@ def run(args: argparse.Namespace, name: str, data: datasets.Dataset, settings: d
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     defaults = {
-        "steps": 4,
+        "steps": 16,
         "global-batch-size": 16,
         "zipf": 2.0,
         "most-images": 48,

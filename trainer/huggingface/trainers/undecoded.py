@@ -72,7 +72,8 @@ class UndecodedImages:
         files: list[_File] = []
 
         def expand(images: Any, **_: Any) -> tuple[dict[str, Any], list[str]]:
-            found = [getattr(i, "info", {}).get(_FILE) for i in make_flat_list_of_images(images)]
+            flat: Any = make_flat_list_of_images(images)
+            found: list[Any] = [getattr(image, "info", {}).get(_FILE) for image in flat]
             if None in found:
                 raise _MustDecode
             files.extend(found)
