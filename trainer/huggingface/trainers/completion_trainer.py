@@ -121,10 +121,13 @@ class CompletionTrainer(BaseTrainer):
     def _running(self) -> Iterator[None]:
         with super()._running(), ExitStack() as stack:
             if self._frozen_runners is None:
-                runners: dict[nn.Module, Runner] = {}
-                stack.enter_context(replaced(self, "_frozen_runners", runners))
-                stack.callback(lambda: [runner.close() for runner in runners.values()])
+                stack.enter_context(replaced(self, "_frozen_runners", {}))
+                stack.callback(self._close_frozen_runners)
             yield
+
+    def _close_frozen_runners(self) -> None:
+        for runner in (self._frozen_runners or {}).values():
+            runner.close()
 
     def _runner_of(self, model: nn.Module) -> Runner:
         """The first call for a model checks it. Make that call before the model's first plan."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import trl
 from torch import Tensor, nn
+from torch.utils.data import IterableDataset
 
 from scheduler_service import advice
 from scheduler_service.errors import InputError
@@ -48,6 +49,22 @@ class DPOTrainer(CompletionTrainer, PlannedLoaders, _Original):  # type: ignore[
         if self.args.activation_offloading:
             yield "activation_offloading", "it expects one backward pass; use recompute_policy"
 
+    def _training_loader(self, dataset: Any) -> Any:
+        """A stream keeps the original's loader, whose batches are joined like those of ours."""
+        if isinstance(dataset, IterableDataset):
+            return _Original.get_train_dataloader(self)
+        return super()._training_loader(dataset)
+
+    def _evaluation_loader(self, dataset: Any) -> Any:
+        if isinstance(dataset, IterableDataset):
+            return _Original.get_eval_dataloader(self, dataset)
+        return super()._evaluation_loader(dataset)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(dataloader, PairLoader):
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        return _Original.get_resumed_dataloader(self, dataloader, num_batches)
+
     def _planned_loader(
         self, rows: Any, batches: TrainerBatches, *, training: bool
     ) -> PlannedDataLoader:
@@ -62,7 +79,7 @@ class DPOTrainer(CompletionTrainer, PlannedLoaders, _Original):  # type: ignore[
         if not isinstance(eval_dataset, dict):
             return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
         # TRL would go through the datasets itself, and only the first would get our loader.
-        metrics = {}
+        metrics: dict[str, float] = {}
         for name, dataset in eval_dataset.items():
             metrics |= self.evaluate(dataset, ignore_keys, f"{metric_key_prefix}_{name}")
         return metrics

@@ -35,7 +35,7 @@ class GRPOTrainer(GeneratingTrainer, _Original):  # type: ignore[misc]
     _original = _Original
     _readings = ("log_probs", "entropy")
     _candidates: Tensor | None = None  # `[slots, K]`, of the batch that was joined last
-    _counted_tokens: Tensor  # the `num_items_in_batch` of that batch
+    _counted_tokens: Any  # the `num_items_in_batch` of that batch
 
     def _frozen_models(self) -> list[nn.Module]:
         judges = [each for each in self.reward_funcs if isinstance(each, nn.Module)]
@@ -65,11 +65,12 @@ class GRPOTrainer(GeneratingTrainer, _Original):  # type: ignore[misc]
         inputs["prompt_mask"], inputs["completion_mask"] = attention_mask.split(widths, 1)
         batch, sizes = self._joined([inputs]), self._agreement.gather(len(input_ids))
         own = torch.arange(len(batch)).split(sizes)[self._agreement.rank]
-        log_probs, entropy = (
+        names = self._readings if others.get("compute_entropy") else ["log_probs"]
+        log_probs, *entropy = (
             batch.pad(values[batch.slots_of(own)], own, logits_to_keep)
-            for values in self._score(model, batch, self._readings)
+            for values in self._score(model, batch, names)
         )
-        return log_probs, entropy, None
+        return log_probs, entropy[0] if entropy else None, None
 
     def _joined(self, passes: Sequence[Mapping[str, Any]]) -> Completions:
         if passes[0].get(_CANDIDATES) is not None:

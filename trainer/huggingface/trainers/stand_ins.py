@@ -5,7 +5,6 @@ from __future__ import annotations
 from types import SimpleNamespace
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
 
@@ -25,8 +24,7 @@ class LoneAccelerator:
         self._accelerator = accelerator
 
     def gather(self, values: Tensor) -> Tensor:
-        gathered: Tensor = torch.atleast_1d(values.detach())  # type: ignore[no-untyped-call]
-        return gathered
+        return values.detach() if values.ndim else values.detach()[None]
 
     gather_for_metrics = gather
 
