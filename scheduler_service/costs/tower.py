@@ -120,12 +120,11 @@ class Tower:
         # The inputs of four projections, queries, keys and values, and attention's own output.
         values = (7 + 2 * self.rotary) * self.hidden + self.mlp_tensors * self.intermediate
         block = _SAVED_MARGIN * (norms + compute * values)
-        ends = self.pixels * (wide + compute)
         each = 2 * (self.hidden * self.merged + self.projector_width + self.output_width)
-        ends += self.projectors * each * residual / self.merged
+        ends = self.pixels * (wide + compute) + self.projectors * each * residual / self.merged
         if settings.vision_tower == "frozen":
             return ends + block
-        kept: float = self.hidden * residual if settings.policy else block
+        kept = self.hidden * residual if settings.policy else block
         return ends + block + self.layers * kept
 
     @property

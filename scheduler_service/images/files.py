@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import xxhash
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from scheduler_service.errors import InputError
 
@@ -56,7 +56,7 @@ def decode(content: bytes, keep_alpha: bool = False) -> Image.Image:
 def _explaining() -> Iterator[None]:
     try:
         yield
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError("it is in no image format that Pillow reads") from None
     except Exception as error:  # each of Pillow's decoders has errors of its own
         raise InputError(f"it is damaged ({error})") from None

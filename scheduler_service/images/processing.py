@@ -109,7 +109,10 @@ class VisionProcessor:
             expanded, _ = self.expand(text, [self.image(*size) for size in _PROBES], [])
             names = set(self._process(blanks[0]))
         except Exception as error:  # each processor is a program of its own
-            raise InputError(f"a {kind} cannot be run on single images ({error!r})") from None
+            raise InputError(
+                f"data cannot be prepared for a {kind}, as it does not take one image at a time "
+                f"({error!r}); choose a model of another family"
+            ) from None
         if others := names - {_PIXELS, _GRID, "image_sizes"}:
             raise InputError(f"a {kind} gives {min(others)!r}, which prepared data cannot carry")
         if list(whole) != processor.tokenizer(expanded)["input_ids"]:
@@ -140,16 +143,15 @@ class VisionProcessor:
 
         own = self.processor.video_processor
         size = SizeDict(height=grid[1] * own.patch_size, width=grid[2] * own.patch_size)
-        video = torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2).contiguous()
+        pixels = np.stack([np.asarray(frame) for frame in frames])
+        video = torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous()
         resized = BaseVideoProcessor.resize(own, video[None], size, own.resample)[0]
         fixed = {"do_resize": False, "do_sample_frames": False}
         output = own(videos=[resized], input_data_format="channels_first", **fixed)
         return {_PIXELS: output["pixel_values_videos"]}
 
     def _process(self, image: Image.Image) -> Mapping[str, Any]:
-        output: Mapping[str, Any]
-        output = self.processor(images=[image], return_tensors="np", **self._options)
-        return output
+        return dict(self.processor(images=[image], return_tensors="np", **self._options))
 
     def _image(self, height: int, width: int) -> Extent:
         """Qwen's tokens follow by arithmetic. Others' are counted on a blank image of that size."""

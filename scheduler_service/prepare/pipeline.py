@@ -104,7 +104,8 @@ class Preparer:
                 self.empty[path] = None
 
     def prepare(self, chunk: RowChunk) -> list[Prepared]:
-        encoder, results, passages = self.encoder, [], []
+        encoder, passages = self.encoder, []
+        results: list[Prepared] = []
         measured: dict[int, list[Measured]] = {}
         for raw in chunk.rows:
             where = f"{chunk.file}, {raw.place}"

@@ -1,5 +1,6 @@
 """From image files to an exported model, beside plain transformers on one chat at a time."""
 
+import argparse
 import json
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from peft import PeftModel
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.image_utils import load_image
 
+from dyncp import Loader, Settings, add_loader_arguments
+from dyncp.huggingface import PackedCausalLM
 from scheduler_service.cli import main
 from scheduler_service.client import SchedulerClient
 from tests.huggingface.reference import assert_close
@@ -106,6 +109,38 @@ def test_both_towers_train_as_on_one_chat_at_a_time(ranks, tmp_path, chats):
     flags = job_flags(tmp_path, "--vision-tower trained", outputs(tmp_path))
     assert ranks.run(2, run_training, flags) == [None] * 2
     check_training(tmp_path, chats)
+
+
+def first_step_of_own_loop(folder):
+    parser = argparse.ArgumentParser()
+    add_loader_arguments(parser)
+    flags = "--global-batch-size 4 --no-shuffle --train-iters 1 --max-seqlen-per-dp-cp-rank 280"
+    args = parser.parse_args(words("--data-path", folder / "chats.arrow", flags))
+    model, processor = load(folder / "model")
+    settings = Settings(vision_tower="trained", precision="fp64")
+    with Loader.from_args(args, model=model, settings=settings, processor=processor) as loader:
+        packed = PackedCausalLM(model, runtime=loader.runtime)
+        for step in loader:
+            for mb in step:
+                (packed(mb).loss / step.targets).backward()
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    images = [
+        len(mb.visuals.patches) if mb.visuals else 0 for mb in step.microbatches if mb.samples
+    ]
+    return gradients, list(zip(images, step.progress().microbatches, strict=True))
+
+
+def test_an_own_loop_gets_the_gradients_and_reports_the_towers_work(ranks, tmp_path, chats):
+    (one, timings), (other, _) = ranks.run(2, first_step_of_own_loop, tmp_path)
+    model, processor = load(tmp_path / "model")
+    mean_loss(model, processor, chats[:BATCH]).backward()
+    expected = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+    expected = {name: each for name, each in expected.items() if not name.endswith("k_proj.bias")}
+    assert_close({name: one[name] + other[name] for name in expected}, expected)
+    assert any(images > 1 and timing.cp_size == 2 for images, timing in timings)
+    for images, timing in timings:
+        most = -(-images // timing.cp_size)
+        assert (timing.patches, timing.patch_squares) == (16 * most, 256 * most)
 
 
 def test_a_missing_image_and_a_text_model_are_errors_on_all_ranks(ranks, tmp_path, chats):

@@ -229,7 +229,7 @@ def _read_content(message: Message, lost: list[tuple[str, str]]) -> list[Message
     if not isinstance(content, list) and not is_parts(parts):
         message["content"] = text_of(content)
         return []
-    texts = []
+    texts: list[dict[str, Any]] = []
     results: list[Message] = []
     for part in ({"text": part} if isinstance(part, str) else part for part in parts):
         if not isinstance(part, dict):
