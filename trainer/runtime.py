@@ -233,7 +233,8 @@ def set_up(
         setup = replace(setup, topology=runtime.topology)
         runtime.setup = with_patch_budget(sizing.on_backend(setup, runtime.backend, groups))
         if not wanted.recompute_budgets:
-            runtime.setup = with_recompute_choices(runtime.setup)
+            is_auto = max_tokens_per_rank == "auto"
+            runtime.setup = with_recompute_choices(runtime.setup, is_auto=is_auto)
         runtime.topology = runtime.setup.topology
         runtime.cost = adapted_cost(cost, runtime.setup) if cost else cost_of(runtime.setup)
         if cost is None:

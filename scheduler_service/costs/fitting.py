@@ -25,11 +25,13 @@ def with_budget(setup: Setup, tokens: int) -> Setup:
     return replace(setup, topology=setup.topology.with_budget(tokens))
 
 
-def with_recompute_choices(setup: Setup) -> Setup:
+def with_recompute_choices(setup: Setup, *, is_auto: bool = False) -> Setup:
     """Under planned recompute, adds the budgets of the smaller choices to the topology.
 
-    A budget that a user has found by trial may leave no memory to spare, so those choices keep a
-    margin below it. The budget of `auto` needs none, because `usable_bytes` holds a reserve.
+    A budget that a user has tuned by hand may leave no memory to spare, so those choices keep a
+    margin below it. The budget of `auto` needs none, because `usable_bytes` holds a reserve. Nor
+    does the same budget as a number, which `--recommend` prints. `is_auto` marks one that `auto`
+    chose elsewhere: before a resume, or for other CP sizes.
 
     A repeated layer repeats its collectives: the experts' all-to-all, and the gather of any part of
     it that FSDP shards on its own. So ranks that meet in every layer agree on each round's choice.
@@ -37,8 +39,7 @@ def with_recompute_choices(setup: Setup) -> Setup:
     """
     if setup.settings.policy != "planned":
         return setup
-    sync, most, auto = setup.topology.sync, setup.topology.max_tokens_per_rank, filled(setup)
-    is_auto = auto is not None and auto.topology.max_tokens_per_rank == most
+    sync, is_auto = setup.topology.sync, is_auto or is_largest_budget(setup)
     topology = replace(
         setup.topology,
         recompute_budgets=recompute_budgets(setup, 1 if is_auto else _SHARE_OF_FULL_BUDGET),
@@ -51,6 +52,12 @@ def filled(setup: Setup) -> Setup | None:
     """At the largest budget that fits, if any does. A planner may always use less of it."""
     count = bisect_left(BUDGETS, True, key=lambda tokens: not fits(with_budget(setup, tokens)))
     return with_budget(setup, BUDGETS[count - 1]) if count else None
+
+
+def is_largest_budget(setup: Setup) -> bool:
+    found = filled(setup)
+    tokens = setup.topology.max_tokens_per_rank
+    return found is not None and found.topology.max_tokens_per_rank == tokens
 
 
 def largest_budget(setup: Setup, longest_sample: int = 1) -> Setup:

@@ -67,6 +67,15 @@ def test_an_automatic_budget_is_recorded_and_kept_while_it_fits(ranks, job, tmp_
     assert budget(load, memory=2**27) in (1024, 2048, 3072, 4096)
 
 
+def test_a_resume_with_more_memory_keeps_the_budgets_of_planned_recompute(ranks, job, tmp_path):
+    auto = words(job, "--max-seqlen-per-dp-cp-rank auto --recompute-policy planned")
+    (first,) = ranks.run(1, spec_under, auto, 2**28)
+    given = f"--max-seqlen-per-dp-cp-rank {first.topology.max_tokens_per_rank} --train-iters 1"
+    assert ranks.run(1, run_training, words(auto, given, "--save", tmp_path)) == [None]
+    (resumed,) = ranks.run(1, spec_under, words(auto, "--train-iters 2 --load", tmp_path), 2**29)
+    assert resumed.topology == first.topology
+
+
 def as_if_compiling_failed(function, *args):
     """On a rank: --performance-mode asks for compiling, as on a GPU, and the check drops it."""
     with (

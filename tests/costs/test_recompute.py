@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 
 import pytest
 
+from scheduler_service.cli.dry_run.comparison import Candidate
 from scheduler_service.costs import (
     HARDWARE,
     MODELS,
@@ -70,6 +71,20 @@ def test_each_budget_is_the_most_that_takes_no_more_memory_than_full_recompute(m
         at, above, limit = (each.total_bytes - each.ring for each in (*both, full))
         assert at <= limit and (budget == tokens or above > limit)
         assert both[0].total_bytes <= full.total_bytes
+
+
+def test_a_dry_run_leaves_fixed_cp_no_smaller_budgets_than_dynamic_cp():
+    """One CP size takes fewer communicators, so the budget of `auto` is not its own largest."""
+    dynamic = with_recompute_choices(largest_budget(setup_of()))
+    one_size = replace(dynamic.topology, min_cp_size=16, max_cp_size=16)
+    fixed = Candidate(dynamic.topology, cost_of(dynamic), dynamic).on(one_size)
+    assert largest_budget(fixed.setup).topology.budgets[-1] > dynamic.topology.budgets[-1]
+    assert fixed.topology.recompute_budgets == dynamic.topology.recompute_budgets
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 8])
+def test_a_budget_of_a_few_tokens_still_offers_full_recompute(tokens):
+    assert setup_of(tokens=tokens).topology.recompute_choices[-1] == (Recompute(36, True), tokens)
 
 
 def test_any_mix_of_choices_in_a_pipeline_stays_within_full_recompute():

@@ -10,7 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scheduler_service.costs.derivation import cost_of, reduction_seconds
-from scheduler_service.costs.fitting import advice, fitting_setups, with_recompute_choices
+from scheduler_service.costs.fitting import (
+    advice,
+    fitting_setups,
+    is_largest_budget,
+    with_recompute_choices,
+)
 from scheduler_service.costs.memory import with_patch_budget
 from scheduler_service.costs.settings import Settings
 from scheduler_service.costs.setup import Setup
@@ -81,7 +86,8 @@ class Candidate:
         """With other CP sizes. Their rings take other memory, and so change the budgets."""
         if self.setup is None:
             return Candidate(topology, self.cost)
-        setup = with_recompute_choices(replace(self.setup, topology=topology))
+        is_auto = is_largest_budget(self.setup)
+        setup = with_recompute_choices(replace(self.setup, topology=topology), is_auto=is_auto)
         return Candidate(setup.topology, self.cost, setup)
 
     @property
