@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,9 @@ COMMANDS = Advice(
     "use --seq-length {tokens} with --overlong truncate, split or drop",
     "train it with --moe-router-load-balancing-type none and no z-loss",
 )
+VALIDATION = replace(COMMANDS, shorten="use --eval-seq-length {tokens}")
+# An error about a validation set's rows may come from a service, which knows only --seq-length.
+VALIDATION_LIMIT = "For validation, give --eval-seq-length in place of --seq-length"
 OWN_LOOP = Advice(
     _IN_PYTHON,
     "keep samples within {tokens} tokens, as with the seq_length and overlong of a BatchSpec",

@@ -166,6 +166,14 @@ def test_every_rank_refuses_what_cannot_be_trained(train, tmp_path, family, chan
     assert message in train(save_model(tmp_path / "model", family, **changes))
 
 
+def test_a_sample_that_only_validation_has_too_long_names_its_flag(train, tmp_path):
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+    model = save_model(tmp_path / "m", "llama", rope_parameters=rope, max_position_embeddings=20)
+    flags = "--overlong truncate --eval-seq-length 25 --valid-data-path", tmp_path / "data.arrow"
+    assert "use --eval-seq-length 20" in train(model, *flags, "--seq-length 20")
+    assert "use --seq-length 20" in train(model, *flags, "--seq-length 25")
+
+
 def drop_a_weight(folder):
     weights = load_file(folder / "model.safetensors")
     del weights["model.norm.weight"]

@@ -126,4 +126,5 @@ def test_validation_at_its_own_length_is_the_same_whatever_the_stage(ranks, tmp_
 
     argv = words(job, stages[0], "--eval-seq-length 150 --max-seqlen-per-dp-cp-rank 16")
     (fault, _) = ranks.run(2, run_training, argv)
-    assert "in the validation set books.arrow" in fault and "--eval-seq-length 32" in fault
+    assert "in the validation set books.arrow" in fault and "--seq-length 32" in fault
+    assert fault.endswith("give --eval-seq-length in place of --seq-length")

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from scheduler_service import advice
 from scheduler_service.costs.setup import Setup
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec
@@ -123,7 +124,7 @@ def _assemble(
         )
         for number, (name, source) in enumerate(config.validation.loaders.items()):
             run_id = f"{loader.run_id}/validation{f'-{number + 1}' if number else ''}"
-            with _naming_validation_flags(config, name):
+            with _in_validation_set(name):
                 validation[name] = stack.enter_context(
                     Loader.from_config(source, one_pass, run_id=run_id, **options)
                 )
@@ -166,18 +167,12 @@ def _assemble(
 
 
 @contextmanager
-def _naming_validation_flags(config: TrainerConfig, name: str) -> Iterator[None]:
-    """Rewords a validation loader's errors that name --seq-length, to name --eval-seq-length."""
+def _in_validation_set(name: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if "--seq-length" not in str(error):
-            raise
-        if config.validation.seq_length:
-            message = str(error).replace("--seq-length", "--eval-seq-length")
-        else:
-            message = f"{error}. --eval-seq-length gives validation a limit of its own"
-        raise InputError(f"in the validation set {name}: {message}") from error
+        note = f". {advice.VALIDATION_LIMIT}" if "--seq-length" in str(error) else ""
+        raise InputError(f"in the validation set {name}: {error}{note}") from error
 
 
 def _engine(
@@ -187,7 +182,9 @@ def _engine(
     context = BuildContext(
         mesh, loaders[0].spec.topology, runtime.groups, runtime.agreement, longest_sample
     )
-    model = blueprint.build(context)
+    is_validation = config.validation.seq_length and longest_sample > loaders[0].info.longest_sample
+    with advice.worded_for(advice.VALIDATION if is_validation else advice.COMMANDS):
+        model = blueprint.build(context)
     runtime.require_attention(model.attention_layers)
     if config.performance_mode:
         performance.log_choices(model.settings)
