@@ -25,8 +25,8 @@ from scheduler_service.errors import InputError
 from scheduler_service.text import plain
 
 OVERLONG_COUNTS = ("truncated_tokens", "dropped_tokens", "dropped_rows", "split_rows")  # of a Batch
-_COUNTED_SAMPLES = 1 << 22  # the tokens of so many are counted in under a second
-_REFINEMENTS = 8  # of a position, from the tokens that are expected before it
+_COUNTED_SAMPLES = 1 << 22  # the tokens of this many samples are counted in under a second
+_REFINEMENTS = 8  # iterations of the estimate of how many samples hold a number of tokens
 
 BlendBy = Literal["samples", "tokens"]
 
@@ -39,8 +39,8 @@ class BatchSpec:
         epochs, train_tokens: Each counts from the stage's start. With neither, batches never end.
             The last batch is the one that reaches `train_tokens`, and is whole.
         blend_by: What a blend's weights are shares of.
-        long_rows_above, long_rows_weight: Within each dataset, a row of more tokens than the first
-            is drawn so many times as often as another.
+        long_rows_above, long_rows_weight: Within each dataset, rows longer than `long_rows_above`
+            are drawn `long_rows_weight` times as often as the others.
     """
 
     global_batch_size: int | None = None
@@ -84,7 +84,7 @@ class BatchSpec:
             )
 
     def taken(self, samples: int = 0, long_samples: int = 0) -> Taken:
-        """For a dataset's cursor, after a stage with this spec has taken so many samples."""
+        """The entry in a dataset's cursor for a stage with this spec that took these samples."""
         policy = self.seq_length, self.overlong
         return Taken(samples, long_samples, self.seed, self.shuffle, *policy, self.long_rows_above)
 
@@ -144,6 +144,7 @@ class DatasetUse:
     long_taken: int = 0
 
     def then(self, later: DatasetUse) -> DatasetUse:
+        """Sums the samples and tokens of both, and keeps the cursor of `later`."""
         samples, tokens = self.samples + later.samples, self.tokens + later.tokens
         return replace(later, samples=samples, tokens=tokens)
 
@@ -171,7 +172,7 @@ class Batches:
 
     `weights` are each dataset's share of the samples, or of the tokens if the spec says so. With no
     weights, shares follow the datasets' sizes, so that an epoch has each sample once.
-    The samples form one endless series, which batches cut into stretches. Under `epochs` the
+    The samples form one endless series, and each batch is a slice of it. Under `epochs` the
     series ends after that many times the samples of all datasets, with a shorter batch if need be.
 
     With a `stage`, batches begin at its first iteration, and each dataset at its cursor.
@@ -252,14 +253,14 @@ class Batches:
         after, tokens = list(before), [0] * len(before)
         for draw in self._blend.draws(start, stop):
             dataset, _, series = self._sources[draw.source]
-            after[draw.source] += len(draw.places)
+            after[draw.source] += len(draw.offsets)
             spans = series.spans(draw.first, after[draw.source])
             truncated_tokens += series.policy.truncated_tokens(spans)
             spans = series.policy.cut(spans)
             split_rows += series.policy.split_rows(spans)
             tokens[draw.source] = int(spans.lengths.sum())
-            columns[0, draw.places] = dataset
-            columns[1:, draw.places] = np.reshape(spans, (3, len(draw.places), -1))
+            columns[0, draw.offsets] = dataset
+            columns[1:, draw.offsets] = np.reshape(spans, (3, len(draw.offsets), -1))
         uses = self._uses(before, after, tokens)
         for each, use in zip(self._datasets, uses, strict=True):
             position = sum(part.offset for part in each.parts) + use.taken + use.long_taken
@@ -300,7 +301,7 @@ class Batches:
         return max((each.longest() for each in self._datasets), key=lambda found: found[0])
 
     def pairs_above(self, tokens: int) -> Iterator[tuple[NDArray[np.int64], str]]:
-        """The lengths and place of pairs with more than so many tokens, the longest first."""
+        """The lengths and location of each pair with more than `tokens`, the longest first."""
         for policy in dict.fromkeys(each.policy for each in self._datasets) if self.paired else ():
             yield from policy.pairs_above(tokens)
 
@@ -352,8 +353,8 @@ class Batches:
 
     def _lengths(self, start: int, stop: int) -> NDArray[np.int64]:
         lengths = np.empty(stop - start, np.int64)
-        for source, first, places in self._blend.draws(start, stop):
-            lengths[places] = self._sources[source].series.lengths(first, first + len(places))
+        for source, first, offsets in self._blend.draws(start, stop):
+            lengths[offsets] = self._sources[source].series.lengths(first, first + len(offsets))
         return lengths
 
 

@@ -23,7 +23,7 @@ BLOCK_ROWS = 1 << 20  # work on all rows goes by blocks, to keep its temporaries
 class EpochSamples:
     """A dataset's samples, numbered in row order. Memory grows with the overlong rows alone.
 
-    A preference pair counts as one row here, as long as its longer side, until `cut` parts it. A
+    A preference pair counts as one row here, as long as its longer side, until `cut` splits it. A
     cut that would fall inside an image is made before that image.
 
     Attributes:
@@ -131,7 +131,7 @@ class EpochSamples:
 
     @functools.cached_property
     def tokens(self) -> int:
-        """Those that an epoch trains on."""
+        """The tokens that one epoch trains on."""
         if self.policy == "split":
             return int(self.lengths.sum(dtype=np.int64))
         return self.tokens_of(self.lengths <= self.limit if self.policy == "drop" else None)
@@ -158,7 +158,7 @@ class EpochSamples:
     def dropped_before(self, position: int) -> tuple[int, int]:
         """Rows and tokens dropped before a position in the series of epochs.
 
-        Dropped rows have no place in the order, so each epoch's are spread evenly over it.
+        Dropped rows have no position in the order, so each epoch's are spread evenly over it.
         """
         if self.policy != "drop":
             return 0, 0

@@ -73,11 +73,11 @@ def _feistel(values: NDArray[np.uint64], keys: NDArray[np.uint64], side: int) ->
 
 
 class Draw(NamedTuple):
-    """One source's part of a range of the blend: its samples from `first` on go to `places`."""
+    """One source's part of a range of the blend: its samples from `first` on go to `offsets`."""
 
     source: int
     first: int
-    places: NDArray[np.int64]
+    offsets: NDArray[np.int64]
 
 
 def exact_weights(weights: Sequence[float]) -> list[Fraction]:
@@ -113,17 +113,19 @@ class Blend:
         """How many samples each series gives before a position."""
         return list(self._count(0, len(self._weights), position))
 
-    def _divide(self, low: int, high: int, first: int, places: NDArray[np.int64]) -> Iterator[Draw]:
-        if len(places) == 0:
+    def _divide(
+        self, low: int, high: int, first: int, offsets: NDArray[np.int64]
+    ) -> Iterator[Draw]:
+        if len(offsets) == 0:
             return
         if high - low == 1:
-            yield Draw(low, first, places)
+            yield Draw(low, first, offsets)
             return
         middle, share, whole = self._fork(low, high)
         first_left, rest = divmod(first * share + whole // 2, whole)
-        goes_left = np.diff((rest + share * np.arange(len(places) + 1)) // whole) > 0
-        yield from self._divide(low, middle, first_left, places[goes_left])
-        yield from self._divide(middle, high, first - first_left, places[~goes_left])
+        goes_left = np.diff((rest + share * np.arange(len(offsets) + 1)) // whole) > 0
+        yield from self._divide(low, middle, first_left, offsets[goes_left])
+        yield from self._divide(middle, high, first - first_left, offsets[~goes_left])
 
     def _count(self, low: int, high: int, samples: int) -> Iterator[int]:
         if high - low == 1:

@@ -81,7 +81,7 @@ class Series:
         return self._expected_tokens(self.offset + position) - self._expected_tokens(self.offset)
 
     def unused(self, before: Unused, rows: RowMask | None) -> Unused:
-        """What the samples before the stage's start leave of `rows`. The series met `before`."""
+        """What is still unused of `rows` after `offset` samples, if `before` was unused at 0."""
         if self.offset == 0 or self.epoch.count == 0:
             return before
         samples: EpochSamples | UnusedSamples
@@ -141,7 +141,7 @@ class _Start:
 
 
 class DatasetSeries:
-    """A dataset in one stage, whose `settings` have no samples counted yet.
+    """A dataset's order in one stage. `settings` is that stage's `Taken`, with counts of 0.
 
     Attributes:
         parts: The series of its rows. Where long rows have a weight of their own, there are two,
@@ -174,7 +174,7 @@ class DatasetSeries:
         return length, where
 
     def _orders(self, stages: Sequence[Taken]) -> list[Taken]:
-        """Joins the stages that follow one order. Settings that cannot change it are left out."""
+        """Merges consecutive stages that shuffle alike, ignoring settings that have no effect."""
         lengths, longest = self.policy.lengths, self.policy.longest_row_length
         orders: list[Taken] = []
         for stage in stages:

@@ -130,9 +130,9 @@ class TokenBlend:
     def draws(self, start: int, stop: int) -> Iterator[Draw]:
         """The draws that fill positions `start` to `stop`."""
         counts, sources = self._between(start, stop)
-        places = np.argsort(sources, kind="stable")
+        offsets = np.argsort(sources, kind="stable")
         ends = np.cumsum(np.bincount(sources, minlength=len(counts)))
-        for source, own in enumerate(np.split(places, ends[:-1])):
+        for source, own in enumerate(np.split(offsets, ends[:-1])):
             if len(own):
                 yield Draw(source, counts[source], own)
 

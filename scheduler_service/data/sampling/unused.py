@@ -19,7 +19,7 @@ _NO_SPANS = Spans(*np.empty((3, 0), np.int64))
 
 @dataclass(frozen=True, eq=False)
 class Unused:
-    """Whole rows, and what is left of rows that were split and half used."""
+    """Rows that are wholly unused, and *stretches*: the unused token ranges of split rows."""
 
     whole: RowMask
     stretches: Spans = _NO_SPANS  # in order; none is a whole row, and none touches another
