@@ -14,6 +14,7 @@ from torch import Tensor
 from ..loader.packing import PackedMicrobatch
 from ..loader.step import Step
 from ..losses.terms import LOSS, TOKEN_LOSSES, mtp_loss
+from ..sharding import reshard
 from .loss_breakdown import Breakdown, LossBins
 from .models.interface import LanguageModel
 from .parallel import fsdp
@@ -36,8 +37,6 @@ class Engine:
         self.model, self.mesh = model, mesh
         self.gradients = Gradients(model, mesh, model.optional_parameters)
         self._bf16 = mesh.compute_dtype == torch.bfloat16
-        # Without FSDP, hidden states keep the dtype of the embedding's weight, even under autocast.
-        self._hidden_dtype = mesh.weight_dtype if mesh.shards is None else mesh.compute_dtype
         self._overlap = overlap
         self._counts: dict[str, int] = {}
         terms = len(model.loss_weights)
@@ -76,7 +75,7 @@ class Engine:
                 else:
                     for microbatch in step:
                         self._forward(microbatch, None)
-        fsdp.reshard(self.model)
+        reshard(self.model)  # forward passes with no backward leave some weights gathered
         self.model.train()
         return self._global_sums()[LOSS] / max(targets, 1)
 
@@ -102,7 +101,7 @@ class Engine:
     ) -> tuple[Tensor | None, Tensor | None]:
         """Returns the next pipeline stage's input, in the compute type, and the loss."""
         with torch.autocast(self.mesh.device.type, torch.bfloat16, enabled=self._bf16):
-            given = None if hidden is None else hidden.to(self._hidden_dtype)
+            given = None if hidden is None else hidden.to(self.mesh.hidden_dtype)
             output, sums = self.model(microbatch, given)
         if TOKEN_LOSSES in sums:
             self._bins.add(microbatch, sums[TOKEN_LOSSES])

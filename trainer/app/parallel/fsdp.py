@@ -106,9 +106,3 @@ def reduce_across_nodes(model: nn.Module, mesh: Mesh, *, now: bool) -> None:
     """Under hybrid sharding, sums stay inside their node until the step's last backward."""
     if mesh.settings.sharding == "hybrid":
         sharded_modules(model)[0].set_requires_all_reduce(now)
-
-
-def reshard(model: nn.Module) -> None:
-    """After a forward that no backward follows, which leaves some weights gathered."""
-    for module in sharded_modules(model):
-        module.reshard()
