@@ -27,7 +27,7 @@ def inner_ring_size(first_rank: int, cp_size: int, ranks_per_node: int, ring: Ri
     return math.gcd(cp_size, ranks_per_node) if ring == "two_level" else 1
 
 
-def places_per_node(
+def domain_ranks_per_node(
     gpus_per_node: int, ranks: int, tensor_parallel_size: int = 1, pipeline_stages: int = 1
 ) -> int:
     """`Topology.ranks_per_node`: how many consecutive DP × CP ranks share a node.
@@ -35,8 +35,8 @@ def places_per_node(
     Tensor-parallel peers count as one such rank. In a pipeline, later stages may begin in the
     middle of a node, so only ranks that share a node in every stage count.
     """
-    places = max(gpus_per_node // tensor_parallel_size, 1)
-    return math.gcd(places, ranks) if pipeline_stages > 1 else places
+    per_node = max(gpus_per_node // tensor_parallel_size, 1)
+    return math.gcd(per_node, ranks) if pipeline_stages > 1 else per_node
 
 
 def sample_unit(cp_size: int, sample_multiple: int = 1) -> int:

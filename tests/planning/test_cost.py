@@ -6,7 +6,7 @@ import pytest
 
 from scheduler_service.errors import InputError
 from scheduler_service.planning import CostModel, Topology, microbatch_seconds, plan_batch
-from scheduler_service.planning.geometry import groups_of, inner_ring_size, places_per_node
+from scheduler_service.planning.geometry import domain_ranks_per_node, groups_of, inner_ring_size
 from tests.planning.cases import odd_case
 from tests.planning.reference import LLAMA, best_possible, pack_seconds
 
@@ -76,6 +76,6 @@ def test_every_inner_ring_lies_in_one_node():
                 assert all(lap[0] // per_node == lap[-1] // per_node for lap in laps)
 
 
-def test_tensor_peers_and_stages_leave_fewer_places_in_a_node():
-    assert [places_per_node(8, 6, tensor) for tensor in (1, 2, 16)] == [8, 4, 1]
-    assert places_per_node(8, 6, 1, pipeline_stages=2) == 2
+def test_tensor_peers_and_stages_leave_fewer_domain_ranks_in_a_node():
+    assert [domain_ranks_per_node(8, 6, tensor) for tensor in (1, 2, 16)] == [8, 4, 1]
+    assert domain_ranks_per_node(8, 6, 1, pipeline_stages=2) == 2

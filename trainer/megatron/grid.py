@@ -13,6 +13,7 @@ import torch.distributed as dist
 from scheduler_service.costs import MODELS, ModelShape, Settings, derive_cost
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Topology
+from scheduler_service.planning.geometry import domain_ranks_per_node
 
 from ..attention.te_backend import BATCHED_SENDS
 from ..groups import CpGroup, CpGroups, current_device, ranks_per_node, warm
@@ -95,12 +96,11 @@ def read_topology(config: Any, domain: Sequence[int], cp_sizes: Iterable[int]) -
     """Every rank runs every round, since Megatron's schedules take one count of microbatches."""
     stages = config.pipeline_model_parallel_size
     split = config.tensor_model_parallel_size if config.sequence_parallel else 1
-    per_node = max(ranks_per_node() // (domain[1] - domain[0]), 1) if len(domain) > 1 else 1
+    stride = domain[1] - domain[0] if len(domain) > 1 else ranks_per_node()
     interleaved = config.virtual_pipeline_model_parallel_size is not None
     return Topology(
         ranks=len(domain),
-        # Later stages may start in the middle of a node.
-        ranks_per_node=math.gcd(per_node, len(domain)) if stages > 1 else per_node,
+        ranks_per_node=domain_ranks_per_node(ranks_per_node(), len(domain), stride, stages),
         max_tokens_per_rank=config.max_seqlen_per_dp_cp_rank,
         sync="pipeline" if stages > 1 else "lockstep",
         pipeline_stages=stages,

@@ -47,7 +47,7 @@ from scheduler_service.flags import (
 )
 from scheduler_service.job import JobSpec
 from scheduler_service.planning import CostModel, Topology
-from scheduler_service.planning.geometry import places_per_node
+from scheduler_service.planning.geometry import domain_ranks_per_node
 from scheduler_service.settings_flags import (
     add_model_config_argument,
     add_settings_arguments,
@@ -251,7 +251,7 @@ def _spec(args: argparse.Namespace, job: JobConfig, settings: Settings) -> JobSp
         )
     spec = job.spec(
         ranks=settings.domain_size(args.ranks * tensor * stages),
-        ranks_per_node=places_per_node(args.ranks_per_node, args.ranks, tensor, stages),
+        ranks_per_node=domain_ranks_per_node(args.ranks_per_node, args.ranks, tensor, stages),
         sync=args.sync or settings.sync,
         pipeline_stages=stages,
         sample_multiple=settings.sample_multiple,

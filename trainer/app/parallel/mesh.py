@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 from scheduler_service.costs.settings import Settings
-from scheduler_service.planning.geometry import places_per_node
+from scheduler_service.planning.geometry import domain_ranks_per_node
 
 from ...groups import COLLECTIVE_TIMEOUT, CpGroup, ranks_per_node, warm
 from ...runtime import compute_dtype
@@ -69,7 +69,7 @@ class Mesh:
 
     def domain_ranks_per_node(self) -> int:
         settings = self.settings
-        return places_per_node(
+        return domain_ranks_per_node(
             ranks_per_node(), self.domain.size(), settings.tensor, settings.pipeline
         )
 
