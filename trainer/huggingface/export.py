@@ -54,7 +54,7 @@ class Exporter:
         self._copied: dict[str, bytes] = {}
 
     def refuse_to_overwrite_model(self, folder: Path) -> None:
-        if folder.resolve() in [Path(name).resolve() for name in self._source.places]:
+        if folder.resolve() in [Path(name).resolve() for name in self._source.locations]:
             raise InputError(f"an export to {folder} would overwrite --model; give another folder")
 
     def prepare(self, folder: Path) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from scheduler_service.architectures import Obstacle, Unsupported
 
+from ..layer_runner import patch
 from .pack import PackContext
 
 
@@ -36,14 +37,11 @@ def temper_by_position(layer: Any, q: Tensor, positions: Tensor) -> Tensor:
 @contextmanager
 def early_temperature(model: nn.Module) -> Iterator[None]:
     """Makes Llama 4's temperature rise from token 2, not 8,192, so that a short check sees it."""
-    steps = {each: each.floor_scale for each in model.modules() if hasattr(each, "floor_scale")}
-    try:
-        for layer in steps:
-            vars(layer)["floor_scale"] = 2
+    with ExitStack() as undo:
+        for layer in model.modules():
+            if hasattr(layer, "floor_scale"):
+                patch(undo, layer, "floor_scale", 2)
         yield
-    finally:
-        for layer, step in steps.items():
-            layer.floor_scale = step
 
 
 @contextmanager

@@ -87,15 +87,15 @@ class Source:
     def load_tokenizer(self) -> Any:
         """The tokenizer, or None if it has no files. transformers might invent an empty one."""
         with self.reading("the tokenizer", "repair or remove its tokenizer files"):
-            for place in self.places:
-                if any(_find(place, file) for file in _TOKENIZER_FILES):
+            for location in self.locations:
+                if any(_find(location, file) for file in _TOKENIZER_FILES):
                     options = {"config": self.config, "trust_remote_code": False}
-                    return AutoTokenizer.from_pretrained(place, **options)
+                    return AutoTokenizer.from_pretrained(location, **options)
         return None
 
     def find(self, file: str) -> Path | None:
         """The path of this file in the adapter, or else in the model; None if neither has it."""
-        return next(filter(None, (_find(place, file) for place in self.places)), None)
+        return next(filter(None, (_find(location, file) for location in self.locations)), None)
 
     @contextmanager
     def reading(self, what: str, fix: str) -> Iterator[None]:
@@ -110,9 +110,9 @@ class Source:
             ) from error
 
     @property
-    def places(self) -> list[str]:
+    def locations(self) -> list[str]:
         """The folders or hub names to look for files in: the adapter's, then the model's."""
-        return [place for place in (self.adapter, self.name) if place is not None]
+        return [location for location in (self.adapter, self.name) if location is not None]
 
     def _override(self, key: str, value: Any) -> None:
         stored, text = self.stored_config, self.config.get_text_config()
@@ -171,8 +171,8 @@ def _checked(name: str, fix: str) -> str:
     return name
 
 
-def _find(place: str, file: str) -> Path | None:
-    path = cached_file(place, file, _raise_exceptions_for_missing_entries=False)
+def _find(location: str, file: str) -> Path | None:
+    path = cached_file(location, file, _raise_exceptions_for_missing_entries=False)
     return Path(path) if path else None
 
 
