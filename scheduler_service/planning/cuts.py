@@ -77,10 +77,10 @@ class _Cutter:
     def __init__(self, items: Batch, tree: PrefixTree, cost: CostModel) -> None:
         self._batch, self._cost, topology = items, cost, items.topology
         count = len(items.row_of)
-        first_place = np.full(count, len(tree.place))
-        np.minimum.at(first_place, items.item_of, tree.place)
-        self._slot_of = np.unique(first_place[items.item_of], return_inverse=True)[1]
-        samples = np.lexsort((tree.place, self._slot_of))
+        first_index = np.full(count, len(tree.dfs_index))
+        np.minimum.at(first_index, items.item_of, tree.dfs_index)
+        self._slot_of = np.unique(first_index[items.item_of], return_inverse=True)[1]
+        samples = np.lexsort((tree.dfs_index, self._slot_of))
         slots, lengths = self._slot_of[samples], items.lengths[samples]
         shared = tree.along(samples, np.zeros_like(samples))
         self._slots = np.arange(count)

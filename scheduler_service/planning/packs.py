@@ -49,8 +49,8 @@ class Packs:
 
     @classmethod
     def of(cls, microbatches: Sequence[Microbatch]) -> Packs:
-        places = [(mb.round, mb.first_rank, mb.cp_size, len(mb.samples)) for mb in microbatches]
-        rounds, first_ranks, cp_sizes, counts = np.array(places, np.int64).reshape(-1, 4).T
+        fields = [(mb.round, mb.first_rank, mb.cp_size, len(mb.samples)) for mb in microbatches]
+        rounds, first_ranks, cp_sizes, counts = np.array(fields, np.int64).reshape(-1, 4).T
         samples = itertools.chain.from_iterable(mb.samples for mb in microbatches)
         pack_of = np.repeat(np.arange(len(counts)), counts)
         recompute = [mb.recompute for mb in microbatches]
@@ -75,7 +75,7 @@ class Packs:
 
     def sharing(self, tree: PrefixTree, topology: Topology) -> Packs:
         """The same packs, in which each sample borrows all that it can from the others."""
-        entries = np.lexsort((tree.place[self.samples], self.pack_of))
+        entries = np.lexsort((tree.dfs_index[self.samples], self.pack_of))
         units = np.array([topology.sample_unit(size) for size in self.cp_size.tolist()])
         shared = tree.along(self.samples[entries], self.pack_of)
         shared -= shared % units[self.pack_of]

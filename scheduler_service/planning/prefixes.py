@@ -72,23 +72,23 @@ class PrefixTree:
     """A batch's `Prefixes` as arrays, which say what any subset of its samples has in common.
 
     Attributes:
-        place: Each sample's place in the depth-first order.
+        dfs_index: Each sample's index in the depth-first order.
     """
 
     def __init__(self, order: Ints, shared: Ints) -> None:
-        self.place, self._shared = np.argsort(order, kind="stable"), shared
+        self.dfs_index, self._shared = np.argsort(order, kind="stable"), shared
 
     def along(self, samples: Ints, groups: Ints) -> Ints:
         """What each of `samples` has in common with the one before it, if that is of its group."""
-        places, shared = self.place[samples], np.zeros(len(samples), np.int64)
+        indices, shared = self.dfs_index[samples], np.zeros(len(samples), np.int64)
         pairs = np.flatnonzero(groups[1:] == groups[:-1])
-        first, last = np.sort([places[pairs], places[pairs + 1]], axis=0)
+        first, last = np.sort([indices[pairs], indices[pairs + 1]], axis=0)
         shared[pairs + 1] = range_minima(self._shared, first + 1, last + 1)
         return shared
 
     def borrowed_within(self, group_of: Ints) -> Ints:
         """By sample, the tokens that it borrows if each group of samples is packed apart."""
-        samples = np.lexsort((self.place, group_of))
+        samples = np.lexsort((self.dfs_index, group_of))
         tokens = np.empty_like(samples)
         tokens[samples] = self.along(samples, group_of[samples])
         return tokens

@@ -80,7 +80,7 @@ class SharingBatch:
 
     def lower_bound_seconds(self) -> float:
         """Every distinct token is computed at least once, and no sample or tie can be divided."""
-        everything = np.zeros_like(self.tree.place)
+        everything = np.zeros_like(self.tree.dfs_index)
         distinct = Batch(*self._whole, None, self.tree.borrowed_within(everything))
         spread = lower_bound_seconds(distinct, self._cost)
         return max(spread, slowest_item_seconds(self._items, self._cost))
