@@ -73,7 +73,7 @@ class _Settings:
 class _State(NamedTuple):
     packs: Table[Pack]
     pack_of: Ints
-    trial: Table[Pack]  # two packs as a change would leave them
+    candidate: Table[Pack]  # two packs as a change would leave them
     cells: Table[_Cell]
     rounds: Table[_Round]
     seed: Ints
@@ -150,9 +150,9 @@ def _find_largest_images(problem: Problem, state: _State) -> None:
         pack = state.packs[state.pack_of[item]]
         note_image(pack, detail_of(problem, pack.kind, item).largest_image)
     for index in range(len(state.packs)):
-        state.trial[0] = state.packs[index]
+        state.candidate[0] = state.packs[index]
         retime(problem, state.packs[index])
-        _charge(state, index, state.trial[0], state.packs[index])
+        _charge(state, index, state.candidate[0], state.packs[index])
 
 
 @kernel
@@ -203,8 +203,8 @@ def _try_change(problem: Problem, state: _State, tolerance: float) -> None:
         other, target = NONE, below(seed, len(state.packs))
     if source == target:
         return
-    state.trial[0], state.trial[1] = state.packs[source], state.packs[target]
-    giver, taker = state.trial[0], state.trial[1]
+    state.candidate[0], state.candidate[1] = state.packs[source], state.packs[target]
+    giver, taker = state.candidate[0], state.candidate[1]
     if free and not taker.count:  # on a random group, most likely of about the same size
         level = giver.level + below(seed, 3) - below(seed, 3)
         level = min(max(level, 0), len(problem.cp_sizes) - 1)

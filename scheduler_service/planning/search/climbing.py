@@ -60,19 +60,19 @@ def _climb(
     times: Timetable,
     seed: Ints,
 ) -> None:
-    best, current, trial = recipes[0], recipes[1], recipes[2]
+    best, current, candidate = recipes[0], recipes[1], recipes[2]
     best.seconds, bar, last = np.inf, np.inf, False
     while True:
-        begin(trial, draft, lanes)
+        begin(candidate, draft, lanes)
         if goal.pipeline:
-            _follow_in_pipeline(problem, goal, trial, draft, lanes, times)
+            _follow_in_pipeline(problem, goal, candidate, draft, lanes, times)
         else:
-            _follow_in_lockstep(problem, goal, trial, draft, lanes, bar)
-        if trial.score <= bar:
-            recipes[1] = trial
-        improved = trial.seconds < best.seconds
+            _follow_in_lockstep(problem, goal, candidate, draft, lanes, bar)
+        if candidate.score <= bar:
+            recipes[1] = candidate
+        improved = candidate.seconds < best.seconds
         if improved:
-            recipes[0] = trial
+            recipes[0] = candidate
         left = 1 - draft.tally.steps / goal.steps
         if left <= 0 or abs(best.seconds) <= goal.enough:
             if improved or last:
@@ -82,7 +82,7 @@ def _climb(
         else:
             bar = current.score + goal.tolerance * abs(best.seconds) * left * uniform(seed)
             recipes[2] = current
-            vary(problem, trial, goal.pipeline, seed)
+            vary(problem, candidate, goal.pipeline, seed)
 
 
 @inlined

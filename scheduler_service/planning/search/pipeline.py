@@ -26,14 +26,14 @@ _MOST_OVERSPENT = 4
 
 
 def search(problem: Problem, batch: Batch) -> Packing:
-    results = [_race(problem, list(_starts(problem, batch)))]
+    results = [_successive_halving(problem, list(_starts(problem, batch)))]
     if limits := [seconds for _, seconds in long_rounds(problem)]:
         # Recipes with long rounds get a separate search. They win only if many items need a much
         # larger group, and otherwise they would displace better recipes early on.
-        runners = list(_starts(problem, batch))
-        for recipe in runners:
+        recipes = list(_starts(problem, batch))
+        for recipe in recipes:
             recipe.round_seconds = max(limits)
-        results.append(_race(problem, runners))
+        results.append(_successive_halving(problem, recipes))
     best = min(results, key=lambda result: result.recipe.seconds)
 
     packing = best.draft.packing()
@@ -41,21 +41,21 @@ def search(problem: Problem, batch: Batch) -> Packing:
     return packing
 
 
-def _race(problem: Problem, runners: list[Recipe]) -> Result:
+def _successive_halving(problem: Problem, recipes: list[Recipe]) -> Result:
     tuning, seed = problem.tuning, new_seed()
-    heats = (len(runners), *_FINALISTS)
+    kept_by_stage = (len(recipes), *_FINALISTS)
     effort, spent = problem.facts.effort * tuning.pipeline_effort, 0
-    for places in heats:
-        steps = 1 + effort // (len(heats) * places)
+    for kept in kept_by_stage:
+        steps = 1 + effort // (len(kept_by_stage) * kept)
         goal = record(Goal, pipeline=True, steps=steps, tolerance=tuning.pipeline_tolerance)
         results = []
-        for recipe in runners[:places]:
+        for recipe in recipes[:kept]:
             result = climb(problem, goal, recipe, seed)
             results.append(result.recipe)
             spent += result.draft.tally.steps
             if spent > _MOST_OVERSPENT * effort:
                 break
-        runners = sorted(results, key=lambda recipe: recipe.seconds)
+        recipes = sorted(results, key=lambda recipe: recipe.seconds)
     return result
 
 
