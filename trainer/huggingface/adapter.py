@@ -254,7 +254,7 @@ class Adapter:
             )
 
     def _check_sharing(self, microbatch: PackedMicrobatch) -> None:
-        shares = microbatch._step_shares_prefixes or microbatch.layout.prefixes
+        shares = microbatch._may_share_prefixes or microbatch.layout.prefixes
         if shares and self.sharing_obstacle:
             raise InputError(
                 f"{type(self._model).__name__} cannot share prefixes, since it has "

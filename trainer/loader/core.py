@@ -46,6 +46,7 @@ class LoaderCore:
         pad_for_ddp: Append a zero-weight microbatch where DDP's gradient reduction could otherwise
             deadlock with a ring. See `_rounds`.
         report: Gets the timings of each step that was trained.
+        share_prefixes: The plans may share prefixes, whether or not a given one does.
     """
 
     runtime: Runtime
@@ -55,6 +56,7 @@ class LoaderCore:
     pad_for_ddp: bool = True
     adoption: Adoption | None = None
     report: Callable[[Progress], None] | None = None
+    share_prefixes: bool = False
     _prefetcher: Prefetcher | None = None
     _unreported: deque[Step] = field(default_factory=deque)
 
@@ -201,6 +203,7 @@ class LoaderCore:
                     is_last=number == last,
                     may_overlap=number == last and (planned is None or planned.last_for_group),
                     recompute=planned.recompute if planned else _idle_recompute(plan, number),
+                    _may_share_prefixes=self.share_prefixes,
                 )
             )
             if owns and planned and planned.prefixes:

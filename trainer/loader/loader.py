@@ -210,6 +210,7 @@ class Loader(Position):
             pad_for_ddp,
             Adoption(spec.topology, member, fitter) if calibrate else None,
             self._job.report,
+            spec.share_prefixes,
         )
         self._stream: Generator[PlanSlice, None, None] | None = None
         self._streamed_revision: Revision | None = None

@@ -98,7 +98,8 @@ class PackedMicrobatch:
     _step_visuals: StepVisuals = field(default_factory=StepVisuals)
     _fields: Fields = field(default_factory=Fields)
     _host_labels: tuple[HostCopy, ...] = ()  # of `labels` and `future_labels`
-    _step_shares_prefixes: bool = False  # so that a model that cannot says so on every rank
+    # Sharing was asked for. What cannot share then fails in the first step, and on every rank.
+    _may_share_prefixes: bool = False
     _conflicts: Conflicts = field(default_factory=Conflicts)
 
     def __post_init__(self) -> None:
@@ -169,7 +170,7 @@ class PackedMicrobatch:
         and never padding. Floats add up in float32 or wider, and the rest in int64.
 
         A shared row counts for every sample that holds it. But one with a label, as in a chat's
-        earlier turn, would have had no label in the other samples. If the step has such rows, any
+        earlier turn, would have had no label in the other samples. So under `share_prefixes`, any
         `where` but `loss_mask` needs `shared_labels`. It is "all" for values that do not depend on
         the label, such as entropies, and "owner" for those that do, such as log-probabilities.
         """
@@ -177,11 +178,11 @@ class PackedMicrobatch:
         if shared_labels not in (None, "all", "owner"):
             raise InputError(f'shared_labels is {shared_labels!r}; give "all" or "owner"')
         on_labels = where is None or where is self.loss_mask
-        if self._conflicts.has_labels and not on_labels and shared_labels is None:
+        if self._may_share_prefixes and not on_labels and shared_labels is None:
             raise InputError(
-                "in this step, samples share rows that only one of them has labels on, so "
-                'sum_per_sample cannot tell whose values they hold. Pass shared_labels="all" if '
-                "the values do not depend on the labels, as with entropies and rewards, or "
+                "with share_prefixes, samples may share rows that only one of them has labels on, "
+                'and sum_per_sample cannot tell whose values those hold. Pass shared_labels="all" '
+                "if the values do not depend on the labels, as with entropies and rewards, or "
                 '"owner" if they do, as with log-probabilities'
             )
         borrowing = None if on_labels else Borrowing.of(self.layout)

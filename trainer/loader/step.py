@@ -46,7 +46,7 @@ class Step:
                 mb,
                 loss_scale=ranks / self.targets,
                 sample_scale=ranks / plan.summary.samples,
-                _step_shares_prefixes=plan.summary.shared_tokens > 0,
+                _may_share_prefixes=mb._may_share_prefixes or plan.summary.shared_tokens > 0,
             )
             for mb in microbatches
         )

@@ -142,6 +142,7 @@ class RolloutLoader:
         """
         agreement = self._open_agreement()
         core = self._scoring if forward_only else self._training
+        core = replace(core, share_prefixes=share_prefixes)
         topology = core.packer.topology
         with agreement.together():
             batch = FlatBatch.of(rollouts)
