@@ -13,7 +13,7 @@ import torch
 
 from scheduler_service.costs import HARDWARE, Settings
 from scheduler_service.costs.derivation import cost_of
-from scheduler_service.costs.fitting import largest_budget, with_budget
+from scheduler_service.costs.fitting import filled, largest_budget, with_budget
 from scheduler_service.costs.hardware import GIB, Hardware, hardware_named
 from scheduler_service.costs.memory import fits, memory_of, usable_bytes
 from scheduler_service.costs.setup import Setup
@@ -137,6 +137,19 @@ def warn_if_too_large(setup: Setup) -> None:
             "a full microbatch takes an estimated %.1f GiB of a rank's usable %.1f; set the tokens "
             "per rank to auto, or ask `dyncp plan --recommend` what fits",
             *(memory_of(setup).total_bytes / GIB, usable_bytes(setup) / GIB),
+        )
+
+
+def warn_if_too_large_to_share(setup: Setup) -> None:
+    """For a token budget that was checked or chosen without room for shared prefixes."""
+    sharing = replace(setup, settings=replace(setup.settings, share_prefixes=True))
+    if setup.shape.decoder and fits(setup) and not fits(sharing):
+        found = filled(sharing)
+        _log.warning(
+            "with shared prefixes, a full microbatch takes an estimated %.1f GiB of a rank's "
+            "usable %.1f; lower the tokens per rank%s",
+            *(memory_of(sharing).total_bytes / GIB, usable_bytes(setup) / GIB),
+            f" to {found.topology.max_tokens_per_rank}" if found else "",
         )
 
 

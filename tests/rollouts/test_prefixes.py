@@ -1,7 +1,9 @@
 """Samples that share prefixes get the outputs and gradients of one sample at a time."""
 
 import functools
+from bisect import bisect_left
 from contextlib import nullcontext
+from dataclasses import replace
 from unittest import TestCase
 
 import numpy as np
@@ -14,6 +16,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy, logsigmoid
 from torch.nn.parallel import DistributedDataParallel
 
+from scheduler_service.costs import ModelShape
+from scheduler_service.costs.memory import fits
 from scheduler_service.planning import CostModel, Topology
 from tests.attention.reference import dense_attention
 from tests.prefix_trees import VOCABULARY, answers, chat, forests
@@ -199,6 +203,32 @@ def warnings_without_masks():
 def test_without_masks_a_warning_says_once_that_nothing_is_shared(ranks):
     ((warning,),) = ranks.run(1, warnings_without_masks)
     assert "shares nothing" in warning
+
+
+def warnings_about_memory():
+    """The device has just enough memory for packs that share nothing."""
+    sizes = {"hidden_size": 512, "intermediate_size": 1, "num_hidden_layers": 1, "vocab_size": 8}
+    shape = ModelShape.from_config({"model_type": "llama", "num_attention_heads": 8, **sizes})
+    topology, batch = Topology(1, max_tokens_per_rank=8192), rollouts_of(IDENTICAL)
+    with RolloutLoader(topology, model=shape, groups=shared_groups((1,))) as loader:
+        setup = loader.runtime.setup
+
+        def with_memory(size):
+            return replace(setup, hardware=replace(setup.hardware, memory_bytes=size))
+
+        least = bisect_left(range(1, 2**40), True, key=lambda size: fits(with_memory(size))) + 1
+        loader.runtime.setup = with_memory(least)
+        with TestCase().assertNoLogs("trainer.sizing", "WARNING"):
+            loader.plan(batch)
+        with TestCase().assertLogs("trainer.sizing", "WARNING") as logs:
+            for _ in range(2):
+                loader.plan(batch, share_prefixes=True)
+    return logs.output
+
+
+def test_a_warning_says_once_that_the_budget_fits_only_without_sharing(ranks):
+    ((warning,),) = ranks.run(1, warnings_about_memory)
+    assert "with shared prefixes" in warning and "lower the tokens per rank to " in warning
 
 
 def predicted_tokens(rows):

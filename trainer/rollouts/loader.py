@@ -15,6 +15,7 @@ from scheduler_service.planning import CostModel, Prefixes, Topology, plan_batch
 from scheduler_service.prefix_finding import find_prefixes, first_label
 
 from .. import host_exchange as exchange
+from .. import sizing
 from ..agreement import Agreement
 from ..attention import Backend
 from ..groups import WAIT_SECONDS, CpGroups
@@ -90,6 +91,7 @@ class RolloutLoader:
         require_agreeing_rounds(topology)
         self._client, self._vocab_size = client, vocab_size
         self._plans, self._has_warned = 0, False
+        self._has_checked_room = False
         self._empty_steps = EmptySteps(is_speaker=runtime.agreement.rank == 0)
         self._agreement: Agreement | None = runtime.agreement
         runtime.agreement.require_same(
@@ -160,6 +162,8 @@ class RolloutLoader:
                 f"sample {lengths.argmax()} has {longest} tokens, and the largest group holds "
                 f"{topology.max_sample_length}; raise {budget}, or generate fewer tokens"
             )
+        if share_prefixes and not forward_only:
+            self._check_room_to_share(topology)
         planner = self._client.plan_lengths if self._client else plan_batch
         rank, ranks, number = self.groups.rank, topology.ranks, self._plans
 
@@ -184,6 +188,13 @@ class RolloutLoader:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:  # after a fault, destroying a group would wait for its stuck collectives
             self.close()
+
+    def _check_room_to_share(self, topology: Topology) -> None:
+        """Only a call of `plan` tells that the job shares, so the set-up may not have known."""
+        setup, is_first = self.runtime.setup, not self._has_checked_room
+        self._has_checked_room = True
+        if setup and is_first and self.runtime.agreement.rank == 0:
+            sizing.warn_if_too_large_to_share(replace(setup, topology=topology))
 
     def _find_prefixes(self, batch: FlatBatch) -> Prefixes | None:
         rows = batch.rows()
