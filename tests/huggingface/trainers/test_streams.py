@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import sqlite3
 import threading
 from contextlib import closing
 from unittest import mock
@@ -14,6 +15,7 @@ import transformers
 from tests.huggingface.trainers.runs import FSDP, LENGTHS, assert_alike, fault, make_data, train
 from tests.huggingface.trainers.test_across_ranks import EVALUATED, LOGGED, LOGGED_BY_TRL, batch
 from tests.rank_pool import RankPool
+from trainer.huggingface.trainers.reading_thread import ReadingThread
 
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 
@@ -116,6 +118,43 @@ def test_reading_runs_ahead_of_training_and_stops_at_the_last_step(tmp_path):
 
     train(tmp_path, given={"train_dataset": Endless(), "callbacks": [Waiting()]}, **batch(1))
     assert len(rows) == 3
+
+
+def test_a_stream_that_stalls_is_named_with_the_earlier_steps_saved(tmp_path):
+    released, run = threading.Event(), ReadingThread.run
+
+    def stalling(stream):
+        yield from stream.rows[:2]
+        released.wait()
+
+    def impatient(thread, call, timeout):
+        """Only the second batch's deadline is cut short, so a slow machine fails no other."""
+        is_second = getattr(getattr(call, "__self__", None), "_count", 0) == 2
+        return run(thread, call, 0.01 if is_second else timeout)
+
+    given = {"train_dataset": Stream()}
+    with (
+        mock.patch.object(Stream, "__iter__", stalling),
+        mock.patch.object(ReadingThread, "run", impatient),
+    ):
+        message = fault(tmp_path, given=given, budget=48, save_strategy="steps", **batch(2))
+    released.set()
+    assert "train_dataset has stalled for 720 s in the batch that begins at row 2" in message
+    assert (tmp_path / "checkpoint-1" / "trainer_state.json").exists()
+
+
+def test_a_stream_is_read_by_one_thread_also_on_resume(tmp_path):
+    def from_database(stream):
+        connection = sqlite3.connect(":memory:")
+        for row in stream.rows:
+            connection.execute("select 1")
+            yield row
+
+    settings = {"given": {"train_dataset": Stream()}, "budget": 48, "max_steps": 2, **batch(2)}
+    with mock.patch.object(Stream, "__iter__", from_database):
+        whole = train(tmp_path, **SAVING, **settings)
+        resumed = train(tmp_path, resume=str(tmp_path / "checkpoint-1"), **settings)
+    torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
 
 
 def run_on_shuffled(folder, form, **settings):

@@ -70,7 +70,7 @@ class Feed:
             patience = min(DEFAULT_TIMEOUT_SECONDS, agreement.timeout / 2)
             self._client = SchedulerClient(scheduler_addr, timeout_seconds=patience)
         self.depth: int = args.dataloader_prefetch_factor or 2
-        self.stream_lock = threading.Lock()
+        self.stream_lock = threading.RLock()
         self._readers = ThreadPoolExecutor(args.dataloader_num_workers or 1, "dyncp-read")
 
         packer = Packer(runtime.topology, runtime.device, map_decoding=self._readers.map)

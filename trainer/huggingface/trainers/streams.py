@@ -19,6 +19,7 @@ from scheduler_service.errors import InputError
 from ... import host_exchange as exchange
 from ...agreement import Agreement
 from .batches import RECORD, RECORD_FIELDS, RESTART, kept_batch_size, rows_per_pass
+from .reading_thread import ReadingThread
 from .records import damaged, read_record
 from .rows import Lengths, Rows
 
@@ -139,11 +140,14 @@ class StreamReader:
     """One epoch of a stream. Every rank reads all of it, and makes the same calls.
 
     A fault on any rank is an `InputError` on all of them, and so is a difference between ranks.
+    All reads run in one thread, since a stream may hold a connection that only its maker can use.
     """
 
     def __init__(self, batches: StreamBatches, epoch: int, lock: Any, agreement: Agreement) -> None:
         """`lock` is held during each read."""
         self._rows, self._lock, self._count = batches.rows, lock, 0
+        # A read must time out before the ranks do, since its error names the cause.
+        self._thread, self._patience = ReadingThread(), agreement.timeout / 2
         agreement.require_same(  # the learning rate's schedule may follow from it
             {f"the number of batches in {self._rows.name}": batches.passes_per_epoch},
             fix="give every rank the same data",
@@ -179,9 +183,15 @@ class StreamReader:
             )
 
     def _guarded(self, read: Callable[[], Any]) -> Any:
+        with self._lock:
+            outcome = self._thread.run(read, self._patience)
+        if not outcome.done():
+            raise InputError(
+                f"{self._rows.name} has stalled for {self._patience:g} s in the batch that begins "
+                f"at row {self._count}; check its source, or raise ddp_timeout if it is that slow"
+            )
         try:
-            with self._lock:
-                return read()
+            return outcome.result()
         except InputError:
             raise
         except Exception as error:
