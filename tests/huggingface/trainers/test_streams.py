@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import resource
 import sqlite3
 import threading
 from contextlib import closing
@@ -184,14 +185,26 @@ def run_with_workers(folder, workers, **settings):
 
 
 @pytest.mark.slow
-def test_worker_processes_give_the_originals_order(tmp_path):
+def test_workers_give_the_originals_order_and_open_no_file_for_each_row(tmp_path):
     """In ranks of its own, since a process that has used gRPC must not fork."""
     with closing(RankPool(tmp_path)) as ranks:
         (theirs,) = ranks.run(1, run_with_workers, tmp_path, 2, ours=False, **batch(4))
         ours, _ = ranks.run(2, run_with_workers, tmp_path, 2, budget=24, **batch(2))
+        assert_alike(*ranks.run(1, run_on_tensors_with_few_files, tmp_path)[0])
     assert_alike(ours, theirs)
     in_order = run_with_workers(tmp_path, 0, ours=False, **batch(4))
     assert in_order.series("loss")[1] != pytest.approx(theirs.series("loss")[1], rel=1e-4)
+
+
+def run_on_tensors_with_few_files(folder):
+    multiprocessing.set_start_method("fork", force=True)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    rows = [{"input_ids": ids, "labels": ids} for ids in map(torch.tensor, [[7, 8]] * 256)]
+    given = {"train_dataset": Stream(rows), "data_collator": transformers.default_data_collator}
+    settings = {"dataloader_num_workers": 1, "max_steps": 1, "budget": 512, **batch(256)}
+    return train(folder, given=given, **settings), train(
+        folder, ours=False, given=given, **settings
+    )
 
 
 def fault_on_one_rank(folder, how):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 import xxhash
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import has_length
 
@@ -96,20 +98,22 @@ class StreamBatches:
 
     def epoch(self, number: int) -> Iterator[list[list[Any]]]:
         """Each global batch's examples, by accumulation step. Starts any worker processes."""
-        args, dataset = self.args, self.rows.dataset
+        args, dataset, workers = self.args, self.rows.dataset, self.args.dataloader_num_workers
         if hasattr(dataset, "set_epoch"):
             dataset.set_epoch(number)
         seed = args.seed if args.data_seed is None else args.data_seed
         loader = DataLoader(
             dataset,
             self.together,
-            collate_fn=list,
-            num_workers=args.dataloader_num_workers,
+            collate_fn=_by_value if workers else list,
+            num_workers=workers,
             prefetch_factor=args.dataloader_prefetch_factor,
             # It seeds the workers, alike on every rank, and leaves the model's random state alone.
             generator=torch.Generator().manual_seed(seed + number),
         )
-        passes = itertools.islice(loader, self.passes_per_epoch)
+        passes = itertools.islice(
+            map(pickle.loads, loader) if workers else loader, self.passes_per_epoch
+        )
         return iter(lambda: list(itertools.islice(passes, self.passes)), [])
 
     def record(self) -> dict[str, Any]:
@@ -134,6 +138,14 @@ class StreamBatches:
         passes = stream.pop("passes")
         together = kept_batch_size(saved, self.args.world_size, self.asked) // passes
         return replace(self, together=together, passes=passes), Position(**stream)
+
+
+def _by_value(examples: list[Any]) -> bytes:
+    """A worker would otherwise send each tensor as shared memory, which holds a file open.
+
+    A view is cloned, or all of its storage would be sent.
+    """
+    return pickle.dumps(tree_map_only(torch.Tensor, torch.clone, examples))
 
 
 class StreamReader:
