@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy, pad
 from dyncp.huggingface import TokenLoss
 from tests.huggingface.trainers.runs import FSDP, assert_alike, build, fault, make_data, train
 from tests.huggingface.trainers.test_across_ranks import EVALUATED, LOGGED, LOGGED_BY_TRL, batch
+from tests.huggingface.trainers.test_streams import Stream
 
 
 def weighted(output, mb):
@@ -83,6 +84,17 @@ def test_fields_follow_a_row_that_is_stored_with_padding(tmp_path):
 
     rows = make_data("tokens").take(3)
     assert loss_on(list(map(padded, rows))) == loss_on(rows.map(with_weights))
+
+
+def test_a_stream_may_mix_whole_and_fractional_weights(tmp_path):
+    def loss_with(weights):
+        rows = make_data("tokens").take(3).map(with_weights)
+        stream = Stream([row | {"weight": n} for row, n in zip(rows, weights, strict=True)])
+        given = {"token_loss": LOSS, "max_tokens_per_rank": 48}
+        with mock.patch.dict(os.environ):
+            return build(tmp_path, given=given).evaluate(stream)["eval_loss"]
+
+    assert loss_with([1, 0.5, 0]) == loss_with([1.0, 0.5, 0.0])
 
 
 @pytest.mark.parametrize(

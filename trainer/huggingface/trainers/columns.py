@@ -54,6 +54,25 @@ class FieldColumns:
         }
 
 
+def with_common_types(rows: list[dict[int, Row]]) -> list[dict[int, Row]]:
+    """Gives each field one dtype in a batch. A stream has no schema, and may mix 1 with 0.5."""
+    types: dict[str, torch.dtype] = {}
+    for sample in (sample for row in rows for sample in row.values()):
+        for name, values in (*sample.per_sample.items(), *sample.per_token.items()):
+            types[name] = torch.promote_types(types.get(name, values.dtype), values.dtype)
+
+    def cast(fields: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: values.to(types[name]) for name, values in fields.items()}
+
+    return [
+        {
+            start: each._replace(per_sample=cast(each.per_sample), per_token=cast(each.per_token))
+            for start, each in row.items()
+        }
+        for row in rows
+    ]
+
+
 def _numbers(example: Mapping[str, Any], name: str) -> Tensor:
     try:
         values = as_host_tensor(example[name])

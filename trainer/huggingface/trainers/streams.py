@@ -21,6 +21,7 @@ from scheduler_service.errors import InputError
 from ... import host_exchange as exchange
 from ...agreement import Agreement
 from .batches import RECORD, RECORD_FIELDS, RESTART, kept_batch_size, rows_per_pass
+from .columns import with_common_types
 from .reading_thread import ReadingThread
 from .records import damaged, read_record
 from .rows import Lengths, Rows
@@ -217,6 +218,7 @@ class StreamReader:
             return None
         first, examples = self._count, itertools.chain.from_iterable(passes)
         samples = list(itertools.starmap(self._rows.samples_in, enumerate(examples, first)))
+        samples = with_common_types(samples)
         lengths = Lengths.of_rows(enumerate(samples, first))
         digest = xxhash.xxh3_64(f"{lengths.digest} {lengths.contents}".encode())
         for sample in (sample for row in samples for sample in row.values()):
