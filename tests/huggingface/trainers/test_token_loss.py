@@ -86,6 +86,17 @@ def test_fields_follow_a_row_that_is_stored_with_padding(tmp_path):
     assert loss_on(list(map(padded, rows))) == loss_on(rows.map(with_weights))
 
 
+def test_predict_reports_this_loss_or_none(tmp_path, caplog):
+    rows, given = make_data("tokens").take(3), {"token_loss": LOSS, "max_tokens_per_rank": 48}
+    weighted_rows = rows.map(with_weights)
+    with mock.patch.dict(os.environ):
+        trainer = build(tmp_path, given=given)
+        whole, bare = trainer.predict(weighted_rows), trainer.predict(rows)
+        assert whole.metrics["test_loss"] == trainer.evaluate(weighted_rows)["eval_loss"]
+    assert "test_loss" not in bare.metrics and "has no column 'weight'" in caplog.text
+    assert whole.predictions.shape[:2] == (3, 40) and (bare.predictions == whole.predictions).all()
+
+
 def test_a_stream_may_mix_whole_and_fractional_weights(tmp_path):
     def loss_with(weights):
         rows = make_data("tokens").take(3).map(with_weights)

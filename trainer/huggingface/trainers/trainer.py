@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,6 +29,8 @@ from .runner import through
 
 _MICROBATCH = "dyncp_microbatch"
 
+_log = logging.getLogger(__name__)
+
 
 class Trainer(ImageLoaders):
     """Takes the arguments of transformers' `Trainer`, and trains on the same batches.
@@ -35,12 +38,13 @@ class Trainer(ImageLoaders):
     `BaseTrainer` describes the other arguments that it adds.
 
     Args:
-        token_loss: Takes the place of the cross-entropy, in training and in `evaluate`.
+        token_loss: Takes the place of the cross-entropy, in training, `evaluate` and `predict`.
     """
 
     _takes_models_loss = True
     _logged_loss: LoggedLoss | None = None
     _loss_loader: StepLoader | None = None  # for a loss beside the padded evaluation that follows
+    _predicted: Any = None  # the dataset of a `predict` whose loop has not begun
     _totals: dict[str, Tensor]
 
     def __init__(
@@ -130,16 +134,32 @@ class Trainer(ImageLoaders):
                 self._loss_loader = super().get_eval_dataloader(eval_dataset)
         return super().get_eval_dataloader(eval_dataset)
 
+    def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.token_loss is None:
+            return super().predict(test_dataset, *args, **kwargs)
+        with self._running(), replaced(self, "_predicted", test_dataset):
+            self._loop_wants_loader = False
+            return super().predict(test_dataset, *args, **kwargs)
+
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """The original's padded loop knows no `token_loss`, so a packed pass gives that."""
         packed, self._loss_loader = self._loss_loader, None
-        output = super().evaluation_loop(dataloader, *args, **kwargs)
-        if packed is not None:
-            name = f"{kwargs.get('metric_key_prefix', 'eval')}_loss"
+        predicted, self._predicted = self._predicted, None
+        loop, name = super().evaluation_loop, f"{kwargs.get('metric_key_prefix', 'eval')}_loss"
+        output = loop(dataloader, *args, **kwargs)
+
+        def loss_on(loader: StepLoader) -> Any:
             with replaced(self, "compute_metrics", None), replaced(self, "_log_step", _log_nothing):
-                output.metrics[name] = (
-                    super().evaluation_loop(packed, *args, **kwargs).metrics[name]
-                )
+                return loop(loader, *args, **kwargs).metrics[name]
+
+        if packed is not None:
+            output.metrics[name] = loss_on(packed)
+        elif predicted is not None and output.metrics.pop(name, None) is not None:
+            try:
+                output.metrics[name] = loss_on(self._evaluation_loader(predicted))
+            except InputError as error:  # test data often lacks weights; keep its predictions
+                if self.is_world_process_zero():
+                    _log.warning("predict reports no %s, since %s", name, error)
         return output
 
     def prediction_step(
