@@ -104,10 +104,6 @@ def one_pass(flags, share_prefixes):
             sizes = cp_sizes(step)
             loss, _ = dpo.backward(*arguments, step, len(LENGTHS), BETA)
     assert bool(step.summary.shared_tokens) == share_prefixes
-    mb = step.microbatches[0]
-    assert ("shared_labels=" in fault_of(mb.sum_per_sample, mb.tokens, ~mb.padding_mask)) == (
-        share_prefixes
-    )
     return loss.item(), {name: weight.grad for name, weight in model.named_parameters()}, sizes
 
 

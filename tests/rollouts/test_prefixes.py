@@ -1,6 +1,7 @@
 """Samples that share prefixes get the outputs and gradients of one sample at a time."""
 
 import functools
+import warnings
 from bisect import bisect_left
 from contextlib import nullcontext
 from dataclasses import replace
@@ -142,9 +143,8 @@ def test_outputs_and_raw_gradients_equal_those_of_one_sample_at_a_time(
 
 def sums_and_timings(rows):
     step = loader_for("ring").plan(rollouts_of(rows), share_prefixes=True)
-    sums = [
-        mb.sum_per_sample(mb.tokens + 1, ~mb.padding_mask, shared_labels="owner") for mb in step
-    ]
+    with pytest.warns(UserWarning, match="will fail in a step .* shared_labels="):
+        sums = [mb.sum_per_sample(mb.tokens + 1, where=~mb.padding_mask) for mb in step]
     owned = [sample for mb in step for sample in mb.owned_samples]
     return step.gather_per_sample(sums), owned, step.plan, step.progress().microbatches
 
@@ -180,17 +180,16 @@ def test_a_sum_over_another_samples_labels_must_say_whose_they_are_on_every_rank
     assert all("shared_labels=" in sums and "no one value" in field for sums, field in faults)
 
 
-def sums_where_nothing_is_shared():
-    loader, batch, faults = loader_for("ring"), rollouts_of(IDENTICAL[:1]), []
-    for share_prefixes in True, False:
-        (mb,) = loader.plan(batch, share_prefixes=share_prefixes)
-        faults.append(fault_of(mb.sum_per_sample, mb.tokens, ~mb.padding_mask))
-    return faults
+def warnings_where_nothing_is_shared(share_prefixes):
+    (mb,) = loader_for("ring").plan(rollouts_of(IDENTICAL[:1]), share_prefixes=share_prefixes)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        mb.sum_per_sample(mb.tokens, ~mb.padding_mask)
+    return ["shared_labels=" in str(each.message) for each in caught]
 
 
-def test_a_sum_must_say_so_from_the_first_step_whatever_that_shares(ranks):
-    ((asked, not_asked),) = ranks.run(1, sums_where_nothing_is_shared)
-    assert "shared_labels=" in asked and not_asked == "no fault"
+def test_such_a_sum_warns_from_the_first_step_whatever_that_shares(ranks):
+    assert ranks.run(1, warnings_where_nothing_is_shared, True) == [[True]]
+    assert ranks.run(1, warnings_where_nothing_is_shared, False) == [[]]
 
 
 def warnings_without_masks():

@@ -54,10 +54,12 @@ class Conflicts:
     their first microbatch, and none waits for another.
 
     Attributes:
+        has_labels: Some shared row has a label, as an earlier turn of a chat does.
         fields: Those in which samples differ on a shared row.
         endings: Tokens that some sample repeats from the end of a shared prefix to its own end.
     """
 
+    has_labels: bool = False
     fields: tuple[str, ...] = ()
     endings: tuple[int, ...] = ()
 
@@ -67,6 +69,7 @@ class Conflicts:
         sides = [(rows[sample], tokens) for *pair, tokens in prefixes.loans() for sample in pair]
         tails = (row.tokens[tokens:] for row, tokens in sides)
         return cls(
+            any(first_label(row) < tokens for row, tokens in sides),
             tuple(name for name in names if not _is_alike(name, fields, lengths, prefixes)),
             tuple(int(tail[0]) for tail in tails if (tail == tail[0]).all()),
         )
@@ -74,6 +77,7 @@ class Conflicts:
     @classmethod
     def joined(cls, parts: Sequence[Conflicts]) -> Conflicts:
         return cls(
+            any(part.has_labels for part in parts),
             tuple(sorted({name for part in parts for name in part.fields})),
             tuple(sorted({token for part in parts for token in part.endings})),
         )

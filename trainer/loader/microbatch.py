@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
@@ -23,6 +24,11 @@ from .fields import Fields
 from .visuals import PackedVisuals, StepVisuals
 
 NOWHERE = -1
+_AMBIGUOUS_STEP = (
+    "a step whose samples share rows that only one of them has labels on. To say whose values "
+    'those rows hold, pass shared_labels="all" if the values do not depend on the labels, as with '
+    'entropies and rewards, or "owner" if they do, as with log-probabilities'
+)
 IGNORED = -100  # the label that cross_entropy skips
 # torch 2.11 has no `where` for these.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -170,21 +176,19 @@ class PackedMicrobatch:
         and never padding. Floats add up in float32 or wider, and the rest in int64.
 
         A shared row counts for every sample that holds it. But one with a label, as in a chat's
-        earlier turn, would have had no label in the other samples. So under `share_prefixes`, any
-        `where` but `loss_mask` needs `shared_labels`. It is "all" for values that do not depend on
-        the label, such as entropies, and "owner" for those that do, such as log-probabilities.
+        earlier turn, would have had no label in the other samples. In a step with such rows, any
+        `where` but `loss_mask` needs `shared_labels`, and in other steps its lack is a warning. It
+        is "all" for values that do not depend on the label, such as entropies, and "owner" for
+        those that do, such as log-probabilities.
         """
         require_rows("sum_per_sample", values, len(self.tokens), "local token")
         if shared_labels not in (None, "all", "owner"):
             raise InputError(f'shared_labels is {shared_labels!r}; give "all" or "owner"')
         on_labels = where is None or where is self.loss_mask
         if self._may_share_prefixes and not on_labels and shared_labels is None:
-            raise InputError(
-                "with share_prefixes, samples may share rows that only one of them has labels on, "
-                'and sum_per_sample cannot tell whose values those hold. Pass shared_labels="all" '
-                "if the values do not depend on the labels, as with entropies and rewards, or "
-                '"owner" if they do, as with log-probabilities'
-            )
+            if self._conflicts.has_labels:
+                raise InputError(f"sum_per_sample cannot go on, since this is {_AMBIGUOUS_STEP}")
+            warnings.warn(f"sum_per_sample will fail in {_AMBIGUOUS_STEP}", stacklevel=2)
         borrowing = None if on_labels else Borrowing.of(self.layout)
         where = self.labels != IGNORED if where is None else where
         if where.shape != self.tokens.shape or where.dtype != torch.bool:
