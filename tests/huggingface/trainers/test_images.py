@@ -176,6 +176,26 @@ def test_each_family_matches_the_original(vision_ranks, tmp_path, photos, family
     assert decoded == JPEGS or "collator" in options or family == "llava_onevision"
 
 
+def weights_after(folder, photos, checkpoint, **settings):
+    """The first step has no image."""
+    settings |= FSDP | {"optim": "adamw_torch", "save_strategy": "steps", "save_steps": 1}
+    with mock.patch.dict(os.environ):
+        data = make_data(photos, shown=SHOWN[::-1])
+        trainer = build(folder, "llava", data, max_steps=2, **settings)
+        trainer.train(checkpoint)
+    return whole_weights(trainer.model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
+def test_shards_resume_though_the_tower_has_no_optimizer_state(ranks, tmp_path, photos, form):
+    whole, resumed = (
+        ranks.run(2, weights_after, tmp_path, photos, start, fsdp_config={"state_dict_type": form})
+        for start in (None, tmp_path / "checkpoint-1")
+    )
+    torch.testing.assert_close(resumed[0], whole[0], rtol=0, atol=0)
+
+
 def learned_colours(folder):
     """The share of unseen photos whose colour the model names, and that of blank photos."""
     draw, colours = np.random.default_rng(0), 200 * np.eye(3)

@@ -134,7 +134,8 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         asked = records.optimizer_settings(self.optimizer)
-        with fsdp.loading_stateless_optimizer(self):
+        absent = set((self._saved_record or {}).get(records.NEVER_UPDATED, ()))
+        with fsdp.loading_stateless_optimizer(self), fsdp.loading_without(self, absent):
             super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint and self.is_world_process_zero():
             records.report_optimizer(Path(checkpoint), asked, self.optimizer)
@@ -202,6 +203,8 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
         super().save_model(output_dir, _internal_call)
         if _internal_call and output_dir and self._run_record and self.args.should_save:
             record = self._run_record | {"tokens": int(self._total_train_tokens)}
+            if absent := fsdp.never_updated(self):
+                record[records.NEVER_UPDATED] = absent
             records.write_record(Path(output_dir, records.RUN_RECORD), record)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:

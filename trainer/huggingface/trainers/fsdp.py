@@ -1,10 +1,10 @@
-"""Workarounds for accelerate's FSDP2: on CPUs, with peft's tied weights, and with plain SGD."""
+"""Workarounds for accelerate's FSDP2: on CPUs, with peft's tied weights, and missing state."""
 
 from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -136,3 +136,27 @@ def loading_stateless_optimizer(trainer: Any) -> Iterator[None]:
         yield
     finally:
         optimizer.state.clear()
+
+
+def never_updated(trainer: Any) -> list[int]:
+    """The places in a sharded optimizer of the parameters that have had no gradient so far.
+
+    A vision tower has none until the first image, and LLaVA's last vision layer never has one.
+    """
+    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+    if not (trainer.is_fsdp_enabled and any(optimizer.state.values())):
+        return []
+    parameters = enumerate(p for group in optimizer.param_groups for p in group["params"])
+    return [n for n, each in parameters if each.requires_grad and not optimizer.state.get(each)]
+
+
+@contextmanager
+def loading_without(trainer: Any, places: Collection[int]) -> Iterator[None]:
+    """Freezes those parameters while loading, as torch demands state for all that are trained."""
+    parameters = enumerate(p for group in trainer.optimizer.param_groups for p in group["params"])
+    with ExitStack() as stack:
+        for place, parameter in parameters:
+            if place in places and parameter.requires_grad:
+                stack.callback(parameter.requires_grad_, True)
+                parameter.requires_grad_(False)
+        yield

@@ -16,6 +16,7 @@ from ...agreement import Agreement
 from ..base_model import config_difference, record_of
 
 RUN_RECORD = "dyncp_run.json"
+NEVER_UPDATED = "never_updated"  # an optional key of that record; see `fsdp.never_updated`
 _VERSION = 1
 _RUN_FIELDS = {
     **dict.fromkeys(("arguments", "config", "adapters"), dict),
@@ -80,7 +81,11 @@ def read_record(path: Path, fields: Mapping[str, type]) -> dict[str, Any] | None
 
 
 def read_run(checkpoint: Path) -> dict[str, Any] | None:
-    return read_record(checkpoint / RUN_RECORD, _RUN_FIELDS)
+    saved = read_record(checkpoint / RUN_RECORD, _RUN_FIELDS)
+    places = (saved or {}).get(NEVER_UPDATED, [])
+    if type(places) is not list or any(type(place) is not int for place in places):
+        raise damaged(checkpoint / RUN_RECORD, f"it has no valid {NEVER_UPDATED}")
+    return saved
 
 
 def describe_run(model: Any, args: Any, agreement: Agreement) -> dict[str, Any]:
