@@ -207,6 +207,15 @@ def test_adapters_of_both_towers_are_exported_for_peft_and_merged(ranks, tmp_pat
 
 
 @pytest.mark.slow
+def test_adapters_of_the_tower_alone_pass_a_step_without_images(ranks, tmp_path, chats):
+    flags = "--vision-tower lora --lora-rank 2 --lora-target-modules fc1 --use-torch-fsdp2"
+    flags = job_flags(tmp_path, flags, "--metrics-file", tmp_path / "metrics.jsonl")
+    assert ranks.run(2, run_training, flags) == [None] * 2
+    norms = [line["grad_norm"] for line in read_metrics(tmp_path / "metrics.jsonl")]
+    assert [norm > 0 for norm in norms] == [True, False, True]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "flags"),
     [("qwen3_vl", "--use-torch-fsdp2 --recompute-policy planned"), ("qwen2_5_vl", "--calibrate")],

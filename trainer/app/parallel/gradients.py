@@ -87,7 +87,9 @@ class Gradients:
     def norm(self) -> float:
         """Over all ranks and stages, counting each weight once."""
         ranks_in_stage = self._mesh.domain.size() * self._mesh.tensor.size()
-        parameters, gradients = zip(*self._shards(), strict=True)
+        if not (shards := list(self._shards())):  # only a tower learns, and the step has no image
+            return 0.0
+        parameters, gradients = zip(*shards, strict=True)
         shares = [parts_of(parameter) / ranks_in_stage for parameter in parameters]
         norms = torch.stack(torch._foreach_norm(list(gradients))).double()
         total = norms.square() @ norms.new_tensor(shares)
