@@ -25,8 +25,8 @@ class Visual:
         places: The positions of its placeholder tokens in the sample, in ascending order.
         patches: For each piece, its number of the tower's own tokens.
         load: Decodes the pieces with these ascending numbers, and returns what the model's
-            processor makes of them: `pixel_values`, also for a video, and `image_sizes` if it has
-            them. Only the rank that encodes those pieces calls it.
+            processor makes of them: `pixel_values`, also for a video, and any `image_sizes` or
+            `image_grid_thw`. Only the rank that encodes those pieces calls it.
         source: What errors call it, such as "image 2 in row 51 of chats.arrow".
         grid: Its size in patches (time, height, width), if the processor gives `image_grid_thw`.
             `pixel_values` then has a row for each patch.

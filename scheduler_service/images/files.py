@@ -41,6 +41,16 @@ def upright_size(content: bytes) -> tuple[int, int]:
     return (width, height) if is_sideways else (height, width)
 
 
+def is_turned_alike(content: bytes) -> bool:
+    """Whether a processor that is given this file's path turns it as `decode` does.
+
+    torchvision turns only JPEG and PNG files, and Pillow fails on some TIFF files that it maps.
+    """
+    with _explaining(), Image.open(io.BytesIO(content)) as image:
+        is_common = image.format in ("JPEG", "MPO", "PNG")
+        return is_common or image.getexif().get(ExifTags.Base.Orientation) not in _SIDEWAYS
+
+
 def decode(content: bytes, keep_alpha: bool = False) -> Image.Image:
     """The image, turned upright.
 

@@ -107,7 +107,7 @@ class VisionProcessor:
             text = f"{processor.image_token} a {processor.image_token}"
             whole = processor(images=[blanks], text=[text], **self._options)["input_ids"][0]
             expanded, _ = self.expand(text, [self.image(*size) for size in _PROBES], [])
-            names = set(self._process(blanks[0]))
+            names = set(self.image_inputs(blanks[0]))
         except Exception as error:  # each processor is a program of its own
             raise InputError(
                 f"data cannot be prepared for a {kind}, as it does not take one image at a time "
@@ -127,8 +127,8 @@ class VisionProcessor:
         return texts[0], places[0]
 
     def image_inputs(self, image: Image.Image) -> Mapping[str, Any]:
-        """What the vision tower takes of one image, besides its grid."""
-        return {name: value for name, value in self._process(image).items() if name != _GRID}
+        """What the vision tower takes of one image."""
+        return dict(self.processor(images=[image], return_tensors="np", **self._options))
 
     def frames_of(self, pieces: Sequence[int], frames: int) -> list[int]:
         """The frames of a video's temporal steps. The last is repeated to fill its step."""
@@ -150,9 +150,6 @@ class VisionProcessor:
         output = own(videos=[resized], input_data_format="channels_first", **fixed)
         return {_PIXELS: output["pixel_values_videos"]}
 
-    def _process(self, image: Image.Image) -> Mapping[str, Any]:
-        return dict(self.processor(images=[image], return_tensors="np", **self._options))
-
     def _image(self, height: int, width: int) -> Extent:
         """Qwen's tokens follow by arithmetic. Others' are counted on a blank image of that size."""
         processor, own = self.processor, self.processor.image_processor
@@ -165,7 +162,7 @@ class VisionProcessor:
         )
         if is_cropped and (height, width) != _PROBES[0]:
             return self.image(*_PROBES[0])
-        output = self._process(Image.new("RGB", (width, height)))
+        output = self.image_inputs(Image.new("RGB", (width, height)))
         text = processor.replace_image_token(output, image_idx=0)
         tokens, side = text.count(processor.image_token), getattr(processor, "patch_size", None)
         patches = output[_PIXELS].size // (3 * side * side) if side else tokens

@@ -385,6 +385,10 @@ def fault_of_a_step(load):
             lambda _: {"pixel_values": np.zeros((4, 24))},
             "row 0 has 4 patches, and was measured as 8",
         ),
+        (
+            lambda _: {"pixel_values": np.zeros((8, 24)), "image_grid_thw": [[1, 4, 2]]},
+            "row 0 is 4 patches high, and was measured as 2",
+        ),
     ],
 )
 def test_an_image_that_one_rank_cannot_load_is_an_error_on_all(ranks, load, words):

@@ -136,6 +136,12 @@ def _load(visual: Visual, pieces: list[int]) -> Inputs:
                 f"{planned}; its file or the processor's settings have changed"
             )
         inputs[GRID] = torch.tensor([[len(pieces), *visual.grid[1:]]])
+        found = np.ravel(loaded.get(GRID, inputs[GRID]))[1:].tolist()
+        if found != list(visual.grid[1:]):  # as many patches, in another order
+            raise InputError(
+                f"{visual.source} is {found[0]} patches high, and was measured as "
+                f"{visual.grid[1]}; its file has changed, or decoders disagree on its rotation"
+            )
     return inputs
 
 

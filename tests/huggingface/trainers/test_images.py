@@ -16,6 +16,10 @@ from PIL import Image, ImageFile
 import dyncp
 from tests.huggingface.trainers.runs import FSDP, SETTINGS, Outcome, assert_alike, whole_weights
 from tests.huggingface.vision import WORDS, make_processor, make_vlm, model_inputs
+from tests.prepare.images import write_image
+from trainer.huggingface.trainers.columns import FieldColumns
+from trainer.huggingface.trainers.images import ImageRows
+from trainer.huggingface.trainers.rows import Rows
 
 METRICS = ("loss", "grad_norm", "epoch", "eval_loss", "mean_token_accuracy", "num_tokens")
 # By row, the photos that it shows. With four rows a step in this order, the last step has none.
@@ -174,6 +178,18 @@ def test_llava_matches_trl_and_decodes_each_file_once(ranks, tmp_path, photos, w
 def test_each_family_matches_the_original(vision_ranks, tmp_path, photos, family, budget, options):
     decoded = compare(vision_ranks, 2, tmp_path, family, photos, budget, **options)
     assert decoded == JPEGS or "collator" in options or family == "llava_onevision"
+
+
+def test_a_sideways_file_that_decoders_read_differently_is_left_to_the_collator(tmp_path):
+    """By its path, Pillow leaves this file on its side."""
+    data = make_data([write_image(tmp_path / "a.tiff", "L", (24, 8), 8)], shown=[[0]])
+    processor = make_processor("llava_next")
+    collator = trl.trainer.sft_trainer.DataCollatorForVisionLanguageModeling(processor)
+    rows = Rows("data", data, collator, 64, FieldColumns())
+    (row,) = ImageRows(rows, make_vlm("llava_next").config).read(0).values()
+    theirs = collator([data[0]])
+    assert row.tokens.tolist() == theirs["input_ids"][0].tolist()
+    assert np.array_equal(row.visuals[0].load([0])["pixel_values"], theirs["pixel_values"])
 
 
 def weights_after(folder, photos, checkpoint, **settings):

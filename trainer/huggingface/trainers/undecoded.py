@@ -22,7 +22,7 @@ from transformers.image_utils import make_flat_list_of_images
 from scheduler_service.data import Visual
 from scheduler_service.data.visuals import placeholders
 from scheduler_service.errors import InputError
-from scheduler_service.images.files import read_file, upright_size
+from scheduler_service.images.files import is_turned_alike, read_file, upright_size
 from scheduler_service.images.processing import Extent, VisionProcessor
 
 _FILE = "dyncp_file"
@@ -36,7 +36,7 @@ class _File(NamedTuple):
 
 
 class _MustDecode(Exception):
-    """The row has an image that is not in its column of images, or is no local file."""
+    """The row has an image that is not in its column of images, or whose header is not enough."""
 
 
 class UndecodedImages:
@@ -58,7 +58,7 @@ class UndecodedImages:
         self._images = dataset.select_columns(self._column).with_format("arrow")
 
     def example(self, row: int) -> dict[str, Any] | None:
-        """The row with stand-ins for its images, or None if one of them is no local file."""
+        """The row with stand-ins for its images, or None if one of them must be decoded."""
         stored = self._images[row][self._column][0].as_py()
         try:
             if isinstance(stored, list):
@@ -110,7 +110,10 @@ class UndecodedImages:
         if content is None and not is_file:
             raise _MustDecode  # the collator then fetches it, or says that it is missing
         try:
-            extent = self._processor.image(*upright_size(content or read_file(path)))
+            file: bytes = read_file(path) if content is None else content
+            if content is None and not is_turned_alike(file):
+                raise _MustDecode
+            extent = self._processor.image(*upright_size(file))
         except InputError as error:
             raise InputError(f"has an image that cannot be read: {error}") from None
         image = Image.new("1", (1, 1))
