@@ -162,7 +162,10 @@ class VisionProcessor:
         )
         if is_cropped and (height, width) != _PROBES[0]:
             return self.image(*_PROBES[0])
-        output = self.image_inputs(Image.new("RGB", (width, height)))
+        try:
+            output = self.image_inputs(Image.new("RGB", (width, height)))
+        except ValueError as error:  # as when a thin image shrinks to no height
+            raise InputError(f"the processor refuses its size ({error})") from None
         text = processor.replace_image_token(output, image_idx=0)
         tokens, side = text.count(processor.image_token), getattr(processor, "patch_size", None)
         patches = output[_PIXELS].size // (3 * side * side) if side else tokens

@@ -1,6 +1,7 @@
 """Prepared chats with images give the tokens and pixels that the model's own processor gives."""
 
 import base64
+import contextlib
 import io
 import json
 from pathlib import Path
@@ -104,6 +105,10 @@ def check_with_torchvision(folder, family):
     """torchvision's own decoder does not load here, so the reference opens files with Pillow."""
     with mock.patch("transformers.image_processing_backends.load_image_as_tensor", load_image):
         check_photos(folder, family)
+        rows = [{"messages": chat(write_image(folder / "thin.png", size=(300, 1)))}]
+        with contextlib.redirect_stderr(io.StringIO()) as said:
+            assert prepare(folder, rows, folder / "processor") is None
+        assert "line 1: image 1: the processor refuses its size" in said.getvalue()
         if family == "mistral3":
             return
         size = {"shortest_edge": 16, "longest_edge": 100}
