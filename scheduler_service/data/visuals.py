@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from numpy.typing import NDArray
 from scheduler_service.errors import InputError
 
 Load = Callable[[Sequence[int]], Mapping[str, Any]]
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,3 +83,36 @@ def placeholders(
             f"{sum(counts)}; use the model's own processor, and do not truncate inside an image"
         )
     return np.split(places, np.cumsum(counts)[:-1]) if len(counts) else []
+
+
+class BarePlaceholders:
+    """Finds a model's placeholder tokens where no image or video fills them.
+
+    Attributes:
+        token_ids: Those of the transformers config that it is made from. A text model has none.
+    """
+
+    def __init__(self, config: Any = None) -> None:
+        has_tower = getattr(config, "vision_config", None) is not None
+        ids = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video"))
+        self.token_ids: list[int] = [each for each in ids if has_tower and each is not None]
+        self._has_warned = False
+
+    def places(self, tokens: NDArray[Any], visuals: Sequence[Visual] = ()) -> NDArray[np.int64]:
+        is_bare = np.zeros(len(tokens), np.bool_)
+        for token_id in self.token_ids:
+            is_bare |= tokens == token_id
+        for visual in visuals:
+            is_bare[visual.places] = False
+        return np.flatnonzero(is_bare)
+
+    def warn_once(self, sample: str, count: int, fix: str) -> None:
+        """It is no error, as a text may quote the token."""
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "%s has %d of the model's placeholder tokens without an image or a video, and they "
+                "are trained on as text. If its pixels were dropped, %s. Later samples like it are "
+                "not reported",
+                *(sample, count, fix),
+            )

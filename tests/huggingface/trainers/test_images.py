@@ -15,8 +15,8 @@ from PIL import Image, ImageFile
 
 import dyncp
 from tests.huggingface.trainers.runs import FSDP, SETTINGS, Outcome, assert_alike, whole_weights
-from tests.huggingface.vision import WORDS, make_processor, make_vlm, model_inputs
-from tests.prepare.images import write_image
+from tests.huggingface.vision import IMAGE, WORDS, make_processor, make_vlm, model_inputs
+from tests.prepare.images import chat, write_image
 from trainer.huggingface.trainers.columns import FieldColumns
 from trainer.huggingface.trainers.images import ImageRows
 from trainer.huggingface.trainers.rows import Rows
@@ -277,6 +277,24 @@ def test_bad_rows_are_refused_before_training(ranks, tmp_path, photos, settings,
     assert re.search(words, said), said
 
 
+def test_images_that_trl_drops_from_the_messages_are_refused(ranks, tmp_path, photos):
+    """Without a column of images, TRL keeps the placeholders and drops the pixels."""
+    image = {"type": "image", "image": photos[0]}
+    rows = [{"messages": chat(*parts, answer="w9")} for parts in (["w10"], [image, "w10"])]
+    data = datasets.Dataset.from_list([rows[0]] * 6 + rows, on_mixed_types="use_json")
+    (said,) = ranks.run(1, fault, tmp_path, "llava", data, max_steps=1)
+    assert "row 7 of train_dataset has 16 placeholder tokens of an image" in said, said
+
+
+def test_a_placeholder_that_a_text_quotes_is_reported_once(caplog):
+    data = [{"input_ids": [[9, IMAGE, IMAGE, 9]], "labels": [[9, IMAGE, IMAGE, 9]]}] * 2
+    rows = Rows("data", data, lambda rows: rows[0], 64, FieldColumns())
+    rows = ImageRows(rows, make_vlm("llava").config)
+    assert [len(rows.read(row)[0].tokens) for row in range(2)] == [4, 4]
+    (message,) = caplog.messages
+    assert "row 0 of data has 2 of the model's placeholder tokens without an image" in message
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __init__(self, rows):
         self.rows = rows
@@ -291,6 +309,7 @@ class Stream(torch.utils.data.IterableDataset):
         ("gemma3", "list", "row 0 .* attention that goes both ways inside an image"),
         ("qwen3_vl", "no types", "row 0 of train_dataset has no mm_token_type_ids"),
         ("qwen3_vl", "stream", "row 0 of train_dataset has pixel_values, .* no stream"),
+        ("llava", "bare stream", "row 0 of train_dataset has 16 placeholder tokens"),
         ("qwen3_vl", "evaluation", "eval_dataset has images, and this run was set up for text"),
     ],
 )
@@ -298,7 +317,9 @@ def test_what_images_cannot_go_with_is_refused(tmp_path, family, form, words):
     image, text = (model_inputs(family, parts) for parts in ([2, (1, 2), 3], [6]))
     if form == "no types":
         del image["mm_token_type_ids"]
-    rows = {"stream": Stream([image]), "evaluation": [text]}.get(form, [image])
+    if form == "bare stream":
+        del image["pixel_values"]
+    rows = Stream([image]) if "stream" in form else [text if form == "evaluation" else image]
     settings = SETTINGS | {"eval_strategy": "steps", "remove_unused_columns": False}
     trainer = dyncp.huggingface.Trainer(
         make_vlm(family, torch.float32),

@@ -7,10 +7,13 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 from torch.utils.data import IterableDataset
 
 from scheduler_service import architectures
 from scheduler_service.data import Row
+from scheduler_service.data.visuals import BarePlaceholders
 from scheduler_service.errors import InputError
 
 from ...loader.visuals import PIXELS
@@ -23,13 +26,45 @@ if TYPE_CHECKING:
     from .undecoded import UndecodedImages
 
 _TRL_COLLATOR = "trl.trainer.sft_trainer", "DataCollatorForVisionLanguageModeling"
+_LEAST_IMAGE_TOKENS = 4  # the smallest image of Qwen2.5-VL; fewer in a row may be quoted in a text
+_KEEP_PIXELS = (
+    "put images in a column `images`, and give the trainer the model's processor, or have "
+    "data_collator return the pixels"
+)
 
 
-class ImageRows(Rows):
-    """Rows for which the collator may return pixels. Each row that has any is one sample."""
+class RowsForTower(Rows):
+    """Rows for a model with a vision tower. Refuses one that has lost its images' pixels.
+
+    That is what TRL makes of a dataset that names its images or videos only in its messages.
+    """
 
     def __init__(self, rows: Rows, config: Any) -> None:
         super().__init__(rows.name, rows.dataset, rows._collator, rows._vocab_size, rows._fields)
+        self._bare = BarePlaceholders(config)
+
+    def samples_in(self, row: int, example: Any) -> dict[int, Row]:
+        samples = super().samples_in(row, example)
+        for sample in samples.values():
+            self._check_placeholders(row, self._bare.places(sample.tokens, sample.visuals))
+        return samples
+
+    def _check_placeholders(self, row: int, bare: NDArray[np.int64]) -> None:
+        where, reach = f"row {row} of {self.name}", _LEAST_IMAGE_TOKENS - 1
+        if (bare[reach:] - bare[:-reach] == reach).any():
+            raise InputError(
+                f"{where} has {len(bare)} placeholder tokens of an image or a video, and no pixels "
+                f"for them; {_KEEP_PIXELS}"
+            )
+        if len(bare):
+            self._bare.warn_once(where, len(bare), _KEEP_PIXELS)
+
+
+class ImageRows(RowsForTower):
+    """Rows for which the collator may return pixels. Each row that has any is one sample."""
+
+    def __init__(self, rows: Rows, config: Any) -> None:
+        super().__init__(rows, config)
         self._config = config
         self._obstacles = list(architectures.image_obstacles(config.to_dict()))
         self._undecoded: UndecodedImages | None = None
@@ -91,7 +126,14 @@ class ImageRows(Rows):
     def _stored_lengths(self, rows: range) -> Lengths | None:
         columns = set(self.dataset.format["columns"]) if is_arrow(self.dataset) else set()
         is_text = "input_ids" in columns and columns.isdisjoint({PIXELS, VIDEO_PIXELS})
-        return super()._stored_lengths(rows) if is_text else None
+        if not is_text or (lengths := super()._stored_lengths(rows)) is None:
+            return None
+        tokens = self.dataset.with_format("arrow")[rows.start : rows.stop]["input_ids"]
+        bare = self._bare.places(np.asarray(pc.list_flatten(tokens)))
+        ends = np.cumsum(np.asarray(pc.list_value_length(tokens)))
+        for index in np.unique(ends.searchsorted(bare, "right")).tolist():
+            self.read(rows[index])  # so that it is refused now, and not in its step
+        return lengths
 
 
 class ImageLoaders(StreamingLoaders):
@@ -99,9 +141,9 @@ class ImageLoaders(StreamingLoaders):
 
     def _rows(self, name: str, dataset: Any) -> Rows:
         rows, config = super()._rows(name, dataset), self.model.config
-        has_tower = getattr(config, "vision_config", None) is not None
-        is_stream = isinstance(dataset, IterableDataset)
-        return ImageRows(rows, config) if has_tower and not is_stream else rows
+        if getattr(config, "vision_config", None) is None:
+            return rows
+        return (RowsForTower if isinstance(dataset, IterableDataset) else ImageRows)(rows, config)
 
     def _measured(self, name: str, dataset: Any) -> tuple[Rows, Lengths]:
         rows, lengths = super()._measured(name, dataset)
