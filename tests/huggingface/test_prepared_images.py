@@ -20,7 +20,8 @@ from tests.huggingface.vision import make_vlm
 from tests.prepare.images import chat, prepare, save_processor, write_image, write_photos
 from tests.service.support import eventually, jobs_of
 from tests.service_process import ServiceProcess
-from tests.training.harness import read_metrics, run_training, words
+from tests.training.harness import read_metrics, run_first_step, run_training, words
+from tests.training.sharding import HYBRID, nodes_of_two
 from trainer.app.exporting import export_checkpoint
 
 BATCH, STEPS = 4, 3
@@ -178,6 +179,26 @@ def test_a_served_job_resumes_on_other_ranks_and_its_checkpoint_exports(
     check_training(tmp_path, chats, exported="later")
     flags[flags.index("trained")] = "frozen"
     assert "vision_tower = trained" in ranks.run(2, run_training, flags)[0]
+
+
+@pytest.mark.slow
+def test_hybrid_sharding_sums_a_tower_that_only_some_rounds_run(ranks, tmp_path, chats):
+    chats = [chat("x" * 150)] * 8 + [chat(str(tmp_path / "plain.png"), "What? " * 25)]
+    prepare(tmp_path, [{"messages": each} for each in chats], tmp_path / "model")
+    flags = job_flags(tmp_path, "--vision-tower trained --global-batch-size 9", HYBRID)
+    outcomes = ranks.run(4, first_step_on_nodes, flags)
+    assert len(outcomes[0].microbatches) > 1  # and only one round has the image
+    model, processor = load(tmp_path / "model")
+    mean_loss(model, processor, chats).backward()
+    expected = {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+    expected = {name: each for name, each in expected.items() if not name.endswith("k_proj.bias")}
+    for outcome in outcomes:
+        assert_close({name: outcome.gradients[f"model.{name}"] for name in expected}, expected)
+
+
+def first_step_on_nodes(flags):
+    with nodes_of_two():
+        return run_first_step(flags)
 
 
 @pytest.mark.slow

@@ -88,11 +88,17 @@ class Engine:
             return math.isfinite(self.evaluate([untimed]))
 
     def _accumulate(self, step: Step) -> None:
+        # FSDP can defer the sum across nodes only if all passes reach the same parameters, and a
+        # round without an image does not reach the tower's.
+        is_uneven = bool(step.microbatches[0]._step_visuals.kinds) and any(
+            parameter.requires_grad for parameter in self.model.optional_parameters
+        )
         for microbatch in step:
             _, loss = self._forward(microbatch, None)
             if self._overlap and microbatch.may_overlap:
                 self.gradients.overlap_next_backward()
-            fsdp.reduce_across_nodes(self.model, self.mesh, now=microbatch is step.microbatches[-1])
+            is_last = microbatch is step.microbatches[-1]
+            fsdp.reduce_across_nodes(self.model, self.mesh, now=is_last or is_uneven)
             if loss is not None:
                 loss.backward()
 
