@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,11 +18,11 @@ from dyncp.huggingface import PackedCausalLM
 from scheduler_service.cli import main
 from scheduler_service.client import SchedulerClient
 from tests.huggingface.reference import assert_close
-from tests.huggingface.vision import make_vlm
+from tests.huggingface.vision import IMAGE, make_vlm
 from tests.prepare.images import chat, prepare, save_processor, write_image, write_photos
 from tests.service.support import eventually, jobs_of
 from tests.service_process import ServiceProcess
-from tests.training.harness import read_metrics, run_first_step, run_training, words
+from tests.training.harness import read_metrics, run_first_step, run_training, words, write_dataset
 from tests.training.sharding import HYBRID, nodes_of_two
 from trainer.app.exporting import export_checkpoint
 
@@ -142,6 +144,19 @@ def test_an_own_loop_gets_the_gradients_and_reports_the_towers_work(ranks, tmp_p
     for images, timing in timings:
         most = -(-images // timing.cp_size)
         assert (timing.patches, timing.patch_squares) == (16 * most, 256 * most)
+
+
+def warnings_of(flags):
+    with mock.patch("scheduler_service.data.visuals._log") as log:
+        assert run_training(flags) is None
+    return [text % tuple(values) for (text, *values), _ in log.warning.call_args_list]
+
+
+def test_tokenized_data_whose_pixels_were_dropped_is_reported(ranks, tmp_path, chats):
+    rows = [([9, 10, *[IMAGE] * count, 11], [True] * (count + 3)) for count in (0, 16, 16, 0)]
+    source = ["--data-path", write_dataset(tmp_path / "bare.arrow", rows)]
+    ((said,),) = ranks.run(1, warnings_of, job_flags(tmp_path, "--train-iters 1", source=source))
+    assert re.search(r"bare.arrow, row [12] has 16 of the model's placeholder tokens", said)
 
 
 def test_a_missing_image_and_a_text_model_are_errors_on_all_ranks(ranks, tmp_path, chats):

@@ -111,6 +111,7 @@ def _assemble(
             "runtime": runtime,
             "vocab_size": blueprint.vocab_size,
             "processor": processor,
+            "_bare": blueprint.bare_placeholders,
             "mtp_depths": blueprint.mtp_depths,
             "pad_for_ddp": False,
             "timeout": agreement.timeout,

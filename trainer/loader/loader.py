@@ -23,6 +23,7 @@ from scheduler_service.client import SchedulerClient
 from scheduler_service.costs import DEFAULT_COST, Settings, load_cost_file
 from scheduler_service.costs.settings import RecomputePolicy
 from scheduler_service.data import reopen_dataset
+from scheduler_service.data.visuals import BarePlaceholders
 from scheduler_service.errors import InputError
 from scheduler_service.flags import JobConfig, job_spec
 from scheduler_service.job import JobSpec, Member, PlanSlice
@@ -88,6 +89,7 @@ class Loader(Position):
         packer: Packer | None = None,
         runtime: Runtime | None = None,
         processor: Any = None,
+        _bare: BarePlaceholders | None = None,
     ) -> None:
         """Opens the job and builds its groups. A fault on any rank is raised on all of them.
 
@@ -161,7 +163,7 @@ class Loader(Position):
                         reopen_dataset(ref, path_map=path_map, cache_dir=cache_dir)
                         for ref in self.info.datasets
                     ]
-                self._reader = RowReader(datasets, vocab_size, read_row, processor, path_map)
+                self._reader = RowReader(datasets, vocab_size, read_row, processor, path_map, _bare)
             self._chat_format = functools.partial(
                 chat_format_of, self.info.datasets, path_map, cache_dir
             )
@@ -263,7 +265,8 @@ class Loader(Position):
         }
         runtime = set_up(model, settings, cost=cost, sync=sync, **shared, **job.limits(ranks))
         spec = job.spec_on(runtime.topology, runtime.cost)
-        loader = cls.from_config(config, spec, runtime=runtime, **options)
+        bare = BarePlaceholders(getattr(model, "config", model))
+        loader = cls.from_config(config, spec, runtime=runtime, _bare=bare, **options)
         loader._owned.enter_context(runtime)
         return loader
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from scheduler_service.data import Dataset, Row, Samples
+from scheduler_service.data.visuals import BarePlaceholders
 from scheduler_service.errors import InputError
 from scheduler_service.text import plain
 
@@ -16,6 +17,7 @@ ReadRow = Callable[[int, int, int, int], Row]
 """Takes (dataset, row, start, length) and returns those tokens of that row."""
 
 _PIXEL_COLUMNS = ("pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw")
+_PREPARE = "make it from the chats with `dyncp prepare --processor MODEL`"
 _CHECK_SHARE = 0.002  # the share of wall time spent on checking that no data file has changed
 
 
@@ -29,8 +31,9 @@ class RowReader:
         read_row: ReadRow | None = None,
         processor: Any = None,
         path_map: Sequence[tuple[str, str]] = (),
+        bare: BarePlaceholders | None = None,
     ) -> None:
-        """The last two are for data with images, as for `Loader`."""
+        """The last three are for data with images, as for `Loader`."""
         for dataset in datasets:
             if read_row is None and not dataset.has_tokens:
                 raise InputError(
@@ -41,7 +44,7 @@ class RowReader:
         self._readers = (
             [] if read_row else [_reader(each, processor, path_map) for each in datasets]
         )
-        self._vocab_size = vocab_size
+        self._vocab_size, self._bare = vocab_size, bare or BarePlaceholders()
         self._read_row = read_row or self._read_from_dataset
         self._own_rows = read_row is not None
         self._next_check = 0.0
@@ -54,6 +57,9 @@ class RowReader:
             row = self._read_row(dataset, index, start, length)
             if fault := self._fault(row, length):
                 raise InputError(f"the sample at {self._locate(dataset, index)} {fault}")
+            if self._bare.token_ids and len(bare := self._bare.places(row.tokens, row.visuals)):
+                where = f"the sample at {self._locate(dataset, index)}"
+                self._bare.warn_once(where, len(bare), _PREPARE)
             rows.append(row)
         return rows
 
@@ -102,7 +108,7 @@ def _reader(
         if column in _PIXEL_COLUMNS and column not in source.ignore_columns:
             raise InputError(
                 f"{plain(source.path)} has the column {column!r}, and pixels are not read from "
-                "tokenized data; make it from the chats with `dyncp prepare --processor MODEL`"
+                f"tokenized data; {_PREPARE}"
             )
     if dataset.processor_record is None:
         return dataset.read

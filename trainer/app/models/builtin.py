@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from scheduler_service.data.visuals import BarePlaceholders
+
 from ...layer_runner import LayerRunner
 from ...loader.packing import PackedMicrobatch
 from ...losses.fast_paths import check_fast_paths
@@ -173,6 +175,7 @@ class BuiltinBlueprint(BuiltinShape):
     """Implements `Blueprint`."""
 
     lora = None
+    bare_placeholders = BarePlaceholders()
 
     def load_processor(self) -> None:
         """It has no vision tower."""

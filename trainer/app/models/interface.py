@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from scheduler_service.costs import ModelShape
 from scheduler_service.costs.settings import Lora, Settings
+from scheduler_service.data.visuals import BarePlaceholders
 from scheduler_service.planning import Topology
 
 from ...agreement import Agreement
@@ -82,6 +83,9 @@ class Blueprint(Protocol):
     @property
     def lora(self) -> Lora | None:
         """The adapters that train, also where `--model` and no flag asked for them."""
+
+    @property
+    def bare_placeholders(self) -> BarePlaceholders: ...
 
     def load_processor(self) -> Any:
         """The processor of its images, or None unless the job has a vision tower."""

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from scheduler_service import architectures
 from scheduler_service.costs import ModelShape
 from scheduler_service.costs.settings import Lora, VisionTower
+from scheduler_service.data.visuals import BarePlaceholders
 from scheduler_service.errors import InputError
 from scheduler_service.settings_flags import check_tower_flags
 
@@ -97,6 +98,7 @@ class PretrainedBlueprint:
         self._router_losses = config.router_losses
         limits.check_before_data(source.config)
         self.vocab_size: int = self._text.vocab_size
+        self.bare_placeholders = BarePlaceholders(source.config)
         self.adapters = _adapters(lora, source, seed)
         self.lora = self.adapters.settings if self.adapters else None
         if vision_tower:
