@@ -91,3 +91,19 @@ def test_a_sharded_model_generates_and_its_reward_rises(ranks, saved, tmp_path):
     assert outcome.shares_prefixes
     # Over six other seeds, the first 8 steps alone gave a rise of 0.22 to 0.40.
     assert statistics.mean(rewards[-3:]) > statistics.mean(rewards[:2]) + 0.1
+
+
+@pytest.mark.parametrize("method", ["DPO", "GRPO"])
+def test_a_stream_of_uneven_shards_gives_the_batches_of_one_process(ranks, saved, tmp_path, method):
+    """It ends within the run. DPO's last batch has one pair, and a GRPO group spans both ranks."""
+    stream = make_rows(method, [9, 3, 5, 4, 8] if method == "DPO" else [9, 3, 5])
+    given = dict.fromkeys(("train_dataset", "eval_dataset"), stream.to_iterable_dataset(3))
+    settings = {"eval_strategy": "steps", "eval_steps": 3, "max_steps": 4, "given": given}
+    if method == "GRPO":
+        settings |= {"num_generations": 4, "shuffle_dataset": False}
+    run = method, saved("llama"), tmp_path
+    theirs = train(*run, ours=False, **batch(4), **settings)
+    for ours in ranks.run(2, train, *run, **batch(2), **settings):
+        torch.testing.assert_close(ours.weights, theirs.weights, rtol=0, atol=3e-6)
+        assert ours.events == theirs.events
+        assert ours.series("eval_entropy") == pytest.approx(theirs.series("eval_entropy"), rel=3e-5)

@@ -21,9 +21,10 @@ from .completion_trainer import CompletionTrainer, Needs
 from .completions import Completions
 from .feed import ROWS, PlannedDataLoader
 from .loaders import PlannedLoaders
-from .pairs import REFERENCE_SUMS, PairLoader, PairRows, require_pair_fields
+from .pairs import REFERENCE_SUMS, PairLoader, PairRows, PairStream, require_pair_fields
 from .patching import replaced
 from .stand_ins import SuppliedOutputs
+from .streams import StreamBatches
 
 _Original: Any = trl.DPOTrainer  # type: ignore[attr-defined]
 
@@ -50,20 +51,22 @@ class DPOTrainer(CompletionTrainer, PlannedLoaders, _Original):  # type: ignore[
             yield "activation_offloading", "it expects one backward pass; use recompute_policy"
 
     def _training_loader(self, dataset: Any) -> Any:
-        """A stream keeps the original's loader, whose batches are joined like those of ours."""
-        if isinstance(dataset, IterableDataset):
-            return _Original.get_train_dataloader(self)
-        return super()._training_loader(dataset)
+        if not isinstance(dataset, IterableDataset):
+            return super()._training_loader(dataset)
+        passes = self.args.gradient_accumulation_steps
+        return self._stream("train_dataset", dataset, self._train_batch_size, passes)
 
     def _evaluation_loader(self, dataset: Any) -> Any:
-        if isinstance(dataset, IterableDataset):
-            return _Original.get_eval_dataloader(self, dataset)
-        return super()._evaluation_loader(dataset)
+        if not isinstance(dataset, IterableDataset):
+            return super()._evaluation_loader(dataset)
+        return self._stream("eval_dataset", dataset, self.args.eval_batch_size, 1)
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if isinstance(dataloader, PairLoader):
-            return super().get_resumed_dataloader(dataloader, num_batches)
-        return _Original.get_resumed_dataloader(self, dataloader, num_batches)
+    def _stream(self, name: str, dataset: Any, per_device: int, passes: int) -> PairStream:
+        rows: Any = self._rows(name, dataset)
+        batches = StreamBatches.of(
+            rows, self.args, per_device, passes, lambda: self.state.global_step
+        )
+        return PairStream(dataset, batches, rows, self._agreement)
 
     def _planned_loader(
         self, rows: Any, batches: TrainerBatches, *, training: bool

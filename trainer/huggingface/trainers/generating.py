@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor
+from torch.utils.data import IterableDataset
 
 from scheduler_service import advice
 from scheduler_service.errors import InputError
@@ -29,6 +30,23 @@ _ORDER_ARGUMENTS = (
 _ROWS_AT_A_TIME = 1000
 
 _log = logging.getLogger(__name__)
+
+
+class _WholeStream(IterableDataset[Any]):
+    """Hides a stream's shards, so that accelerate gives each rank its slice of every batch.
+
+    With shards of their own, ranks would hold different prompts where TRL expects one group of
+    completions, and would reach the epoch's end in different steps.
+    """
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._stream)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._stream.set_epoch(epoch)
 
 
 class GeneratingTrainer(CompletionTrainer):
@@ -53,6 +71,11 @@ class GeneratingTrainer(CompletionTrainer):
             memory = torch.cuda.get_device_properties(args.device).total_memory
             reserved += int(args.vllm_gpu_memory_utilization * memory)
         return reserved
+
+    def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(dataset, IterableDataset):
+            dataset = _WholeStream(dataset)
+        return super()._get_dataloader(dataset, *args, **kwargs)
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         self._prompt_sampler = super()._get_train_sampler(*args, **kwargs)
