@@ -172,6 +172,23 @@ def test_grpo_resumes_inside_a_generation_of_a_later_epoch(saved, tmp_path):
         train(*run, given=given, resume=checkpoint, **settings)
 
 
+@pytest.mark.parametrize(("method", "is_stream"), [("GRPO", False), ("GRPO", True), ("DPO", True)])
+def test_a_resume_after_an_epochs_short_last_step_goes_on_in_place(
+    saved, tmp_path, method, is_stream
+):
+    """An epoch has 3 passes, in 2 steps. Under GRPO they are one generation."""
+    rows = make_rows(method, [3, 4, 5])
+    given = {"train_dataset": rows.to_iterable_dataset() if is_stream else rows}
+    settings = batch(1, 2)
+    if method == "GRPO":
+        settings = batch(3, 2) | {"steps_per_generation": 3, "fixed": False}
+    run, settings = (method, saved("llama"), tmp_path), settings | {"max_steps": 4, "budget": 40}
+    whole = train(*run, given=given, **settings, save_strategy="steps", save_steps=3)
+    resumed = train(*run, given=given, resume=str(tmp_path / "checkpoint-3"), **settings)
+    assert resumed.events[:2] == whole.events[7:9] and resumed.events[0] == ("begin", 3)
+    torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
+
+
 def test_an_overlong_completion_is_refused_and_the_steps_before_are_saved(saved, tmp_path):
     given = {"train_dataset": make_rows("GRPO", [3, 40])}
     settings = batch(3) | {"shuffle_dataset": False, "save_strategy": "steps", "save_steps": 9}

@@ -12,6 +12,7 @@ import torch
 import xxhash
 from torch import Tensor
 from torch.utils.data import IterableDataset
+from transformers.trainer_utils import has_length
 
 from scheduler_service import advice
 from scheduler_service.errors import InputError
@@ -20,6 +21,7 @@ from scheduler_service.job import first_difference
 from . import frozen
 from .completion_trainer import CompletionTrainer
 from .completions import Completions
+from .patching import replaced
 from .records import damaged, read_record, write_record
 
 RECORD = "dyncp_prompts.json"
@@ -55,6 +57,8 @@ class GeneratingTrainer(CompletionTrainer):
     _advice = advice.GENERATING_TRAINER
     _step: int  # TRL's count of passes
     _buffered_inputs: list[dict[str, Any]] | None  # TRL's passes of the latest generation
+    _before_step: tuple[int, list[dict[str, Any]] | None]  # those two
+    _passes_per_epoch = 0  # unknown for a stream
     _prompt_sampler: Any = None
     _prompt_record: dict[str, Any]
 
@@ -77,6 +81,11 @@ class GeneratingTrainer(CompletionTrainer):
             dataset = _WholeStream(dataset)
         return super()._get_dataloader(dataset, *args, **kwargs)
 
+    def get_train_dataloader(self) -> Any:
+        loader = super().get_train_dataloader()
+        self._passes_per_epoch = len(loader) if has_length(loader) else 0
+        return loader
+
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         self._prompt_sampler = super()._get_train_sampler(*args, **kwargs)
         return self._prompt_sampler
@@ -86,7 +95,8 @@ class GeneratingTrainer(CompletionTrainer):
         # TRL's sampler draws every epoch's order from one generator, which it does not save.
         for _ in range(epochs if self._prompt_sampler is not None else 0):
             next(iter(self._prompt_sampler), None)
-        self._step, self._buffered_inputs = 0, None
+        # An epoch holds whole generations, but its last step may have fewer passes than the others.
+        self._step, self._buffered_inputs = epochs * self._passes_per_epoch + passes, None
         self._prompt_record = self._describe_prompts()
         if self._checkpoint:
             self._opened().resume_cost(self._checkpoint / RECORD)
@@ -96,6 +106,19 @@ class GeneratingTrainer(CompletionTrainer):
         self._opened().show_in_stats(self.get_total_train_batch_size(self.args))
         return epochs, passes
 
+    def _prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        # Otherwise TRL would set `_step` again, as if every step had had all its passes.
+        with replaced(self.args, "ignore_data_skip", True):
+            return super()._prepare_inputs(*args, **kwargs)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        self._before_step = self._step, self._buffered_inputs
+        return super().get_batch_samples(*args, **kwargs)
+
+    def _take_back_counts(self) -> None:
+        super()._take_back_counts()
+        self._step, self._buffered_inputs = self._before_step
+
     def _save_rng_state(self, output_dir: str) -> None:
         """Every rank runs this for each checkpoint that can be resumed."""
         super()._save_rng_state(output_dir)
@@ -103,7 +126,7 @@ class GeneratingTrainer(CompletionTrainer):
             return
         if self.args.should_save:
             write_record(Path(output_dir, RECORD), self._prompt_record | self._feed.cost_record())
-        if self._is_inside_generation() and self._step == self._passes_trained():
+        if self._is_inside_generation():
             torch.save(self._buffered_inputs, self._completions_file(Path(output_dir)))
 
     def _describe_prompts(self) -> dict[str, Any]:
@@ -156,7 +179,7 @@ class GeneratingTrainer(CompletionTrainer):
                     raise damaged(path, error) from error
         fits = saved is not None and len(saved) == self.args.steps_per_generation
         if all(self._agreement.gather(fits)):
-            self._step, self._buffered_inputs = self._passes_trained(), saved
+            self._buffered_inputs = saved
         elif self.is_world_process_zero():
             _log.warning(
                 "%s holds no completions for this number of ranks and batch size, so those of "
@@ -168,10 +191,6 @@ class GeneratingTrainer(CompletionTrainer):
         return (
             checkpoint / f"dyncp_completions_{self.args.process_index}_of_{self.args.world_size}.pt"
         )
-
-    def _passes_trained(self) -> int:
-        passes: int = self.state.global_step * self.args.gradient_accumulation_steps
-        return passes
 
     def _is_inside_generation(self) -> bool:
         """Whether the next step trains on completions that an earlier one has generated."""

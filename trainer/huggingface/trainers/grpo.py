@@ -42,7 +42,7 @@ class GRPOTrainer(GeneratingTrainer, _Original):  # type: ignore[misc]
         return [*super()._frozen_models(), *judges]
 
     def _is_inside_generation(self) -> bool:
-        return bool(self._passes_trained() % (self.args.steps_per_generation * self.num_iterations))
+        return bool(self._step % (self.args.steps_per_generation * self.num_iterations))
 
     def _get_per_token_logps_and_entropies(
         self,
