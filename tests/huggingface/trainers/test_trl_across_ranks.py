@@ -8,7 +8,13 @@ import torch
 
 from tests.huggingface.models import make_model
 from tests.huggingface.trainers.runs import FSDP
-from tests.huggingface.trainers.trl_runs import assert_alike, batch, make_rows, train
+from tests.huggingface.trainers.trl_runs import (
+    assert_alike,
+    batch,
+    make_rows,
+    share_of_even_tokens,
+    train,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -107,3 +113,26 @@ def test_a_stream_of_uneven_shards_gives_the_batches_of_one_process(ranks, saved
         torch.testing.assert_close(ours.weights, theirs.weights, rtol=0, atol=3e-6)
         assert ours.events == theirs.events
         assert ours.series("eval_entropy") == pytest.approx(theirs.series("eval_entropy"), rel=3e-5)
+
+
+def failing_on_rank_1(trainer_state, **keywords):
+    if trainer_state.global_step == 1 and torch.distributed.get_rank() == 1:
+        raise KeyError("judge")
+    return share_of_even_tokens(**keywords)
+
+
+def fault_of_rewards(*run, **settings):
+    with pytest.raises(ValueError) as caught:
+        train(*run, given={"reward_funcs": failing_on_rank_1}, **settings)
+    return str(caught.value)
+
+
+def test_a_reward_that_fails_on_one_rank_stops_all_and_loses_no_step(ranks, saved, tmp_path):
+    run, settings = ("GRPO", saved("llama"), tmp_path), batch(1, 3) | FSDP | {"max_steps": 2}
+    faults = ranks.run(2, fault_of_rewards, *run, **settings, save_strategy="steps", save_steps=9)
+    named = "a reward function failed: KeyError: 'judge'"
+    assert faults == [f"on rank 1: {named}", named]
+    whole = train(*run, ours=False, **batch(6), max_steps=2)
+    resumed = ranks.run(2, train, *run, resume=True, **settings)[0]
+    assert resumed.events[0] == ("begin", 1)
+    torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=3e-6)

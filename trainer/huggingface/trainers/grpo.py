@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,12 +11,15 @@ import trl
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from scheduler_service.errors import InputError
+
 from ...loader.packing import PackedMicrobatch
 from ...loader.step import Step
 from ...losses.head import Reader
 from .completion_trainer import Needs
 from .completions import Completions
 from .generating import GeneratingTrainer, generated
+from .patching import replaced
 from .stand_ins import SuppliedOutputs
 
 _Original: Any = trl.GRPOTrainer  # type: ignore[attr-defined]
@@ -43,6 +47,19 @@ class GRPOTrainer(GeneratingTrainer, _Original):  # type: ignore[misc]
 
     def _is_inside_generation(self) -> bool:
         return bool(self._step % (self.args.steps_per_generation * self.num_iterations))
+
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
+        """If a reward function fails on one rank, all ranks stop, and save the steps before it."""
+        # TRL ends by gathering the rewards, where the other ranks would wait for the failed one.
+        without_gather = replaced(sys.modules[_Original.__module__], "gather", lambda own: own)
+        with self._agreement.together(), without_gather:
+            try:
+                own = super()._calculate_rewards(*args, **kwargs)
+            except Exception as error:
+                raise InputError(
+                    f"a reward function failed: {type(error).__name__}: {error}"
+                ) from error
+        return self.accelerator.gather(own)
 
     def _get_per_token_logps_and_entropies(
         self,
