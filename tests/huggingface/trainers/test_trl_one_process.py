@@ -1,5 +1,6 @@
 """Our DPO, GRPO and distillation trainers in one process, where a step has many microbatches."""
 
+import math
 import random
 
 import pytest
@@ -255,3 +256,12 @@ def test_an_overridden_loss_is_refused():
 def test_dpo_takes_a_stream(saved, tmp_path):
     stream = make_rows("DPO").to_iterable_dataset()
     compare("DPO", saved("llama"), tmp_path, given={"train_dataset": stream}, max_steps=1)
+
+
+def test_grpo_evaluates_with_continuous_batching(saved, tmp_path):
+    settings = batch(3) | {"use_transformers_continuous_batching": True, "max_completion_length": 2}
+    settings["transformers_continuous_batching_config"] = {"num_blocks": 16, "max_batch_tokens": 64}
+    given = {"eval_dataset": make_rows("GRPO", [3])}
+    trainer = build("GRPO", saved("llama"), tmp_path, fixed=False, given=given, **settings)
+    metrics = trainer.evaluate()
+    assert 0 < metrics["eval_entropy"] < math.log(64) and not trainer.model.training

@@ -65,7 +65,10 @@ class GeneratingTrainer(CompletionTrainer):
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
         # The model must be checked, and its weights sharded, before TRL turns an adapter off.
         self._started()
+        is_training = self.model.training
         generated = super()._generate(*args, **kwargs)
+        if not is_training:
+            self.model.eval()  # continuous batching leaves it in training mode
         frozen.reshard(self.model)
         return generated
 
