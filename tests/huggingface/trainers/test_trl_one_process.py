@@ -232,6 +232,12 @@ def test_what_cannot_be_packed_is_refused_by_name(saved, tmp_path, method, given
         build(method, saved("llama"), tmp_path, given=given, **batch(3))
 
 
+def test_forked_workers_are_refused_beside_a_service(saved, tmp_path):
+    settings = batch(3) | {"dataloader_num_workers": 1, "given": {"scheduler_addr": "127.0.0.1:1"}}
+    with pytest.raises(ValueError, match="dataloader_num_workers with scheduler_addr: "):
+        build("GRPO", saved("llama"), tmp_path, **settings)
+
+
 def test_images_that_show_only_in_a_batch_are_refused_too(saved, tmp_path):
     def add_pixels(trainer):
         score = trainer._generate_and_score_completions

@@ -110,6 +110,9 @@ class CompletionTrainer(BaseTrainer):
             if not {"image", "images"}.isdisjoint(getattr(dataset, "column_names", None) or ()):
                 yield "images", NO_IMAGES
                 break
+        if self.scheduler_addr and self.args.dataloader_num_workers:
+            reason = "workers are forked, and gRPC does not survive a fork; set it to 0"
+            yield "dataloader_num_workers with scheduler_addr", reason
 
     def _constructing(self, keywords: dict[str, Any]) -> AbstractContextManager[None]:
         return replaced(sys.modules[self._original.__module__], "prepare_fsdp", frozen.shard)
