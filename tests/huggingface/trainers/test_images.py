@@ -192,6 +192,15 @@ def test_a_sideways_file_that_decoders_read_differently_is_left_to_the_collator(
     assert np.array_equal(row.visuals[0].load([0])["pixel_values"], theirs["pixel_values"])
 
 
+def test_a_resume_refuses_an_image_that_has_changed(tmp_path):
+    data = make_data([write_image(tmp_path / "a.png")], stored="paths", shown=[[0]] * 4)
+    with mock.patch.dict(os.environ):
+        build(tmp_path, "llava", data, max_steps=1, save_strategy="steps").train()
+        Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
+        with pytest.raises(ValueError, match=r"not the checkpoint's: .* or other images"):
+            build(tmp_path, "llava", data).train(True)
+
+
 def weights_after(folder, photos, checkpoint, **settings):
     """The first step has no image."""
     settings |= FSDP | {"optim": "adamw_torch", "save_strategy": "steps", "save_steps": 1}

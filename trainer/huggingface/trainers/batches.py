@@ -106,7 +106,7 @@ class TrainerBatches:
         if saved.get("contents", record["contents"]) != record["contents"]:  # older ones lack it
             raise InputError(
                 "train_dataset is not the checkpoint's: its rows have the same lengths, but other "
-                f"tokens or labels; restore it, {RESTART}"
+                f"tokens or labels, or other images; restore it, {RESTART}"
             )
         if record["order"] != saved["order"]:
             raise InputError(

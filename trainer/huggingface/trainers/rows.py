@@ -58,6 +58,8 @@ class Lengths:
             tokens = np.concatenate([sample.tokens for sample in samples])
             is_target = np.concatenate([np.asarray(sample.loss_mask) for sample in samples])
             contents += _hash(row, tokens, is_target, lengths[-1])
+            if files := [v.digest for sample in samples for v in sample.visuals if v.digest]:
+                contents += xxhash.xxh3_64_intdigest("".join(files).encode(), seed=row)
         counts, images = np.array([len(each) for each in lengths]), Images.of(patches, len(patches))
         return cls(np.concatenate(lengths), counts, contents, images)
 

@@ -22,7 +22,7 @@ from transformers.image_utils import make_flat_list_of_images
 from scheduler_service.data import Visual
 from scheduler_service.data.visuals import placeholders
 from scheduler_service.errors import InputError
-from scheduler_service.images.files import is_turned_alike, read_file, upright_size
+from scheduler_service.images.files import digest_of, is_turned_alike, read_file, upright_size
 from scheduler_service.images.processing import Extent, VisionProcessor
 
 _FILE = "dyncp_file"
@@ -33,6 +33,7 @@ class _File(NamedTuple):
 
     stored: Any
     extent: Extent
+    digest: str
 
 
 class _MustDecode(Exception):
@@ -98,6 +99,7 @@ class UndecodedImages:
                 functools.partial(self._load, file.stored),
                 f"image {number + 1} in {row}",
                 grid=file.extent.grid,
+                digest=file.digest,
             )
             for number, file in enumerate(files)
         ]
@@ -117,7 +119,7 @@ class UndecodedImages:
         except InputError as error:
             raise InputError(f"has an image that cannot be read: {error}") from None
         image = Image.new("1", (1, 1))
-        image.info[_FILE] = _File(stored, extent)
+        image.info[_FILE] = _File(stored, extent, digest_of(file))
         return image
 
     def _load(self, stored: Any, _pieces: Sequence[int]) -> Mapping[str, Any]:
