@@ -72,6 +72,7 @@ def test_losses_over_the_whole_batch_and_other_references_match_too(
 
 def test_dpo_resumed_on_fewer_ranks_equals_an_unbroken_run(ranks, saved, tmp_path):
     run, settings = ("DPO", saved("llama"), tmp_path), batch(2) | FSDP | {"max_steps": 5}
+    settings |= {"sync_ref_model": True, "ref_model_sync_steps": 2}
     whole = ranks.run(3, train, *run, **settings, save_strategy="steps", save_steps=4)[0]
     resumed = ranks.run(2, train, *run, resume=str(tmp_path / "checkpoint-4"), **settings)[0]
     assert resumed.events[0] == ("begin", 4)

@@ -160,6 +160,7 @@ def test_grpo_resumes_inside_a_generation_of_a_later_epoch(saved, tmp_path):
     """An epoch has 2 generations of 2 steps each. The model samples its own completions."""
     run, given = ("GRPO", saved("llama"), tmp_path), {"train_dataset": make_rows("GRPO", [3] * 4)}
     settings = batch(3) | {"steps_per_generation": 2, "max_steps": 7, "fixed": False, "budget": 40}
+    settings |= {"beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 2}
     whole = train(*run, given=given, **settings, save_strategy="steps", save_steps=5)
     checkpoint = str(tmp_path / "checkpoint-5")
     resumed = train(*run, given=given, resume=checkpoint, **settings)

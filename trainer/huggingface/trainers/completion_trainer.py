@@ -22,6 +22,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -44,6 +45,7 @@ from .runner import Runner, through
 from .stand_ins import LoneAccelerator
 
 NO_IMAGES = "a pack of this trainer carries only tokens; train on text, or use TRL's trainer"
+_REFERENCE = "dyncp_reference"  # a folder in the checkpoint
 
 
 class Needs(enum.Enum):
@@ -165,6 +167,22 @@ class CompletionTrainer(BaseTrainer):
         epochs = math.ceil(self.state.epoch) - 1
         steps = 0 if self.args.ignore_data_skip else (self.state.epoch - epochs) * saved.max_steps
         return epochs, round(steps * self.args.gradient_accumulation_steps)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Every rank runs this for each checkpoint that can be resumed."""
+        super()._save_rng_state(output_dir)
+        if self._saves_reference and self._is_running:
+            frozen.save(self.ref_model, Path(output_dir, _REFERENCE))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint and self._saves_reference and Path(checkpoint, _REFERENCE).is_dir():
+            frozen.load(self.ref_model, Path(checkpoint, _REFERENCE))
+
+    @property
+    def _saves_reference(self) -> bool:
+        """TRL does not save a reference that follows the model. We do, on a shared file system."""
+        return getattr(self.args, "sync_ref_model", False) and not self.args.save_on_each_node
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         self._collected = []

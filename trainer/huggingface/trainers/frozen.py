@@ -1,13 +1,15 @@
-"""Reference and teacher models: how they are sharded, and the memory that they take."""
+"""Reference and teacher models: how they are sharded and saved, and the memory that they take."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from accelerate.utils import fsdp2_prepare_model
 from torch import nn
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
@@ -33,6 +35,16 @@ def reshard(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+def save(model: nn.Module, folder: Path) -> None:
+    """Collective. Any number of ranks can load it, sharded or not."""
+    state_dict_saver.save(model.state_dict(), checkpoint_id=folder)
+
+
+def load(model: nn.Module, folder: Path) -> None:
+    """Collective. The state dict's tensors are the model's own, and are filled in place."""
+    state_dict_loader.load(model.state_dict(), checkpoint_id=folder)
 
 
 def resident_bytes(model: nn.Module) -> int:
