@@ -2,7 +2,6 @@
 
 import statistics
 
-import datasets
 import pytest
 import torch
 
@@ -57,15 +56,14 @@ def test_three_steps_give_trls_weights_and_logs(ranks, saved, tmp_path, method, 
 def test_losses_over_the_whole_batch_and_other_references_match_too(
     ranks, saved, tmp_path, method, case
 ):
-    def on_disk(name):
-        """TRL keeps what it has precomputed beside the dataset, where all ranks must find it."""
-        make_rows(method).save_to_disk(tmp_path / name)
-        given = {"train_dataset": datasets.load_from_disk(tmp_path / name), "eval_dataset": None}
-        return given | ({"ref_model": make_model("qwen2")} if method == "DPO" else {})
+    def arguments():
+        return {"eval_dataset": None} | (
+            {"ref_model": make_model("qwen2")} if method == "DPO" else {}
+        )
 
     run, case = (method, saved("llama"), tmp_path), case | {"max_steps": 2}
-    theirs = train(*run, ours=False, given=on_disk("theirs"), **batch(6), **case)
-    given = on_disk("ours") | {"recompute_policy": "planned"}
+    theirs = train(*run, ours=False, given=arguments(), **batch(6), **case)
+    given = arguments() | {"recompute_policy": "planned"}
     for ours in ranks.run(2, train, *run, given=given, **batch(3), **case, **FSDP):
         assert_alike(ours, theirs)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import datasets
 import torch
 import trl
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ from .feed import ROWS, PlannedDataLoader
 from .loaders import PlannedLoaders
 from .pairs import REFERENCE_SUMS, PairLoader, PairRows, PairStream, require_pair_fields
 from .patching import replaced
-from .stand_ins import SuppliedOutputs
+from .stand_ins import MainAccelerator, SuppliedOutputs
 from .streams import StreamBatches
 
 _Original: Any = trl.DPOTrainer  # type: ignore[attr-defined]
@@ -94,9 +95,13 @@ class DPOTrainer(CompletionTrainer, PlannedLoaders, _Original):  # type: ignore[
         # Each batch is to weigh as much as its rows.
         return loss.expand(inputs[ROWS]) if ROWS in inputs else loss, *others
 
-    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
-        with self._running():
-            return super()._precompute_ref_logps(*args, **kwargs)
+    def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        # TRL has rank 0 write the results to the dataset's cache, and all ranks read them there.
+        # But a dataset in memory has a cache of its own in each process.
+        is_shared = datasets.is_caching_enabled() and getattr(dataset, "cache_files", None)
+        accelerator = self.accelerator if is_shared else MainAccelerator(self.accelerator)
+        with self._running(), replaced(self, "accelerator", accelerator):
+            return super()._precompute_ref_logps(dataset, *args, **kwargs)
 
     def compute_ref_log_probs(self, model: nn.Module, inputs: dict[str, Any]) -> Any:
         """Every rank calls it, and gets the sums for its own padded batch."""

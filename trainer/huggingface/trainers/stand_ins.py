@@ -1,4 +1,4 @@
-"""What TRL's loss code gets in place of a model and an accelerator."""
+"""What TRL's code gets in place of a model and an accelerator."""
 
 from __future__ import annotations
 
@@ -32,6 +32,18 @@ class LoneAccelerator:
         return values
 
     pad_across_processes = reduce
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)
+
+
+class MainAccelerator:
+    """An accelerator that calls every rank the main one, so that each writes its own files."""
+
+    is_main_process = True
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._accelerator, name)
