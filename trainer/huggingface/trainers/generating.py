@@ -45,7 +45,7 @@ class _WholeStream(IterableDataset[Any]):
         self._stream = stream
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._stream)
+        yield from self._stream
 
     def set_epoch(self, epoch: int) -> None:
         self._stream.set_epoch(epoch)
