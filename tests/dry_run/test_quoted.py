@@ -20,7 +20,14 @@ TRAINER = re.compile(r"-m (dyncp\.train|trainer) ")
 KNOWN = {*PRESETS, *(preset.hub_name for preset in PRESETS.values())}
 SMOL = {"model_type": "llama", "num_hidden_layers": 30, "hidden_size": 576, "vocab_size": 49152}
 SMOL |= {"num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 1536}
-OTHER_MODELS = {"HuggingFaceTB/SmolLM2-135M-Instruct": SMOL}
+DECODER = {"model_type": "qwen3_vl_text", "num_hidden_layers": 28, "hidden_size": 2048}
+DECODER |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+DECODER |= {"intermediate_size": 6144, "vocab_size": 151936, "tie_word_embeddings": True}
+TOWER = {"depth": 24, "hidden_size": 1024, "num_heads": 16, "intermediate_size": 4096}
+TOWER |= {"patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2}
+TOWER |= {"hidden_act": "gelu_pytorch_tanh", "deepstack_visual_indexes": [5, 11, 17]}
+QWEN_VL = {"model_type": "qwen3_vl", "text_config": DECODER, "vision_config": TOWER}
+OTHER_MODELS = {"HuggingFaceTB/SmolLM2-135M-Instruct": SMOL, "Qwen/Qwen3-VL-2B-Instruct": QWEN_VL}
 
 
 def quoted_commands():
