@@ -11,10 +11,8 @@ first, to warm up.
 import argparse
 import io
 import os
-import statistics
 import sys
-import tempfile
-import time
+from functools import partial
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -24,12 +22,20 @@ import torch
 import torch.distributed as dist
 import transformers
 import trl
+from beside_trl import (
+    OURS,
+    in_turns,
+    one_epoch,
+    parser_of,
+    passes_of,
+    print_rates,
+    timed_training,
+)
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from dyncp.huggingface import SFTTrainer
 
-OURS = "dyncp"
 SPECIAL = ["<pad>", "</s>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 TEMPLATE = (
     "{% for message in messages %}{% for part in message.content %}"
@@ -41,9 +47,7 @@ TEMPLATE = (
 def settings_of(args: argparse.Namespace) -> dict[str, dict]:
     """TRL refuses packing and padding_free with images."""
     share = args.global_batch_size // int(os.environ["WORLD_SIZE"])
-
-    def rows(count: int) -> dict:
-        return {"per_device_train_batch_size": count, "gradient_accumulation_steps": share // count}
+    rows = partial(passes_of, share=share)
 
     # These need a column of lengths, which a user would first have to compute. That is not timed.
     by_length = {"length_column_name": "length", "remove_unused_columns": False}
@@ -120,38 +124,18 @@ def make_data(args: argparse.Namespace, processor: transformers.ProcessorMixin) 
 
 def run(args: argparse.Namespace, name: str, data: datasets.Dataset, settings: dict) -> tuple:
     """The seconds of one epoch, and its mean loss."""
-    on_gpu = torch.cuda.is_available()
-    with tempfile.TemporaryDirectory() as folder:
-        training = trl.SFTConfig(
-            folder,
-            num_train_epochs=1,
-            max_length=None,
-            use_cpu=not on_gpu,
-            bf16=on_gpu,
-            activation_checkpointing=False,
-            logging_steps=1,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-            **settings,
-        )
+    with one_epoch(trl.SFTConfig, max_length=None, **settings) as training:
         own = {"max_tokens_per_rank": args.max_tokens_per_rank} if name == OURS else {}
         kind = SFTTrainer if name == OURS else trl.SFTTrainer
         model, processor = make_model(args), make_processor(args)
         trainer = kind(model, training, train_dataset=data, processing_class=processor, **own)
-        trainer.remove_callback(transformers.PrinterCallback)
-        dist.barrier()
-        start = time.perf_counter()
-        loss = trainer.train().training_loss
-        dist.barrier()
-        seconds = time.perf_counter() - start
+        seconds, loss = timed_training(trainer)
         if dist.get_rank() == 0:
             print(f"{name}: {len(data)} rows in {seconds:.1f} s", file=sys.stderr, flush=True)
         return seconds, loss
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
     defaults = {
         "steps": 16,
         "global-batch-size": 16,
@@ -166,30 +150,19 @@ def main() -> None:
         "repeats": 1,
         "seed": 0,
     }
-    for name, default in defaults.items():
-        parser.add_argument(f"--{name}", type=type(default), default=default)
-    parser.add_argument("--only", nargs="+", default=[""], help="settings with one of these words")
-    args = parser.parse_args()
+    args = parser_of(__doc__, defaults).parse_args()
     datasets.disable_progress_bars()
 
     data = make_data(args, make_processor(args))
     lengths = list(data["length"])
     settings = {n: s for n, s in settings_of(args).items() if any(w in n for w in args.only)}
     short = data.select(np.argsort(lengths)[len(lengths) // 4 :][: args.global_batch_size])
-    for name, each in settings.items():
-        run(args, name, short, each)
-    runs = [
-        {name: run(args, name, data, each) for name, each in settings.items()}
-        for _ in range(args.repeats)
-    ]
+    runs = in_turns(partial(run, args), settings, short, data, args.repeats)
     if dist.get_rank() == 0:
         images = [len(each) for each in data.data["images"]]
         print(f"{len(lengths)} rows, {sum(lengths)} tokens, the longest {max(lengths)}")
         print(f"{sum(images)} images, at most {max(images)} in a row")
-        rates = {n: sum(lengths) / statistics.median(r[n][0] for r in runs) for n in settings}
-        for name, rate in rates.items():
-            ratio = f"dyncp is {rates[OURS] / rate:.2f}×" if OURS in rates else ""
-            print(f"{name:24} {rate:8.0f} tokens/s  loss {runs[0][name][1]:.5f}  {ratio}")
+        print_rates(sum(lengths), runs)
     dist.destroy_process_group()
 
 

@@ -11,8 +11,7 @@ import argparse
 import copy
 import os
 import statistics
-import tempfile
-import time
+from functools import partial
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
@@ -23,19 +22,24 @@ import torch
 import torch.distributed as dist
 import transformers
 import trl
+from beside_trl import (
+    OURS,
+    in_turns,
+    one_epoch,
+    parser_of,
+    passes_of,
+    small_llama,
+    timed_training,
+)
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import dyncp
-
-OURS = "dyncp"
 
 
 def settings_of(args: argparse.Namespace, method: str) -> dict[str, dict]:
     samples = args.pairs if method == "DPO" else args.prompts * args.generations
     share = samples // int(os.environ["WORLD_SIZE"])
-
-    def rows(count: int) -> dict:
-        return {"per_device_train_batch_size": count, "gradient_accumulation_steps": share // count}
+    rows = partial(passes_of, share=share)
 
     settings = {f"TRL, {count} a pass": rows(count) for count in sorted({1, 2, share})}
     if method == "DPO":
@@ -86,19 +90,7 @@ def run(
     args: argparse.Namespace, method: str, name: str, data: datasets.Dataset, settings: dict
 ) -> tuple[float, float]:
     """The seconds of one epoch, and the norm of its last gradient."""
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=args.vocab_size,
-        hidden_size=args.hidden_size,
-        intermediate_size=3 * args.hidden_size,
-        num_hidden_layers=args.layers,
-        num_attention_heads=args.hidden_size // 64,
-        pad_token_id=0,
-        bos_token_id=None,
-        eos_token_id=1,
-        max_position_embeddings=2 * args.longest + 1,
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = small_llama(args, 2 * args.longest + 1)
     names = ["<pad>", "</s>", *map(str, range(2, args.vocab_size))]
     words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(names)}, "<pad>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -112,44 +104,22 @@ def run(
     else:
         settings = settings | {"num_generations": args.generations}
         given |= {"reward_funcs": mean_token, "rollout_func": replaying(data)}
-    on_gpu = torch.cuda.is_available()
-    with tempfile.TemporaryDirectory() as folder:
-        training = getattr(trl, f"{method}Config")(
-            folder,
-            num_train_epochs=1,
-            use_cpu=not on_gpu,
-            bf16=on_gpu,
-            pad_to_multiple_of=128 if on_gpu else None,
-            activation_checkpointing=False,
-            ddp_find_unused_parameters=False,
-            logging_steps=1,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-            **settings,
-        )
+    padding = 128 if torch.cuda.is_available() else None
+    fixed = {"pad_to_multiple_of": padding, "ddp_find_unused_parameters": False}
+    with one_epoch(getattr(trl, f"{method}Config"), **fixed, **settings) as training:
         kind = getattr(dyncp.huggingface if name == OURS else trl, f"{method}Trainer")
         trainer = kind(
             model, args=training, train_dataset=data, processing_class=tokenizer, **given
         )
-        trainer.remove_callback(transformers.PrinterCallback)
-        dist.barrier()
-        start = time.perf_counter()
-        trainer.train()
-        dist.barrier()
-        return time.perf_counter() - start, trainer.state.log_history[-2]["grad_norm"]
+        seconds, _ = timed_training(trainer)
+        return seconds, trainer.state.log_history[-2]["grad_norm"]
 
 
 def compare(args: argparse.Namespace, method: str) -> None:
     data, settings = make_data(args, method), settings_of(args, method)
     small = {"steps": 1, "prompt_median": 8, "answer_median": 4}
     short = make_data(argparse.Namespace(**vars(args) | small), method)
-    for name, each in settings.items():
-        run(args, method, name, short, each)
-    runs = [
-        {name: run(args, method, name, data, each) for name, each in settings.items()}
-        for _ in range(args.repeats)
-    ]
+    runs = in_turns(partial(run, args, method), settings, short, data, args.repeats)
     if dist.get_rank() == 0:
         prompts = [len(prompt.split()) for prompt in data["prompt"]]
         print(f"{method}: {len(prompts)} prompts of {min(prompts)} to {max(prompts)} tokens")
@@ -165,7 +135,6 @@ def compare(args: argparse.Namespace, method: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
     defaults = {
         "steps": 3,
         "pairs": 8,
@@ -182,10 +151,8 @@ def main() -> None:
         "repeats": 3,
         "seed": 0,
     }
-    for name, default in defaults.items():
-        parser.add_argument(f"--{name}", type=type(default), default=default)
+    parser = parser_of(__doc__, defaults)
     parser.add_argument("--methods", nargs="+", choices=["DPO", "GRPO"], default=["DPO", "GRPO"])
-    parser.add_argument("--only", nargs="+", default=[""], help="settings with one of these words")
     args = parser.parse_args()
     datasets.disable_progress_bars()
     for method in args.methods:
