@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from scheduler_service.planning import Recompute
 
 from .attention import keep_attention
+from .patching import patch
 
 Repeated = Literal["nothing", "all but attention", "all"]
 Forward = Callable[..., Any]
@@ -37,16 +38,6 @@ _WHOLE_LAYER_CONFIG = {
 _INDUCTOR_OPTIONS: Any = {"triton.mix_order_reduction": False}
 
 _log = logging.getLogger(__name__)
-
-
-def patch(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
-    """Set an attribute of this one object, until `undo` is closed."""
-    attributes = vars(owner)
-    if name in attributes:
-        undo.callback(attributes.__setitem__, name, attributes[name])
-    else:
-        undo.callback(attributes.pop, name)
-    attributes[name] = value
 
 
 class LayerRunner:

@@ -33,8 +33,9 @@ from .agreement import Agreement, describe_fault
 from .compare import FP8_PRODUCT, GRADIENTS, LOSS, Difference, compare, compare_functions, worst
 from .device import in_compute_dtype
 from .groups import CpGroup
-from .layer_runner import LayerRunner, patch
+from .layer_runner import LayerRunner
 from .loader.packing import PackedMicrobatch, Packer
+from .patching import patch
 from .progress import progress
 from .runtime import compute_dtype
 from .sharding import local, reshard, sharded_modules

@@ -118,7 +118,7 @@ class Adapter:
             undo.pop_all()
         self._config = model.config.to_dict()
         self._context = architectures.trained_context(self._config)
-        self._check_length(longest_sample or 0)
+        self.check_length(longest_sample or 0)
 
     def undo_transforms(self) -> None:
         self._transformed.close()
@@ -188,7 +188,7 @@ class Adapter:
         self._check_sharing(microbatch)
         self._check_visuals(microbatch)
         layout, model = microbatch.layout, self._model
-        self._check_length(max(layout.lengths))
+        self.check_length(max(layout.lengths))
         # Padding may lie beyond the end of a position table.
         positions = microbatch.positions.masked_fill(microbatch.padding_mask, 0)
         pack = PackContext(
@@ -271,7 +271,7 @@ class Adapter:
         if "video" in kinds and self._images is not None:
             architectures.refuse(self._images.video_obstacles)
 
-    def _check_length(self, longest_sample: int) -> None:
+    def check_length(self, longest_sample: int) -> None:
         if self._limit is not None:
             self._limit.check(longest_sample)
         if self._context is not None and longest_sample > self._context:

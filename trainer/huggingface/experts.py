@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..device import in_compute_dtype
-from ..layer_runner import patch
+from ..patching import patch
 from ..sharding import local
 from .parts import experts_of
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from scheduler_service.architectures import Obstacle, Unsupported
 
-from ..layer_runner import patch
+from ..patching import patch
 from .pack import PackContext
 
 

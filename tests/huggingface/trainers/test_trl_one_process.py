@@ -60,6 +60,11 @@ def test_distillation_gives_trls_weights_and_logs(saved, tmp_path):
     compare("Distillation", saved("llama"), tmp_path, beta=0.3, temperature=0.8, **EVALUATED)
 
 
+def test_distillation_takes_a_list_of_prompts_as_trl_does(saved, tmp_path):
+    rows = make_rows("Distillation").to_list()
+    compare("Distillation", saved("llama"), tmp_path, given={"train_dataset": rows})
+
+
 def as_from_vllm(trainer):
     """Adds what vLLM returns with each token: its log-probability, and its candidates."""
     complete = trainer._generate_single_turn

@@ -21,11 +21,11 @@ from scheduler_service.planning import Topology
 from ...agreement import Agreement
 from ...loader.packing import PackedMicrobatch
 from ...loader.step import Step
+from ...patching import replaced
 from ...transforms import leaving_no_trace
 from . import fsdp, refusals
 from .decisions import SharedDecisions
 from .feed import Feed
-from .patching import replaced
 from .runner import Runner, set_up_for, take_over_compiling
 
 require_version("transformers>=5.27", "dyncp's trainers rely on hooks of that release")

@@ -21,8 +21,8 @@ from scheduler_service.output_locks import OutputLocks
 
 from ...agreement import Agreement, describe_fault, raise_fault
 from ...divergence import DivergenceError, gradients_are_finite, weights_are_finite
+from ...patching import replaced
 from . import fsdp, records
-from .patching import replaced
 
 _STATE = "trainer_state.json"  # the last file of a checkpoint to be written
 _LOCK_FILE = "_dyncp.lock"  # the original pushes all of output_dir to the hub, except "_*"

@@ -37,10 +37,10 @@ from scheduler_service.errors import InputError
 from ...loader.packing import PackedMicrobatch
 from ...loader.step import Step
 from ...losses.head import Reader
+from ...patching import replaced
 from . import frozen
 from .base import BaseTrainer
 from .completions import Completions
-from .patching import replaced
 from .runner import Runner, through
 from .stand_ins import LoneAccelerator
 
@@ -252,7 +252,7 @@ class CompletionTrainer(BaseTrainer):
                 + self._advice.shorten.format(tokens=topology.max_sample_length)
             )
         for runner in runners:
-            runner.packed._adapter._check_length(longest)
+            runner.adapter.check_length(longest)
         return feed.plan_in_memory(
             feed.training if training else feed.evaluation,
             replace(batch.samples, ties=ties),
@@ -328,7 +328,7 @@ class CompletionTrainer(BaseTrainer):
         """The slots of this rank's targets, each reading on them, and the summed router loss."""
         rows, slots = batch.locate(microbatch)
         with self.accelerator.autocast():
-            adapter = runner.packed._adapter
+            adapter = runner.adapter
             results, sums = adapter.read(microbatch, names, self._reader(batch, microbatch))
         router_loss = rows.new_zeros((), dtype=torch.float32)
         for name, weight in adapter.routers.weights.items():

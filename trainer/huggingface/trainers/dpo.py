@@ -16,6 +16,7 @@ from scheduler_service import advice
 from scheduler_service.errors import InputError
 
 from ...loader.step import Step
+from ...patching import replaced
 from . import frozen
 from .batches import TrainerBatches
 from .completion_trainer import CompletionTrainer, Needs
@@ -23,7 +24,6 @@ from .completions import Completions
 from .feed import ROWS, PlannedDataLoader
 from .loaders import PlannedLoaders
 from .pairs import REFERENCE_SUMS, PairLoader, PairRows, PairStream, require_pair_fields
-from .patching import replaced
 from .stand_ins import MainAccelerator, SuppliedOutputs
 from .streams import StreamBatches
 

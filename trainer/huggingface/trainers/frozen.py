@@ -13,8 +13,8 @@ from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from ...patching import replaced
 from .. import parts
-from .patching import replaced
 
 
 def shard(model: Any, accelerator: Any) -> Any:

@@ -14,7 +14,7 @@ from accelerate.utils import parse_flag_from_env
 from torch import nn
 from torch.distributed.fsdp import StateDictType
 
-from .patching import replaced
+from ...patching import replaced
 
 
 def adapt_accelerator(trainer: Any) -> None:

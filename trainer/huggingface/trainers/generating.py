@@ -18,10 +18,10 @@ from scheduler_service import advice
 from scheduler_service.errors import InputError
 from scheduler_service.job import first_difference
 
+from ...patching import replaced
 from . import frozen
 from .completion_trainer import CompletionTrainer
 from .completions import Completions
-from .patching import replaced
 from .records import damaged, read_record, write_record
 
 RECORD = "dyncp_prompts.json"
@@ -142,8 +142,7 @@ class GeneratingTrainer(CompletionTrainer):
         total = 0
         with agreement.together():
             for start in range(first, last, _ROWS_AT_A_TIME):
-                rows = dataset.with_format("arrow")[start : min(start + _ROWS_AT_A_TIME, last)]
-                prompts = rows["prompt"].to_pylist() if "prompt" in rows.column_names else []
+                prompts = _prompts_in(dataset, range(start, min(start + _ROWS_AT_A_TIME, last)))
                 for row, prompt in enumerate(prompts, start):
                     text = json.dumps(prompt, sort_keys=True, default=repr)
                     total += xxhash.xxh3_64_intdigest(text.encode(), seed=row)
@@ -198,6 +197,14 @@ class GeneratingTrainer(CompletionTrainer):
     def _is_inside_generation(self) -> bool:
         """Whether the next step trains on completions that an earlier one has generated."""
         return False
+
+
+def _prompts_in(dataset: Any, rows: range) -> list[Any]:
+    """An Arrow dataset's are read as they are stored, so that no transform runs."""
+    if not hasattr(dataset, "with_format"):
+        return [dataset[row].get("prompt") for row in rows]
+    table = dataset.with_format("arrow")[rows.start : rows.stop]
+    return list(table["prompt"].to_pylist()) if "prompt" in table.column_names else []
 
 
 def generated(

@@ -16,10 +16,10 @@ from scheduler_service.errors import InputError
 from ...loader.packing import PackedMicrobatch
 from ...loader.step import Step
 from ...losses.head import Reader
+from ...patching import replaced
 from .completion_trainer import Needs
 from .completions import Completions
 from .generating import GeneratingTrainer, generated
-from .patching import replaced
 from .stand_ins import SuppliedOutputs
 
 _Original: Any = trl.GRPOTrainer  # type: ignore[attr-defined]

@@ -18,12 +18,12 @@ from transformers.trainer_utils import EvalLoopOutput
 from scheduler_service.errors import InputError
 
 from ...loader.step import Step
+from ...patching import replaced
 from ..limits import check_config
 from .base import BaseTrainer
 from .batches import RECORD, TrainerBatches
 from .columns import FieldColumns
 from .feed import DeferredDataLoader, PlannedDataLoader, StepLoader
-from .patching import replaced
 from .records import write_record
 from .rows import Lengths, Rows, is_arrow, without_padding
 from .streams import StreamBatches

@@ -19,11 +19,11 @@ from scheduler_service.costs import Lora, Settings
 from scheduler_service.costs.settings import RecomputePolicy
 
 from ...groups import wait_seconds
+from ...patching import replaced
 from ...runtime import Runtime, set_up
 from ..interface import IMPLEMENTATION, implemented_by, set_implementation
 from ..limits import check_before_data
 from ..packed import PackedCausalLM
-from .patching import replaced
 
 _log = logging.getLogger(__name__)
 
@@ -93,6 +93,7 @@ class Runner:
 
     Attributes:
         packed: Its `router_loss` has a coefficient of 1, or is 0 without `balance`.
+        adapter: What `packed` runs the model through. It also gives per-token readings.
     """
 
     def __init__(
@@ -122,6 +123,7 @@ class Runner:
                 balance="seq_aux_loss" if balance else "none",
                 runtime=runtime,
             )
+        self.adapter = self.packed._adapter
         set_implementation(model, own)
 
     @contextmanager
@@ -131,7 +133,7 @@ class Runner:
             yield
 
     def close(self) -> None:
-        self.packed._adapter.undo_transforms()
+        self.adapter.undo_transforms()
 
     def _compiling(self) -> AbstractContextManager[Any]:
         if self._backend == "inductor":

@@ -17,10 +17,10 @@ from scheduler_service import advice
 
 from ...loader.packing import IGNORED, PackedMicrobatch
 from ...loader.step import Step
+from ...patching import replaced
 from ..packed import PackedCausalLM
 from ..token_loss import TokenLoss
 from .feed import STEP
-from .patching import replaced
 from .trainer import Trainer
 
 _Original: Any = trl.SFTTrainer  # type: ignore[attr-defined]

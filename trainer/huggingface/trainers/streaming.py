@@ -135,7 +135,7 @@ class StreamingLoaders(PlannedLoaders):
     def _streamed_steps(
         self, batches: StreamBatches, start: Position, iterations: range, *, training: bool
     ) -> Steps:
-        feed, adapter, name = self._opened(), self._started().packed._adapter, batches.rows.name
+        feed, adapter, name = self._opened(), self._started().adapter, batches.rows.name
         core, wording = feed.training if training else feed.evaluation, advice.current()
         reader = StreamReader(batches, start.epoch, feed.stream_lock, self._agreement)
         if start.steps:
@@ -152,7 +152,7 @@ class StreamingLoaders(PlannedLoaders):
                 raise _EndOfStream
             feed.require_fit(name, batch.lengths, batch.first_row)
             with advice.worded_for(wording):
-                adapter._check_length(batch.lengths.longest()[0])
+                adapter.check_length(batch.lengths.longest()[0])
             core._note(f"waiting for the plan of iteration {iteration}")
             ahead[iteration], rows = batch, np.arange(len(batch.samples))
             own = feed.own_slice(core, batch.lengths, rows, iteration, revision)

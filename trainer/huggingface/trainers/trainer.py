@@ -17,6 +17,7 @@ from scheduler_service.planning import Topology
 
 from ...loader.packing import PackedMicrobatch
 from ...loader.step import Step
+from ...patching import replaced
 from ..packed import PackedCausalLM
 from ..token_loss import TokenLoss
 from . import refusals
@@ -24,7 +25,6 @@ from .columns import FieldColumns
 from .feed import ROWS, STEP, StepLoader
 from .images import ImageLoaders
 from .logged_loss import LoggedLoss
-from .patching import replaced
 from .runner import through
 
 _MICROBATCH = "dyncp_microbatch"
