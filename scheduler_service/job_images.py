@@ -49,12 +49,7 @@ class JobImages:
 
     def _fitting(self, topology: Topology) -> NDArray[np.bool_]:
         samples, load = self._largest
-        fitting = np.zeros(len(samples), np.bool_)
-        for size in topology.cp_sizes:
-            padded = samples.lengths + -samples.lengths % topology.sample_unit(size)
-            charged = topology.charged_tokens(padded.astype(np.float64), load, size)
-            fitting |= charged <= topology.capacity(size)
-        return fitting
+        return topology.fit_alone(samples.lengths, load)
 
     @functools.cached_property
     def _largest(self) -> tuple[Samples, ImageLoad]:

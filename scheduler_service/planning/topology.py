@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import Literal, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from scheduler_service.errors import InputError
 from scheduler_service.planning.cost import Floats
@@ -193,6 +194,14 @@ class Topology:
         left, unit = images.budget_left(cp_size, self.max_patches_per_rank), self.pack_unit(cp_size)
         charged = np.ceil((tokens + -tokens % unit) / np.where(left > 0, left, 1))
         return np.where(left > 0, charged + -charged % unit, np.inf)
+
+    def fit_alone(self, lengths: NDArray[np.int64], images: ImageLoad) -> NDArray[np.bool_]:
+        """For each sample, whether some group holds it together with its images."""
+        fitting = np.zeros(len(lengths), np.bool_)
+        for size in self.cp_sizes:
+            padded = (lengths + -lengths % self.sample_unit(size)).astype(np.float64)
+            fitting |= self.charged_tokens(padded, images, size) <= self.capacity(size)
+        return fitting
 
     def holds(self, lengths: Iterable[int], cp_size: int, patches: Sequence[int] = ()) -> bool:
         """Whether a group holds one pack of these samples, whose images have these patches."""

@@ -38,6 +38,7 @@ from ...loader.packing import PackedMicrobatch
 from ...loader.step import Step
 from ...losses.head import Reader
 from ...patching import replaced
+from ...sharding import reshard
 from . import frozen
 from .base import BaseTrainer
 from .completions import Completions
@@ -147,7 +148,7 @@ class CompletionTrainer(BaseTrainer):
             runtime, compiler = self._opened().runtime, self._compiler
             runner = Runner(model.eval(), runtime, 1, balance=False, compiler=compiler)
             self._frozen_runners[model] = runner
-            frozen.reshard(model)
+            reshard(model)
         return self._frozen_runners[model]
 
     # The original's loops.
@@ -269,7 +270,7 @@ class CompletionTrainer(BaseTrainer):
             for microbatch in step:
                 slots, values, _ = self._read(runner, batch, microbatch, names)
                 table[:, slots] = torch.stack(values)
-        frozen.reshard(model)
+        reshard(model)
         whole: Tensor = self.accelerator.reduce(table, "sum")
         return whole
 
@@ -305,7 +306,7 @@ class CompletionTrainer(BaseTrainer):
                 else:
                     forward(microbatch)
         for each in (self.model, *self._frozen_models()):
-            frozen.reshard(each)
+            reshard(each)
 
         whole, router_loss = self.accelerator.reduce([own, own_router_loss], "sum")
         with torch.no_grad():

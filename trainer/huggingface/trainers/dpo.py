@@ -17,7 +17,7 @@ from scheduler_service.errors import InputError
 
 from ...loader.step import Step
 from ...patching import replaced
-from . import frozen
+from ...sharding import reshard
 from .batches import TrainerBatches
 from .completion_trainer import CompletionTrainer, Needs
 from .completions import Completions
@@ -142,7 +142,7 @@ class DPOTrainer(CompletionTrainer, PlannedLoaders, _Original):  # type: ignore[
 
         # The model must be checked, and its weights sharded, before TRL turns an adapter off.
         self._runner_of(model)
-        frozen.reshard(model)
+        reshard(model)
         sums = super().compute_ref_log_probs(scored, self._inputs(batch, everyone))
         return torch.stack(sums, 1).flatten()
 

@@ -101,11 +101,8 @@ class Feed:
         if lengths.images is None:
             return
         count = len(lengths.tokens)
-        load, fits = lengths.images.load(np.arange(count), count), np.zeros(count, bool)
-        for size in topology.cp_sizes:
-            padded = lengths.tokens + -lengths.tokens % topology.padded_length(1, size)
-            fits |= topology.charged_tokens(1.0 * padded, load, size) <= topology.capacity(size)
-        for sample in np.flatnonzero(~fits)[:1]:
+        load = lengths.images.load(np.arange(count), count)
+        for sample in np.flatnonzero(~topology.fit_alone(lengths.tokens, load))[:1]:
             raise InputError(
                 f"row {first_row + lengths.row_of(sample)} of {name} has {lengths.tokens[sample]} "
                 f"tokens and {load.patches[sample]:.0f} patches, which no group holds: a rank's "

@@ -11,9 +11,9 @@ from accelerate.utils import fsdp2_prepare_model
 from torch import nn
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 from ...patching import replaced
+from ...sharding import local
 from .. import parts
 
 
@@ -28,13 +28,6 @@ def shard(model: Any, accelerator: Any) -> Any:
     plugin.transformer_cls_names_to_wrap = None
     with replaced(accelerator.state, "fsdp_plugin", plugin):
         return fsdp2_prepare_model(accelerator, model.requires_grad_(False).eval())
-
-
-def reshard(model: nn.Module) -> None:
-    """Frees the weights that FSDP keeps gathered for a backward pass, if none will follow."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
 
 
 def save(model: nn.Module, folder: Path) -> None:
@@ -54,7 +47,7 @@ def resident_bytes(model: nn.Module) -> int:
     """
     if not isinstance(model, FSDPModule):
         return _bytes(model.parameters())
-    shards = (each.to_local() if isinstance(each, DTensor) else each for each in model.parameters())
+    shards = map(local, model.parameters())
     layers = [_bytes(layer.parameters()) for layer in parts.language_layers(model)]
     ends = _bytes(model.parameters()) - sum(layers)
     return _bytes(shards) + ends + sum(sorted(layers)[-2:])

@@ -19,7 +19,8 @@ from scheduler_service.errors import InputError
 from scheduler_service.job import first_difference
 
 from ...patching import replaced
-from . import frozen
+from ...sharding import reshard
+from .batches import RESTART
 from .completion_trainer import CompletionTrainer
 from .completions import Completions
 from .records import damaged, read_record, write_record
@@ -69,7 +70,7 @@ class GeneratingTrainer(CompletionTrainer):
         generated = super()._generate(*args, **kwargs)
         if not is_training:
             self.model.eval()  # continuous batching leaves it in training mode
-        frozen.reshard(self.model)
+        reshard(self.model)
         return generated
 
     def _reserved_bytes(self) -> int:
@@ -156,16 +157,15 @@ class GeneratingTrainer(CompletionTrainer):
         """A checkpoint of TRL's own trainer has no record, and is not checked."""
         if (saved := read_record(checkpoint / RECORD, {"prompts": str, "order": dict})) is None:
             return
-        restart = "or set ignore_data_skip=True to start the epoch again"
         if saved["prompts"] != self._prompt_record["prompts"]:
             raise InputError(
-                f"train_dataset has other prompts than {checkpoint}; restore it, {restart}"
+                f"train_dataset has other prompts than {checkpoint}; restore it, {RESTART}"
             )
         if difference := first_difference(saved["order"], self._prompt_record["order"]):
             name, before, after = difference
             raise InputError(
                 f"{checkpoint} was trained with {name} = {before}, and this run has {after}, which "
-                f"would skip or repeat prompts; restore it, {restart}"
+                f"would skip or repeat prompts; restore it, {RESTART}"
             )
 
     def _load_completions(self, checkpoint: Path) -> None:
