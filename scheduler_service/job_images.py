@@ -57,8 +57,8 @@ class JobImages:
         columns = [np.zeros((7, 0), np.int64)]
         for samples in self._batches.with_images():
             load = self.of_samples(samples).load(np.arange(len(samples)), len(samples))
-            places = samples.datasets, samples.rows, samples.starts, samples.lengths
-            table = np.stack([*places, *load]).astype(np.int64)
+            spans = samples.datasets, samples.rows, samples.starts, samples.lengths
+            table = np.stack([*spans, *load]).astype(np.int64)
             table = table[:, np.lexsort((-samples.lengths, load.patches, load.largest))]
             columns.append(table[:, np.diff(table[[4, 6]], prepend=-1).any(axis=0)])
         table = np.concatenate(columns, axis=1)

@@ -85,7 +85,7 @@ class Row(_TokensAndMask):
             return self.tokens
         marked = np.array(self.tokens, np.int64)
         for visual in self.visuals:
-            marked[visual.places] = -1 - hash(visual.identity) % 2**62
+            marked[visual.token_positions] = -1 - hash(visual.identity) % 2**62
         return marked
 
     def _replace(self, **changes: Any) -> Self:

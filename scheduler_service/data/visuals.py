@@ -25,7 +25,7 @@ class Visual:
     piece, and a video has one for each temporal step. All of them fill equally many placeholders.
 
     Attributes:
-        places: The positions of its placeholder tokens in the sample, in ascending order.
+        token_positions: The indices of its placeholder tokens in the sample, in ascending order.
         patches: For each piece, its number of the tower's own tokens.
         load: Decodes the pieces with these ascending numbers, and returns what the model's
             processor makes of them: `pixel_values`, also for a video, and any `image_sizes` or
@@ -37,7 +37,7 @@ class Visual:
         digest: Stands for its content. Without one, it equals no other visual.
     """
 
-    places: NDArray[np.int64]
+    token_positions: NDArray[np.int64]
     patches: tuple[int, ...]
     load: Load
     source: str = "an image"
@@ -47,10 +47,10 @@ class Visual:
     digest: str | None = None
 
     def __post_init__(self) -> None:
-        pieces = len(self.patches)
-        if not (pieces and len(self.places)) or len(self.places) % pieces:
+        pieces, tokens = len(self.patches), len(self.token_positions)
+        if not (pieces and tokens) or tokens % pieces:
             raise InputError(
-                f"{self.source} has {len(self.places)} placeholder tokens for {pieces} pieces; "
+                f"{self.source} has {tokens} placeholder tokens for {pieces} pieces; "
                 "give each piece the same number, and at least one"
             )
         if self.grid and self.patches != (self.grid[1] * self.grid[2],) * self.grid[0]:
@@ -72,17 +72,17 @@ class Visual:
 def placeholders(
     tokens: NDArray[np.int64], token_id: int, counts: Sequence[int]
 ) -> list[NDArray[np.int64]]:
-    """The `places` of visuals that fill so many of a sample's placeholders, one after another.
+    """The `token_positions` of visuals that fill `counts` placeholders each, one after another.
 
     The text of its error completes a sentence about the sample.
     """
-    places = np.flatnonzero(tokens == token_id)
-    if len(places) != sum(counts):
+    positions = np.flatnonzero(tokens == token_id)
+    if len(positions) != sum(counts):
         raise InputError(
-            f"has {len(places)} placeholder tokens (id {token_id}), and its pixels fill "
+            f"has {len(positions)} placeholder tokens (id {token_id}), and its pixels fill "
             f"{sum(counts)}; use the model's own processor, and do not truncate inside an image"
         )
-    return np.split(places, np.cumsum(counts)[:-1]) if len(counts) else []
+    return np.split(positions, np.cumsum(counts)[:-1]) if len(counts) else []
 
 
 class BarePlaceholders:
@@ -98,13 +98,18 @@ class BarePlaceholders:
         self.token_ids: list[int] = [each for each in ids if has_tower and each is not None]
         self._has_warned = False
 
-    def places(self, tokens: NDArray[Any], visuals: Sequence[Visual] = ()) -> NDArray[np.int64]:
+    def token_positions(
+        self, tokens: NDArray[Any], visuals: Sequence[Visual] = ()
+    ) -> NDArray[np.int64]:
         is_bare = np.zeros(len(tokens), np.bool_)
         for token_id in self.token_ids:
             is_bare |= tokens == token_id
         for visual in visuals:
-            is_bare[visual.places] = False
+            is_bare[visual.token_positions] = False
         return np.flatnonzero(is_bare)
+
+    def count(self, tokens: NDArray[Any], visuals: Sequence[Visual]) -> int:
+        return len(self.token_positions(tokens, visuals)) if self.token_ids else 0
 
     def warn_once(self, sample: str, count: int, fix: str) -> None:
         """It is no error, as a text may quote the token."""

@@ -38,8 +38,8 @@ class VisualRows:
     def read(self, row: int, start: int, length: int) -> Row:
         """No file is opened until a visual's `load` is called."""
         tokens, mask = self._dataset.read(row, start, length)
-        places, where = np.flatnonzero(tokens < 0), self._dataset.locate(row)
-        tokens[places] = ~tokens[places]
+        positions, where = np.flatnonzero(tokens < 0), self._dataset.locate(row)
+        tokens[positions] = ~tokens[positions]
         visuals, counts = [], {"image": 0, "video": 0}
         for stored in self._dataset.stored_visuals(row):
             counts[stored.kind] += 1
@@ -48,16 +48,16 @@ class VisualRows:
             source = f"{stored.kind} {counts[stored.kind]} in {where}"
             if stored.start < start or stored.stop > start + length:
                 raise InputError(f"tokens {start} to {start + length} cut through {source}")
-            first, stop = places.searchsorted([stored.start - start, stored.stop - start])
-            visuals.append(self._visual(stored, places[first:stop], source))
-        if sum(len(each.places) for each in visuals) != len(places):
+            first, stop = positions.searchsorted([stored.start - start, stored.stop - start])
+            visuals.append(self._visual(stored, positions[first:stop], source))
+        if sum(len(each.token_positions) for each in visuals) != len(positions):
             raise InputError(f"{where} has placeholders without an image; prepare the data again")
         return Row(tokens, mask, visuals=visuals)
 
-    def _visual(self, stored: StoredVisual, places: Any, source: str) -> Visual:
+    def _visual(self, stored: StoredVisual, positions: Any, source: str) -> Visual:
         digests = [file.digest for file in stored.files]
         return Visual(
-            places,
+            positions,
             (stored.patches,) * stored.pieces,
             functools.partial(self._load, stored),
             source,

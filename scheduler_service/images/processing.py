@@ -123,8 +123,8 @@ class VisionProcessor:
     ) -> tuple[str, list[dict[str, Any]]]:
         """The text as the processor tokenizes it, and each placeholder's `span` and `new_span`."""
         replacements = ([each.text for each in kind] for kind in (images, videos))
-        texts, places = self.processor.get_text_with_replacements([text], *replacements)
-        return texts[0], places[0]
+        texts, spans = self.processor.get_text_with_replacements([text], *replacements)
+        return texts[0], spans[0]
 
     def image_inputs(self, image: Image.Image) -> Mapping[str, Any]:
         """What the vision tower takes of one image."""

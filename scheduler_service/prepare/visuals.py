@@ -65,28 +65,28 @@ class VisualReader:
             if (count := passage.text.count(token)) != len(by_kind[kind]):
                 raise InputError(
                     f"it has {len(by_kind[kind])} {kind}s, and its text with the chat template has "
-                    f"{count} times {token}; give each {kind} one place, in a turn that the "
+                    f"{count} times {token}; name each {kind} once, in a turn that the "
                     "template shows it in"
                 )
         extents = ([each.extent for each in own] for own in by_kind.values())
-        text, places = self._processor.expand(passage.text, *extents)
+        text, spans = self._processor.expand(passage.text, *extents)
 
         def moved(at: int) -> int:
-            before = [place for place in places if place["span"][1] <= at]
+            before = [each for each in spans if each["span"][1] <= at]
             return at + (before[-1]["new_span"][1] - before[-1]["span"][1] if before else 0)
 
         targets = passage.targets and [(moved(start), moved(end)) for start, end in passage.targets]
         # As in the processor's `apply_chat_template`.
         is_framed = passage.is_chat and not text.startswith(self._own.tokenizer.bos_token or "\0")
         expanded = replace(passage, text=text, targets=targets, is_framed=is_framed)
-        return expanded, [by_kind[place["type"]].pop(0) for place in places]
+        return expanded, [by_kind[each["type"]].pop(0) for each in spans]
 
     def stored(self, row: Row, found: Sequence[Measured]) -> tuple[Row, list[StoredVisual]]:
         """The tokenized row and its visuals, in the form that the output holds them."""
         tokens, tokenizer = row.tokens, self._own.tokenizer
         ids = tokenizer.convert_tokens_to_ids(list(self._tokens.values()))
-        places = np.flatnonzero(np.isin(tokens, ids))
-        if len(places) != sum(each.extent.tokens for each in found):
+        positions = np.flatnonzero(np.isin(tokens, ids))
+        if len(positions) != sum(each.extent.tokens for each in found):
             raise InputError(f"the tokenizer does not make one token of {self._tokens['image']}")
         visuals, used, stop = [], 0, 0
         for kind, extent, files, keeps_alpha in found:
@@ -95,14 +95,16 @@ class VisualReader:
                 len(tokenizer.backend_tokenizer.encode(text, add_special_tokens=False))
                 for text in (extent.text.partition(token)[0], extent.text.rpartition(token)[2])
             )
-            start = max(int(places[used]) - before, stop)
+            start = max(int(positions[used]) - before, stop)
             start -= start > stop and int(tokens[start - 1]) == self._opening
             used += extent.tokens
-            stop = min(int(places[used - 1]) + 1 + after, *places[used : used + 1], len(tokens))
+            stop = min(
+                int(positions[used - 1]) + 1 + after, *positions[used : used + 1], len(tokens)
+            )
             stop += tokens[stop : stop + 1].tolist() == [self._closing]
             sizes = len(extent.patches), extent.patches[0], extent.grid, extent.seconds_per_piece
             visuals.append(StoredVisual(kind, start, int(stop), *sizes, keeps_alpha, files))
-        tokens[places] = ~tokens[places]
+        tokens[positions] = ~tokens[positions]
         return row, visuals
 
     def _image(self, medium: Medium, root: str) -> Measured:

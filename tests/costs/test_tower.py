@@ -83,7 +83,7 @@ def test_bytes_are_a_little_above_those_that_autograd_keeps(family):
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         encode()
-    real = sum(storage.nbytes() for place, storage in kept.items() if place not in weights)
+    real = sum(storage.nbytes() for address, storage in kept.items() if address not in weights)
     trained, frozen = (
         tower.patch_bytes(Settings(vision_tower=kind), 4, 4) for kind in ("trained", "frozen")
     )

@@ -97,8 +97,8 @@ def test_a_blend_with_text_is_planned_with_each_samples_images(dataset, tmp_path
     spec = JobSpec(BatchSpec(20, seq_length=90, overlong="split"), topology, cost)
     planned = Schedule(datasets, spec).plan(0)
     samples = planned.samples
-    places = zip(samples.datasets, samples.rows, samples.starts, samples.lengths, strict=True)
-    counts = [(datasets[d].read(*span).tokens < 0).sum() // IMAGE_TOKENS for d, *span in places]
+    spans = zip(samples.datasets, samples.rows, samples.starts, samples.lengths, strict=True)
+    counts = [(datasets[d].read(*span).tokens < 0).sum() // IMAGE_TOKENS for d, *span in spans]
     patches = [[16] * count for count in counts]
     assert planned.plan == plan_batch(samples.lengths, topology, cost, patches=patches)
     assert planned.summary.images == sum(counts) > 0

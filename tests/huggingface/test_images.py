@@ -63,8 +63,8 @@ def row_of(inputs, number=0, loss_mask=None, digest=None):
             continue
         grids = inputs.get("video_grid_thw" if token == VIDEO else "image_grid_thw")
         sizes = [1] * len(inputs[name]) if grids is None else grids.prod(1).tolist()
-        places = np.flatnonzero(tokens == token)
-        places = np.split(places, np.cumsum(sizes)[:-1] * len(places) // sum(sizes))
+        positions = np.flatnonzero(tokens == token)
+        positions = np.split(positions, np.cumsum(sizes)[:-1] * len(positions) // sum(sizes))
         for index, pixels in enumerate(inputs[name].split(sizes)):
             grid = None if grids is None else tuple(grids[index].tolist())
             steps = grid[0] if grid else 1
@@ -76,8 +76,10 @@ def row_of(inputs, number=0, loss_mask=None, digest=None):
             patches = (grid[1] * grid[2],) * steps if grid else (16,)
             seconds = 1.5 if "second_per_grid_ts" in inputs and token == VIDEO else None
             options = grid, token == VIDEO, seconds, digest
-            found.append(Visual(places[index], patches, load, f"row {number}", *options))
-    return Row(tokens, loss_mask, visuals=sorted(found, key=lambda visual: visual.places[0]))
+            found.append(Visual(positions[index], patches, load, f"row {number}", *options))
+    return Row(
+        tokens, loss_mask, visuals=sorted(found, key=lambda visual: visual.token_positions[0])
+    )
 
 
 def adapted(family, tower):
@@ -366,7 +368,11 @@ def test_a_video_or_too_few_placeholders_for_llava_are_errors():
     with pytest.raises(Unsupported, match="video in another form than Qwen's"):
         packed(alone([row._replace(visuals=[replace(image, is_video=True)])]))
     with pytest.raises(InputError, match="16 features for 15 placeholders, those of row 7"):
-        packed(alone([row._replace(visuals=[replace(image, places=image.places[1:])])]))
+        packed(
+            alone(
+                [row._replace(visuals=[replace(image, token_positions=image.token_positions[1:])])]
+            )
+        )
 
 
 def fault_of_a_step(load):

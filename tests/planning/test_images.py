@@ -53,9 +53,9 @@ def check(plan, lengths, patches, topology, cost):
         if most := topology.max_patches_per_rank:
             used += Fraction(max(map(sum, shared_out(images, mb.cp_size))), most)
         assert used <= 1
-        place = mb.round, mb.first_rank, mb.cp_size
-        decoders.append((*place, pack_seconds(own, *place[1:], topology, cost, mb.recompute)))
-        towers.append((*place, tower_seconds(images, mb.cp_size, cost)))
+        slot = mb.round, mb.first_rank, mb.cp_size
+        decoders.append((*slot, pack_seconds(own, *slot[1:], topology, cost, mb.recompute)))
+        towers.append((*slot, tower_seconds(images, mb.cp_size, cost)))
         assert mb.tower_seconds == pytest.approx(towers[-1][3])
         assert mb.predicted_seconds == pytest.approx(decoders[-1][3] + towers[-1][3])
     if topology.sync == "lockstep":

@@ -63,8 +63,8 @@ def assert_as_processor(row, processor, messages, **options):
         assert bool(own) == (name in theirs)
         if not own:
             continue
-        places = np.flatnonzero(row.tokens == getattr(processor, f"{kind}_token_id"))
-        assert np.concatenate([visual.places for visual in own]).tolist() == places.tolist()
+        positions = np.flatnonzero(row.tokens == getattr(processor, f"{kind}_token_id"))
+        assert np.array_equal(np.concatenate([each.token_positions for each in own]), positions)
         pixels = [v.load([n])["pixel_values"] for v in own for n in range(len(v.patches))]
         if own[0].grid:
             assert [list(visual.grid) for visual in own] == theirs[f"{kind}_grid_thw"].tolist()
@@ -178,22 +178,22 @@ def test_the_image_feature_of_datasets_is_read_as_datasets_reads_it(tmp_path, ll
 def test_a_bad_row_is_named_and_can_be_skipped(tmp_path, llava, capsys):
     photo, cut = write_image(tmp_path / "a.png"), tmp_path / "cut.png"
     cut.write_bytes(Path(photo).read_bytes()[:80])
-    video, place = {"type": "video", "video": [photo] * 2}, {"type": "image"}
+    video, bare = {"type": "video", "video": [photo] * 2}, {"type": "image"}
     faults = {
         "image 2: cannot open": {"messages": chat(photo, "/no/such.png")},
         "no image format": {"messages": chat(str(tmp_path / "chats.jsonl"))},
         "is damaged": {"messages": chat(str(cut))},
         "is a URL": {"messages": chat("http://127.0.0.1/a.png")},
-        "places for 2 images": {"messages": chat(place, place), "images": [photo]},
-        "places for 0 images": {"messages": chat(photo), "images": [photo]},
+        "takes 2 images from the column": {"messages": chat(bare, bare), "images": [photo]},
+        "takes 0 images from the column": {"messages": chat(photo), "images": [photo]},
         "has <image>, and its row no image": {"messages": chat("<image>"), "image": None},
         "has 0 images, and its text": {"messages": chat("<|image_pad|>")},
-        "has 'max_pixels', which is not read": {"messages": chat(place | {"max_pixels": 9})},
+        "has 'max_pixels', which is not read": {"messages": chat(bare | {"max_pixels": 9})},
         "video files are not decoded": {"messages": chat(video | {"video": "a.mp4"})},
         "frames per second are not given": {"messages": chat(video)},
         "only for Qwen's processors": {"messages": chat(video), "fps": 2},
         "the assistant's turn has an image": {
-            "messages": [{"role": "assistant", "content": [place]}]
+            "messages": [{"role": "assistant", "content": [bare]}]
         },
     }
     rows = [{"messages": chat(photo)}, *faults.values()]

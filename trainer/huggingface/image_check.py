@@ -119,7 +119,9 @@ class ImageCheck:
         """A video between two images, laid out as the model's `get_rope_index` expects."""
         if images[0].grid is None or not self._vision.has_three_part_positions:
             raise Unsupported(Obstacle("video in another form than Qwen's", "give it images only"))
-        video = _visual(self._image(2, 3, _VIDEO_STEPS), _VIDEO_STEPS * len(images[0].places))
+        video = _visual(
+            self._image(2, 3, _VIDEO_STEPS), _VIDEO_STEPS * len(images[0].token_positions)
+        )
         visuals = [images[0], replace(video, is_video=True, seconds_per_piece=1.5), images[1]]
         with suppress(RuntimeError, StopIteration):
             self._vision.positions_of(row := self._sample(visuals))
@@ -129,13 +131,13 @@ class ImageCheck:
     def _sample(self, visuals: Sequence[Visual], *, text_between_pieces: bool = False) -> Row:
         tokens, placed = self._text(), []
         for visual in visuals:
-            places: list[int] = []
+            positions: list[int] = []
             runs = len(visual.patches) if text_between_pieces else 1
             for _ in range(runs):
-                places += range(len(tokens), len(tokens) + len(visual.places) // runs)
+                positions += range(len(tokens), len(tokens) + len(visual.token_positions) // runs)
                 token = getattr(self._config, f"{visual.kind}_token_id")
-                tokens += [token] * (len(visual.places) // runs) + self._text()
-            placed.append(replace(visual, places=np.array(places)))
+                tokens += [token] * (len(visual.token_positions) // runs) + self._text()
+            placed.append(replace(visual, token_positions=np.array(positions)))
         return Row(np.array(tokens), None, visuals=placed)
 
     def _text(self) -> list[int]:
@@ -167,8 +169,8 @@ class ImageCheck:
         embeddings, outputs = ours[EMBEDDINGS][0].split(lengths), found.split(lengths)
         for number, row in enumerate(rows):
             for visual in row.visuals:
-                placed = embeddings[number][visual.places]
-                own = theirs[number][EMBEDDINGS][0, visual.places]
+                placed = embeddings[number][visual.token_positions]
+                own = theirs[number][EMBEDDINGS][0, visual.token_positions]
                 differences.append(compare(visual.kind, placed, own, tolerance, epsilon))
             differences.append(
                 compare("output", outputs[number], expected[number], tolerance, epsilon)
@@ -226,7 +228,7 @@ class ImageCheck:
 
 
 def _visual(inputs: Inputs, features: int) -> Visual:
-    """Its places are for `_sample` to set. It is always loaded whole, as the check has no group."""
+    """`_sample` sets its token positions. It is always loaded whole, as the check has no group."""
     if GRID not in inputs:
         return Visual(np.arange(features), (features,), lambda _: inputs)
     steps, height, width = inputs[GRID][0].tolist()

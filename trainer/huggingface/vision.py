@@ -187,12 +187,12 @@ class Vision:
             return plain.expand(3, -1)
 
         def build() -> Tensor:
-            documents, places = locate_shard(layout.sharding, layout.group.index)
-            is_real = places < np.array(layout.lengths)[documents]
-            positions = np.tile(places * is_real, (3, 1))
+            documents, offsets = locate_shard(layout.sharding, layout.group.index)
+            is_real = offsets < np.array(layout.lengths)[documents]
+            positions = np.tile(offsets * is_real, (3, 1))
             for number, row in visuals.samples.items():
                 own = np.flatnonzero((documents == number) & is_real)
-                positions[:, own] = self.positions_of(row).numpy()[:, places[own]]
+                positions[:, own] = self.positions_of(row).numpy()[:, offsets[own]]
             return upload(positions, layout.device)
 
         return layout.cached(("three-part positions", id(self)), build)
@@ -202,7 +202,7 @@ def description_of(row: Row) -> Inputs:
     """What a processor says of a sample's visuals besides their pixels, as a batch of one."""
     types = torch.zeros(1, len(row.tokens), dtype=torch.int64)
     for visual in row.visuals:
-        types[0, visual.places] = 2 if visual.is_video else 1
+        types[0, visual.token_positions] = 2 if visual.is_video else 1
     images, videos = ([v for v in row.visuals if v.is_video == each] for each in (False, True))
     lists: Mapping[str, list[Any]] = {
         GRID: [visual.grid for visual in images],

@@ -57,9 +57,9 @@ class RowReader:
             row = self._read_row(dataset, index, start, length)
             if fault := self._fault(row, length):
                 raise InputError(f"the sample at {self._locate(dataset, index)} {fault}")
-            if self._bare.token_ids and len(bare := self._bare.places(row.tokens, row.visuals)):
+            if bare := self._bare.count(row.tokens, row.visuals):
                 where = f"the sample at {self._locate(dataset, index)}"
-                self._bare.warn_once(where, len(bare), _PREPARE)
+                self._bare.warn_once(where, bare, _PREPARE)
             rows.append(row)
         return rows
 
@@ -78,7 +78,7 @@ class RowReader:
             if (shape := list(np.shape(values)))[:1] != [length]:
                 return f"has {length} tokens and {name!r} of shape {shape}; give one entry a token"
         for visual in row.visuals:
-            if visual.places[0] < 0 or visual.places[-1] >= length:
+            if visual.token_positions[0] < 0 or visual.token_positions[-1] >= length:
                 return f"has {length} tokens, and ends inside {visual.source}; cut it elsewhere"
         if (lowest := np.min(row.tokens)) < 0:
             return f"holds token id {lowest}; ids start at 0, so check the token column"

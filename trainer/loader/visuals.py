@@ -76,7 +76,7 @@ class PackedVisuals:
         self.kinds = sorted({visual.kind for visual in visuals})
         self.patches = [size for visual in visuals for size in visual.patches]
         pieces = np.array([len(visual.patches) for visual in visuals])
-        sizes = np.repeat([len(visual.places) for visual in visuals] // pieces, pieces)
+        sizes = np.repeat([len(visual.token_positions) for visual in visuals] // pieces, pieces)
 
         group, located = layout.group, _features_by_row(rows, layout)
         wanted = [features[features >= 0] for features in located]
@@ -105,15 +105,15 @@ def _without_pixels(row: Row) -> Row:
 def _features_by_row(rows: Sequence[Row], layout: PackLayout) -> list[Ints]:
     """For each member and each of its rows: which of the pack's features it takes, or -1."""
     starts, sharding = running_sum(np.array(layout.padded_lengths)), layout.sharding
-    places = np.concatenate(
+    positions = np.concatenate(
         [
-            start + each.places
+            start + each.token_positions
             for start, row in zip(starts, rows, strict=False)
             for each in row.visuals
         ]
     )
     features = np.full(starts[-1], -1)
-    features[places] = np.arange(len(places))
+    features[positions] = np.arange(len(positions))
     documents = np.repeat(sharding.documents, sharding.padded_lengths // sharding.cp_size)
     return [features[starts[documents] + sharding.positions(m)] for m in range(sharding.cp_size)]
 

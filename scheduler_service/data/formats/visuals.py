@@ -60,8 +60,8 @@ def index_arrays(path: Path, source_rows: NDArray[np.int64]) -> Arrays:
         first, byte = first + len(batch), source.tell()
     arrays = {name: np.concatenate(parts) for name, parts in columns.items()}
     first_rows, first_bytes = np.array(batches, np.int64).T.copy()
-    places = {"batch_rows": first_rows, "batch_bytes": first_bytes}
-    return arrays | places | {"record": np.frombuffer(record, np.uint8)}
+    batch_starts = {"batch_rows": first_rows, "batch_bytes": first_bytes}
+    return arrays | batch_starts | {"record": np.frombuffer(record, np.uint8)}
 
 
 def read_row(memory: Any, arrays: Arrays, source_row: int) -> list[StoredVisual]:

@@ -65,7 +65,7 @@ def take_media(chat: list[Message], record: Mapping[str, Any]) -> list[Medium]:
     for kind, sources in waiting.items():
         if len(sources) != used[kind]:
             raise InputError(
-                f"its chat has places for {used[kind]} {kind}s, and its column {kind}s or {kind} "
+                f"its chat takes {used[kind]} {kind}s from the column {kind}s or {kind}, which "
                 f"has {len(sources)}; make them equal"
             )
         if not sources and record.keys() & _COLUMNS[kind] and _is_marked(chat, kind):

@@ -46,7 +46,7 @@ class RowsForTower(Rows):
     def samples_in(self, row: int, example: Any) -> dict[int, Row]:
         samples = super().samples_in(row, example)
         for sample in samples.values():
-            self._check_placeholders(row, self._bare.places(sample.tokens, sample.visuals))
+            self._check_placeholders(row, self._bare.token_positions(sample.tokens, sample.visuals))
         return samples
 
     def _check_placeholders(self, row: int, bare: NDArray[np.int64]) -> None:
@@ -98,7 +98,9 @@ class ImageRows(RowsForTower):
         visuals = visuals_in(pixels, sample.tokens, self._config, where)
         if self._undecoded and files:
             visuals += self._undecoded.visuals(files, sample.tokens, where)
-        sample = sample._replace(visuals=sorted(visuals, key=lambda visual: visual.places[0]))
+        sample = sample._replace(
+            visuals=sorted(visuals, key=lambda visual: visual.token_positions[0])
+        )
         self._check_types(sample, pixels.get(TYPES), batch.get("attention_mask"))
         return {0: sample}
 
@@ -129,7 +131,7 @@ class ImageRows(RowsForTower):
         if not is_text or (lengths := super()._stored_lengths(rows)) is None:
             return None
         tokens = self.dataset.with_format("arrow")[rows.start : rows.stop]["input_ids"]
-        bare = self._bare.places(np.asarray(pc.list_flatten(tokens)))
+        bare = self._bare.token_positions(np.asarray(pc.list_flatten(tokens)))
         ends = np.cumsum(np.asarray(pc.list_value_length(tokens)))
         for index in np.unique(ends.searchsorted(bare, "right")).tolist():
             self.read(rows[index])  # so that it is refused now, and not in its step

@@ -42,7 +42,7 @@ def visuals_in(batch: Mapping[str, Any], tokens: Tokens, config: Any, row: str) 
     if VIDEO_PIXELS in given:
         video = given[VIDEO_PIXELS], given[VIDEO_GRID], given.get(SECONDS)
         visuals += _on_grids("video", *video, tokens, config, row)
-    return sorted(visuals, key=lambda visual: visual.places[0])
+    return sorted(visuals, key=lambda visual: visual.token_positions[0])
 
 
 def _on_grids(
@@ -64,11 +64,11 @@ def _on_grids(
         )
     merged = config.vision_config.spatial_merge_size**2
     token = getattr(config, f"{kind}_token_id")
-    places = placeholders(tokens, token, [size // merged for size in sizes])
+    positions = placeholders(tokens, token, [size // merged for size in sizes])
     for number, own in enumerate(pixels.split(sizes)):
         steps, height, width = shapes[number]
         yield Visual(
-            places[number],
+            positions[number],
             (height * width,) * steps,
             functools.partial(_steps_of, own.unflatten(0, (steps, -1))),
             f"{kind} {number + 1} in {row}",
@@ -101,12 +101,12 @@ def _stacked_images(
         runs = np.split(held, count)
     is_apart = len(runs) == count and all(len(each) == count for each in inputs.values())
     patch = 3 * math.prod(np.broadcast_to(config.vision_config.patch_size, 2))
-    for number, places in enumerate(runs if is_apart else [held]):
+    for number, positions in enumerate(runs if is_apart else [held]):
         own = {name: each[number : number + 1] for name, each in inputs.items()}
         own = own if is_apart else inputs
         source = f"image {number + 1} in {row}" if is_apart else f"the images in {row}"
         patches = max(int(own[PIXELS].numel() // patch), 1)
-        yield Visual(places, (patches,), functools.partial(_whole, own), source)
+        yield Visual(positions, (patches,), functools.partial(_whole, own), source)
 
 
 def _whole(inputs: Mapping[str, Tensor], _pieces: Sequence[int]) -> Mapping[str, Tensor]:

@@ -91,10 +91,10 @@ class UndecodedImages:
 
     def visuals(self, files: Sequence[_File], tokens: NDArray[np.int64], row: str) -> list[Visual]:
         token = self._processor.processor.image_token_id
-        places = placeholders(tokens, token, [file.extent.tokens for file in files])
+        positions = placeholders(tokens, token, [file.extent.tokens for file in files])
         return [
             Visual(
-                places[number],
+                positions[number],
                 file.extent.patches,
                 functools.partial(self._load, file.stored),
                 f"image {number + 1} in {row}",
