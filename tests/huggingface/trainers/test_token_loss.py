@@ -97,15 +97,24 @@ def test_predict_reports_this_loss_or_none(tmp_path, caplog):
     assert whole.predictions.shape[:2] == (3, 40) and (bare.predictions == whole.predictions).all()
 
 
-def test_a_stream_may_mix_whole_and_fractional_weights(tmp_path):
-    def loss_with(weights):
-        rows = make_data("tokens").take(3).map(with_weights)
-        stream = Stream([row | {"weight": n} for row, n in zip(rows, weights, strict=True)])
-        given = {"token_loss": LOSS, "max_tokens_per_rank": 48}
-        with mock.patch.dict(os.environ):
-            return build(tmp_path, given=given).evaluate(stream)["eval_loss"]
+def loss_with_weights(folder, kind, weights):
+    rows = make_data("tokens").take(3).map(with_weights)
+    dataset = kind([row | {"weight": n} for row, n in zip(rows, weights, strict=True)])
+    given = {"token_loss": LOSS, "max_tokens_per_rank": 48}
+    with mock.patch.dict(os.environ):
+        return build(folder, given=given).evaluate(dataset)["eval_loss"]
 
-    assert loss_with([1, 0.5, 0]) == loss_with([1.0, 0.5, 0.0])
+
+@pytest.mark.parametrize("kind", [list, Stream])
+def test_rows_may_mix_whole_and_fractional_weights(tmp_path, kind):
+    floats = loss_with_weights(tmp_path, kind, [1.0, 0.5, 0.0])
+    assert loss_with_weights(tmp_path, kind, [1, 0.5, 0]) == floats
+
+
+@pytest.mark.slow
+def test_a_rank_that_has_measured_only_whole_weights_makes_them_floats_too(ranks, tmp_path):
+    mixed = ranks.run(2, loss_with_weights, tmp_path, list, [1, 0.5, 0])
+    assert mixed == ranks.run(2, loss_with_weights, tmp_path, list, [1.0, 0.5, 0.0])
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from torch import Tensor
 from scheduler_service.data import Row
 from scheduler_service.errors import InputError
 
+from ...agreement import Agreement
 from ...loader.fields import as_host_tensor
 
 
@@ -54,23 +55,40 @@ class FieldColumns:
         }
 
 
-def with_common_types(rows: list[dict[int, Row]]) -> list[dict[int, Row]]:
-    """Gives each field one dtype in a batch. A stream has no schema, and may mix 1 with 0.5."""
-    types: dict[str, torch.dtype] = {}
-    for sample in (sample for row in rows for sample in row.values()):
-        for name, values in (*sample.per_sample.items(), *sample.per_token.items()):
-            types[name] = torch.promote_types(types.get(name, values.dtype), values.dtype)
+class FieldTypes:
+    """One dtype for each field. Only Arrow data has a schema, and other rows may mix 1 with 0.5."""
 
-    def cast(fields: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: values.to(types[name]) for name, values in fields.items()}
+    def __init__(self) -> None:
+        self._types: dict[str, torch.dtype] = {}
 
-    return [
-        {
+    def promoted(self, row: dict[int, Row]) -> dict[int, Row]:
+        """Casts a row's fields to the dtypes that hold its values and those of all earlier rows."""
+
+        def cast(fields: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            return {name: each.to(self._promote(name, each.dtype)) for name, each in fields.items()}
+
+        return {
             start: each._replace(per_sample=cast(each.per_sample), per_token=cast(each.per_token))
             for start, each in row.items()
         }
-        for row in rows
-    ]
+
+    def agree(self, agreement: Agreement) -> None:
+        """Collective. Takes in the dtypes of the rows that other ranks have read."""
+        for theirs in agreement.gather(self._types):
+            for name, dtype in theirs.items():
+                self._promote(name, getattr(torch, dtype.removeprefix("torch.")))
+
+    def _promote(self, name: str, dtype: torch.dtype) -> torch.dtype:
+        self._types[name] = torch.promote_types(self._types.get(name, dtype), dtype)
+        return self._types[name]
+
+
+def with_common_types(rows: list[dict[int, Row]]) -> list[dict[int, Row]]:
+    """Gives each field one dtype in these rows."""
+    types = FieldTypes()
+    for row in rows:
+        types.promoted(row)
+    return [types.promoted(row) for row in rows]
 
 
 def _numbers(example: Mapping[str, Any], name: str) -> Tensor:

@@ -25,7 +25,7 @@ from ... import host_exchange as exchange
 from ...agreement import Agreement
 from ...attention.sharding import Runs
 from ...loader.packing import IGNORED
-from .columns import FieldColumns
+from .columns import FieldColumns, FieldTypes
 
 _FIELDS = ("input_ids", "labels", "attention_mask", "position_ids")
 # They repeat what position_ids says.
@@ -128,6 +128,7 @@ class Rows:
     ) -> None:
         self.name, self.dataset = name, dataset
         self._collator, self._vocab_size, self._fields = collator, vocab_size, fields
+        self._field_types = FieldTypes()  # final once all rows have been measured
 
     def samples_in(self, row: int, example: Any) -> dict[int, Row]:
         """The samples of what the dataset holds for a row, by where each starts in it."""
@@ -139,7 +140,7 @@ class Rows:
 
     def read(self, row: int, planned: list[int] | None = None) -> dict[int, Row]:
         """The row's samples, by where each starts in it."""
-        samples = self.samples_in(row, self._example(row))
+        samples = self._field_types.promoted(self.samples_in(row, self._example(row)))
         lengths = [len(each.tokens) for each in samples.values()]
         if planned is not None and lengths != planned:
             raise InputError(
@@ -166,6 +167,7 @@ class Rows:
                 self._measure(range(start, min(start + _ROWS_AT_A_TIME, last)))
                 for start in range(first, last, _ROWS_AT_A_TIME)
             ]
+        self._field_types.agree(agreement)
 
         def joined(arrays: Iterable[NDArray[np.int64]]) -> NDArray[np.int64]:
             own = torch.from_numpy(np.concatenate([np.zeros(0, np.int64), *arrays]))
