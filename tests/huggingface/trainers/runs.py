@@ -2,6 +2,8 @@
 
 import os
 import random
+import threading
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -16,6 +18,7 @@ from torch.distributed.tensor import DTensor
 
 import dyncp
 from tests.huggingface.models import make_model
+from trainer.huggingface.trainers.stream_reader import ReadingThread
 
 WORDS = [f"w{number}" for number in range(58)]
 # With a budget of 16 tokens, those above it need all of 3 ranks.
@@ -157,6 +160,28 @@ def fault(folder, **settings):
     with pytest.raises(ValueError) as caught:
         train(folder, **settings)
     return str(caught.value)
+
+
+@contextmanager
+def stalling():
+    """Gives a function that blocks a stream. Only then does the read's deadline pass, at once."""
+    stalled, released, run = threading.Event(), threading.Event(), ReadingThread.run
+
+    def stall():
+        stalled.set()
+        released.wait()
+
+    def impatient(thread, call, _timeout):
+        outcome = run(thread, call, 0)
+        while not (outcome.done() or stalled.wait(0.001)):
+            pass
+        return outcome
+
+    try:
+        with mock.patch.object(ReadingThread, "run", impatient):
+            yield stall
+    finally:
+        released.set()
 
 
 def assert_alike(ours, theirs, metrics=("loss", "grad_norm", "learning_rate", "epoch")):

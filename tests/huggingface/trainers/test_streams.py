@@ -13,10 +13,17 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from tests.huggingface.trainers.runs import FSDP, LENGTHS, assert_alike, fault, make_data, train
+from tests.huggingface.trainers.runs import (
+    FSDP,
+    LENGTHS,
+    assert_alike,
+    fault,
+    make_data,
+    stalling,
+    train,
+)
 from tests.huggingface.trainers.test_across_ranks import EVALUATED, LOGGED, LOGGED_BY_TRL, batch
 from tests.rank_pool import RankPool
-from trainer.huggingface.trainers.reading_thread import ReadingThread
 
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 
@@ -122,24 +129,13 @@ def test_reading_runs_ahead_of_training_and_stops_at_the_last_step(tmp_path):
 
 
 def test_a_stream_that_stalls_is_named_with_the_earlier_steps_saved(tmp_path):
-    released, run = threading.Event(), ReadingThread.run
-
-    def stalling(stream):
+    def two_rows(stream):
         yield from stream.rows[:2]
-        released.wait()
-
-    def impatient(thread, call, timeout):
-        """Only the second batch's deadline is cut short, so a slow machine fails no other."""
-        is_second = getattr(getattr(call, "__self__", None), "_count", 0) == 2
-        return run(thread, call, 0.01 if is_second else timeout)
+        stall()
 
     given = {"train_dataset": Stream()}
-    with (
-        mock.patch.object(Stream, "__iter__", stalling),
-        mock.patch.object(ReadingThread, "run", impatient),
-    ):
+    with stalling() as stall, mock.patch.object(Stream, "__iter__", two_rows):
         message = fault(tmp_path, given=given, budget=48, save_strategy="steps", **batch(2))
-    released.set()
     assert "train_dataset has stalled for 720 s in the batch that begins at row 2" in message
     assert (tmp_path / "checkpoint-1" / "trainer_state.json").exists()
 

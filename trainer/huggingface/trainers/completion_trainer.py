@@ -16,7 +16,6 @@ from __future__ import annotations
 import copy
 import enum
 import functools
-import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,9 +27,6 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.data import IterableDataset
-from transformers import TrainerState
-from transformers.trainer import TRAINER_STATE_NAME
 
 from scheduler_service.errors import InputError
 
@@ -45,7 +41,8 @@ from .completions import Completions
 from .runner import Runner, through
 from .stand_ins import LoneAccelerator
 
-NO_IMAGES = "a pack of this trainer carries only tokens; train on text, or use TRL's trainer"
+TEXT_ONLY = "train on text, or use TRL's trainer"
+NO_IMAGES = f"this trainer packs only tokens; {TEXT_ONLY}"
 _REFERENCE = "dyncp_reference"  # a folder in the checkpoint
 
 
@@ -152,22 +149,6 @@ class CompletionTrainer(BaseTrainer):
         return self._frozen_runners[model]
 
     # The original's loops.
-
-    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
-        """Returns the epoch to begin in, and how many of its passes to skip.
-
-        The original works them out from the step's number, which is wrong once a stream has started
-        again. But for a stream it counts a pass as `1 / (max_steps * passes)` of an epoch, so the
-        saved `epoch` holds both.
-        """
-        epochs, passes = super()._init_training_state(*args, **kwargs)
-        is_stream = isinstance(self.train_dataset, IterableDataset)
-        if not (is_stream and self._checkpoint and self.state.epoch):
-            return epochs, passes
-        saved = TrainerState.load_from_json(str(self._checkpoint / TRAINER_STATE_NAME))
-        epochs = math.ceil(self.state.epoch) - 1
-        steps = 0 if self.args.ignore_data_skip else (self.state.epoch - epochs) * saved.max_steps
-        return epochs, round(steps * self.args.gradient_accumulation_steps)
 
     def _save_rng_state(self, output_dir: str) -> None:
         """Every rank runs this for each checkpoint that can be resumed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,7 +11,6 @@ import datasets
 import torch
 import trl
 from torch import Tensor, nn
-from torch.utils.data import IterableDataset
 
 from scheduler_service import advice
 from scheduler_service.errors import InputError
@@ -22,10 +22,10 @@ from .batches import TrainerBatches
 from .completion_trainer import CompletionTrainer, Needs
 from .completions import Completions
 from .feed import ROWS, PlannedDataLoader
-from .loaders import PlannedLoaders
-from .pairs import REFERENCE_SUMS, PairLoader, PairRows, PairStream, require_pair_fields
+from .pairs import REFERENCE_SUMS, PairLoader, PairRows, why_unpackable
 from .stand_ins import MainAccelerator, SuppliedOutputs
-from .streams import StreamBatches
+from .streaming import Steps, StreamingLoaders
+from .streams import Position, SampleReader, StreamBatches
 
 _Original: Any = trl.DPOTrainer  # type: ignore[attr-defined]
 
@@ -36,7 +36,7 @@ _PAIRWISE_LOSSES = {
 }
 
 
-class DPOTrainer(CompletionTrainer, PlannedLoaders, _Original):  # type: ignore[misc]
+class DPOTrainer(CompletionTrainer, StreamingLoaders, _Original):  # type: ignore[misc]
     """Takes the arguments of TRL's `DPOTrainer`, and those that `BaseTrainer` adds.
 
     In its `Completions`, each chosen sample is followed by its rejected one.
@@ -44,30 +44,27 @@ class DPOTrainer(CompletionTrainer, PlannedLoaders, _Original):  # type: ignore[
 
     _original = _Original
     _advice = advice.DPO_TRAINER
-    _rows_type = PairRows
 
     def _obstacles(self) -> Iterator[tuple[str, str]]:
         yield from super()._obstacles()
         if self.args.activation_offloading:
             yield "activation_offloading", "it expects one backward pass; use recompute_policy"
 
-    def _training_loader(self, dataset: Any) -> Any:
-        if not isinstance(dataset, IterableDataset):
-            return super()._training_loader(dataset)
-        passes = self.args.gradient_accumulation_steps
-        return self._stream("train_dataset", dataset, self._train_batch_size, passes)
+    def _rows(self, name: str, dataset: Any) -> PairRows:
+        return PairRows(super()._rows(name, dataset), self.model.config)
 
-    def _evaluation_loader(self, dataset: Any) -> Any:
-        if not isinstance(dataset, IterableDataset):
-            return super()._evaluation_loader(dataset)
-        return self._stream("eval_dataset", dataset, self.args.eval_batch_size, 1)
-
-    def _stream(self, name: str, dataset: Any, per_device: int, passes: int) -> PairStream:
-        rows: Any = self._rows(name, dataset)
-        batches = StreamBatches.of(
-            rows, self.args, per_device, passes, lambda: self.state.global_step
-        )
-        return PairStream(dataset, batches, rows, self._agreement)
+    def _streamed_steps(
+        self, batches: StreamBatches, start: Position, iterations: range, *, training: bool
+    ) -> Steps:
+        """Gives the loop padded batches, as `PairLoader` does for a dataset with an index."""
+        rows: Any = batches.rows
+        feed, agreement = self._opened(), self._agreement
+        reader = SampleReader(batches, start, feed.stream_lock, agreement)
+        while batch := reader.read(agreement):
+            feed.require_fit(rows.name, batch.lengths, batch.first_row)
+            examples = [example for each in batch.examples for example in each]
+            everyone = range(len(examples))
+            yield batch, functools.partial(rows.own_passes, examples, everyone, agreement)
 
     def _planned_loader(
         self, rows: Any, batches: TrainerBatches, *, training: bool
@@ -180,7 +177,8 @@ def _chosen_first(values: Tensor) -> Tensor:
 
 def _pairs_in_turn(inputs: Mapping[str, Any]) -> Completions:
     """From a batch of TRL's, in which all chosen samples come before the rejected ones."""
-    require_pair_fields(inputs)
+    if fault := why_unpackable(inputs):
+        raise InputError(f"this batch {fault}")
     tokens, is_real, mask = (
         torch.stack(inputs[name].chunk(2), 1).flatten(0, 1)
         for name in ("input_ids", "attention_mask", "completion_mask")

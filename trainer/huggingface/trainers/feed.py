@@ -238,11 +238,13 @@ class StepLoader:
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
-    def _items(self, step: Step, rows: int, passes: int) -> Iterator[dict[str, Any]]:
-        tokens = torch.cat([mb.tokens[~mb.padding_mask] for mb in step.microbatches])[None]
-        for _ in range(passes - 1):
-            yield _item(tokens[:, :0], None, 0)
-        yield _item(tokens, step, rows)
+
+def items_of(step: Step, rows: int, passes: int) -> Iterator[dict[str, Any]]:
+    """What a `StepLoader` yields for one step, whose global batch has so many rows."""
+    tokens = torch.cat([mb.tokens[~mb.padding_mask] for mb in step.microbatches])[None]
+    for _ in range(passes - 1):
+        yield _item(tokens[:, :0], None, 0)
+    yield _item(tokens, step, rows)
 
 
 @dataclass
@@ -268,7 +270,7 @@ class PlannedDataLoader(StepLoader):
         remaining = self.batches.epoch(self.epoch)[done:]
         steps = self.steps(remaining, self.epoch * len(self.batches) + done)
         for batch, step in zip(remaining, steps, strict=True):
-            yield from self._items(step, len(batch), self.passes)
+            yield from items_of(step, len(batch), self.passes)
 
 
 class DeferredDataLoader:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ import torch
 import xxhash
 from torch import Tensor
 from torch.utils.data import IterableDataset
+from transformers import TrainerState
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import has_length
 
 from scheduler_service import advice
@@ -95,7 +98,14 @@ class GeneratingTrainer(CompletionTrainer):
         return self._prompt_sampler
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        """Returns the epoch to begin in, and how many of its passes to skip."""
         epochs, passes = super()._init_training_state(*args, **kwargs)
+        if (
+            isinstance(self.train_dataset, IterableDataset)
+            and self._checkpoint
+            and self.state.epoch
+        ):
+            epochs, passes = self._position_in_stream(self._checkpoint)
         # TRL's sampler draws every epoch's order from one generator, which it does not save.
         for _ in range(epochs if self._prompt_sampler is not None else 0):
             next(iter(self._prompt_sampler), None)
@@ -109,6 +119,17 @@ class GeneratingTrainer(CompletionTrainer):
                 self._load_completions(self._checkpoint)
         self._opened().show_in_stats(self.get_total_train_batch_size(self.args))
         return epochs, passes
+
+    def _position_in_stream(self, checkpoint: Path) -> tuple[int, int]:
+        """The epoch and the pass within it, which both follow from the checkpoint's `epoch`.
+
+        For a stream, the original counts each pass as `1 / (max_steps * passes)` of an epoch. Its
+        own resume divides the step's number instead, which is wrong once the stream has restarted.
+        """
+        saved = TrainerState.load_from_json(str(checkpoint / TRAINER_STATE_NAME))
+        epochs = math.ceil(self.state.epoch) - 1
+        steps = 0 if self.args.ignore_data_skip else (self.state.epoch - epochs) * saved.max_steps
+        return epochs, round(steps * self.args.gradient_accumulation_steps)
 
     def _prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
         # Otherwise TRL would set `_step` again, as if every step had had all its passes.

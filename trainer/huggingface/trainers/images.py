@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 from torch.utils.data import IterableDataset
 
 from scheduler_service import architectures
@@ -39,6 +38,8 @@ class RowsForTower(Rows):
     That is what TRL makes of a dataset that names its images or videos only in its messages.
     """
 
+    _fix = _KEEP_PIXELS
+
     def __init__(self, rows: Rows, config: Any) -> None:
         super().__init__(rows.name, rows.dataset, rows._collator, rows._vocab_size, rows._fields)
         self._bare = BarePlaceholders(config)
@@ -46,18 +47,21 @@ class RowsForTower(Rows):
     def samples_in(self, row: int, example: Any) -> dict[int, Row]:
         samples = super().samples_in(row, example)
         for sample in samples.values():
-            self._check_placeholders(row, self._bare.token_positions(sample.tokens, sample.visuals))
+            require_pixels(self._bare, sample, f"row {row} of {self.name}", self._fix)
         return samples
 
-    def _check_placeholders(self, row: int, bare: NDArray[np.int64]) -> None:
-        where, reach = f"row {row} of {self.name}", _LEAST_IMAGE_TOKENS - 1
-        if (bare[reach:] - bare[:-reach] == reach).any():
-            raise InputError(
-                f"{where} has {len(bare)} placeholder tokens of an image or a video, and no pixels "
-                f"for them; {_KEEP_PIXELS}"
-            )
-        if len(bare):
-            self._bare.warn_once(where, len(bare), _KEEP_PIXELS)
+
+def require_pixels(placeholders: BarePlaceholders, sample: Row, where: str, fix: str) -> None:
+    """Refuses a run of placeholder tokens that has no pixels, and warns of stray ones."""
+    bare = placeholders.token_positions(sample.tokens, sample.visuals)
+    reach = _LEAST_IMAGE_TOKENS - 1
+    if (bare[reach:] - bare[:-reach] == reach).any():
+        raise InputError(
+            f"{where} has {len(bare)} placeholder tokens of an image or a video, and no pixels "
+            f"for them; {fix}"
+        )
+    if len(bare):
+        placeholders.warn_once(where, len(bare), fix)
 
 
 class ImageRows(RowsForTower):

@@ -36,7 +36,6 @@ class PlannedLoaders(BaseTrainer):
 
     _batches: TrainerBatches | StreamBatches | None = None
     _loop_wants_loader = False
-    _rows_type = Rows
 
     def get_train_dataloader(self) -> Any:
         """The loop gets planned steps. Any other caller gets the original's padded batches."""
@@ -148,7 +147,7 @@ class PlannedLoaders(BaseTrainer):
         else:
             collator = self._get_collator_with_removed_columns(collator, description=name)
         vocab_size = self.model.config.get_text_config().vocab_size
-        return self._rows_type(name, dataset, collator, vocab_size, fields)
+        return Rows(name, dataset, collator, vocab_size, fields)
 
     def _measured(self, name: str, dataset: Any) -> tuple[Rows, Lengths]:
         rows = self._rows(name, dataset)

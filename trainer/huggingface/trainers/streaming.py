@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -19,12 +19,12 @@ from scheduler_service.job import PlanSlice
 
 from ...loader.core import ReadSamples
 from ...loader.revisions import Revision
-from ...loader.step import Step
-from .feed import StepLoader, pick
+from .feed import StepLoader, items_of, pick
 from .loaders import PlannedLoaders
-from .streams import Position, StreamBatch, StreamBatches, StreamReader
+from .streams import Position, SampleReader, StreamBatch, StreamBatches
 
-Steps = Iterator[tuple[Step, StreamBatch]]
+# Each global batch, with a function that divides its step into so many items for the loop.
+Steps = Iterator[tuple[StreamBatch, Callable[[int], Iterable[dict[str, Any]]]]]
 
 
 class _EndOfStream(Exception):
@@ -53,9 +53,9 @@ class StreamedDataLoader(StepLoader):
         return self._items_for(passes) - self.skipped
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for step, batch in self.steps(self.epoch, self.skipped // self.passes):
+        for batch, divide in self.steps(self.epoch, self.skipped // self.passes):
             self.rows_read += len(batch.samples)
-            yield from self._items(step, len(batch.samples), self._items_for(batch.passes))
+            yield from divide(self._items_for(len(batch.examples)))
 
     def _items_for(self, passes: int) -> int:
         """The two counts differ only if a resumed run has kept its checkpoint's global batch."""
@@ -126,20 +126,18 @@ class StreamingLoaders(PlannedLoaders):
         start = positions[first] if skipped else Position(epoch)
         iterations = range(first, self.state.max_steps)  # the stream is read no further
         steps = self._streamed_steps(batches, start, iterations, training=True)
-        for count, (step, batch) in enumerate(steps, skipped + 1):
+        for count, (batch, divide) in enumerate(steps):
             # A step that fails is taken back, so a checkpoint may need the position before it.
-            positions.pop(step.iteration - 1, None)
-            positions[step.iteration + 1] = Position(epoch, count, batch.digest)
-            yield step, batch
+            positions.pop(first + count - 1, None)
+            positions[first + count + 1] = Position(epoch, skipped + count + 1, batch.digest)
+            yield batch, divide
 
     def _streamed_steps(
         self, batches: StreamBatches, start: Position, iterations: range, *, training: bool
     ) -> Steps:
         feed, adapter, name = self._opened(), self._started().adapter, batches.rows.name
         core, wording = feed.training if training else feed.evaluation, advice.current()
-        reader = StreamReader(batches, start.epoch, feed.stream_lock, self._agreement)
-        if start.steps:
-            reader.skip_to(start, self._agreement)
+        reader = SampleReader(batches, start, feed.stream_lock, self._agreement)
         ahead: dict[int, StreamBatch] = {}
 
         def plan_of(iteration: int, revision: Revision) -> tuple[PlanSlice, ReadSamples]:
@@ -147,8 +145,6 @@ class StreamingLoaders(PlannedLoaders):
                 core.require_wanted(iteration)
             core._note(f"reading {name} for step {iteration + 1}, or waiting for a rank that is")
             if (batch := reader.read(core.agreement)) is None:
-                if iteration == iterations.start and start == Position():
-                    raise InputError(f"{name} has no rows; give at least one")
                 raise _EndOfStream
             feed.require_fit(name, batch.lengths, batch.first_row)
             with advice.worded_for(wording):
@@ -160,6 +156,7 @@ class StreamingLoaders(PlannedLoaders):
 
         try:
             for step in core.steps(iterations, plan_of, feed.depth):
-                yield step, ahead.pop(step.iteration)
+                batch = ahead.pop(step.iteration)
+                yield batch, functools.partial(items_of, step, len(batch.samples))
         except _EndOfStream:
             return

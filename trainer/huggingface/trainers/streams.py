@@ -22,9 +22,9 @@ from ... import host_exchange as exchange
 from ...agreement import Agreement
 from .batches import RECORD, RECORD_FIELDS, RESTART, kept_batch_size, rows_per_pass
 from .columns import with_common_types
-from .reading_thread import ReadingThread
 from .records import damaged, read_record
 from .rows import Lengths, Rows
+from .stream_reader import Examples, StreamReader
 
 _STREAM_FIELDS = {"passes": int, "epoch": int, "steps": int, "last_batch": str}
 
@@ -46,15 +46,15 @@ class StreamBatch(NamedTuple):
     """One global batch, collated.
 
     Attributes:
-        first_row: Its place in the epoch.
+        first_row: The number of rows before it in the epoch.
+        examples: Its rows as the stream gave them, by the original's steps of accumulation.
         samples: For each row, its samples by where they start.
-        passes: The number of accumulation steps that the original would take for it.
     """
 
     first_row: int
+    examples: Examples
     samples: list[dict[int, Row]]
     lengths: Lengths
-    passes: int
     digest: str
 
 
@@ -97,7 +97,7 @@ class StreamBatches:
         dataset = self.rows.dataset
         return -(-len(dataset) // self.together) if has_length(dataset) else None
 
-    def epoch(self, number: int) -> Iterator[list[list[Any]]]:
+    def epoch(self, number: int) -> Iterator[Examples]:
         """Each global batch's examples, by accumulation step. Starts any worker processes."""
         args, dataset, workers = self.args, self.rows.dataset, self.args.dataloader_num_workers
         if hasattr(dataset, "set_epoch"):
@@ -149,80 +149,46 @@ def _by_value(examples: list[Any]) -> bytes:
     return pickle.dumps(tree_map_only(torch.Tensor, torch.clone, examples))
 
 
-class StreamReader:
-    """One epoch of a stream. Every rank reads all of it, and makes the same calls.
+class SampleReader(StreamReader[StreamBatch]):
+    """Reads a stream's global batches from a position on, and collates them into samples."""
 
-    A fault on any rank is an `InputError` on all of them, and so is a difference between ranks.
-    All reads run in one thread, since a stream may hold a connection that only its maker can use.
-    """
-
-    def __init__(self, batches: StreamBatches, epoch: int, lock: Any, agreement: Agreement) -> None:
-        """`lock` is held during each read."""
-        self._rows, self._lock, self._count = batches.rows, lock, 0
-        # A read must time out before the ranks do, since its error names the cause.
-        self._thread, self._patience = ReadingThread(), agreement.timeout / 2
+    def __init__(
+        self, batches: StreamBatches, start: Position, lock: Any, agreement: Agreement
+    ) -> None:
+        self._rows, self._epoch, name = batches.rows, start.epoch, batches.rows.name
         agreement.require_same(  # the learning rate's schedule may follow from it
-            {f"the number of batches in {self._rows.name}": batches.passes_per_epoch},
+            {f"the number of batches in {name}": batches.passes_per_epoch},
             fix="give every rank the same data",
         )
-        with agreement.together():
-            self._examples = self._guarded(lambda: batches.epoch(epoch))
+        super().__init__(name, lambda: batches.epoch(start.epoch), lock, agreement)
+        if start.steps:
+            self._skip_to(start, agreement)
 
     def read(self, agreement: Agreement) -> StreamBatch | None:
-        """The next batch, or None at the end."""
-        first, name = self._count, self._rows.name
-        with agreement.together():
-            batch: StreamBatch | None = self._guarded(self._collate_next)
-        found = f"{len(batch.samples)} rows with hash {batch.digest}" if batch else "no more rows"
-        agreement.require_same(
-            {f"{name} from row {first}": found},
-            fix="give every rank the whole stream, not split by node, and have it draw random "
-            "numbers only from a seeded generator of its own",
-        )
+        batch = super().read(agreement)
+        if not (self._rows_read or self._epoch):
+            raise InputError(f"{self._name} has no rows; give at least one")
         return batch
 
-    def skip_to(self, position: Position, agreement: Agreement) -> None:
+    def _skip_to(self, position: Position, agreement: Agreement) -> None:
         """Reads past the batches before a position, and refuses a stream that has changed."""
-        for _ in range(position.steps - 1):
-            with agreement.together():  # so each wait for another rank is one batch long
-                self._count += sum(map(len, self._guarded(lambda: next(self._examples, []))))
+        self.skip(position.steps - 1, agreement)
         last = self.read(agreement)
         if last is None or position.last_batch not in ("", last.digest):
             how = "has other rows in" if last else "ends before"
             raise InputError(
-                f"{self._rows.name} is not the checkpoint's: it {how} batch {position.steps} of "
+                f"{self._name} is not the checkpoint's: it {how} batch {position.steps} of "
                 f"epoch {position.epoch}, the last that was trained; restore the stream, its seed "
                 f"and dataloader_num_workers, {RESTART}"
             )
 
-    def _guarded(self, read: Callable[[], Any]) -> Any:
-        with self._lock:
-            outcome = self._thread.run(read, self._patience)
-        if not outcome.done():
-            raise InputError(
-                f"{self._rows.name} has stalled for {self._patience:g} s in the batch that begins "
-                f"at row {self._count}; check its source, or raise ddp_timeout if it is that slow"
-            )
-        try:
-            return outcome.result()
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(
-                f"{self._rows.name} failed in the batch that begins at row {self._count}: "
-                f"{type(error).__name__}: {error}"
-            ) from error
-
-    def _collate_next(self) -> StreamBatch | None:
-        if (passes := next(self._examples, None)) is None:
-            return None
-        first, examples = self._count, itertools.chain.from_iterable(passes)
-        samples = list(itertools.starmap(self._rows.samples_in, enumerate(examples, first)))
-        samples = with_common_types(samples)
-        lengths = Lengths.of_rows(enumerate(samples, first))
-        digest = xxhash.xxh3_64(f"{lengths.digest} {lengths.contents}".encode())
+    def _prepare(self, first_row: int, examples: Examples) -> tuple[StreamBatch, str]:
+        rows = enumerate(itertools.chain.from_iterable(examples), first_row)
+        samples = with_common_types(list(itertools.starmap(self._rows.samples_in, rows)))
+        lengths = Lengths.of_rows(enumerate(samples, first_row))
+        hashed = xxhash.xxh3_64(f"{lengths.digest} {lengths.contents}".encode())
         for sample in (sample for row in samples for sample in row.values()):
             for values in (*sample.per_token.values(), *sample.per_sample.values()):
-                digest.update(exchange.digest(values[None]).encode())
-        self._count += len(samples)
-        return StreamBatch(first, samples, lengths, len(passes), digest.hexdigest())
+                hashed.update(exchange.digest(values[None]).encode())
+        digest = hashed.hexdigest()
+        return StreamBatch(first_row, examples, samples, lengths, digest), digest
