@@ -235,7 +235,7 @@ def main() -> None:
             result = attempt(args, name, run_ours, batches, wanted)
         if result is not None:
             settings, runtime = wanted, result.runtime
-            report(args, name, result, batches[1:], runtime.setup)
+            report(args, name, result, batches[1:], runtime._setup)
     dist.destroy_process_group()
     if runtime is None:
         raise SystemExit("no row could run")
@@ -243,7 +243,7 @@ def main() -> None:
     liger = on_gpu and find_spec("liger_kernel") is not None
     name = f"TRL with full recompute, {attention}{' and Liger' * liger}"
     if result := attempt(args, name, run_trl, batches, attention, liger):
-        report(args, name, result, batches[1:], runtime.setup)
+        report(args, name, result, batches[1:], runtime._setup)
 
 
 if __name__ == "__main__":

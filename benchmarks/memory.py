@@ -158,7 +158,7 @@ def fullest_microbatches(topology: Topology) -> dict[str, tuple[Recompute | None
     """By kind of recompute: the choice, and its tokens a rank. Of several, the middle one."""
     kinds = defaultdict(list)
     for recompute, tokens in topology.recompute_choices:
-        kinds[f", {recompute.kind(topology.layers)}"].append((recompute, tokens // 2 * 2))
+        kinds[f", {recompute.kind(topology.model_layers)}"].append((recompute, tokens // 2 * 2))
     chosen = {kind: each[len(each) // 2] for kind, each in kinds.items()}
     return chosen or {"": (None, topology.max_tokens_per_rank)}
 
@@ -207,7 +207,7 @@ def fake_peaks(config, setup: Setup) -> dict[str, int]:
     topology = setup.topology
     with torch.device("meta"):
         wide = make(config)
-    model = narrow_twin(config, Settings().with_policy(setup.settings.policy))
+    model = narrow_twin(config, Settings(recompute_policy=setup.settings.policy))
     dist.init_process_group("fake", rank=0, world_size=topology.ranks, store=FakeStore())
     mesh, packer = ColdMesh(setup.settings, CPU), Packer(topology, CPU)
     group = CpGroup((0, 1), 0, dist.new_group([0, 1]))

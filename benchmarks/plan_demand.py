@@ -46,10 +46,10 @@ def main() -> None:
         shares = "shared prefixes" in name
         prefixes = one_tree(len(lengths)) if shares else None
         start = time.process_time()
-        plan_batch(lengths, topology, cost, ties, prefixes)
+        plan_batch(lengths, topology, cost, ties, prefixes=prefixes)
         seconds = time.process_time() - start
         tracemalloc.start()  # in a second call, since it slows Python down
-        plan_batch(lengths, topology, cost, ties, prefixes)
+        plan_batch(lengths, topology, cost, ties, prefixes=prefixes)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         most = planning_demand(len(lengths), int(np.sum(lengths)), topology, shares)

@@ -17,6 +17,7 @@ from plan_inputs import draw_batches
 from scheduler_service.costs import HARDWARE, MODELS, Settings
 from scheduler_service.costs.derivation import cost_of
 from scheduler_service.costs.fitting import filled, with_recompute_choices
+from scheduler_service.costs.settings import with_policy
 from scheduler_service.costs.setup import Setup
 from scheduler_service.planning import Topology, plan_batch
 from scheduler_service.planning.group_sizes import divisors
@@ -33,7 +34,7 @@ COLUMNS = (
 def step_and_bound(setup: Setup, policy: str | None, batches, cp_size: int | None = None):
     """Means over the batches. Both are infinite if the longest sample does not fit."""
     topology = replace(setup.topology, min_cp_size=cp_size or 1, max_cp_size=cp_size)
-    setup = filled(replace(setup, settings=setup.settings.with_policy(policy), topology=topology))
+    setup = filled(replace(setup, settings=with_policy(setup.settings, policy), topology=topology))
     if setup is None or setup.topology.max_sample_length < max(map(max, batches)):
         return np.inf, np.inf
     setup = with_recompute_choices(setup)

@@ -19,6 +19,7 @@ import numpy as np
 from data_scale import in_new_process, peak_megabytes
 
 from scheduler_service.data import Batches, BatchSpec, DataSource, open_dataset
+from scheduler_service.data.sampling.batches import taken_under
 from scheduler_service.data.sampling.stage import DatasetCursor, Stage
 
 WEIGHTS = [0.6, 0.3, 0.1]
@@ -57,7 +58,7 @@ def cases(rows: int) -> dict[str, tuple[BatchSpec, Stage | None, int]]:
     def after(*earlier: BatchSpec) -> Stage:
         cursors = []
         for stream, (divisor, _) in enumerate(SHAPES.values()):
-            taken = (spec.taken(rows // divisor >> n) for n, spec in enumerate(earlier, 1))
+            taken = (taken_under(spec, rows // divisor >> n) for n, spec in enumerate(earlier, 1))
             cursors.append(DatasetCursor(stream, tuple(taken)))
         return Stage(len(earlier) + 1, 0, tuple(cursors))
 

@@ -169,7 +169,7 @@ def plan(_: argparse.Namespace) -> None:
         start = time.process_time()
         plain = plan_batch(sizes, topology, cost, ties)
         middle = time.process_time()
-        shared = plan_batch(sizes, topology, cost, ties, prefixes)
+        shared = plan_batch(sizes, topology, cost, ties, prefixes=prefixes)
         print(
             f"| {name} | {plain.predicted_seconds / shared.predicted_seconds:.2f} "
             f"| {shared.predicted_seconds / shared.lower_bound_seconds - 1:.1%} "

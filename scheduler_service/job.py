@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Protocol
 
 from scheduler_service.data import BatchSpec, DatasetRef, Samples
@@ -24,6 +24,7 @@ class JobSpec:
     datasets: tuple[str, ...] = ()  # the service's names; none means its only dataset
     weights: tuple[float, ...] = ()  # one for each dataset; none means in proportion to samples
     revision: int = 0  # rises when a running job adopts another `cost`
+    _: KW_ONLY
     stage: Stage | None = None  # None is a run's first; a loader sets it from the saved state
     share_prefixes: bool = False  # preference pairs compute their prompt once
 

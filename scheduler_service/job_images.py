@@ -12,6 +12,7 @@ from scheduler_service.data import Batches, Dataset, Samples
 from scheduler_service.planning import Topology
 from scheduler_service.planning.batch import no_room_for_images
 from scheduler_service.planning.images import ImageLoad, Images
+from scheduler_service.planning.topology import fit_alone
 
 
 class JobImages:
@@ -49,13 +50,13 @@ class JobImages:
 
     def _fitting(self, topology: Topology) -> NDArray[np.bool_]:
         samples, load = self._largest
-        return topology.fit_alone(samples.lengths, load)
+        return fit_alone(topology, samples.lengths, load)
 
     @functools.cached_property
     def _largest(self) -> tuple[Samples, ImageLoad]:
         """The longest sample with each load of images, longest first. Others need no more room."""
         columns = [np.zeros((7, 0), np.int64)]
-        for samples in self._batches.with_images():
+        for samples in self._batches._with_images():
             load = self.of_samples(samples).load(np.arange(len(samples)), len(samples))
             spans = samples.datasets, samples.rows, samples.starts, samples.lengths
             table = np.stack([*spans, *load]).astype(np.int64)

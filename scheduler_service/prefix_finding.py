@@ -34,7 +34,7 @@ def find_prefixes(rows: Sequence[Row]) -> Prefixes | None:
     first_labels = [first_label(row) for row in rows]
     if not any(first_labels):
         return None
-    links = sorted(_links([row.comparable_tokens for row in rows]), reverse=True)
+    links = sorted(_links([comparable_tokens(row) for row in rows]), reverse=True)
 
     # Join samples from the longest common prefix down, as Kruskal's algorithm does. In each
     # cluster, the sample whose labels begin first owns the common rows.
@@ -105,6 +105,16 @@ def first_label(row: Row) -> int:
     labelled = np.asarray(row.loss_mask[1:], bool)
     first = int(labelled.argmax())
     return first if labelled[first] else last
+
+
+def comparable_tokens(row: Row) -> Tokens:
+    """The tokens, with each visual's placeholders as a number that only equal visuals have."""
+    if not row.visuals:
+        return row.tokens
+    marked = np.array(row.tokens, np.int64)
+    for visual in row.visuals:
+        marked[visual.token_positions] = -1 - hash(visual.identity) % 2**62
+    return marked
 
 
 def _links(samples: Sequence[Tokens]) -> Iterator[tuple[int, int, int]]:

@@ -185,8 +185,8 @@ class Schedule:
         batch = self.batches.batch(iteration)
         topology, cost = self.spec.topology, self.spec.cost
         images = self.images.of_samples(batch.samples) if self.images else None
-        given = batch.ties, self.prefixes(batch), images
-        plan = plan_batch(batch.samples.lengths, topology, cost, *given)
+        lengths, prefixes = batch.samples.lengths, self.prefixes(batch)
+        plan = plan_batch(lengths, topology, cost, batch.ties, prefixes=prefixes, patches=images)
         return IterationPlan(iteration, batch, plan, topology.ranks)
 
     def prefixes(self, batch: Batch) -> Prefixes | None:

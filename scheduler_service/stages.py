@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from scheduler_service.data import Batches, BatchSpec, Dataset, DatasetRef
 from scheduler_service.data.changes import Change, change_since, record_of
-from scheduler_service.data.sampling.batches import DatasetUse
+from scheduler_service.data.sampling.batches import DatasetUse, taken_under
 from scheduler_service.data.sampling.order import Blend
 from scheduler_service.data.sampling.stage import DatasetCursor, Stage, Taken
 from scheduler_service.data.storage.cache import CacheDir
@@ -27,6 +27,7 @@ STATE_VERSION = 2  # version 1 has one stage, and is still written for runs that
 
 Record = Mapping[str, Any]  # from `Launch.records`
 
+_LATER_SETTINGS = ("train_tokens", "blend_by", "long_rows_above", "long_rows_weight")
 _NEW_STAGE = "begin a new stage with --new-stage (new_stage=True, in your own loop)"
 _ORDER = {
     True: "Every iteration keeps its rows",
@@ -108,7 +109,7 @@ class StageRecord:
     def to_json(self) -> dict[str, Any]:
         lists = {name: list(getattr(self, name)) for name in ("weights", "streams", "first_ends")}
         used = self.used and [asdict(use) for use in self.used]
-        return vars(self) | lists | {"batch": self.batch.to_json(), "used": used}
+        return vars(self) | lists | {"batch": _batch_to_json(self.batch), "used": used}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
@@ -161,8 +162,8 @@ class History:
 
     def to_json(self) -> dict[str, Any]:
         current = self.current
-        batch = current.batch.to_json()
-        as_released = len(self.stages) == 1 and batch.keys() == BatchSpec(1).to_json().keys()
+        batch = _batch_to_json(current.batch)
+        as_released = len(self.stages) == 1 and batch.keys().isdisjoint(_LATER_SETTINGS)
         others = sorted(set(range(len(self.datasets))) - set(current.streams))
         return {
             "version": 1 if as_released else STATE_VERSION,
@@ -221,7 +222,7 @@ class History:
                 )
             use = stage.used[stage.streams.index(stream)]
             if use.taken or use.long_taken:
-                found.append(stage.batch.taken(use.taken, use.long_taken))
+                found.append(taken_under(stage.batch, use.taken, use.long_taken))
         return tuple(found)
 
     def after(self, iteration: int, uses: Sequence[DatasetUse], *, short: bool) -> History:
@@ -373,6 +374,12 @@ class History:
     def with_current(self, iteration: int, **changes: Any) -> History:
         stages = (*self.stages[:-1], replace(self.current, **changes))
         return History(stages, self.datasets, iteration)
+
+
+def _batch_to_json(batch: BatchSpec) -> dict[str, Any]:
+    """Leaves out later settings that have their defaults, so that any release can read it."""
+    defaults = [(name, getattr(BatchSpec, name)) for name in _LATER_SETTINGS]
+    return dict(item for item in asdict(batch).items() if item not in defaults)
 
 
 def _ends(batch: BatchSpec) -> tuple[int | None, ...]:

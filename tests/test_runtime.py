@@ -133,6 +133,7 @@ def test_flags_and_a_model_give_a_loader_the_same_set_up(ranks, tmp_path):
 def test_a_forward_pass_costs_the_same_however_the_job_trains(settings):
     shape = dyncp.MODELS["qwen3-8b"]
     plain = dyncp.forward_only(dyncp.derive_cost(shape, "h100"))
-    other = dyncp.forward_only(dyncp.derive_cost(shape, "h100", settings=settings), settings, shape)
+    cost = dyncp.derive_cost(shape, "h100", settings=settings)
+    other = dyncp.forward_only(cost, settings=settings, shape=shape)
     for name in ("per_token", "per_token_squared", "per_hop", "per_microbatch"):
         assert getattr(other, name) == pytest.approx(getattr(plain, name), rel=1e-3), name

@@ -14,6 +14,7 @@ from torch import Tensor
 from scheduler_service.errors import InputError
 from scheduler_service.job import first_difference
 from scheduler_service.planning import Plan
+from scheduler_service.planning.plan import plan_from_json
 
 from .agreement import Agreement, RankError, most_common
 
@@ -106,7 +107,7 @@ def plan_once(agreement: Agreement, make: Callable[[], Plan]) -> Plan:
             text = torch.frombuffer(bytearray(encoded), dtype=torch.uint8)
     sizes = agreement.gather(0 if text is None else len(text))
     fields = json.loads(concatenate(agreement, text, sizes, ["uint8"]).numpy().tobytes())
-    return Plan.from_json(fields)
+    return plan_from_json(fields)
 
 
 def as_bytes(values: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.utils.checkpoint import checkpoint
 
 from scheduler_service.planning import Recompute
+from scheduler_service.planning.recompute import layers_of_stage
 
 from .attention import keep_attention
 from .patching import patch
@@ -111,7 +112,7 @@ class LayerRunner:
         repeated: Repeated = "nothing"
         if recompute is None:
             return _run_layer(layer, own, repeated, args, kwargs)
-        count = recompute.layers_of_stage(len(self.layers), self.model_layers)
+        count = layers_of_stage(recompute, len(self.layers), self.model_layers)
         if index < count and torch.is_grad_enabled():
             repeated = "all" if recompute.attention else "all but attention"
         if layer in self._whole:

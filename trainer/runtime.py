@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
 import torch
@@ -15,15 +15,17 @@ from scheduler_service.costs import DEFAULT_COST, ModelShape, Settings, forward_
 from scheduler_service.costs.derivation import adapted_cost, cost_of
 from scheduler_service.costs.fitting import BUDGETS, with_budget, with_recompute_choices
 from scheduler_service.costs.memory import memory_of, with_patch_budget
+from scheduler_service.costs.settings import is_fused, with_policy
 from scheduler_service.costs.setup import Setup
+from scheduler_service.data.visuals import BarePlaceholders
 from scheduler_service.errors import InputError
 from scheduler_service.flags import with_simplest_ring
 from scheduler_service.planning import CostModel, Topology
 
 from . import sizing
 from .agreement import Agreement, collective_timeout
-from .attention import AttentionLayer, Backend, expected_kernel, select_backend
-from .attention.selection import backend_for_kernel
+from .attention import AttentionLayer, Backend, expected_kernel
+from .attention.selection import backend_for_kernel, choose_backend
 from .groups import WAIT_SECONDS, CpGroups, current_device, ranks_per_node, require_process_group
 
 
@@ -44,21 +46,16 @@ class Runtime:
     groups: CpGroups
     backend: Backend | None
     settings: Settings
-    agreement: Agreement  # for checks across ranks by the training thread; loaders have their own
-    setup: Setup | None  # what the estimates depend on; None if no model was described
+    _: KW_ONLY
+    _agreement: Agreement  # for checks across ranks by the training thread; loaders have their own
     _backend_name: str | None
     _dtype: torch.dtype
     _owned: ExitStack
+    _liger_options: Mapping[str, bool] | None
+    _placeholders: BarePlaceholders  # the loaders warn of those that no image fills
+    _setup: Setup | None = None  # what the estimates depend on; None if no model was described
     _layers: list[AttentionLayer] = field(default_factory=list)
-    liger_options: Mapping[str, bool] = field(default_factory=dict)  # such as `rope=False`
     _unmeasured_cost: CostModel | None = None
-
-    def comparable(self, cost: CostModel) -> CostModel:
-        """`cost` with the preset's kernel rate in place of the one measured at this launch.
-
-        A checkpoint stores this form, so that a resume can tell whether the job's costs changed.
-        """
-        return self._unmeasured_cost if self._unmeasured_cost and cost == self.cost else cost
 
     @property
     def device(self) -> torch.device:
@@ -67,43 +64,14 @@ class Runtime:
     @property
     def forward_cost(self) -> CostModel:
         """The cost of a forward-only pass."""
-        return forward_only(self.cost, self.settings, self.setup.shape if self.setup else None)
-
-    @property
-    def forward_topology(self) -> Topology:
-        """The topology for a forward-only pass, which keeps and recomputes no activations."""
-        return self.topology.with_budget(self.topology.max_tokens_per_rank)
+        shape = self._setup.shape if self._setup else None
+        return forward_only(self.cost, settings=self.settings, shape=shape)
 
     @property
     def memory_bytes(self) -> int | None:
         """A rank's estimated peak with a full microbatch, if the model's config is known."""
-        setup = self.setup
+        setup = self._setup
         return memory_of(setup).total_bytes if setup and setup.shape.decoder else None
-
-    def require_attention(self, layers: Iterable[AttentionLayer]) -> None:
-        """Checks and chooses attention kernels for any of these kinds of layer that are new.
-
-        Running a model reveals options that its config does not show, such as soft caps and sinks.
-        Every rank calls this, before the first step.
-        """
-        known = {replace(layer, scale=None) for layer in self._layers}
-        new = [layer for layer in layers if replace(layer, scale=None) not in known]
-        if self._backend_name is not None and any(self.agreement.gather(bool(new))):
-            self._layers += new
-            self.backend = select_backend(
-                self._backend_name,
-                self.groups,
-                dtype=self._dtype,
-                layers=self._layers,
-                agreement=self.agreement,
-                kernel=self.settings.attention_kernel,
-                _earlier=self.backend,
-            )
-
-    def require_room(self, applied: Settings) -> None:
-        """Refuses the token budget if it fits only with fused kernels that failed their check."""
-        if self.setup is not None and self.settings.is_fused and not applied.is_fused:
-            sizing.require_room_unfused(self.setup)
 
     def close(self) -> None:
         """Destroys the groups that `set_up` made. Every rank calls it."""
@@ -117,130 +85,188 @@ class Runtime:
             self.close()
 
 
-def set_up(
-    model: Any = None,
-    settings: Settings | None = None,
-    *,
-    max_tokens_per_rank: int | Literal["auto"] | None = None,
-    cost: CostModel | str | os.PathLike[str] | None = None,
-    hardware: str | None = None,
-    attention_backend: str | None = "auto",
-    dtype: torch.dtype | None = None,
-    device: torch.device | str | None = None,
-    timeout: float = WAIT_SECONDS,
-    groups: CpGroups | None = None,
-    _domains: Sequence[Sequence[int]] | None = None,
-    _agreement: Agreement | None = None,
-    _choose_budget: Callable[[Setup], int] = sizing.choose_budget,
-    _reserved_bytes: int = 0,
-    **topology: Any,
-) -> Runtime:
-    """Sizes the token budget, builds the groups, chooses the kernel and prices the plans.
+@dataclass(frozen=True)
+class EntryPoint:
+    """What one of our own trainers or plugins adds to the arguments of `set_up`.
 
-    Every rank calls it, once the default process group exists. A fault is raised on all of them.
-
-    Args:
-        model: A transformers model or its config, or a `ModelShape`. Without one there is no
-            memory estimate, and the default cost is that of an 8B Llama on H100s.
-        settings: The job's sharding, recompute, precision and fused kernels.
-        max_tokens_per_rank: The token budget. "auto" is the largest that is estimated to fit.
-            Under planned recompute it is that of full recompute, and the others follow from it.
-        cost: The cost constants or a file of them, in place of those derived from the model.
-        hardware: A preset in `HARDWARE`, in place of the one that matches the device.
-        attention_backend: As for `select_backend`. None if the model attends by other means.
-        dtype: The type of queries, keys and values. By default it follows from `settings` and the
-            device.
-        device: By default the current GPU under NCCL, or else the CPU.
-        timeout: Seconds to wait for another rank.
-        groups: Groups to use in place of new ones. They stay the caller's to close.
-        topology: Further fields of `Topology`. By default it is the whole world with its nodes,
-            on whichever ring is faster. `recompute_budgets` implies planned recompute.
-        _domains: As for `CpGroups`.
-        _agreement: An `Agreement` to use in place of a new one.
-        _choose_budget: Returns the token budget that "auto" stands for.
-        _reserved_bytes: Memory on this rank's device that other models hold.
+    Attributes:
+        domains: As for `CpGroups`.
+        agreement: One to use in place of a new one.
+        choose_budget: Returns the token budget that "auto" stands for.
+        reserved_bytes: Memory on this rank's device that other models hold.
+        liger_options: Such as `rope=False`.
+        placeholders: The model's, if `set_up` gets only its shape.
     """
-    require_process_group()
-    settings = settings or Settings()
-    if topology.get("recompute_budgets") and not settings.policy:
-        settings = settings.with_policy("planned")
-    device = groups.device if groups else current_device(device)
-    owned = ExitStack()
-    agreement = _agreement or Agreement(timeout)
-    if _agreement is None:
-        owned.callback(agreement.close)
 
-    with agreement.together():
-        attention_backend = attention_backend and _backend_for(attention_backend, settings)
-        shape = None if model is None else shape_of(model)
-        ranks = len(_domains[0]) if _domains else dist.get_world_size()
-        wanted = _topology(settings, max_tokens_per_rank, {"ranks": ranks, **topology})
-        if cost is not None and not isinstance(cost, CostModel):
-            cost = load_cost_file(os.fspath(cost))
-        if groups is None and wanted.ranks != ranks:
-            raise InputError(
-                f"the topology has {wanted.ranks} ranks and the world {ranks}; make them equal"
+    domains: Sequence[Sequence[int]] | None = None
+    agreement: Agreement | None = None
+    choose_budget: Callable[[Setup], int] = sizing.choose_budget
+    reserved_bytes: int = 0
+    liger_options: Mapping[str, bool] | None = None
+    placeholders: BarePlaceholders | None = None
+
+    def set_up(
+        self,
+        model: Any = None,
+        settings: Settings | None = None,
+        *,
+        max_tokens_per_rank: int | Literal["auto"] | None = None,
+        cost: CostModel | str | os.PathLike[str] | None = None,
+        hardware: str | None = None,
+        attention_backend: str | None = "auto",
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        timeout: float = WAIT_SECONDS,
+        groups: CpGroups | None = None,
+        **topology: Any,
+    ) -> Runtime:
+        """Sizes the token budget, builds the groups, chooses the kernel and prices the plans.
+
+        Every rank calls it, once the default process group exists. A fault is raised on them all.
+
+        Args:
+            model: A transformers model or its config, or a `ModelShape`. Without one there is no
+                memory estimate, and the default cost is that of an 8B Llama on H100s.
+            settings: The job's sharding, recompute, precision and fused kernels.
+            max_tokens_per_rank: The token budget. "auto" is the largest that is estimated to fit.
+                Under planned recompute it is that of full recompute, and the rest follow from it.
+            cost: The cost constants or a file of them, in place of those derived from the model.
+            hardware: A preset in `HARDWARE`, in place of the one that matches the device.
+            attention_backend: As for `select_backend`. None if the model attends by other means.
+            dtype: The type of queries, keys and values. By default it follows from `settings` and
+                the device.
+            device: By default the current GPU under NCCL, or else the CPU.
+            timeout: Seconds to wait for another rank.
+            groups: Groups to use in place of new ones. They stay the caller's to close.
+            topology: Further fields of `Topology`. By default it is the whole world with its
+                nodes, on the faster ring. `recompute_budgets` implies planned recompute.
+        """
+        require_process_group()
+        settings = settings or Settings()
+        if topology.get("recompute_budgets") and not settings.policy:
+            settings = with_policy(settings, "planned")
+        device = groups.device if groups else current_device(device)
+        owned = ExitStack()
+        agreement = self.agreement or Agreement(timeout)
+        if self.agreement is None:
+            owned.callback(agreement.close)
+
+        with agreement.together():
+            attention_backend = attention_backend and _backend_for(attention_backend, settings)
+            shape = None if model is None else shape_of(model)
+            ranks = len(self.domains[0]) if self.domains else dist.get_world_size()
+            wanted = _topology(settings, max_tokens_per_rank, {"ranks": ranks, **topology})
+            if cost is not None and not isinstance(cost, CostModel):
+                cost = load_cost_file(os.fspath(cost))
+            if groups is None and wanted.ranks != ranks:
+                raise InputError(
+                    f"the topology has {wanted.ranks} ranks and the world {ranks}; make them equal"
+                )
+            if max_tokens_per_rank == "auto" and shape is None:
+                raise InputError(
+                    'a token budget of "auto" needs to know the model; pass it as `model`, or '
+                    "give a number, which `dyncp plan --recommend` finds"
+                )
+            require_agreeing_rounds(wanted)
+            if settings.policy == "planned":
+                _check_planned(wanted, shape)
+        agreement.require_same(
+            {
+                "topology": asdict(wanted),
+                "settings": asdict(settings),
+                "cost": cost and asdict(cost),
+            }
+            | {"max_tokens_per_rank": max_tokens_per_rank, "attention_backend": attention_backend},
+            fix="give every rank the same arguments, on nodes of equal size",
+        )
+
+        setup = None
+        if shape is not None:
+            preset = sizing.find_hardware(hardware, device, ranks_per_node(), agreement)
+            free_bytes = preset.memory_bytes - max(agreement.gather(self.reserved_bytes))
+            preset = replace(preset, memory_bytes=max(free_bytes, 1))
+            setup = Setup(shape, preset, settings, groups.priced(wanted) if groups else wanted)
+            if isinstance(model, torch.nn.Module):
+                setup = replace(setup, narrow_weights=next(model.parameters()).itemsize == 2)
+            if max_tokens_per_rank == "auto":
+                setup = with_budget(setup, self.choose_budget(setup))
+            elif max_tokens_per_rank and device.type == "cuda" and agreement.rank == 0:
+                sizing.warn_if_too_large(setup)
+            if attention_backend and groups is None and "ring" not in topology:
+                setup = _on_faster_ring(setup, attention_backend, device)
+            wanted = setup.topology
+
+        if groups is None:
+            limit = collective_timeout(timeout)
+            groups = CpGroups(
+                wanted.cp_sizes, device, domains=self.domains, timeout=limit, topology=wanted
             )
-        if max_tokens_per_rank == "auto" and shape is None:
-            raise InputError(
-                'a token budget of "auto" needs to know the model; pass it as `model`, or give a '
-                "number, which `dyncp plan --recommend` finds"
-            )
-        require_agreeing_rounds(wanted)
-        if settings.policy == "planned":
-            _check_planned(wanted, shape)
-    agreement.require_same(
-        {"topology": asdict(wanted), "settings": asdict(settings), "cost": cost and asdict(cost)}
-        | {"max_tokens_per_rank": max_tokens_per_rank, "attention_backend": attention_backend},
-        fix="give every rank the same arguments, on nodes of equal size",
-    )
+            owned.callback(groups.close)
+        dtype = dtype or compute_dtype(settings, device)
+        runtime = Runtime(
+            topology=groups.priced(wanted),
+            cost=cost or DEFAULT_COST,
+            groups=groups,
+            backend=None,
+            settings=settings,
+            _agreement=agreement,
+            _backend_name=attention_backend,
+            _dtype=dtype,
+            _owned=owned,
+            _liger_options=self.liger_options,
+            _placeholders=self.placeholders or BarePlaceholders(getattr(model, "config", model)),
+        )
+        if setup is not None:
+            _fit_to_model(runtime, setup, cost, is_auto=max_tokens_per_rank == "auto")
+        return runtime
 
-    setup = None
-    if shape is not None:
-        preset = sizing.find_hardware(hardware, device, ranks_per_node(), agreement)
-        free_bytes = preset.memory_bytes - max(agreement.gather(_reserved_bytes))
-        preset = replace(preset, memory_bytes=max(free_bytes, 1))
-        setup = Setup(shape, preset, settings, groups.priced(wanted) if groups else wanted)
-        if isinstance(model, torch.nn.Module):
-            setup = replace(setup, narrow_weights=next(model.parameters()).itemsize == 2)
-        if max_tokens_per_rank == "auto":
-            setup = with_budget(setup, _choose_budget(setup))
-        elif max_tokens_per_rank and device.type == "cuda" and agreement.rank == 0:
-            sizing.warn_if_too_large(setup)
-        if attention_backend and groups is None and "ring" not in topology:
-            setup = _on_faster_ring(setup, attention_backend, device)
-        wanted = setup.topology
 
-    if groups is None:
-        limit = collective_timeout(timeout)
-        groups = CpGroups(wanted.cp_sizes, device, domains=_domains, timeout=limit, topology=wanted)
-        owned.callback(groups.close)
-    dtype = dtype or compute_dtype(settings, device)
-    runtime = Runtime(
-        topology=groups.priced(wanted),
-        cost=cost or DEFAULT_COST,
-        groups=groups,
-        backend=None,
-        settings=settings,
-        agreement=agreement,
-        setup=None,
-        _backend_name=attention_backend,
-        _dtype=dtype,
-        _owned=owned,
-    )
-    if setup is not None:
-        runtime.require_attention(_attention_layers(setup))
-        setup = replace(setup, topology=runtime.topology)
-        runtime.setup = with_patch_budget(sizing.on_backend(setup, runtime.backend, groups))
-        if not wanted.recompute_budgets:
-            is_auto = max_tokens_per_rank == "auto"
-            runtime.setup = with_recompute_choices(runtime.setup, is_auto=is_auto)
-        runtime.topology = runtime.setup.topology
-        runtime.cost = adapted_cost(cost, runtime.setup) if cost else cost_of(runtime.setup)
-        if cost is None:
-            unmeasured = replace(runtime.setup, measured_flops=None, measured_window_flops=None)
-            runtime._unmeasured_cost = cost_of(unmeasured)
-    return runtime
+set_up = EntryPoint().set_up
+
+
+def _fit_to_model(runtime: Runtime, setup: Setup, cost: CostModel | None, *, is_auto: bool) -> None:
+    """Chooses the model's kernels, and derives the further budgets and the cost for them."""
+    require_attention(runtime, _attention_layers(setup))
+    setup = replace(setup, topology=runtime.topology)
+    setup = with_patch_budget(sizing.on_backend(setup, runtime.backend, runtime.groups))
+    if not setup.topology.recompute_budgets:
+        setup = with_recompute_choices(setup, is_auto=is_auto)
+    runtime._setup, runtime.topology = setup, setup.topology
+    runtime.cost = adapted_cost(cost, setup) if cost else cost_of(setup)
+    if cost is None:
+        unmeasured = replace(setup, measured_flops=None, measured_window_flops=None)
+        runtime._unmeasured_cost = cost_of(unmeasured)
+
+
+def require_attention(runtime: Runtime, layers: Iterable[AttentionLayer]) -> None:
+    """Checks and chooses attention kernels for any of these kinds of layer that are new.
+
+    Running a model reveals options that its config does not show, such as soft caps and sinks.
+    Every rank calls this, before the first step.
+    """
+    known = {replace(layer, scale=None) for layer in runtime._layers}
+    new = [layer for layer in layers if replace(layer, scale=None) not in known]
+    if runtime._backend_name is not None and any(runtime._agreement.gather(bool(new))):
+        runtime._layers += new
+        runtime.backend = choose_backend(
+            *(runtime._backend_name, runtime.settings.attention_kernel, lambda: runtime._layers),
+            *(runtime.groups, runtime._dtype, runtime._agreement),
+            earlier=runtime.backend,
+        )
+
+
+def require_room(runtime: Runtime, applied: Settings) -> None:
+    """Refuses the token budget if it fits only with fused kernels that failed their check."""
+    if runtime._setup is not None and is_fused(runtime.settings) and not is_fused(applied):
+        sizing.require_room_unfused(runtime._setup)
+
+
+def comparable_cost(runtime: Runtime, cost: CostModel) -> CostModel:
+    """`cost` with the preset's kernel rate in place of the one measured at this launch.
+
+    A checkpoint stores this form, so that a resume can tell whether the job's costs changed.
+    """
+    return runtime._unmeasured_cost if runtime._unmeasured_cost and cost == runtime.cost else cost
 
 
 def compute_dtype(settings: Settings, device: torch.device) -> torch.dtype:
@@ -289,10 +315,10 @@ def _check_planned(topology: Topology, shape: ModelShape | None) -> None:
             'recompute_policy "planned" derives its token budgets from the model; pass it as '
             "`model`, or choose another policy"
         )
-    if shape and topology.recompute_budgets and topology.layers != shape.layers:
+    if shape and topology.recompute_budgets and topology.model_layers != shape.layers:
         raise InputError(
-            f"recompute_budgets has {topology.layers + 1} entries, and the model {shape.layers} "
-            f"layers; give {shape.layers + 1}, or leave them to be derived"
+            f"recompute_budgets has {topology.model_layers + 1} entries, and the model "
+            f"{shape.layers} layers; give {shape.layers + 1}, or leave them to be derived"
         )
 
 

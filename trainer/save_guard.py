@@ -22,15 +22,15 @@ class SaveGuard:
     Every rank creates it, makes the same calls and closes it. A refusal is raised on all of them.
     """
 
-    def __init__(
-        self, folder: str | Path, *, timeout: float = WAIT_SECONDS, _lock_name: str = LOCK_FILE
-    ) -> None:
+    _lock_name = LOCK_FILE
+
+    def __init__(self, folder: str | Path, *, timeout: float = WAIT_SECONDS) -> None:
         """Refuses a folder that a live job holds. `timeout` is in seconds, for another rank."""
         require_process_group()
         self.folder = Path(folder)
         self._agreement, self._locks = Agreement(timeout), OutputLocks()
         self._known: set[tuple[str, int]] = set()
-        lock = self.folder / _lock_name
+        lock = self.folder / self._lock_name
         with self._agreement.together(wait_forever=True):  # a dead job's lock takes time to expire
             if self._agreement.rank == 0:
                 self._locks.add(f"the folder {folder}", lock)

@@ -24,7 +24,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.nn.functional import linear, pad
 
-from scheduler_service.costs.settings import Fp8Recipe, Settings
+from scheduler_service.costs.settings import Fp8Recipe, Settings, most_recompute
 from scheduler_service.data import Row
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Recompute, Topology
@@ -181,7 +181,7 @@ def _recompute(target: Target, settings: Settings, undo: ExitStack) -> None:
     runner = target.runner
     if not runner.layers:
         raise InputError(f"{type(target.model).__name__} has no layers that can be recomputed")
-    runner.recompute(settings.most_recompute(runner.model_layers), undo)
+    runner.recompute(most_recompute(settings, runner.model_layers), undo)
     # The runner takes the place of transformers' checkpointing, and of torch's wrappers.
     for module in target.model.modules():
         if getattr(module, "gradient_checkpointing", False):

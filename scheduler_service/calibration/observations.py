@@ -55,7 +55,7 @@ class Observation(NamedTuple):
 def shape_of(timing: MicrobatchTiming, topology: Topology) -> Shape:
     inner = topology.inner_ring_size(timing.first_rank, timing.cp_size)
     load = (timing.tokens, timing.squared_tokens, timing.window_squares, timing.halo_tokens)
-    repeats = repeated_shares(timing.recompute, topology.layers)
+    repeats = repeated_shares(timing.recompute, topology.model_layers)
     return Shape(timing.cp_size, inner, *load, *repeats, timing.patches, timing.patch_squares)
 
 

@@ -114,7 +114,7 @@ class SchedulerClient:
         self._jobs.add(job)
         return job
 
-    def report_as(self, spec: JobSpec, member: Member) -> Callable[[Progress], None]:
+    def _report_as(self, spec: JobSpec, member: Member) -> Callable[[Progress], None]:
         """Shows in the stats a job that holds its own batches, and plans them with `plan_lengths`.
 
         The function that it returns takes each step's progress, and never blocks or raises.
@@ -130,6 +130,7 @@ class SchedulerClient:
         topology: Topology,
         cost: CostModel,
         ties: Sequence[int] | NDArray[np.integer] | None = None,
+        *,
         prefixes: Prefixes | None = None,
         patches: Patches | None = None,
     ) -> Plan:

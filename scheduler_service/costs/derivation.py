@@ -9,11 +9,22 @@ from typing import Any
 from scheduler_service.costs.hardware import hardware_named
 from scheduler_service.costs.layers import Attention, Layer
 from scheduler_service.costs.presets import MODELS
-from scheduler_service.costs.settings import RecomputePolicy, Settings
+from scheduler_service.costs.settings import (
+    RecomputePolicy,
+    Settings,
+    is_fused,
+    most_recompute,
+    with_policy,
+)
 from scheduler_service.costs.setup import Setup, Weights
 from scheduler_service.costs.shape import ModelShape
 from scheduler_service.planning import CostModel, Topology
-from scheduler_service.planning.cost import RATES, RECOMPUTE_SHARES
+from scheduler_service.planning.cost import (
+    RATES,
+    RECOMPUTE_SHARES,
+    prices_recompute,
+    with_recompute,
+)
 
 # A chunked scan takes about this many operations for each value of its state, in forward. Its
 # small products reach a small share of the rate of a large one.
@@ -48,7 +59,7 @@ def cost_of(setup: Setup) -> CostModel:
         return _fixed_policy_cost(setup)
     policies: tuple[RecomputePolicy | None, ...] = (None, "keep-attention", "full")
     none, kept, full = (
-        _fixed_policy_cost(replace(setup, settings=setup.settings.with_policy(policy)))
+        _fixed_policy_cost(replace(setup, settings=with_policy(setup.settings, policy)))
         for policy in policies
     )
 
@@ -74,10 +85,10 @@ def adapted_cost(given: CostModel, setup: Setup) -> CostModel:
         rates = scale * derived.per_patch, scale * derived.per_patch_squared
         given = replace(given, per_patch=rates[0], per_patch_squared=rates[1])
     if setup.settings.policy != "planned":
-        if given.prices_recompute:
-            return given.with_recompute(setup.recompute, setup.shape.layers)
+        if prices_recompute(given):
+            return with_recompute(given, setup.recompute, setup.shape.layers)
         return given
-    if given.prices_recompute:
+    if prices_recompute(given):
         return given
     derived = cost_of(setup)
     return replace(given, **{name: getattr(derived, name) for name in RECOMPUTE_SHARES})
@@ -124,7 +135,7 @@ def model_flops(shape: ModelShape, settings: Settings, tokens: int, squared_toke
     `squared_tokens` is the sum of the samples' squared lengths. In a window layer a token counts
     for at most one window of keys.
     """
-    total = _matmul_flops(shape, settings.with_policy(None)) * tokens
+    total = _matmul_flops(shape, with_policy(settings, None)) * tokens
     for layer in shape.each_layer:
         if attention := layer.attention:
             pairs = min(squared_tokens / 2, tokens * (attention.window or squared_tokens))
@@ -133,7 +144,7 @@ def model_flops(shape: ModelShape, settings: Settings, tokens: int, squared_toke
 
 
 def forward_only(
-    cost: CostModel, settings: Settings | None = None, shape: ModelShape | None = None
+    cost: CostModel, *, settings: Settings | None = None, shape: ModelShape | None = None
 ) -> CostModel:
     """The cost of a pass with no backward, such as scoring rollouts.
 
@@ -141,7 +152,7 @@ def forward_only(
     of it, and frozen weights a larger one. `shape` makes those shares exact for one model.
     """
     settings, shape = settings or Settings(), shape or MODELS["llama3-8b"]
-    lora, forwards = settings.lora, 1 + settings.most_recompute(shape.layers).attention
+    lora, forwards = settings.lora, 1 + most_recompute(settings, shape.layers).attention
     adapters = sum(layer.adapter_parameters(lora) for layer in shape.each_layer) if lora else 0
     shares = dict.fromkeys(RATES, 1 / (2 + forwards)) | {
         "per_token": 2 * (shape.active_parameters + adapters) / _matmul_flops(shape, settings),
@@ -190,7 +201,7 @@ def _recomputed(layer: Layer) -> int:
 def _token_seconds(setup: Setup) -> float:
     shape, settings = setup.shape, setup.settings
     flops = _matmul_flops(shape, settings)
-    if settings.is_fused:
+    if is_fused(settings):
         flops /= setup.hardware.fusion_speedup
     # Uncompiled, the casts take what FP8 saves. The head and stacked experts stay in bfloat16.
     if settings.fp8_recipe and settings.compile:

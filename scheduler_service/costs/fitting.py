@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from scheduler_service.costs.hardware import GIB
 from scheduler_service.costs.memory import fits, recompute_budgets, usable_bytes
-from scheduler_service.costs.settings import SHARDING_FLAGS, RecomputePolicy, Sharding
+from scheduler_service.costs.settings import SHARDING_FLAGS, RecomputePolicy, Sharding, with_policy
 from scheduler_service.costs.setup import Setup
 from scheduler_service.errors import InputError
 
@@ -81,7 +81,7 @@ def fitting_setups(setup: Setup, longest_sample: int, *, keep: bool = False) -> 
     keep_sharding = keep and settings.sharding != "none"
     for sharding in [settings.sharding] if keep_sharding else _shardings(setup):
         for policy in [settings.policy] if keep and settings.policy else _policies(setup):
-            other = replace(settings.with_policy(policy), sharding=sharding)
+            other = replace(with_policy(settings, policy), sharding=sharding)
             synced = replace(topology, sync=other.sync)
             found = filled(replace(setup, settings=other, topology=synced))
             if found and found.topology.max_sample_length >= longest_sample:

@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from scheduler_service.costs.layers import Layer
+from scheduler_service.costs.settings import is_fused
 from scheduler_service.costs.setup import Setup, Weights
 from scheduler_service.planning import Recompute
+from scheduler_service.planning.recompute import layers_of_stage
 
 USABLE_SHARE = 0.9  # the rest is for the driver, fragmentation and this estimate's error
 _COMMUNICATOR_BYTES = 2**29
@@ -161,7 +163,7 @@ class _Stage:
         }
 
     def repeated(self, recompute: Recompute) -> int:
-        return recompute.layers_of_stage(self._count, self._setup.shape.layers)
+        return layers_of_stage(recompute, self._count, self._setup.shape.layers)
 
     def kept(self, recompute: Recompute) -> float:
         """For each token, from the end of forward to the start of backward."""
@@ -245,7 +247,7 @@ def _saved(setup: Setup, layer: Layer) -> float:
     result = setup.master_bytes if setup.shape.described().wide_norms else residual
     norms = layer.normalized * (setup.master_bytes + (0 if lora else result)) / peers
     whole, split = 0.0, float(layer.inner)
-    if settings.is_fused and not layer.recurrence:
+    if is_fused(settings) and not layer.recurrence:
         # The two norms of the residual stream keep only their input, and a gated MLP computes its
         # activation again. More may be fused, but that depends on the model.
         each = norms / layer.normalized - residual / peers if layer.normalized else 0

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, get_args
 
 from scheduler_service.errors import InputError
@@ -64,6 +64,7 @@ class Settings:
     fp8_recipe: Fp8Recipe | None = None
     compile: bool = False
     precision: Precision = "auto"
+    _: KW_ONLY
     recompute_policy: RecomputePolicy | None = None
     attention_kernel: AttentionKernel | None = None
     liger: bool = False
@@ -116,26 +117,10 @@ class Settings:
                 "images do not combine with tensor or pipeline parallelism; use DDP or FSDP"
             )
 
-    @classmethod
-    def for_sync(cls, sync: Sync) -> Settings:
-        """For a job that says only how its ranks wait. Lockstep is taken to mean FSDP."""
-        return cls(sharding="fsdp" if sync == "lockstep" else "none")
-
-    @property
-    def is_fused(self) -> bool:
-        return self.compile or self.liger
-
     @property
     def policy(self) -> RecomputePolicy | None:
         """The recompute policy, however it was given. None if nothing is recomputed."""
         return "full" if self.recompute else self.recompute_policy
-
-    def with_policy(self, policy: RecomputePolicy | None) -> Settings:
-        return replace(self, recompute=False, recompute_policy=policy)
-
-    def most_recompute(self, model_layers: int) -> Recompute:
-        """That of every microbatch, or under "planned" of one that fills the token budget."""
-        return Recompute(model_layers if self.policy else 0, self.policy in ("full", "planned"))
 
     @property
     def gathers_every_microbatch(self) -> bool:
@@ -172,3 +157,21 @@ class Settings:
                 f"{world_size} ranks ÷ (tensor {self.tensor} × pipeline {self.pipeline}) = {domain}"
             )
         return domain
+
+
+def settings_for_sync(sync: Sync) -> Settings:
+    """For a job that says only how its ranks wait. Lockstep is taken to mean FSDP."""
+    return Settings(sharding="fsdp" if sync == "lockstep" else "none")
+
+
+def is_fused(settings: Settings) -> bool:
+    return settings.compile or settings.liger
+
+
+def with_policy(settings: Settings, policy: RecomputePolicy | None) -> Settings:
+    return replace(settings, recompute=False, recompute_policy=policy)
+
+
+def most_recompute(settings: Settings, model_layers: int) -> Recompute:
+    """That of every microbatch, or under "planned" of one that fills the token budget."""
+    return Recompute(model_layers if settings.policy else 0, settings.policy in ("full", "planned"))

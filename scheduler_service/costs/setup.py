@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from scheduler_service.costs.hardware import Hardware
 from scheduler_service.costs.layers import Layer
-from scheduler_service.costs.settings import Settings
-from scheduler_service.costs.shape import ModelShape
+from scheduler_service.costs.settings import Settings, most_recompute
+from scheduler_service.costs.shape import ModelShape, tower_of
 from scheduler_service.costs.tower import Tower
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Recompute, Topology
@@ -67,12 +67,12 @@ class Setup:
     @property
     def tower(self) -> Tower | None:
         """None unless the job has images."""
-        return self.shape.tower() if self.settings.vision_tower else None
+        return tower_of(self.shape) if self.settings.vision_tower else None
 
     @property
     def recompute(self) -> Recompute:
         """Of a microbatch that fills the token budget."""
-        return self.settings.most_recompute(self.shape.layers)
+        return most_recompute(self.settings, self.shape.layers)
 
     @property
     def compute_bytes(self) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
 from scheduler_service.costs.families import read_decoder, whole
@@ -35,6 +35,7 @@ class ModelShape:
     value_dim: int
     active_parameters: int
     decoder: Decoder | None = field(default=None, repr=False)
+    _: KW_ONLY
     vision_config: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -48,8 +49,8 @@ class ModelShape:
         attending = [layer.attention for layer in decoder.layers if layer.attention]
         first = min(attending, key=lambda a: a.window is not None, default=Attention(1, 1, 1, 1))
         heads = first.heads, first.kv_heads, first.head_dim, first.value_dim
-        vision = config.get("vision_config")
-        return cls(len(decoder.layers), *heads, decoder.active_parameters, decoder, vision)
+        sizes = len(decoder.layers), *heads, decoder.active_parameters
+        return cls(*sizes, decoder, vision_config=config.get("vision_config"))
 
     @property
     def each_layer(self) -> tuple[Layer, ...]:
@@ -58,15 +59,16 @@ class ModelShape:
         attention = Attention(self.heads, self.kv_heads, self.head_dim, self.value_dim)
         return (Layer(attention=attention, ends_in_linear=False),) * self.layers
 
-    def tower(self) -> Tower:
-        if not isinstance(self.vision_config, Mapping):
-            raise InputError(
-                "the model has no vision tower, as its config has no vision_config; choose a "
-                "vision-language model for a job with images"
-            )
-        return Tower.from_config(self.vision_config, self.described().hidden_size)
-
     def described(self) -> Decoder:
         if self.decoder is None:
             raise InputError("memory depends on each layer; make the shape with from_config")
         return self.decoder
+
+
+def tower_of(shape: ModelShape) -> Tower:
+    if not isinstance(shape.vision_config, Mapping):
+        raise InputError(
+            "the model has no vision tower, as its config has no vision_config; choose a "
+            "vision-language model for a job with images"
+        )
+    return Tower.from_config(shape.vision_config, shape.described().hidden_size)

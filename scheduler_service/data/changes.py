@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from scheduler_service.data.dataset import Dataset
-from scheduler_service.data.sampling.batches import BatchSpec
+from scheduler_service.data.sampling.batches import BatchSpec, taken_under
 from scheduler_service.data.sampling.stage import Taken
 from scheduler_service.data.source import file_difference
 from scheduler_service.text import plain
@@ -70,7 +70,7 @@ def _consequence(
         return False, f"lengths in {resized[0]} differ, which moves the ends of batches in tokens"
     if spec.blend_by == "tokens":
         return False, f"lengths in {resized[0]} differ, which moves a blend by tokens"
-    for stage in (spec.taken(), *earlier):
+    for stage in (taken_under(spec), *earlier):
         if stage.overlong in ("split", "drop") or stage.long_rows_above:
             flag = "--weight-long-rows" if stage.long_rows_above else f"--overlong {stage.overlong}"
             return None, f"lengths in {resized[0]} differ, so {flag} may differ too"

@@ -78,16 +78,6 @@ class Row(_TokensAndMask):
         """The size of each piece of its visuals, as the planner takes them."""
         return [size for visual in self.visuals for size in visual.patches]
 
-    @property
-    def comparable_tokens(self) -> NDArray[np.int64]:
-        """The tokens, with each visual's placeholders as a number that only equal visuals have."""
-        if not self.visuals:
-            return self.tokens
-        marked = np.array(self.tokens, np.int64)
-        for visual in self.visuals:
-            marked[visual.token_positions] = -1 - hash(visual.identity) % 2**62
-        return marked
-
     def _replace(self, **changes: Any) -> Self:
         return type(self)(**self._asdict() | vars(self) | changes)
 

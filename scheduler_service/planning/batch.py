@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scheduler_service.errors import InputError
 from scheduler_service.planning.cost import Floats, Ints, Load, Repeats, sample_loads
 from scheduler_service.planning.images import Images
-from scheduler_service.planning.topology import Topology
+from scheduler_service.planning.topology import Topology, charged_tokens
 
 Integers = Sequence[int] | NDArray[np.integer]
 
@@ -89,14 +89,14 @@ class Batch:
     def _charged(self, level: int, topology: Topology) -> Floats:
         size, load = topology.cp_sizes[level], self.loads[level]
         if self.image_load:
-            return topology.charged_tokens(load.tokens, self.image_load, size)
+            return charged_tokens(topology, load.tokens, self.image_load, size)
         return load.padded(topology.pack_unit(size)).tokens
 
     def _fit(self, topology: Topology) -> NDArray[np.bool_]:
         """Sets the topology and rebuilds `choice` and `fits`. Returns which rows fit some group."""
         self.topology = topology
         recomputes = [choice.recompute for choice in topology.recompute_choices]
-        self._repeats = Repeats.of(recomputes, topology.layers)
+        self._repeats = Repeats.of(recomputes, topology.model_layers)
         self.choice: Ints = np.array(
             [
                 least_choice(tokens, size, topology)

@@ -33,7 +33,8 @@ def lower_bound_seconds(batch: Batch, cost: CostModel) -> float:
 
     tower = _total(tower_seconds(images.patches, images.squares, cost), batch) / topology.ranks
     if topology.sync == "lockstep":  # the towers and the decoders take turns, so each has a bound
-        spread = max(spread, slowest_item_seconds(batch, cost.without_tower()))
+        decoder = replace(cost, per_patch=0, per_patch_squared=0)
+        spread = max(spread, slowest_item_seconds(batch, decoder))
         tower = max(tower, tower_seconds(*images.evenest_share(topology.cp_sizes[-1]), cost).max())
     return max(spread + float(tower), slowest_item_seconds(batch, cost))
 

@@ -115,20 +115,6 @@ class CostModel:
         """The same costs with infinitely fast links between a group's members."""
         return replace(self, **dict.fromkeys(TRANSFERS, 0))
 
-    def without_tower(self) -> CostModel:
-        return replace(self, per_patch=0, per_patch_squared=0)
-
-    @property
-    def prices_recompute(self) -> bool:
-        """Whether a microbatch that recomputes less is any faster."""
-        return any(getattr(self, name) for name in RECOMPUTE_SHARES)
-
-    def with_recompute(self, recompute: Recompute, model_layers: int) -> CostModel:
-        """The costs of a job in which every microbatch has this recompute."""
-        rates = rates_of(self, Repeats.of([recompute], model_layers))
-        fixed: dict[str, Any] = {name: np.asarray(getattr(rates, name)).item() for name in RATES}
-        return replace(self, **fixed, **dict.fromkeys(RECOMPUTE_SHARES, 0))
-
 
 RECOMPUTE_SHARES = {
     "recompute_layer_share": (
@@ -185,7 +171,7 @@ def rates_of(cost: CostModel, repeats: Repeats | None) -> CostModel:
 
     The result has the fields of a `CostModel`, but not its methods.
     """
-    if repeats is None or not cost.prices_recompute:
+    if repeats is None or not prices_recompute(cost):
         return cost
     rates = dict(vars(cost))
     for share, names in RECOMPUTE_SHARES.items():
@@ -193,6 +179,18 @@ def rates_of(cost: CostModel, repeats: Repeats | None) -> CostModel:
         factor = 1 - rates[share] * (1 - repeated)
         rates |= {name: rates[name] * factor for name in names if rates[name]}
     return cast(CostModel, SimpleNamespace(**rates))
+
+
+def prices_recompute(cost: CostModel) -> bool:
+    """Whether a microbatch that recomputes less is any faster."""
+    return any(getattr(cost, name) for name in RECOMPUTE_SHARES)
+
+
+def with_recompute(cost: CostModel, recompute: Recompute, model_layers: int) -> CostModel:
+    """The costs of a job in which every microbatch has this recompute."""
+    rates = rates_of(cost, Repeats.of([recompute], model_layers))
+    fixed: dict[str, Any] = {name: np.asarray(getattr(rates, name)).item() for name in RATES}
+    return replace(cost, **fixed, **dict.fromkeys(RECOMPUTE_SHARES, 0))
 
 
 class Load(NamedTuple):

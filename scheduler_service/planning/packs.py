@@ -20,9 +20,9 @@ from scheduler_service.planning.cost import (
 )
 from scheduler_service.planning.images import Images, busiest_member
 from scheduler_service.planning.plan import Microbatch
-from scheduler_service.planning.prefixes import Prefixes, PrefixTree
+from scheduler_service.planning.prefixes import Prefixes, PrefixTree, check_prefixes
 from scheduler_service.planning.recompute import Recompute
-from scheduler_service.planning.topology import Topology
+from scheduler_service.planning.topology import Topology, charged_tokens
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Packs:
         image_load = images.take(self.samples).load(self.pack_of, len(self.cp_size))
         charged = load.tokens
         for size in np.unique(self.cp_size).tolist():
-            own = topology.charged_tokens(load.tokens, image_load, size)
+            own = charged_tokens(topology, load.tokens, image_load, size)
             charged = np.where(self.cp_size == size, own, charged)
         return charged
 
@@ -131,8 +131,8 @@ class Packs:
             self.cp_size * per_node + self.first_rank % per_node, return_inverse=True
         )
         inner = [topology.inner_ring_size(n % per_node, n // per_node) for n in kinds.tolist()]
-        is_planned = self.recompute and topology.layers
-        repeats = Repeats.of(self.recompute, topology.layers) if is_planned else None
+        is_planned = self.recompute and topology.model_layers
+        repeats = Repeats.of(self.recompute, topology.model_layers) if is_planned else None
         seconds = pack_seconds(load, self.cp_size, np.array(inner)[kind_of], cost, repeats)
         return seconds if self.tower_seconds is None else seconds + self.tower_seconds
 
@@ -147,7 +147,7 @@ def microbatch_load(
     """The load of one pack, given its samples' lengths."""
     own = np.fromiter(lengths, np.int64)
     if prefixes is not None:
-        prefixes.check(own)
+        check_prefixes(prefixes, own)
     pack = Packs.of([Microbatch(0, 0, cp_size, tuple(range(len(own))), 0.0, prefixes=prefixes)])
     return pack.load(own, topology, window)
 
@@ -169,7 +169,7 @@ def microbatch_seconds(
     """
     load = microbatch_load(lengths, cp_size, topology, cost.window, prefixes)
     inner = topology.inner_ring_size(first_rank, cp_size)
-    repeats = Repeats.of([recompute], topology.layers)
+    repeats = Repeats.of([recompute], topology.model_layers)
     most, squares = (np.array([each]) for each in busiest_member(patches, cp_size))
     decoder = pack_seconds(load, cp_size, inner, cost, repeats)
     return float((decoder + tower_seconds(most, squares, cost))[0])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -60,22 +60,11 @@ class Plan:
     predicted_seconds: float
     lower_bound_seconds: float
     padding_tokens: int
+    _: KW_ONLY
     model_layers: int = 0
     shared_tokens: int = 0
     images: int = 0
     patches: int = 0
-
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> Plan:
-        """The inverse of `dataclasses.asdict`, also after JSON has turned tuples into lists."""
-
-        def microbatch(mb: dict[str, Any]) -> Microbatch:
-            recompute = mb["recompute"] and Recompute(**mb["recompute"])
-            mb = mb | {"samples": tuple(mb["samples"]), "recompute": recompute}
-            mb["prefixes"] = mb["prefixes"] and Prefixes(**mb["prefixes"])
-            return Microbatch(**mb)
-
-        return cls(**{**fields, "microbatches": tuple(map(microbatch, fields["microbatches"]))})
 
     @cached_property
     def digest(self) -> str:
@@ -89,3 +78,15 @@ class Plan:
             if mb.prefixes is not None:
                 numbers += (-2, *mb.prefixes.order, *mb.prefixes.shared)
         return hashlib.sha256(np.array(numbers, dtype="<i8").tobytes()).hexdigest()[:32]
+
+
+def plan_from_json(fields: Mapping[str, Any]) -> Plan:
+    """The inverse of `dataclasses.asdict`, also after JSON has turned tuples into lists."""
+
+    def microbatch(mb: dict[str, Any]) -> Microbatch:
+        recompute = mb["recompute"] and Recompute(**mb["recompute"])
+        mb = mb | {"samples": tuple(mb["samples"]), "recompute": recompute}
+        mb["prefixes"] = mb["prefixes"] and Prefixes(**mb["prefixes"])
+        return Microbatch(**mb)
+
+    return Plan(**{**fields, "microbatches": tuple(map(microbatch, fields["microbatches"]))})

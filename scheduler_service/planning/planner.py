@@ -11,7 +11,13 @@ import numpy as np
 from scheduler_service.errors import InputError
 from scheduler_service.planning.batch import Batch, Integers, least_choice
 from scheduler_service.planning.bound import least_arithmetic_seconds, lower_bound_seconds
-from scheduler_service.planning.cost import CostModel, Floats, Load
+from scheduler_service.planning.cost import (
+    CostModel,
+    Floats,
+    Load,
+    prices_recompute,
+    with_recompute,
+)
 from scheduler_service.planning.images import Images, Patches
 from scheduler_service.planning.packs import Packs
 from scheduler_service.planning.plan import Plan
@@ -36,6 +42,7 @@ def plan_batch(
     topology: Topology,
     cost: CostModel,
     ties: Integers | None = None,
+    *,
     prefixes: Prefixes | None = None,
     patches: Patches | None = None,
 ) -> Plan:
@@ -134,7 +141,7 @@ def _plan_sharing(sharing: SharingBatch, cost: CostModel) -> Plan:
 def _search(fastest: _FastestPlan, batch: Batch, cost: CostModel) -> Plan:
     if not batch.topology.recompute_choices:
         fastest.search(batch, cost)
-    elif cost.prices_recompute:
+    elif prices_recompute(cost):
         _search_with_recompute(fastest, batch, cost)
     else:  # recompute is free, as in a forward-only pass, so use the largest budget
         fastest.search(batch.on(batch.topology.with_budget(batch.topology.budgets[-1])), cost)
@@ -169,11 +176,15 @@ def _search_with_recompute(fastest: _FastestPlan, batch: Batch, cost: CostModel)
 def _single_policies(batch: Batch, cost: CostModel) -> Iterator[tuple[int, CostModel]]:
     """The budget and the cost of no recompute, keep-attention and full, if they hold the batch."""
     topology, needed = batch.topology, int(batch.choice.min(axis=0).max())
-    for policy in (Recompute(0), Recompute(topology.layers), Recompute(topology.layers, True)):
+    for policy in (
+        Recompute(0),
+        Recompute(topology.model_layers),
+        Recompute(topology.model_layers, True),
+    ):
         # A policy that is not among the choices holds no more than one that recomputes less.
         offered = sum(choice.recompute <= policy for choice in topology.recompute_choices)
         if offered > needed:
-            yield topology.budgets[offered - 1], cost.with_recompute(policy, topology.layers)
+            yield topology.budgets[offered - 1], with_recompute(cost, policy, topology.model_layers)
 
 
 class _Timed(NamedTuple):
@@ -228,10 +239,14 @@ class _FastestPlan:
         padding = int(load.tokens.astype(np.int64).sum() - self._batch.lengths.sum()) + shared
         # Rounding must not put the bound above the predicted time.
         bound = min(self._bound, predicted)
-        layers, images = self._batch.topology.layers, self._batch.images
-        encoded = (len(images.patches), int(images.patches.sum())) if images else (0, 0)
-        microbatches = packs.microbatches(seconds)
-        return Plan(microbatches, rounds, predicted, bound, padding, layers, shared, *encoded)
+        images = self._batch.images
+        return Plan(
+            *(packs.microbatches(seconds), rounds, predicted, bound, padding),
+            model_layers=self._batch.topology.model_layers,
+            shared_tokens=shared,
+            images=len(images.patches) if images else 0,
+            patches=int(images.patches.sum()) if images else 0,
+        )
 
     def has_reached(self, seconds: float) -> bool:
         """Whether a plan has been found that takes no longer than this."""

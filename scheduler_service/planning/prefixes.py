@@ -47,25 +47,27 @@ class Prefixes:
         tokens[list(self.order)] = self.shared
         return tokens
 
-    def loans(self) -> list[tuple[int, int, int]]:
-        """In order, each sample that borrows, the sample before it, and their common tokens."""
-        steps = zip(self.order[1:], self.order, self.shared[1:], strict=False)
-        return [(sample, before, tokens) for sample, before, tokens in steps if tokens]
 
-    def check(self, lengths: Ints) -> None:
-        """Raises `InputError` unless these can be the prefixes of samples of such lengths."""
-        if len(lengths) != len(self.order):
-            raise InputError(
-                f"the prefixes describe {len(self.order):,} samples, and there are "
-                f"{len(lengths):,}; give one entry for each sample"
-            )
-        ordered, shared = lengths[list(self.order)], np.array(self.shared[1:])
-        shorter = np.minimum(ordered[:-1], ordered[1:])
-        for at in np.flatnonzero((shared >= shorter) & (shared > 0))[:1]:
-            raise InputError(
-                f"samples {self.order[at]} and {self.order[at + 1]} share {shared[at]:,} tokens, "
-                f"and the shorter has {shorter[at]:,}; leave each sample its last token"
-            )
+def loans_of(prefixes: Prefixes) -> list[tuple[int, int, int]]:
+    """In order, each sample that borrows, the sample before it, and their common tokens."""
+    steps = zip(prefixes.order[1:], prefixes.order, prefixes.shared[1:], strict=False)
+    return [(sample, before, tokens) for sample, before, tokens in steps if tokens]
+
+
+def check_prefixes(prefixes: Prefixes, lengths: Ints) -> None:
+    """Raises `InputError` unless those can be the prefixes of samples of such lengths."""
+    if len(lengths) != len(prefixes.order):
+        raise InputError(
+            f"the prefixes describe {len(prefixes.order):,} samples, and there are "
+            f"{len(lengths):,}; give one entry for each sample"
+        )
+    ordered, shared = lengths[list(prefixes.order)], np.array(prefixes.shared[1:])
+    shorter = np.minimum(ordered[:-1], ordered[1:])
+    for at in np.flatnonzero((shared >= shorter) & (shared > 0))[:1]:
+        raise InputError(
+            f"samples {prefixes.order[at]} and {prefixes.order[at + 1]} share {shared[at]:,} "
+            f"tokens, and the shorter has {shorter[at]:,}; leave each sample its last token"
+        )
 
 
 class PrefixTree:

@@ -18,10 +18,6 @@ class Recompute:
     layers: int
     attention: bool = False
 
-    def layers_of_stage(self, stage_layers: int, model_layers: int) -> int:
-        """How many of its own first layers a pipeline stage repeats: the same share, rounded up."""
-        return -(-self.layers * stage_layers // model_layers)
-
     def kind(self, model_layers: int) -> str:
         """One of `RECOMPUTE_KINDS`, by which tokens are counted."""
         if not self.layers:
@@ -29,6 +25,11 @@ class Recompute:
         if self.layers < model_layers:
             return "some-layers"
         return "full" if self.attention else "keep-attention"
+
+
+def layers_of_stage(recompute: Recompute, stage_layers: int, model_layers: int) -> int:
+    """How many of its own first layers a pipeline stage repeats: the same share, rounded up."""
+    return -(-recompute.layers * stage_layers // model_layers)
 
 
 RECOMPUTE_KINDS = ("none", "some-layers", "keep-attention", "full")

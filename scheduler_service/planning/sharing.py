@@ -12,7 +12,7 @@ from scheduler_service.planning.batch import Batch, Integers, checked_lengths, c
 from scheduler_service.planning.bound import lower_bound_seconds, slowest_item_seconds
 from scheduler_service.planning.cost import CostModel, Ints
 from scheduler_service.planning.cuts import Cut, find_cuts
-from scheduler_service.planning.prefixes import Prefixes, PrefixTree
+from scheduler_service.planning.prefixes import Prefixes, PrefixTree, check_prefixes
 from scheduler_service.planning.topology import Topology
 
 # A sample that borrows has one more block of attention to merge into each of its rows, which the
@@ -42,7 +42,7 @@ class SharingBatch:
         if prefixes is None:
             return None
         checked = checked_lengths(lengths, topology)
-        prefixes.check(checked)
+        check_prefixes(prefixes, checked)
         order, shared = np.array(prefixes.order), np.array(prefixes.shared)
         shared[shared < _LEAST_SHARE * checked[order]] = 0
         if not shared.any():

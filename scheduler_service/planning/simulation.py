@@ -47,6 +47,7 @@ def step_seconds(
     lengths: Integers,
     topology: Topology,
     cost: CostModel,
+    *,
     patches: Patches | None = None,
 ) -> float:
     """Simulated step time of a plan under `cost`, which need not be the one it was made with."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from numbers import Integral
 from typing import Literal, get_args
@@ -85,6 +85,7 @@ class Topology:
     round_multiple: int = 1
     allowed_cp_sizes: tuple[int, ...] | None = None
     ring: Ring = "flat"
+    _: KW_ONLY
     recompute_budgets: tuple[int, ...] = ()
     recompute_by_round: bool = False
     max_patches_per_rank: int = 0
@@ -132,7 +133,7 @@ class Topology:
         )
 
     @property
-    def layers(self) -> int:
+    def model_layers(self) -> int:
         """The model's decoder layers if recompute is planned, and otherwise 0."""
         return max(len(self.recompute_budgets) - 1, 0)
 
@@ -143,7 +144,7 @@ class Topology:
         A choice is left out unless it holds more tokens than all that recompute less.
         """
         offered = [(Recompute(k), tokens) for k, tokens in enumerate(self.recompute_budgets)]
-        offered += [(Recompute(self.layers, True), self.max_tokens_per_rank)] * bool(offered)
+        offered += [(Recompute(self.model_layers, True), self.max_tokens_per_rank)] * bool(offered)
         least = min(self.pack_unit(size) // size for size in self.cp_sizes)
         choices: list[RecomputeChoice] = []
         for recompute, tokens in offered:
@@ -189,25 +190,11 @@ class Topology:
         tokens = sum(self.padded_length(length, cp_size) for length in lengths)
         return tokens + -tokens % self.pack_unit(cp_size)
 
-    def charged_tokens(self, tokens: Floats, images: ImageLoad, cp_size: int) -> Floats:
-        """The capacity that packs of so many tokens need, given their images; infinite if none."""
-        left, unit = images.budget_left(cp_size, self.max_patches_per_rank), self.pack_unit(cp_size)
-        charged = np.ceil((tokens + -tokens % unit) / np.where(left > 0, left, 1))
-        return np.where(left > 0, charged + -charged % unit, np.inf)
-
-    def fit_alone(self, lengths: NDArray[np.int64], images: ImageLoad) -> NDArray[np.bool_]:
-        """For each sample, whether some group holds it together with its images."""
-        fitting = np.zeros(len(lengths), np.bool_)
-        for size in self.cp_sizes:
-            padded = (lengths + -lengths % self.sample_unit(size)).astype(np.float64)
-            fitting |= self.charged_tokens(padded, images, size) <= self.capacity(size)
-        return fitting
-
     def holds(self, lengths: Iterable[int], cp_size: int, patches: Sequence[int] = ()) -> bool:
         """Whether a group holds one pack of these samples, whose images have these patches."""
         images = Images(np.array([len(patches)]), np.array(patches, np.int64))
         tokens = np.array([float(self.pack_length(lengths, cp_size))])
-        charged = self.charged_tokens(tokens, images.load(np.array([0]), 1), cp_size)
+        charged = charged_tokens(self, tokens, images.load(np.array([0]), 1), cp_size)
         return bool(charged[0] <= self.capacity(cp_size))
 
     def spans_nodes(self, first_rank: int, cp_size: int) -> bool:
@@ -274,6 +261,27 @@ class Topology:
                 "recompute_by_round needs ranks that run each round together; use sync "
                 "'lockstep' or 'pipeline', not 'free'"
             )
+
+
+def charged_tokens(topology: Topology, tokens: Floats, images: ImageLoad, cp_size: int) -> Floats:
+    """The capacity that packs of so many tokens need, given their images; infinite if none."""
+    left, unit = (
+        images.budget_left(cp_size, topology.max_patches_per_rank),
+        topology.pack_unit(cp_size),
+    )
+    charged = np.ceil((tokens + -tokens % unit) / np.where(left > 0, left, 1))
+    return np.where(left > 0, charged + -charged % unit, np.inf)
+
+
+def fit_alone(
+    topology: Topology, lengths: NDArray[np.int64], images: ImageLoad
+) -> NDArray[np.bool_]:
+    """For each sample, whether some group holds it together with its images."""
+    fitting = np.zeros(len(lengths), np.bool_)
+    for size in topology.cp_sizes:
+        padded = (lengths + -lengths % topology.sample_unit(size)).astype(np.float64)
+        fitting |= charged_tokens(topology, padded, images, size) <= topology.capacity(size)
+    return fitting
 
 
 def _count(name: str, value: object, limit: int, least: int = 1) -> int:

@@ -140,7 +140,7 @@ class Tasks:
             self._check_demand(lengths, len(lengths), topology, shares, len(request.images.patches))
         prefixes = convert.read(Prefixes, request.prefixes) if shares else None
         ties = np.fromiter(request.ties, np.int64) if request.ties else None
-        plan = plan_batch(lengths, topology, cost, ties, prefixes, images)
+        plan = plan_batch(lengths, topology, cost, ties, prefixes=prefixes, patches=images)
         answer = convert.write(pb.Plan, plan)
         answer.tied, answer.planner_version = ties is not None, PLANNER_VERSION
         return answer.SerializeToString()

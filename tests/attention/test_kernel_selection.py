@@ -27,8 +27,9 @@ from trainer.attention import AttentionLayer, joint_checks, kernel_check, pack, 
 from trainer.attention import startup_check as check
 from trainer.attention.joint_checks import JointChecks
 from trainer.attention.kernels.flash4 import Flash4Kernel
+from trainer.attention.layer import options_of
 from trainer.loader import Loader
-from trainer.runtime import set_up
+from trainer.runtime import comparable_cost, require_attention, set_up
 
 FULL, CAPPED = AttentionLayer(2, 1, 8), AttentionLayer(2, 1, 8, window=4096, softcap=2.0)
 BF16 = {"dtype": torch.bfloat16}
@@ -51,7 +52,7 @@ def machine(*installed, capability=HOPPER, seconds=None, spoil=None):
 
 def versions_that_run(gpu, layer, backend):
     gpu.calls.clear()
-    Pack([21, 6], 2, heads=(2, 1), widths=(8, 8), **BF16, **layer.options).verify(
+    Pack([21, 6], 2, heads=(2, 1), widths=(8, 8), **BF16, **options_of(layer)).verify(
         shared_groups([1, 2])[2], backend
     )
     return set(gpu.calls)
@@ -244,9 +245,9 @@ def launch(settings=None, **options):
 def priced(seconds):
     with machine("fa4", seconds={4: seconds}) as (gpu, _), launch() as runtime:
         gpu.seconds_per_pair[2] = 1e-12  # too late for the kinds of layer that have their kernel
-        runtime.require_attention([FULL, replace(FULL, sinks=True), CAPPED])
+        require_attention(runtime, [FULL, replace(FULL, sinks=True), CAPPED])
         versions = [versions_that_run(gpu, layer, runtime.backend) for layer in (FULL, CAPPED)]
-        return runtime.cost, runtime.comparable(runtime.cost), versions
+        return runtime.cost, comparable_cost(runtime, runtime.cost), versions
 
 
 def test_plans_are_priced_with_the_measured_rate(ranks):
@@ -297,7 +298,7 @@ def bytes_per_hop(per_node, policy=None, backend="te"):
     with te_double.installed():
         try:
             with launch(Settings(recompute_policy=policy), **options) as runtime:
-                rate = runtime.setup.hardware.in_node_bandwidth
+                rate = runtime._setup.hardware.in_node_bandwidth
                 return round(runtime.cost.hop_per_token_in_node * rate)
         except InputError as error:
             return str(error)

@@ -59,7 +59,7 @@ class Tree(Pack):
 
     def layout(self, group, backend=None):
         padded = [n + -n % self.unit for n in self.whole]
-        return PackLayout(self.whole, padded, group, self.device, backend, self.prefixes)
+        return PackLayout(self.whole, padded, group, self.device, backend, prefixes=self.prefixes)
 
     def rows(self, group):
         return torch.from_numpy(self.layout(group).sharding.indices(group.index)).to(self.device)

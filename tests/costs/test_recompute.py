@@ -22,6 +22,7 @@ from scheduler_service.costs.memory import memory_of
 from scheduler_service.costs.setup import Setup
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Recompute, Topology
+from scheduler_service.planning.cost import prices_recompute
 
 
 def setup_of(model="qwen3-8b", policy="planned", tokens=32768, **settings):
@@ -125,8 +126,10 @@ def test_a_round_agrees_where_ranks_meet_inside_a_layer(settings, agrees):
 
 def test_a_forward_pass_costs_the_same_under_every_policy():
     setups = [setup_of(policy=p) for p in (None, "keep-attention", "full", "planned")]
-    costs = [forward_only(cost_of(each), each.settings, each.shape) for each in setups]
-    assert not costs[-1].prices_recompute
+    costs = [
+        forward_only(cost_of(each), settings=each.settings, shape=each.shape) for each in setups
+    ]
+    assert not prices_recompute(costs[-1])
     for name in ("per_token", "per_token_squared", "per_hop"):
         assert [getattr(c, name) for c in costs] == pytest.approx([getattr(costs[0], name)] * 4)
 

@@ -10,6 +10,7 @@ from scheduler_service.costs import HARDWARE, Lora, ModelShape, Settings, derive
 from scheduler_service.costs.derivation import adapted_cost
 from scheduler_service.costs.memory import memory_of, with_patch_budget
 from scheduler_service.costs.setup import Setup
+from scheduler_service.costs.shape import tower_of
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Topology
 from trainer.runtime import shape_of
@@ -53,7 +54,7 @@ def encoder(family, attention):
 
 @pytest.mark.parametrize("family", TOWERS)
 def test_operations_are_those_that_torch_counts(family):
-    tower, (model, encode) = shape_of(config_of(family)).tower(), encoder(family, "eager")
+    tower, (model, encode) = tower_of(shape_of(config_of(family))), encoder(family, "eager")
     for kind in ("frozen", "trained"):
         with FlopCounterMode(display=False) as counter, torch.set_grad_enabled(kind == "trained"):
             loss = encode()
@@ -74,7 +75,7 @@ def test_operations_are_those_that_torch_counts(family):
 
 @pytest.mark.parametrize("family", TOWERS)
 def test_bytes_are_a_little_above_those_that_autograd_keeps(family):
-    tower, (model, encode) = shape_of(config_of(family)).tower(), encoder(family, "sdpa")
+    tower, (model, encode) = tower_of(shape_of(config_of(family))), encoder(family, "sdpa")
     kept, weights = {}, {p.untyped_storage().data_ptr() for p in model.parameters()}
 
     def note(tensor):
@@ -108,7 +109,7 @@ def test_a_tower_that_learns_less_takes_less_time_and_memory():
         settings = Settings(vision_tower=kind, lora=Lora(4))
         setup = with_patch_budget(Setup(shape, HARDWARE["h100"], settings, Topology(8)))
         cost = derive_cost(shape, "h100", settings=settings)
-        measured = replace(cost.without_tower(), per_token=3 * cost.per_token)
+        measured = replace(cost, per_patch=0, per_patch_squared=0, per_token=3 * cost.per_token)
         assert adapted_cost(measured, setup).per_patch == pytest.approx(3 * cost.per_patch)
         found.append(
             (cost.per_patch, memory_of(setup).optimizer, setup.topology.max_patches_per_rank)

@@ -5,6 +5,7 @@ import pytest
 
 from scheduler_service.data import Batches, BatchSpec
 from scheduler_service.data.sampling import series
+from scheduler_service.data.sampling.batches import taken_under
 from scheduler_service.data.sampling.stage import DatasetCursor, Stage
 from scheduler_service.errors import InputError
 from tests.data.files import with_lengths
@@ -30,7 +31,7 @@ def tokens_by_dataset(samples):
 @pytest.mark.parametrize("later_stage", [False, True])
 def test_shares_of_tokens_hold_at_every_moment_and_any_limit(datasets, policy, later_stage):
     earlier = BatchSpec(1, seq_length=20, overlong="split")
-    cursors = tuple(DatasetCursor(number, (earlier.taken(300),)) for number in range(3))
+    cursors = tuple(DatasetCursor(number, (taken_under(earlier, 300),)) for number in range(3))
     stage = Stage(2, 0, cursors) if later_stage else None
     for limit in (400, 2000):
         spec = BatchSpec(6000, seq_length=limit, overlong=policy, blend_by="tokens")
@@ -122,13 +123,13 @@ def test_a_job_ends_with_the_batch_that_reaches_its_tokens(datasets, size):
 @pytest.mark.parametrize("size", [{"global_batch_size": 50}, {"global_batch_tokens": 50_000}])
 def test_a_jobs_use_of_each_dataset_is_counted_or_for_a_long_one_estimated(datasets, size):
     batches = Batches(datasets, WEIGHTS, BatchSpec(**size))
-    uses, exact = batches.usage(30)
+    uses, exact = batches._usage(30)
     tokens = sum(tokens_by_dataset(batches.batch(n).samples) for n in range(30))
     assert exact and [use.tokens for use in uses] == tokens.tolist()
     assert [use.epochs for use in uses] == [
         use.samples / len(dataset) for use, dataset in zip(uses, datasets, strict=True)
     ]
-    far, exact = batches.usage(30 * 10**7)
+    far, exact = batches._usage(30 * 10**7)
     assert not exact
     assert [use.tokens / 10**7 for use in far] == pytest.approx(tokens, rel=0.05)
 

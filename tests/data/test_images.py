@@ -9,6 +9,7 @@ import pytest
 from scheduler_service.cli import main
 from scheduler_service.costs import DEFAULT_COST
 from scheduler_service.data import Batches, BatchSpec, DataSource, open_dataset
+from scheduler_service.data.sampling.batches import taken_under
 from scheduler_service.data.sampling.stage import DatasetCursor, Stage
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec
@@ -69,13 +70,13 @@ def test_no_cut_falls_inside_an_image(dataset, limit, weighted):
         assert sorted(map(tuple, taken(batches, [0]))) == samples
         trained = sum(length for *_, length in samples)
         assert batches.batch(0).truncated_tokens == dataset.lengths.sum() - trained
-        assert batches.usage(10**7)[0][0].tokens == pytest.approx(10**7 * trained, rel=1e-6)
+        assert batches._usage(10**7)[0][0].tokens == pytest.approx(10**7 * trained, rel=1e-6)
 
 
 def test_a_later_stage_splits_what_is_left_between_images_too(dataset):
     first = BatchSpec(50, seq_length=37, overlong="split")
     used = taken(Batches([dataset], (), first), [0])
-    stage = Stage(2, 1, (DatasetCursor(0, (first.taken(50),)),))
+    stage = Stage(2, 1, (DatasetCursor(0, (taken_under(first, 50),)),))
     later = Batches([dataset], (), BatchSpec(1, seq_length=58, overlong="split"), stage=stage)
     while sum(length for *_, length in used) < dataset.lengths.sum():
         used += taken(later, [len(used) - 49])

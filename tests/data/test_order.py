@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from scheduler_service.data import Batches, BatchSpec
+from scheduler_service.data.sampling.batches import taken_under
 from scheduler_service.data.sampling.order import shuffled
 from scheduler_service.data.sampling.stage import DatasetCursor, Stage
 from tests.data.files import with_lengths
@@ -45,7 +46,7 @@ def test_the_orders_of_stages_and_weighted_blends_never_change(
         for rows in (70_001, 500)
     ]
     taken = tuple(
-        BatchSpec(1, **each).taken(300, 7 * ("long_rows_above" in each)) for each in earlier
+        taken_under(BatchSpec(1, **each), 300, 7 * ("long_rows_above" in each)) for each in earlier
     )
     stage = Stage(2, 0, (DatasetCursor(1, taken), DatasetCursor(0, taken))) if earlier else None
     batches = Batches(datasets, [0.7, 0.3], BatchSpec(512, seed=7, **settings), stage=stage)

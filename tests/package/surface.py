@@ -23,11 +23,11 @@ MODULES = {
     "trainer.groups": ["CpGroup", "CpGroups"],
     **{f"dyncp{n}": None for n in ("", ".huggingface", ".megatron", ".rollouts")},
 }
-TRAINERS = ["Trainer", "SFTTrainer"]
+TRAINERS = ["Trainer", "SFTTrainer", "DPOTrainer", "GRPOTrainer", "DistillationTrainer"]
 COMMANDS = ["trainer", "trainer.check", "dyncp.train", "dyncp.check"]
 COMMANDS += [
     f"scheduler_service.cli {n}"
-    for n in ["serve", "stats", "inspect", "plan", "prepare", "batch", "cache"]
+    for n in ["serve", "stats", "inspect", "plan", "prepare", "batch", "cache", "export"]
 ]
 
 

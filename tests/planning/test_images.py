@@ -99,7 +99,9 @@ def test_odd_jobs_get_valid_plans_above_their_bound(case, sync):
         lengths, patches = lengths[:9], patches[:9]
         plan = plan_batch(lengths, topology, cost, patches=patches)
         check(plan, lengths, patches, topology, cost)
-        assert step_seconds(plan, lengths, topology, cost, patches) == plan.predicted_seconds
+        assert (
+            step_seconds(plan, lengths, topology, cost, patches=patches) == plan.predicted_seconds
+        )
         batch = Batch(lengths, topology, cost.window, images=Images.of(patches, len(lengths)))
         assert lower_bound_seconds(batch, cost) <= plan.predicted_seconds * (1 + 1e-9)
 
@@ -142,7 +144,9 @@ def test_a_plan_that_knows_of_the_images_is_faster_than_one_of_lengths(sync, gap
     lengths = [text + sum(own) // 4 for text, own in zip(texts, patches, strict=True)]
     plan = plan_batch(lengths, topology, VISION, patches=patches)
     check(plan, lengths, patches, topology, VISION)
-    blind = step_seconds(plan_batch(lengths, topology, VISION), lengths, topology, VISION, patches)
+    blind = step_seconds(
+        plan_batch(lengths, topology, VISION), lengths, topology, VISION, patches=patches
+    )
     assert plan.predicted_seconds < gap * plan.lower_bound_seconds < blind
 
 

@@ -11,7 +11,9 @@ from hypothesis import given, settings
 
 from scheduler_service.data import Row
 from scheduler_service.errors import InputError
-from scheduler_service.planning import Plan, Prefixes, Topology, plan_batch, step_seconds
+from scheduler_service.planning import Prefixes, Topology, plan_batch, step_seconds
+from scheduler_service.planning.plan import plan_from_json
+from scheduler_service.planning.prefixes import loans_of
 from scheduler_service.prefix_finding import find_prefixes
 from tests.planning.cases import SYNCS, odd_case, odd_recompute_case
 from tests.planning.reference import LLAMA, check_plan
@@ -23,7 +25,7 @@ from tests.prefix_trees import answers, chat, fewest_rows, forests
 def test_the_tree_that_is_found_is_valid_and_has_the_fewest_rows(rows):
     prefixes, lengths = find_prefixes(rows), [len(row.tokens) for row in rows]
     assert sum(lengths) - sum(prefixes.shared if prefixes else ()) == fewest_rows(rows)
-    for sample, before, shared in prefixes.loans() if prefixes else ():
+    for sample, before, shared in loans_of(prefixes) if prefixes else ():
         assert np.array_equal(rows[sample].tokens[: shared + 1], rows[before].tokens[: shared + 1])
         assert not rows[sample].loss_mask[1 : shared + 1].any()
         assert shared < min(lengths[sample], lengths[before])
@@ -55,12 +57,12 @@ def random_prefixes(lengths, draw):
 
 
 def planned(lengths, topology, cost, ties, prefixes):
-    plan = plan_batch(lengths, topology, cost, ties, prefixes)
+    plan = plan_batch(lengths, topology, cost, ties, prefixes=prefixes)
     check_plan(plan, lengths, topology, cost)
     assert step_seconds(plan, lengths, topology, cost) == plan.predicted_seconds
-    assert Plan.from_json(json.loads(json.dumps(asdict(plan)))) == plan
+    assert plan_from_json(json.loads(json.dumps(asdict(plan)))) == plan
     for mb in plan.microbatches:
-        for *pair, shared in mb.prefixes.loans() if mb.prefixes else ():
+        for *pair, shared in loans_of(mb.prefixes) if mb.prefixes else ():
             first, last = (prefixes.order.index(mb.samples[each]) for each in reversed(pair))
             assert shared <= min(prefixes.shared[first + 1 : last + 1])
             assert shared % topology.sample_unit(mb.cp_size) == 0
@@ -134,7 +136,7 @@ def test_a_tree_stays_out_of_a_ring_that_costs_more_than_it_saves():
 def test_a_prefix_too_short_to_repay_its_merge_changes_nothing():
     lengths, prefixes = groups(4, 10, [900, 700, 800])
     topology = Topology(2)
-    assert plan_batch(lengths, topology, LLAMA, None, prefixes) == plan_batch(
+    assert plan_batch(lengths, topology, LLAMA, prefixes=prefixes) == plan_batch(
         lengths, topology, LLAMA
     )
 
@@ -143,7 +145,7 @@ def test_a_tie_may_fit_only_because_it_shares():
     lengths, prefixes = groups(1, 7000, [500, 600])
     assert planned(lengths, Topology(1), LLAMA, [0, 0], prefixes).shared_tokens == 6999
     with pytest.raises(InputError, match="fit no group"):
-        plan_batch(lengths, Topology(1), LLAMA, [0, 0], Prefixes([0, 1], [0, 3000]))
+        plan_batch(lengths, Topology(1), LLAMA, [0, 0], prefixes=Prefixes([0, 1], [0, 3000]))
 
 
 @pytest.mark.parametrize(
@@ -160,4 +162,4 @@ def test_a_tie_may_fit_only_because_it_shares():
 )
 def test_impossible_prefixes_are_refused(order, shared, message):
     with pytest.raises(InputError, match=message):
-        plan_batch([9, 3, 10], Topology(2), LLAMA, None, Prefixes(order, shared))
+        plan_batch([9, 3, 10], Topology(2), LLAMA, prefixes=Prefixes(order, shared))

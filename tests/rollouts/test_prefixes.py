@@ -210,13 +210,13 @@ def warnings_about_memory():
     shape = ModelShape.from_config({"model_type": "llama", "num_attention_heads": 8, **sizes})
     topology, batch = Topology(1, max_tokens_per_rank=8192), rollouts_of(IDENTICAL)
     with RolloutLoader(topology, model=shape, groups=shared_groups((1,))) as loader:
-        setup = loader.runtime.setup
+        setup = loader.runtime._setup
 
         def with_memory(size):
             return replace(setup, hardware=replace(setup.hardware, memory_bytes=size))
 
         least = bisect_left(range(1, 2**40), True, key=lambda size: fits(with_memory(size))) + 1
-        loader.runtime.setup = with_memory(least)
+        loader.runtime._setup = with_memory(least)
         with TestCase().assertNoLogs("trainer.sizing", "WARNING"):
             loader.plan(batch)
         with TestCase().assertLogs("trainer.sizing", "WARNING") as logs:

@@ -28,10 +28,10 @@ def pairs(tmp_path):
 def test_a_batch_of_lengths_comes_back_with_what_it_shares(client):
     given = [900, 700, 30, 800], Topology(2), DEFAULT_COST, None
     prefixes = Prefixes([3, 0, 1, 2], [0, 600, 500, 0])
-    plan = client.plan_lengths(*given, prefixes)
-    assert plan == plan_batch(*given, prefixes) and plan.shared_tokens
+    plan = client.plan_lengths(*given, prefixes=prefixes)
+    assert plan == plan_batch(*given, prefixes=prefixes) and plan.shared_tokens
     with pytest.raises(InputError, match="leave each sample its last token"):
-        client.plan_lengths(*given, Prefixes([3, 0, 1, 2], [0, 600, 500, 30]))
+        client.plan_lengths(*given, prefixes=Prefixes([3, 0, 1, 2], [0, 600, 500, 30]))
 
 
 def test_only_pairs_of_a_dataset_share(client, run_id):

@@ -8,12 +8,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from scheduler_service.cli import main
 from scheduler_service.data import BatchSpec
+from scheduler_service.data.sampling.batches import taken_under
 from scheduler_service.data.sampling.stage import DatasetCursor, Stage
 from scheduler_service.errors import InputError
 from tests.service.support import eventually, in_process, jobs_of, make_spec, member, slices
 
 EARLIER = BatchSpec(1, seed=0, seq_length=20, overlong="split", shuffle=False)
-STAGE = Stage(2, 50, (DatasetCursor(1, (EARLIER.taken(90),)), DatasetCursor(0)))
+STAGE = Stage(2, 50, (DatasetCursor(1, (taken_under(EARLIER, 90),)), DatasetCursor(0)))
 SETTINGS = {"blend_by": "tokens", "long_rows_above": 100, "long_rows_weight": 3.0}
 SPEC = make_spec(1, ("rows", "short"), (0.9, 0.1), train_tokens=1500, **SETTINGS)
 
@@ -71,7 +72,10 @@ def test_a_rank_cannot_move_a_run_that_is_streaming_to_another_stage(client, run
     [
         (replace(STAGE, cursors=STAGE.cursors[:1]), "1 cursors for 2 datasets"),
         (replace(STAGE, first_iteration=2**41), "first iteration is 2,199"),
-        (Stage(2, 0, (DatasetCursor(0, (EARLIER.taken(1),) * 257),) * 2), "earlier stages is 257"),
+        (
+            Stage(2, 0, (DatasetCursor(0, (taken_under(EARLIER, 1),) * 257),) * 2),
+            "earlier stages is 257",
+        ),
     ],
 )
 def test_a_stage_that_cannot_be_is_refused(client, run_id, stage, message):

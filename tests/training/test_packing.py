@@ -56,31 +56,31 @@ EDITS = {
 
 def test_the_rows_with_targets_at_each_depth_and_in_a_share():
     (pack,) = shards(PROMPTED, 1, mtp_depths=1)
-    assert pack.target_rows().tolist() == [3, 4, 5, 6]
-    assert pack.target_rows(1).tolist() == [2, 3, 4, 5]
-    assert pack.target_rows(0, slice(4, 8)).tolist() == [0, 1, 2]
-    assert [shard.target_rows().tolist() for shard in shards(PROMPTED, 2)] == [[2], [1, 2, 3]]
+    assert pack._target_rows().tolist() == [3, 4, 5, 6]
+    assert pack._target_rows(1).tolist() == [2, 3, 4, 5]
+    assert pack._target_rows(0, slice(4, 8)).tolist() == [0, 1, 2]
+    assert [shard._target_rows().tolist() for shard in shards(PROMPTED, 2)] == [[2], [1, 2, 3]]
 
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_targets_are_read_from_the_device_only_after_an_edit(edit):
     (pack,) = shards(PROMPTED, 1)
     EDITS[edit](pack)
-    assert pack.target_rows().tolist() == [1, 3, 4, 5, 6]
+    assert pack._target_rows().tolist() == [1, 3, 4, 5, 6]
 
     (pack,) = shards(PROMPTED, 1, mtp_depths=1, device="meta")  # where nothing can be read
     pack.tokens.zero_()
-    assert [len(replace(pack).target_rows(depth)) for depth in (0, 1)] == [4, 4]
+    assert [len(replace(pack)._target_rows(depth)) for depth in (0, 1)] == [4, 4]
     EDITS[edit](pack)
     with pytest.raises(NotImplementedError, match="meta tensor"):
-        pack.target_rows()
+        pack._target_rows()
 
 
 def test_labels_that_were_packed_and_edited_in_inference_mode():
     with torch.inference_mode():
         (pack,) = shards(PROMPTED, 1)
         pack.labels[1] = 5
-        assert pack.target_rows().tolist() == [1, 3, 4, 5, 6]
+        assert pack._target_rows().tolist() == [1, 3, 4, 5, 6]
 
 
 @pytest.mark.parametrize("cp_size", [1, 2, 3, 8])

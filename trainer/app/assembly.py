@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from scheduler_service import advice
+from scheduler_service.costs.settings import is_fused
 from scheduler_service.costs.setup import Setup
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec
@@ -22,7 +23,7 @@ from .. import sizing
 from ..agreement import Agreement
 from ..groups import wait_seconds, warm_world
 from ..loader import Loader
-from ..runtime import Runtime, set_up
+from ..runtime import EntryPoint, Runtime, require_attention, require_room
 from . import checkpoint_files, performance, staging
 from .checkpoint import Checkpointer
 from .config import TrainerConfig
@@ -88,7 +89,13 @@ def _assemble(
         shape, limits = blueprint.shape, config.job.limits(mesh.domain.size())
         processor = blueprint.load_processor()
     saved_budget = resumed.manifest.get("budget") if resumed and not resumed.weights_only else None
-    runtime = set_up(
+    entry = EntryPoint(
+        domains=mesh.domains,
+        agreement=agreement,
+        choose_budget=lambda setup: sizing.choose_budget(as_sized(setup), saved_budget),
+        placeholders=blueprint.bare_placeholders,
+    )
+    runtime = entry.set_up(
         shape,
         replace(mesh.settings, lora=blueprint.lora),
         cost=config.loader.cost_file,
@@ -96,13 +103,10 @@ def _assemble(
         attention_backend=config.attention_backend,
         device=device,
         timeout=agreement.timeout,
-        _domains=mesh.domains,
-        _agreement=agreement,
-        _choose_budget=lambda setup: sizing.choose_budget(as_sized(setup), saved_budget),
         ranks_per_node=mesh.domain_ranks_per_node(),
         **limits,
     )
-    spec, setup = config.job.spec_on(runtime.topology, runtime.cost), runtime.setup
+    spec, setup = config.job.spec_on(runtime.topology, runtime.cost), runtime._setup
     assert setup is not None  # as a model was described
     warm_world(device)
 
@@ -111,7 +115,6 @@ def _assemble(
             "runtime": runtime,
             "vocab_size": blueprint.vocab_size,
             "processor": processor,
-            "_bare": blueprint.bare_placeholders,
             "mtp_depths": blueprint.mtp_depths,
             "pad_for_ddp": False,
             "timeout": agreement.timeout,
@@ -120,8 +123,9 @@ def _assemble(
         staging.position_loader(loader, config, resumed, agreement)
         schedule = staging.schedule_of(loader, config, resumed)
         validation = {}
+        no_recompute = spec.topology.with_budget(spec.topology.max_tokens_per_rank)
         one_pass = JobSpec(
-            config.validation.batches(spec.batch), runtime.forward_topology, runtime.forward_cost
+            config.validation.batches(spec.batch), no_recompute, runtime.forward_cost
         )
         for number, (name, source) in enumerate(config.validation.loaders.items()):
             run_id = f"{loader.run_id}/validation{f'-{number + 1}' if number else ''}"
@@ -136,8 +140,8 @@ def _assemble(
         )
 
         engine = _engine(config, blueprint, mesh, [loader, *validation.values()], runtime)
-        if as_sized(setup).settings.is_fused:
-            runtime.require_room(engine.model.settings)
+        if is_fused(as_sized(setup).settings):
+            require_room(runtime, engine.model.settings)
         optimizer_config = replace(config.optimizer, schedule=schedule)
         optimizer = Optimizer(engine.model, engine.gradients, optimizer_config)
         record = RunRecord(
@@ -181,12 +185,12 @@ def _engine(
 ) -> Engine:
     longest_sample = max(loader.info.longest_sample for loader in loaders)
     context = BuildContext(
-        mesh, loaders[0].spec.topology, runtime.groups, runtime.agreement, longest_sample
+        mesh, loaders[0].spec.topology, runtime.groups, runtime._agreement, longest_sample
     )
     is_validation = config.validation.seq_length and longest_sample > loaders[0].info.longest_sample
     with advice.worded_for(advice.VALIDATION if is_validation else advice.COMMANDS):
         model = blueprint.build(context)
-    runtime.require_attention(model.attention_layers)
+    require_attention(runtime, model.attention_layers)
     if config.performance_mode:
         performance.log_choices(model.settings)
     overlap = config.performance_mode and performance.overlaps_reduction(mesh.settings)

@@ -142,8 +142,9 @@ class ValidationConfig:
     global_batch_size: int | None = None
 
     def batches(self, training: BatchSpec) -> BatchSpec:
-        """The validation's spec. With --eval-seq-length, it samples alike in every stage."""
-        batch = training.one_pass()
+        """One pass over each sample. With --eval-seq-length, the same one in every stage."""
+        batch = replace(training, blend_by="samples", long_rows_above=None, long_rows_weight=1.0)
+        batch = replace(batch, epochs=1, train_tokens=None)
         if self.global_batch_size:
             batch = replace(
                 batch, global_batch_size=self.global_batch_size, global_batch_tokens=None

@@ -142,7 +142,7 @@ class _Loop:
 
     def _steps(self) -> Iterator[Step | None]:
         try:
-            yield from self.run.loader.with_skipped()
+            yield from self.run.loader._with_skipped()
         except InputError as error:
             raise InputError(
                 f"{error}. If the data is at fault, repair it and resume with "

@@ -46,11 +46,6 @@ class AttentionLayer:
         return float(self.head_dim**-0.5 if self.scale is None else self.scale)
 
     @property
-    def options(self) -> dict[str, Any]:
-        """The keywords of `attention` for this layer, apart from the sinks."""
-        return {name: getattr(self, name) for name in ("scale", "window", "chunk", "softcap")}
-
-    @property
     def width(self) -> int:
         """The larger of the two head sizes."""
         return max(self.head_dim, self.value_dim or 0)
@@ -59,6 +54,11 @@ class AttentionLayer:
     def is_local(self) -> bool:
         """Whether a query sees only keys near it."""
         return self.window is not None or self.chunk is not None
+
+
+def options_of(layer: AttentionLayer) -> dict[str, Any]:
+    """The keywords of `attention` for a layer, apart from the sinks."""
+    return {name: getattr(layer, name) for name in ("scale", "window", "chunk", "softcap")}
 
 
 def check_options(window: int | None, chunk: int | None, softcap: float | None) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Prefixes
+from scheduler_service.planning.prefixes import check_prefixes
 
 from ..device import Stopwatch, upload
 from ..groups import CpGroup
@@ -86,6 +87,7 @@ class PackLayout:
         group: CpGroup,
         device: torch.device | str = "cpu",
         backend: Backend | None = None,
+        *,
         prefixes: Prefixes | None = None,
     ) -> None:
         self.sharding = Sharding(padded_lengths, group.size)
@@ -93,7 +95,7 @@ class PackLayout:
         padded = self.sharding.padded_lengths
         real = _checked_lengths(lengths, padded)
         if prefixes is not None:
-            prefixes.check(real)
+            check_prefixes(prefixes, real)
             self.sharding = TreeSharding(padded, group.size, prefixes)
         self.prefixes = prefixes
         self.lengths: tuple[int, ...] = tuple(real.tolist())
@@ -116,27 +118,19 @@ class PackLayout:
     @property
     def cu_seqlens(self) -> torch.Tensor:
         """The running sum of `lengths`; int32, on the device."""
-        self.require_whole_documents("a kernel that takes cu_seqlens")
+        require_whole_documents(self, "a kernel that takes cu_seqlens")
         return self._bounds
 
     @property
     def cu_seqlens_padded(self) -> torch.Tensor:
         """The same of `padded_lengths`."""
-        self.require_whole_documents("a kernel that takes cu_seqlens_padded")
+        require_whole_documents(self, "a kernel that takes cu_seqlens_padded")
         return self._padded_bounds
 
     @property
     def lengths_on_device(self) -> torch.Tensor:
         """`lengths`, as int32."""
         return self._bounds.diff()
-
-    def require_whole_documents(self, user: str) -> None:
-        """Refuses shared prefixes, for a `user` that needs each document's rows to be adjacent."""
-        if self.prefixes:
-            raise InputError(
-                f"{user} cannot share prefixes, since it needs every row of each document; "
-                "plan without share_prefixes"
-            )
 
     @property
     def wait_seconds(self) -> float:
@@ -150,6 +144,15 @@ class PackLayout:
                 self._cache[key] = build()
         result: T = self._cache[key]
         return result
+
+
+def require_whole_documents(layout: PackLayout, user: str) -> None:
+    """Refuses shared prefixes, for a `user` that needs each document's rows to be adjacent."""
+    if layout.prefixes:
+        raise InputError(
+            f"{user} cannot share prefixes, since it needs every row of each document; "
+            "plan without share_prefixes"
+        )
 
 
 def _checked_lengths(lengths: Lengths, padded: Ints) -> Ints:

@@ -8,7 +8,7 @@ import contextlib
 import importlib.util
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
 from typing import get_args
 
@@ -82,7 +82,6 @@ def select_backend(
     layers: Sequence[AttentionLayer] = (),
     agreement: Agreement | None = None,
     kernel: str | None = None,
-    _earlier: Backend | None = None,
 ) -> Backend:
     """Choose a backend for a model's layers, and log why. Every rank of the world must call it.
 
@@ -94,49 +93,63 @@ def select_backend(
 
     `dtype` is that of q, k and v after autocast. Describe each kind of layer in `layers`, or give
     the heads of a model that has only full attention. Head counts are this rank's. Ranks compare
-    their results over `agreement`, or else over a temporary gloo group. `_earlier` is the result of
-    an earlier call, whose choices are kept.
+    their results over `agreement`, or else over a temporary gloo group.
     """
+
+    def describe() -> Sequence[AttentionLayer]:
+        if heads is None and layers:
+            return layers
+        if heads is None or kv_heads is None or head_dim is None:
+            raise InputError("no layer is described; give layers, or heads, kv_heads and head_dim")
+        return [*layers, AttentionLayer(heads, kv_heads, head_dim, value_dim)]
+
     with contextlib.ExitStack() as stack:
         if agreement is None:
             agreement = Agreement(wait_seconds(groups.timeout))
             stack.callback(agreement.close)
-        checks = JointChecks(groups, dtype, agreement)
-        try:
-            name = backend_for_kernel(name, kernel)
-            prepare_environment(name)
-            if heads is not None or not layers:
-                layers = [*layers, _full_layer(heads, kv_heads, head_dim, value_dim)]
-            for layer in layers:
-                kernels.kernel_for(groups.device, dtype, layer)
-            forced = f" with {kernel}" if kernel else ""
-            own = Outcome(detail=f"{name!r}{forced} on {groups.device.type}")
-        except InputError as error:
-            own = Outcome.of(error)
-        outcomes = checks.compare(own)
-        if fault := fault_in(outcomes):
-            raise InputError(f"attention cannot run {fault}")
-        if difference := difference_in(outcomes):
-            raise InputError(f"attention backends differ: {difference}; give all ranks the same")
-        # Pipeline stages may hold different kinds of layer. Every rank checks them all.
-        by_rank = agreement.gather([_as_numbers(layer) for layer in layers])
-        layers = list(dict.fromkeys(AttentionLayer(*each) for own in by_rank for each in own))
-        selection = KernelSelection(checks, None if kernel == TE_KERNEL else kernel)
-        earlier = _earlier if isinstance(_earlier, Choice) else None
-        return _choose(name, layers, checks, selection, earlier)
+        return choose_backend(name, kernel, describe, groups, dtype, agreement)
+
+
+def choose_backend(
+    name: str,
+    kernel: str | None,
+    describe: Callable[[], Sequence[AttentionLayer]],
+    groups: CpGroups,
+    dtype: torch.dtype,
+    agreement: Agreement,
+    earlier: Backend | None = None,
+) -> Choice:
+    """`select_backend`, which keeps the choices of an `earlier` call.
+
+    `describe` gives this rank's layers. If it refuses them, all ranks raise that error.
+    """
+    checks = JointChecks(groups, dtype, agreement)
+    try:
+        name = backend_for_kernel(name, kernel)
+        prepare_environment(name)
+        layers = describe()
+        for layer in layers:
+            kernels.kernel_for(groups.device, dtype, layer)
+        forced = f" with {kernel}" if kernel else ""
+        own = Outcome(detail=f"{name!r}{forced} on {groups.device.type}")
+    except InputError as error:
+        own = Outcome.of(error)
+    outcomes = checks.compare(own)
+    if fault := fault_in(outcomes):
+        raise InputError(f"attention cannot run {fault}")
+    if difference := difference_in(outcomes):
+        raise InputError(f"attention backends differ: {difference}; give all ranks the same")
+    # Pipeline stages may hold different kinds of layer. Every rank checks them all.
+    by_rank = agreement.gather([_as_numbers(layer) for layer in layers])
+    layers = list(dict.fromkeys(AttentionLayer(*each) for own in by_rank for each in own))
+    selection = KernelSelection(checks, None if kernel == TE_KERNEL else kernel)
+    kept = earlier if isinstance(earlier, Choice) else None
+    return _choose(name, layers, checks, selection, kept)
 
 
 def _as_numbers(layer: AttentionLayer) -> list[object]:
     """The layer's fields as Python numbers for JSON. A model may give NumPy or torch scalars."""
     return [each.item() if hasattr(each, "item") else each for each in astuple(layer)]
-
-
-def _full_layer(
-    heads: int | None, kv_heads: int | None, head_dim: int | None, value_dim: int | None
-) -> AttentionLayer:
-    if heads is None or kv_heads is None or head_dim is None:
-        raise InputError("no layer is described; give layers, or heads, kv_heads and head_dim")
-    return AttentionLayer(heads, kv_heads, head_dim, value_dim)
 
 
 def _choose(

@@ -16,7 +16,7 @@ from scheduler_service.errors import InputError
 from ..compare import KERNEL, Difference, Tolerance, compare_functions, worst
 from ..groups import CpGroup
 from .dispatch import attention
-from .layer import AttentionLayer
+from .layer import AttentionLayer, options_of
 from .layout import Backend, PackLayout
 
 # Far above the first call's compilation, and well below the collective timeout.
@@ -127,7 +127,7 @@ def _compare_on_pack(
     is_real = positions < torch.from_numpy(np.repeat(layout.lengths, own_rows)).to(device)
 
     def on_backend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return attention(q, k, v, layout, sinks=sinks, **layer.options) * is_real[:, None, None]
+        return attention(q, k, v, layout, sinks=sinks, **options_of(layer)) * is_real[:, None, None]
 
     def dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """One document at a time, in strips of queries whose scores backward computes again."""

@@ -7,7 +7,7 @@ import torch
 from ..compare import sampler
 from ..groups import CpGroup
 from .dispatch import attention
-from .layer import AttentionLayer
+from .layer import AttentionLayer, options_of
 from .layout import Backend, PackLayout
 
 TOKENS = {"cuda": 16384, "cpu": 1024}
@@ -37,7 +37,7 @@ def measure_flops(
         synchronize(device)
         start = perf_counter()
         for _ in range(passes):
-            torch.autograd.grad(attention(q, k, v, layout, **layer.options), leaves, dout)
+            torch.autograd.grad(attention(q, k, v, layout, **options_of(layer)), leaves, dout)
         synchronize(device)
         return (perf_counter() - start) / passes
 

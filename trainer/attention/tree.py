@@ -24,6 +24,7 @@ import torch
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Prefixes
 from scheduler_service.planning.geometry import sample_unit
+from scheduler_service.planning.prefixes import loans_of
 
 from .blocks import Block, Rows
 from .sharding import Ints, Lengths, Runs, Sharding, running_sum
@@ -41,7 +42,7 @@ class TreeSharding(Sharding):
 
     def __init__(self, padded_lengths: Lengths, cp_size: int, prefixes: Prefixes) -> None:
         whole = Sharding(padded_lengths, cp_size)
-        for document, _, tokens in prefixes.loans():
+        for document, _, tokens in loans_of(prefixes):
             if tokens % sample_unit(cp_size):
                 raise InputError(
                     f"document {document} shares {tokens} tokens, but a group of {cp_size} needs "

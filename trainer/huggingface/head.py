@@ -175,7 +175,7 @@ class Head:
             results["distribution"] = Distribution(hidden.detach(), head, microbatch.layout)
         if any(name in names for name in ("loss", *READINGS)):
             everywhere = reader.needs_all_rows(names)
-            rows = None if everywhere else microbatch.target_rows()
+            rows = None if everywhere else microbatch._target_rows()
             own = Distribution(hidden, self._chunked())
             results |= reader.read(own, microbatch.labels, rows, names)
             for name in READINGS if everywhere else ():

@@ -20,7 +20,7 @@ from ..groups import CpGroups
 from ..loader.packing import PackedMicrobatch
 from ..losses.head import Distribution, Reader
 from ..losses.terms import RouterLossConfig
-from ..runtime import Runtime
+from ..runtime import Runtime, require_attention, require_room
 from .adapter import Adapter, Result
 from .interface import implemented_by
 
@@ -106,10 +106,10 @@ class PackedCausalLM(nn.Module):
         if runtime is None:
             self._adapter = Adapter(model, longest_sample, losses, groups, images=images)
         else:
-            job = runtime.groups, runtime.settings, runtime.agreement, runtime.liger_options
+            job = runtime.groups, runtime.settings, runtime._agreement, runtime._liger_options
             self._adapter = Adapter(model, longest_sample, losses, *job, images=images)
-            runtime.require_room(self._adapter.settings)
-            runtime.require_attention(self._adapter.layers)
+            require_room(runtime, self._adapter.settings)
+            require_attention(runtime, self._adapter.layers)
         self.model = model
         self.training = model.training
 

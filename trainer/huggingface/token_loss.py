@@ -50,7 +50,7 @@ class TokenLoss:
         if both := set(self.per_sample) & set(self.per_token):
             raise InputError(f"{min(both)!r} is in both per_sample and per_token; drop one")
 
-    def summed(self, output: PackedOutput, microbatch: PackedMicrobatch) -> Tensor:
+    def _summed(self, output: PackedOutput, microbatch: PackedMicrobatch) -> Tensor:
         """The sum over this rank's targets."""
         losses, shape = self.function(output, microbatch), microbatch.labels.shape
         if not isinstance(losses, Tensor) or losses.shape != shape:

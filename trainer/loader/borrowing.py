@@ -12,7 +12,8 @@ from torch import Tensor
 from scheduler_service.data import Row
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Prefixes
-from scheduler_service.prefix_finding import first_label
+from scheduler_service.planning.prefixes import loans_of
+from scheduler_service.prefix_finding import comparable_tokens, first_label
 
 from ..attention import PackLayout
 from ..attention.tree import TreeSharding
@@ -66,7 +67,7 @@ class Conflicts:
     @classmethod
     def of(cls, rows: Sequence[Row], fields: Fields, prefixes: Prefixes) -> Conflicts:
         lengths, names = [len(row.tokens) for row in rows], (*fields.per_token, *fields.per_sample)
-        sides = [(rows[sample], tokens) for *pair, tokens in prefixes.loans() for sample in pair]
+        sides = [(rows[sample], tokens) for *pair, tokens in loans_of(prefixes) for sample in pair]
         tails = (row.tokens[tokens:] for row, tokens in sides)
         return cls(
             any(first_label(row) < tokens for row, tokens in sides),
@@ -85,8 +86,8 @@ class Conflicts:
 
 def require_common_rows(rows: Sequence[Row], prefixes: Prefixes) -> None:
     """Refuses a plan that was made for other tokens, images or masks than those that were read."""
-    compared = [row.comparable_tokens for row in rows]
-    for sample, before, tokens in prefixes.loans():
+    compared = [comparable_tokens(row) for row in rows]
+    for sample, before, tokens in loans_of(prefixes):
         is_alike = np.array_equal(compared[sample][:tokens], compared[before][:tokens])
         if not is_alike or first_label(rows[sample]) < tokens:
             fault = "has a label among them" if is_alike else "begins differently"
@@ -105,5 +106,5 @@ def _is_alike(name: str, fields: Fields, lengths: Sequence[int], prefixes: Prefi
             return as_bytes(fields.per_sample[name][sample : sample + 1])
         return as_bytes(fields.per_token[name][starts[sample] : starts[sample] + tokens])
 
-    loans = prefixes.loans()
+    loans = loans_of(prefixes)
     return all(values(one, tokens).equal(values(other, tokens)) for one, other, tokens in loans)

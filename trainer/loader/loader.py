@@ -21,9 +21,8 @@ import torch.distributed as dist
 from scheduler_service.calibration import CostFit
 from scheduler_service.client import SchedulerClient
 from scheduler_service.costs import DEFAULT_COST, Settings, load_cost_file
-from scheduler_service.costs.settings import RecomputePolicy
+from scheduler_service.costs.settings import RecomputePolicy, settings_for_sync, with_policy
 from scheduler_service.data import reopen_dataset
-from scheduler_service.data.visuals import BarePlaceholders
 from scheduler_service.errors import InputError
 from scheduler_service.flags import JobConfig, job_spec
 from scheduler_service.job import JobSpec, Member, PlanSlice
@@ -34,7 +33,7 @@ from scheduler_service.stages import Launch
 from ..agreement import Agreement, RankError
 from ..attention import Backend
 from ..groups import WAIT_SECONDS, CpGroups, ranks_per_node, require_process_group
-from ..runtime import Runtime, require_agreeing_rounds, set_up
+from ..runtime import EntryPoint, Runtime, require_agreeing_rounds, set_up
 from .core import LoaderCore, ReadSamples
 from .cursor import Cursor
 from .empty_steps import EmptySteps
@@ -89,7 +88,6 @@ class Loader(Position):
         packer: Packer | None = None,
         runtime: Runtime | None = None,
         processor: Any = None,
-        _bare: BarePlaceholders | None = None,
     ) -> None:
         """Opens the job and builds its groups. A fault on any rank is raised on all of them.
 
@@ -163,7 +161,8 @@ class Loader(Position):
                         reopen_dataset(ref, path_map=path_map, cache_dir=cache_dir)
                         for ref in self.info.datasets
                     ]
-                self._reader = RowReader(datasets, vocab_size, read_row, processor, path_map, _bare)
+                bare = runtime._placeholders if runtime else None
+                self._reader = RowReader(datasets, vocab_size, read_row, processor, path_map, bare)
             self._chat_format = functools.partial(
                 chat_format_of, self.info.datasets, path_map, cache_dir
             )
@@ -191,12 +190,11 @@ class Loader(Position):
                 groups.flatten()
             self.spec = spec
             self.runtime = runtime or self._owned.enter_context(
-                set_up(
+                EntryPoint(agreement=agreement).set_up(
                     cost=spec.cost,
                     device=device,
                     timeout=timeout,
                     groups=groups,
-                    _agreement=agreement,
                     **asdict(replace(spec.topology, allowed_cp_sizes=self.info.cp_sizes)),
                 )
             )
@@ -247,7 +245,7 @@ class Loader(Position):
         config, ranks = LoaderConfig.from_args(args), dist.get_world_size()
         sync = sync or (settings or Settings()).sync
         if recompute_policy is not None:
-            settings = (settings or Settings.for_sync(sync)).with_policy(recompute_policy)
+            settings = with_policy(settings or settings_for_sync(sync), recompute_policy)
         cost = load_cost_file(args.cost_file) if args.cost_file and not spec else cost
         if model is None and settings is None:
             cost, per_node = cost or DEFAULT_COST, ranks_per_node()
@@ -259,14 +257,13 @@ class Loader(Position):
             raise InputError("`spec` already has a topology and a cost; leave it or `model` out")
         job = JobConfig.from_args(args)
         if job.share_prefixes:
-            settings = replace(settings or Settings.for_sync(sync), share_prefixes=True)
+            settings = replace(settings or settings_for_sync(sync), share_prefixes=True)
         shared = {
             name: options[name] for name in ("device", "timeout", "groups") if name in options
         }
         runtime = set_up(model, settings, cost=cost, sync=sync, **shared, **job.limits(ranks))
         spec = job.spec_on(runtime.topology, runtime.cost)
-        bare = BarePlaceholders(getattr(model, "config", model))
-        loader = cls.from_config(config, spec, runtime=runtime, _bare=bare, **options)
+        loader = cls.from_config(config, spec, runtime=runtime, **options)
         loader._owned.enter_context(runtime)
         return loader
 
@@ -300,10 +297,10 @@ class Loader(Position):
 
     def __iter__(self) -> Iterator[Step]:
         """The steps from `iteration` on. After a `break`, iterating again carries on."""
-        with closing(self.with_skipped()) as steps:
+        with closing(self._with_skipped()) as steps:
             yield from (step for step in steps if step is not None)
 
-    def with_skipped(self) -> Generator[Step | None, None, None]:
+    def _with_skipped(self) -> Generator[Step | None, None, None]:
         """Like iterating over the loader, but yields None for each skipped iteration.
 
         This lets a loop handle a signal during a long span of skipped iterations.

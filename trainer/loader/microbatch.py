@@ -112,7 +112,7 @@ class PackedMicrobatch:
         if self.loss_mask is None:
             self.loss_mask = self.labels != IGNORED
 
-    def target_rows(self, depth: int = 0, within: slice = slice(None)) -> Tensor:
+    def _target_rows(self, depth: int = 0, within: slice = slice(None)) -> Tensor:
         """The indices of the rows of `labels[within]` that have a target, on its device.
 
         A `depth` above 0 stands for `future_labels[depth - 1]`. The host knows the answer without

@@ -56,7 +56,7 @@ class Packer:
         group: CpGroup,
         prefixes: Prefixes | None = None,
     ) -> PackedMicrobatch:
-        layout = PackLayout(lengths, padded, group, self.device, self.backend, prefixes)
+        layout = PackLayout(lengths, padded, group, self.device, self.backend, prefixes=prefixes)
         documents, positions = locate_shard(layout.sharding, group.index)
         remaining = lengths[documents] - positions  # real tokens from here to the document's end
 

@@ -14,7 +14,7 @@ from scheduler_service.job import Job, JobInfo, JobSpec
 from scheduler_service.text import dataset_names
 
 from ..agreement import Agreement
-from ..runtime import Runtime
+from ..runtime import Runtime, comparable_cost
 from .core import LoaderCore
 from .cursor import Cursor, revisions_to_json, saved_revisions
 from .skipping import Skipped
@@ -40,7 +40,7 @@ class Position:
 
     def state_dict(self) -> dict[str, Any]:
         """The cursor, as JSON. Take it after the optimizer's step; any rank's will do."""
-        first_cost = self.runtime.comparable(self.spec.cost)
+        first_cost = comparable_cost(self.runtime, self.spec.cost)
         return (
             self._cursor.to_json(self.iteration, self._settings_as_stored())
             | {"iterations": self.iterations, "skipped": self.skipped.to_json()}
@@ -87,7 +87,7 @@ class Position:
                     "are the stage's, so raise them"
                 )
         self._cursor, self.iteration = cursor, iteration
-        if revisions := saved_revisions(state, self.runtime.comparable(self.spec.cost)):
+        if revisions := saved_revisions(state, comparable_cost(self.runtime, self.spec.cost)):
             self._core.revisions = revisions.following(self.spec.revision, self.spec.cost)
         self.skipped = Skipped.from_json(state.get("skipped"))
 

@@ -115,6 +115,6 @@ def _slice_of(probes: list[_Probe], topology: Topology, rank: int) -> PlanSlice:
         samples = tuple(range(len(lengths), len(lengths) + len(pack)))
         lengths += pack
         for first in range(0, topology.ranks, size):
-            microbatches.append(Microbatch(number, first, size, samples, 0.0, recompute))
-    plan = Plan(tuple(microbatches), len(probes), 0.0, 0.0, 0, topology.layers)
+            microbatches.append(Microbatch(number, first, size, samples, 0.0, recompute=recompute))
+    plan = Plan(tuple(microbatches), len(probes), 0.0, 0.0, 0, model_layers=topology.model_layers)
     return slice_in_memory(plan, lengths, topology.ranks, rank)

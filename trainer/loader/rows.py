@@ -33,7 +33,7 @@ class RowReader:
         path_map: Sequence[tuple[str, str]] = (),
         bare: BarePlaceholders | None = None,
     ) -> None:
-        """The last three are for data with images, as for `Loader`."""
+        """`processor` and `path_map` are as for `Loader`, and `bare` knows the model's tokens."""
         for dataset in datasets:
             if read_row is None and not dataset.has_tokens:
                 raise InputError(

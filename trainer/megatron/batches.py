@@ -15,6 +15,7 @@ from scheduler_service.data import Row
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Prefixes
 
+from ..attention.layout import require_whole_documents
 from ..device import upload
 from ..groups import CpGroup
 from ..loader.packing import IGNORED, PackedMicrobatch, Packer
@@ -72,7 +73,7 @@ class MegatronPacker(Packer):
                 "on images with a Hugging Face model"
             )
         shard = super().pack(rows, group, prefixes)
-        shard.layout.require_whole_documents("Megatron's attention")
+        require_whole_documents(shard.layout, "Megatron's attention")
         batch = self._shard_batch(shard) if self.sharded else self._whole_batch(rows, group.size)
         return MegatronMicrobatch(**vars(shard), batch=batch)
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from scheduler_service.errors import InputError
 
 from ..attention import PackLayout, RowExchange, all_gather
+from ..attention.layout import require_whole_documents
 from ..device import upload
 
 
@@ -40,7 +41,7 @@ class Stretch:
         return stretch
 
     def __init__(self, layout: PackLayout) -> None:
-        layout.require_whole_documents("a recurrent layer")
+        require_whole_documents(layout, "a recurrent layer")
         self._group, self._device = group, device = layout.group, layout.device
         self._rows = rows = layout.local_tokens
         self._waits = layout.waits

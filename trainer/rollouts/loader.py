@@ -9,7 +9,11 @@ from typing import Any, Self
 import torch
 
 from scheduler_service.client import SchedulerClient
-from scheduler_service.costs.settings import RecomputePolicy, Settings
+from scheduler_service.costs.settings import (
+    RecomputePolicy,
+    settings_for_sync,
+    with_policy,
+)
 from scheduler_service.errors import InputError
 from scheduler_service.planning import CostModel, Prefixes, Topology, plan_batch
 from scheduler_service.prefix_finding import find_prefixes, first_label
@@ -82,7 +86,7 @@ class RolloutLoader:
         if runtime is None:
             if topology is None:
                 raise InputError("RolloutLoader needs a topology, or a runtime from `set_up`")
-            settings = Settings.for_sync(topology.sync).with_policy(recompute_policy)
+            settings = with_policy(settings_for_sync(topology.sync), recompute_policy)
             shared: dict[str, Any] = {"device": device, "timeout": timeout, "groups": groups}
             runtime = set_up(model, settings, cost=cost, **shared, **asdict(topology))
             topology, cost = runtime.topology, runtime.cost
@@ -92,9 +96,9 @@ class RolloutLoader:
         self._client, self._vocab_size = client, vocab_size
         self._plans, self._has_warned = 0, False
         self._has_checked_room = False
-        self._empty_steps = EmptySteps(is_speaker=runtime.agreement.rank == 0)
-        self._agreement: Agreement | None = runtime.agreement
-        runtime.agreement.require_same(
+        self._empty_steps = EmptySteps(is_speaker=runtime._agreement.rank == 0)
+        self._agreement: Agreement | None = runtime._agreement
+        runtime._agreement.require_same(
             {
                 "topology": asdict(topology),
                 "cost": asdict(cost),
@@ -107,7 +111,7 @@ class RolloutLoader:
 
         def core(topology: Topology, cost: CostModel, pad_for_ddp: bool) -> LoaderCore:
             packer, revisions = Packer(topology, self.device), Revisions(Revision(0, 0, cost))
-            return LoaderCore(runtime, runtime.agreement, packer, revisions, pad_for_ddp)
+            return LoaderCore(runtime, runtime._agreement, packer, revisions, pad_for_ddp)
 
         self._training = core(topology, cost, pad_for_ddp=True)
         self._scoring = core(
@@ -191,9 +195,9 @@ class RolloutLoader:
 
     def _check_room_to_share(self, topology: Topology) -> None:
         """Only a call of `plan` tells that the job shares, so the set-up may not have known."""
-        setup, is_first = self.runtime.setup, not self._has_checked_room
+        setup, is_first = self.runtime._setup, not self._has_checked_room
         self._has_checked_room = True
-        if setup and is_first and self.runtime.agreement.rank == 0:
+        if setup and is_first and self.runtime._agreement.rank == 0:
             sizing.warn_if_too_large_to_share(replace(setup, topology=topology))
 
     def _find_prefixes(self, batch: FlatBatch) -> Prefixes | None:

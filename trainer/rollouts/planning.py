@@ -30,7 +30,7 @@ def plan_step(
     lengths = batch.lengths.numpy()
     ties = None if batch.ties is None else batch.ties.numpy()
     plan = exchange.plan_once(
-        core.agreement, lambda: planner(lengths, topology, cost, ties, find_prefixes())
+        core.agreement, lambda: planner(lengths, topology, cost, ties, prefixes=find_prefixes())
     )
     own = slice_in_memory(plan, lengths, topology.ranks, core.runtime.groups.rank, iteration)
     read = RowReader((), vocab_size, batch.read_row).read

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Plan
+from scheduler_service.planning.prefixes import loans_of
 
 from .. import host_exchange as exchange
 from ..agreement import Agreement
@@ -86,7 +87,7 @@ class RolloutStep(Step):
         """Completes gathered outputs, in which only a shared row's owner has that row's value."""
         rows, starts = exchange.as_bytes(flat), self._batch.starts + ahead
         for mb in self.plan.microbatches:
-            for *pair, tokens in mb.prefixes.loans() if mb.prefixes else ():
+            for *pair, tokens in loans_of(mb.prefixes) if mb.prefixes else ():
                 own, before = (starts[mb.samples[sample]] for sample in pair)
                 rows[own : own + tokens] = rows[before : before + tokens]
                 if ahead:

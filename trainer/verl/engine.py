@@ -32,7 +32,7 @@ from scheduler_service.output_locks import LOCK_FILE
 from ..groups import ranks_per_node
 from ..huggingface import PackedCausalLM
 from ..rollouts import RolloutLoader, RolloutMicrobatch, Rollouts, RolloutStep
-from ..runtime import Runtime, set_up
+from ..runtime import EntryPoint, Runtime
 from ..save_guard import SaveGuard
 from .homes import Homeward
 from .resuming import BaseModelRecord
@@ -74,7 +74,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
     def _build_model_optimizer(self) -> None:
         super()._build_model_optimizer()
         self._runtime = runtime = self._set_up()
-        self._base_model = BaseModelRecord(self.module, runtime.agreement)
+        self._base_model = BaseModelRecord(self.module, runtime._agreement)
         # Backward starts below the model's result, whose hook would gather the root's weights.
         self.module.set_reshard_after_forward(False, recurse=False)
         # The start-up check runs on the embedding's device, but shards may be on the host.
@@ -87,7 +87,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
 
     def _set_up(self) -> Runtime:
         first, lora_rank = PackedEngine._first_runtime, self.model_config.lora_rank
-        runtime = set_up(
+        runtime = EntryPoint(agreement=first._agreement if first else None).set_up(
             self.module,
             Settings(
                 sharding="fsdp",
@@ -99,7 +99,6 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
             dtype=self._autocast_dtype,
             device=get_device_name(),
             groups=first.groups if first else None,
-            _agreement=first.agreement if first else None,
             # Ray's workers each see one GPU, and a LOCAL_WORLD_SIZE of 1.
             ranks_per_node=int(os.environ.get("RAY_LOCAL_WORLD_SIZE", 0)) or ranks_per_node(),
         )
@@ -110,7 +109,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
     def forward_backward_batch(
         self, data: Any, loss_function: Loss | None, forward_only: bool = False
     ) -> Any:
-        agreement = self._runtime.agreement
+        agreement = self._runtime._agreement
         with agreement.together():
             request = read_request(data)
             masks = answer_masks(data) if request.share_prefixes else None
@@ -162,7 +161,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
             if self._guard is not None:
                 self._guard.close()
             self._guard = None  # in case the new folder is refused
-            self._guard = SaveGuard(folder, _lock_name=f".{role}{LOCK_FILE}")
+            self._guard = _RoleGuard(folder, role)
         with self._guard.saving(self.module):
             super().save_checkpoint(local_path, *args, **kwargs)
             self._base_model.save(Path(local_path))
@@ -174,7 +173,7 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
 
     def _log_first(self, kind: str, step: RolloutStep, request: Request) -> None:
         """Nothing else shows that the plugin has reached Ray's workers: verl runs without it."""
-        if self._runtime.agreement.rank == 0 and kind not in self._logged_passes:
+        if self._runtime._agreement.rank == 0 and kind not in self._logged_passes:
             self._logged_passes.add(kind)
             sizes = sorted({mb.cp_size for mb in step.plan.microbatches})
             _log.info(
@@ -230,11 +229,16 @@ class PackedEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         return self._loaders[budget]
 
 
-def _folder_and_role(checkpoint: Path) -> tuple[Path, str]:
-    """verl saves to `FOLDER/global_step_N/ROLE`, and its SFT trainer leaves the role out.
+class _RoleGuard(SaveGuard):
+    """Actor and critic may be in different processes, so each role has a lock of its own."""
 
-    Actor and critic may be in different processes, so each role has a lock of its own.
-    """
+    def __init__(self, folder: Path, role: str) -> None:
+        self._lock_name = f".{role}{LOCK_FILE}"
+        super().__init__(folder)
+
+
+def _folder_and_role(checkpoint: Path) -> tuple[Path, str]:
+    """verl saves to `FOLDER/global_step_N/ROLE`, and its SFT trainer leaves the role out."""
     if checkpoint.parent.name.startswith("global_step_"):
         return checkpoint.parent.parent, checkpoint.name
     return checkpoint.parent if checkpoint.name.startswith("global_step_") else checkpoint, "model"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,10 +58,11 @@ class Workload:
     images: Sequence[Images] = ()
     job: JobImages | None = None
 
-    def __iter__(self) -> Iterator[tuple[Lengths, Lengths | None, Prefixes | None, Images | None]]:
-        nothing = [None] * len(self.batches)
-        ties, prefixes = self.ties or nothing, self.prefixes or nothing
-        return zip(self.batches, ties, prefixes, self.images or nothing, strict=True)
+    def __iter__(self) -> Iterator[tuple[Lengths, dict[str, Any]]]:
+        """Each batch's lengths, and its further keywords for `plan_batch`."""
+        columns = {"ties": self.ties, "prefixes": self.prefixes, "patches": self.images}
+        for number, lengths in enumerate(self.batches):
+            yield lengths, {name: column[number] for name, column in columns.items() if column}
 
     def fits(self, topology: Topology) -> bool:
         if self.job and not self.job.fit(topology):
@@ -210,12 +212,11 @@ def _fastest(work: Workload, candidates: Sequence[Candidate]) -> Candidate:
     best, to_beat = candidates[0], math.inf
     for candidate in candidates:
         topology, cost, plans = candidate.topology, candidate.cost, []
-        problems = [(batch[0], topology, cost, *batch[1:]) for batch in work]
-        bounds = [batch_bound_seconds(*problem) for problem in problems]
+        bounds = [batch_bound_seconds(lengths, topology, cost, **more) for lengths, more in work]
         slack = (to_beat - candidate.reduction_seconds) * len(bounds) - sum(bounds)
-        for problem, bound in zip(problems, bounds, strict=True):
+        for (lengths, more), bound in zip(work, bounds, strict=True):
             if slack > 0:
-                plans.append(plan_batch(*problem))
+                plans.append(plan_batch(lengths, topology, cost, **more))
                 slack -= plans[-1].predicted_seconds - bound
         if slack > 0:
             best = replace(candidate, plans=tuple(plans))

@@ -72,7 +72,7 @@ def make_report(
 
 def blend_report(batches: Batches, names: Sequence[str], iterations: int) -> Report:
     """What so many iterations take from each dataset."""
-    uses, exact = batches.usage(iterations)
+    uses, exact = batches._usage(iterations)
     total = sum(use.tokens for use in uses)
     datasets = [
         {"name": name, "token_share": use.tokens / total}

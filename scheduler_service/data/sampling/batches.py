@@ -6,8 +6,8 @@ import functools
 import math
 import numbers
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal, NamedTuple, get_args
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -50,6 +50,7 @@ class BatchSpec:
     overlong: Overlong = "error"
     shuffle: bool = True
     epochs: int | None = None
+    _: KW_ONLY
     train_tokens: int | None = None
     blend_by: BlendBy = "samples"
     long_rows_above: int | None = None
@@ -83,21 +84,11 @@ class BatchSpec:
                 "a weight above 0, as in 32768 4"
             )
 
-    def taken(self, samples: int = 0, long_samples: int = 0) -> Taken:
-        """The entry in a dataset's cursor for a stage with this spec that took these samples."""
-        policy = self.seq_length, self.overlong
-        return Taken(samples, long_samples, self.seed, self.shuffle, *policy, self.long_rows_above)
 
-    def one_pass(self) -> BatchSpec:
-        """The same batch size and length policy, over each sample once, as for validation."""
-        plain_order = replace(self, blend_by="samples", long_rows_above=None, long_rows_weight=1.0)
-        return replace(plain_order, epochs=1, train_tokens=None)
-
-    def to_json(self) -> dict[str, Any]:
-        """Leaves out later settings that have their defaults, so that any release can read it."""
-        later: dict[str, Any] = {"train_tokens": None, "blend_by": "samples"}
-        later |= {"long_rows_above": None, "long_rows_weight": 1.0}
-        return dict(item for item in asdict(self).items() if item not in later.items())
+def taken_under(spec: BatchSpec, samples: int = 0, long_samples: int = 0) -> Taken:
+    """The entry in a dataset's cursor for a stage with this spec that took these samples."""
+    policy = spec.seq_length, spec.overlong
+    return Taken(samples, long_samples, spec.seed, spec.shuffle, *policy, spec.long_rows_above)
 
 
 @dataclass(frozen=True, eq=False)
@@ -215,13 +206,13 @@ class Batches:
         cache = functools.cache(lambda: Cache(cache_dir))
         cursors = stage.cursors if stage else map(DatasetCursor, range(len(datasets)))
         self._datasets = [
-            DatasetSeries(data, policy(data), spec.taken(), cursor, cache)
+            DatasetSeries(data, policy(data), taken_under(spec), cursor, cache)
             for data, cursor in zip(datasets, cursors, strict=True)
         ]
         self._sources, self._blend = _blend(self._datasets, weights, spec)
 
         data = [dataset.ref.fingerprint for dataset in datasets], list(map(float, weights))
-        order = spec.taken(), spec.blend_by, spec.long_rows_weight, stage and stage.cursors
+        order = taken_under(spec), spec.blend_by, spec.long_rows_weight, stage and stage.cursors
         key = repr((INDEX_VERSION, data, order))
         self._boundaries: TokenBoundaries | _SampleBoundaries
         if spec.global_batch_size is not None:
@@ -273,7 +264,7 @@ class Batches:
             samples, truncated_tokens, dropped_tokens, dropped_rows, split_rows, self.paired, uses
         )
 
-    def usage(self, stop: int) -> tuple[tuple[DatasetUse, ...], bool]:
+    def _usage(self, stop: int) -> tuple[tuple[DatasetUse, ...], bool]:
         """What the stage's iterations before `stop` take from each dataset, and if that is exact.
 
         For a long job, tokens are estimated from mean lengths, since a count would shuffle it all.
@@ -305,7 +296,7 @@ class Batches:
         for policy in dict.fromkeys(each.policy for each in self._datasets) if self.paired else ():
             yield from policy.pairs_above(tokens)
 
-    def with_images(self) -> Iterator[Samples]:
+    def _with_images(self) -> Iterator[Samples]:
         """An epoch's samples of the rows that have images, a block at a time."""
         for number, each in enumerate(self._datasets):
             for spans in each.policy.with_images():

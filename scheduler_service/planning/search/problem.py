@@ -289,7 +289,7 @@ def _tower_seconds(price: Price, patches: float, squares: float, largest: float)
 
 @inlined
 def _charged_tokens(price: Price, tokens: float, patches: float, largest: float) -> float:
-    """The Numba copy of `Topology.charged_tokens`, without its last rounding."""
+    """The Numba copy of `topology.charged_tokens`, without its last rounding."""
     if price.pack_unit:
         tokens = np.ceil(tokens / price.pack_unit) * price.pack_unit
     left = 1 - (patches + (price.cp_size - 1) * largest) / price.patch_capacity

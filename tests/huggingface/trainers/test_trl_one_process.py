@@ -221,7 +221,7 @@ def test_an_automatic_budget_leaves_room_for_the_teacher(saved, tmp_path):
         given = {"teacher_model": teacher, "max_tokens_per_rank": "auto"}
         trainer = build("Distillation", saved("llama"), tmp_path, given=given)
         with trainer._running():
-            hardware = trainer._opened().runtime.setup.hardware
+            hardware = trainer._opened().runtime._setup.hardware
         free_bytes.append(hardware.memory_bytes + 4 * teacher.num_parameters())
     assert free_bytes[0] == free_bytes[1]
 

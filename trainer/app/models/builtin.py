@@ -166,7 +166,7 @@ class BuiltinModel(LanguageModel):
         labels = microbatch.future_labels[depth - 1] if depth else microbatch.labels
         share = self._peers.share(len(labels))
         own = Distribution(hidden, ChunkedHead(LinearLayer(self.head.weight)))
-        rows = microbatch.target_rows(depth, share)
+        rows = microbatch._target_rows(depth, share)
         read: dict[str, Tensor] = Reader().read(own, labels[share], rows, names)
         return read
 

@@ -129,7 +129,7 @@ class BaseTrainer(SharedDecisions):
 
     @property
     def _agreement(self) -> Agreement:
-        return self._opened().runtime.agreement
+        return self._opened().runtime._agreement
 
     def _gives_finite_loss(self) -> bool:
         if self._latest is None:

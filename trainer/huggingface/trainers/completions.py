@@ -83,7 +83,7 @@ class Completions:
 
     def locate(self, microbatch: PackedMicrobatch) -> tuple[Tensor, Tensor]:
         """This rank's rows that have a label, and the slots of those labels, on the device."""
-        rows = microbatch.target_rows()
+        rows = microbatch._target_rows()
         if microbatch.samples is None:
             return rows, rows
         # A completion's slots end where its sample does, and a row predicts the next token.

@@ -23,6 +23,7 @@ from scheduler_service.data import BatchSpec, Row, Samples
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec, Member, PlanSlice
 from scheduler_service.planning import CostModel, Prefixes, plan_batch
+from scheduler_service.planning.topology import fit_alone
 from scheduler_service.prefix_finding import find_prefixes
 from scheduler_service.schedule import slice_in_memory
 
@@ -34,7 +35,7 @@ from ...loader.revisions import Adoption, Revision, Revisions
 from ...loader.step import Step
 from ...rollouts.batch import FlatBatch
 from ...rollouts.planning import plan_step
-from ...runtime import Runtime
+from ...runtime import Runtime, comparable_cost
 from .batches import TrainerBatches
 from .records import damaged, read_record
 from .rows import Lengths, Rows
@@ -58,7 +59,7 @@ class Feed:
         self, runtime: Runtime, args: Any, *, scheduler_addr: str | None, calibrate: bool
     ) -> None:
         """`args` are the trainer's."""
-        self.runtime, agreement = runtime, runtime.agreement
+        self.runtime, agreement = runtime, runtime._agreement
         run_id = agreement.gather(uuid.uuid4().hex[:12])[0]
         run_name = str(args.run_name or args.output_dir or "")[-100:]
         self._member = Member(
@@ -85,7 +86,7 @@ class Feed:
 
     def measure(self, rows: Rows) -> Lengths:
         """Finds all samples' lengths, and refuses before training any that fits no group."""
-        lengths = rows.measure(self.runtime.agreement)
+        lengths = rows.measure(self.runtime._agreement)
         self.require_fit(rows.name, lengths)
         return lengths
 
@@ -102,7 +103,7 @@ class Feed:
             return
         count = len(lengths.tokens)
         load = lengths.images.load(np.arange(count), count)
-        for sample in np.flatnonzero(~topology.fit_alone(lengths.tokens, load))[:1]:
+        for sample in np.flatnonzero(~fit_alone(topology, lengths.tokens, load))[:1]:
             raise InputError(
                 f"row {first_row + lengths.row_of(sample)} of {name} has {lengths.tokens[sample]} "
                 f"tokens and {load.patches[sample]:.0f} patches, which no group holds: a rank's "
@@ -113,7 +114,7 @@ class Feed:
 
     def cost_record(self) -> dict[str, Any]:
         """For a checkpoint: what the plans are priced with, as measured or fitted."""
-        first_cost = self.runtime.comparable(self.runtime.cost)
+        first_cost = comparable_cost(self.runtime, self.runtime.cost)
         return {
             "first_cost": asdict(first_cost),
             "cost": asdict(self.training.revisions.latest.cost),
@@ -134,7 +135,7 @@ class Feed:
         if self._client and self.training.report is None:
             runtime = self.runtime
             spec = JobSpec(BatchSpec(global_batch_size), runtime.topology, runtime.cost)
-            self.training.report = self._client.report_as(spec, self._member)
+            self.training.report = self._client._report_as(spec, self._member)
 
     def steps(
         self, core: LoaderCore, rows: Rows, lengths: Lengths, batches: Sequence[Tensor], first: int
@@ -143,7 +144,7 @@ class Feed:
 
         A fault in a batch is raised on all ranks, when its turn comes.
         """
-        self.runtime.agreement.require_same(
+        self.runtime._agreement.require_same(
             {
                 f"the order of {rows.name}": exchange.digest(
                     torch.cat([torch.zeros(0).long(), *batches])
@@ -208,7 +209,7 @@ class Feed:
             core.finish()
         if self._client and after_fault:
             self._client.close()  # ends a wait for a plan
-        if not after_fault or self.runtime.agreement.size == 1:
+        if not after_fault or self.runtime._agreement.size == 1:
             for core in cores:
                 core.require_idle()
                 core.agreement.close()

@@ -20,7 +20,7 @@ from scheduler_service.costs.settings import RecomputePolicy
 
 from ...groups import wait_seconds
 from ...patching import replaced
-from ...runtime import Runtime, set_up
+from ...runtime import EntryPoint, Runtime
 from ..interface import IMPLEMENTATION, implemented_by, set_implementation
 from ..limits import check_before_data
 from ..packed import PackedCausalLM
@@ -50,7 +50,10 @@ def set_up_for(trainer: Any) -> Runtime:
         share_prefixes=trainer._shares_prefixes,
     )
     padding = getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1
-    runtime = set_up(
+    entry = EntryPoint(
+        reserved_bytes=trainer._reserved_bytes(), liger_options=args.liger_kernel_config
+    )
+    return entry.set_up(
         model,
         settings,
         max_tokens_per_rank=trainer.max_tokens_per_rank,
@@ -59,10 +62,7 @@ def set_up_for(trainer: Any) -> Runtime:
         device=args.device,
         timeout=wait_seconds(timedelta(seconds=args.ddp_timeout)),
         pack_multiple=math.lcm(padding, settings.pack_multiple),
-        _reserved_bytes=trainer._reserved_bytes(),
     )
-    runtime.liger_options = args.liger_kernel_config or {}
-    return runtime
 
 
 def _recompute_policy(trainer: Any) -> RecomputePolicy | None:

@@ -197,7 +197,7 @@ class Trainer(ImageLoaders):
         """This rank's sums of the two losses, and of these fields of `PackedOutput`."""
         needed = ("log_probs", *token_loss.returns) if token_loss else ("loss",)
         output = packed(microbatch, returns=sorted({*needed, *readings}), targets_only=True)
-        loss = token_loss.summed(output, microbatch) if token_loss else output.loss
+        loss = token_loss._summed(output, microbatch) if token_loss else output.loss
         sums = {name: output[name].detach().sum() for name in readings}
         return {"loss": loss, "router_loss": output.router_loss, **sums}
 
