@@ -16,7 +16,7 @@ from ...losses.head import Reader
 from . import frozen
 from .completion_trainer import Needs
 from .completions import Completions
-from .generating import GeneratingTrainer, generated
+from .generating import GeneratingTrainer
 
 _Original: Any = trl.DistillationTrainer  # type: ignore[attr-defined]
 
@@ -48,7 +48,9 @@ class DistillationTrainer(GeneratingTrainer, _Original):  # type: ignore[misc]
     def _completions(self, passes: Sequence[Mapping[str, Any]]) -> list[Completions]:
         """What tools have returned is part of a completion, but is not trained on."""
         return [
-            generated(inputs, {"mask": inputs["completion_mask"] * inputs.get("tool_mask", 1)}, {})
+            self._generated(
+                inputs, {"mask": inputs["completion_mask"] * inputs.get("tool_mask", 1)}, {}
+            )
             for inputs in passes
         ]
 

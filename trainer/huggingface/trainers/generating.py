@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import json
+import functools
 import logging
 import math
+import sys
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-import xxhash
 from torch import Tensor
 from torch.utils.data import IterableDataset
 from transformers import TrainerState
@@ -18,14 +19,19 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import has_length
 
 from scheduler_service import advice
+from scheduler_service.data import Row
+from scheduler_service.data.visuals import BarePlaceholders
 from scheduler_service.errors import InputError
 from scheduler_service.job import first_difference
 
-from ...patching import replaced
+from ...patching import patch, replaced
 from ...sharding import reshard
 from .batches import RESTART
-from .completion_trainer import CompletionTrainer
+from .completion_trainer import TEXT_ONLY
 from .completions import Completions
+from .faults import SharedFaults
+from .images import require_pixels
+from .prompts import PromptLoaders, hash_of_prompts
 from .records import damaged, read_record, write_record
 
 RECORD = "dyncp_prompts.json"
@@ -34,28 +40,18 @@ _ORDER_ARGUMENTS = (
     *("seed", "shuffle_dataset", "generation_batch_size", "num_generations", "num_iterations"),
 )
 _ROWS_AT_A_TIME = 1000
+# The attributes of TRL's trainers that run a user's code, and what an error calls each.
+_ACTIVITIES = {
+    "_generate": "generation",
+    "_tool_call_loop": "calling the tools",
+    "rollout_func": "rollout_func",
+    "_calculate_rewards": "a reward function",
+}
 
 _log = logging.getLogger(__name__)
 
 
-class _WholeStream(IterableDataset[Any]):
-    """Hides a stream's shards, so that accelerate gives each rank its slice of every batch.
-
-    With shards of their own, ranks would hold different prompts where TRL expects one group of
-    completions, and would reach the epoch's end in different steps.
-    """
-
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from self._stream
-
-    def set_epoch(self, epoch: int) -> None:
-        self._stream.set_epoch(epoch)
-
-
-class GeneratingTrainer(CompletionTrainer):
+class GeneratingTrainer(PromptLoaders):
     """Keeps TRL's data loader, generation and rewards, and resumes them where they stopped."""
 
     _advice = advice.GENERATING_TRAINER
@@ -65,16 +61,79 @@ class GeneratingTrainer(CompletionTrainer):
     _passes_per_epoch = 0  # unknown for a stream
     _prompt_sampler: Any = None
     _prompt_record: dict[str, Any]
+    _single_turn_options: ClassVar[dict[str, Any]] = {}  # for one completion of each prompt
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
-        # The model must be checked, and its weights sharded, before TRL turns an adapter off.
-        self._started()
         is_training = self.model.training
-        generated = super()._generate(*args, **kwargs)
-        if not is_training:
-            self.model.eval()  # continuous batching leaves it in training mode
-        reshard(self.model)
-        return generated
+        try:
+            return super()._generate(*args, **kwargs)
+        finally:
+            if not is_training:
+                self.model.eval()  # continuous batching leaves it in training mode
+            reshard(self.model)
+
+    def _tool_call_loop(self, prompts: Any, prompt_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        """Under FSDP, a rank that has no tool calls left generates along until no rank has any.
+
+        In TRL it would leave the loop, and the others would wait for its shards of the weights.
+        """
+        if not self._generates_from_shards:
+            return super()._tool_call_loop(prompts, prompt_ids, *args, **kwargs)
+        generate = self._generate_single_turn
+
+        def next_turn(*args: Any, **kwargs: Any) -> Any:
+            self._any_rank_goes_on(True)
+            return generate(*args, **kwargs)
+
+        with replaced(self, "_generate_single_turn", next_turn):
+            results = super()._tool_call_loop(prompts, prompt_ids, *args, **kwargs)
+        while self._any_rank_goes_on(False):
+            generate(prompt_ids[:1], None, {}, **self._single_turn_options)
+        return results
+
+    def _any_rank_goes_on(self, own: bool) -> bool:
+        return any(self._agreement.gather(own))
+
+    @property
+    def _generates_from_shards(self) -> bool:
+        return self.is_fsdp_enabled and not self.use_vllm
+
+    def _collectives(self) -> Iterator[tuple[Any, str]]:
+        """The owner and name of each collective that TRL calls while it generates and scores."""
+        yield self.accelerator, "gather"
+        yield sys.modules[self._original.__module__], "gather_object"
+        if self._generates_from_shards:
+            yield self, "_generate_single_turn"
+            yield self, "_any_rank_goes_on"
+        if vllm := getattr(self, "vllm_generation", None):
+            yield vllm, "sync_weights"
+            if self.args.vllm_mode == "server" or self.args.vllm_tensor_parallel_size > 1:
+                yield vllm, "generate"
+
+    @functools.cached_property
+    def _placeholders(self) -> BarePlaceholders:
+        return BarePlaceholders(self.model.config)
+
+    def _generated(
+        self,
+        inputs: Mapping[str, Any],
+        per_token: Mapping[str, Tensor],
+        per_sample: Mapping[str, Tensor],
+    ) -> Completions:
+        """One of TRL's passes. `per_token` fields are padded as its `completion_ids` are."""
+        # Completions are not checked, since the model may sample any token.
+        for prompt in inputs["prompt_ids"].cpu().numpy() if self._placeholders.token_ids else ():
+            require_pixels(self._placeholders, Row(prompt, None), "a prompt", TEXT_ONLY)
+        in_prompt, in_completion = inputs["prompt_mask"].bool(), inputs["completion_mask"].bool()
+        is_target = torch.cat([torch.zeros_like(in_prompt), in_completion], 1)
+        return Completions.from_padded(
+            torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1),
+            torch.cat([in_prompt, in_completion], 1),
+            is_target,
+            is_target,
+            {name: values[in_completion] for name, values in per_token.items()},
+            per_sample,
+        )
 
     def _reserved_bytes(self) -> int:
         args, reserved = self.args, super()._reserved_bytes()
@@ -82,11 +141,6 @@ class GeneratingTrainer(CompletionTrainer):
             memory = torch.cuda.get_device_properties(args.device).total_memory
             reserved += int(args.vllm_gpu_memory_utilization * memory)
         return reserved
-
-    def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(dataset, IterableDataset):
-            dataset = _WholeStream(dataset)
-        return super()._get_dataloader(dataset, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         loader = super().get_train_dataloader()
@@ -132,8 +186,17 @@ class GeneratingTrainer(CompletionTrainer):
         return epochs, round(steps * self.args.gradient_accumulation_steps)
 
     def _prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
-        # Otherwise TRL would set `_step` again, as if every step had had all its passes.
-        with replaced(self.args, "ignore_data_skip", True):
+        """TRL generates and scores completions here. A fault on one rank is raised on all."""
+        self._started()  # the start-up check must run before TRL turns an adapter off
+        faults = SharedFaults(self._agreement, "an environment, or preparing the prompts,")
+        with faults, ExitStack() as undo:
+            for owner, name in self._collectives():
+                patch(undo, owner, name, faults.collective(getattr(owner, name)))
+            for name, activity in _ACTIVITIES.items():
+                if function := getattr(self, name, None):
+                    patch(undo, self, name, faults.named(activity, function))
+            # Otherwise TRL would set `_step` again, as if every step had had all its passes.
+            patch(undo, self.args, "ignore_data_skip", True)
             return super()._prepare_inputs(*args, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
@@ -165,9 +228,7 @@ class GeneratingTrainer(CompletionTrainer):
         with agreement.together():
             for start in range(first, last, _ROWS_AT_A_TIME):
                 prompts = _prompts_in(dataset, range(start, min(start + _ROWS_AT_A_TIME, last)))
-                for row, prompt in enumerate(prompts, start):
-                    text = json.dumps(prompt, sort_keys=True, default=repr)
-                    total += xxhash.xxh3_64_intdigest(text.encode(), seed=row)
+                total += hash_of_prompts(prompts, start)
         order = {name: getattr(self.args, name, None) for name in _ORDER_ARGUMENTS}
         return {
             "prompts": f"{count} rows with hash {sum(agreement.gather(total)) % 2**64:016x}",
@@ -226,19 +287,3 @@ def _prompts_in(dataset: Any, rows: range) -> list[Any]:
         return [dataset[row].get("prompt") for row in rows]
     table = dataset.with_format("arrow")[rows.start : rows.stop]
     return list(table["prompt"].to_pylist()) if "prompt" in table.column_names else []
-
-
-def generated(
-    inputs: Mapping[str, Any], per_token: Mapping[str, Tensor], per_sample: Mapping[str, Tensor]
-) -> Completions:
-    """One of TRL's passes. `per_token` fields are padded as its `completion_ids` are."""
-    in_prompt, in_completion = inputs["prompt_mask"].bool(), inputs["completion_mask"].bool()
-    is_target = torch.cat([torch.zeros_like(in_prompt), in_completion], 1)
-    return Completions.from_padded(
-        torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1),
-        torch.cat([in_prompt, in_completion], 1),
-        is_target,
-        is_target,
-        {name: values[in_completion] for name, values in per_token.items()},
-        per_sample,
-    )

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 import trl
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from scheduler_service.errors import InputError
-
 from ...loader.packing import PackedMicrobatch
 from ...loader.step import Step
 from ...losses.head import Reader
-from ...patching import replaced
 from .completion_trainer import Needs
 from .completions import Completions
-from .generating import GeneratingTrainer, generated
+from .generating import GeneratingTrainer
 from .stand_ins import SuppliedOutputs
 
 _Original: Any = trl.GRPOTrainer  # type: ignore[attr-defined]
@@ -38,6 +35,7 @@ class GRPOTrainer(GeneratingTrainer, _Original):  # type: ignore[misc]
 
     _original = _Original
     _readings = ("log_probs", "entropy")
+    _single_turn_options: ClassVar = {"num_generations": 1}
     _candidates: Tensor | None = None  # `[slots, K]`, of the batch that was joined last
     _counted_tokens: Any  # the `num_items_in_batch` of that batch
 
@@ -48,18 +46,10 @@ class GRPOTrainer(GeneratingTrainer, _Original):  # type: ignore[misc]
     def _is_inside_generation(self) -> bool:
         return bool(self._step % (self.args.steps_per_generation * self.num_iterations))
 
-    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
-        """If a reward function fails on one rank, all ranks stop, and save the steps before it."""
-        # TRL ends by gathering the rewards, where the other ranks would wait for the failed one.
-        without_gather = replaced(sys.modules[_Original.__module__], "gather", lambda own: own)
-        with self._agreement.together(), without_gather:
-            try:
-                own = super()._calculate_rewards(*args, **kwargs)
-            except Exception as error:
-                raise InputError(
-                    f"a reward function failed: {type(error).__name__}: {error}"
-                ) from error
-        return self.accelerator.gather(own)
+    def _collectives(self) -> Iterator[tuple[Any, str]]:
+        yield from super()._collectives()
+        yield sys.modules[_Original.__module__], "gather"  # of the rewards
+        yield self, "_get_per_token_logps_and_entropies"
 
     def _get_per_token_logps_and_entropies(
         self,
@@ -110,7 +100,7 @@ class GRPOTrainer(GeneratingTrainer, _Original):  # type: ignore[misc]
             fields = {n: inputs[n] for n in (*_PER_TOKEN, _CANDIDATES) if inputs.get(n) is not None}
             per_sample = {name: values for name, values in fields.items() if values.ndim == 1}
             per_token = {name: values for name, values in fields.items() if values.ndim > 1}
-            parts.append(generated(inputs, per_token, per_sample))
+            parts.append(self._generated(inputs, per_token, per_sample))
         return parts
 
     def _plan_update(self, batch: Completions, *, training: bool) -> tuple[Step, Needs]:
