@@ -74,8 +74,8 @@ def replaying(data: datasets.Dataset):
     answers = dict(zip(data["prompt"], data["answers"], strict=True))
 
     def rollout(prompts: list[str], trainer: trl.GRPOTrainer) -> dict:
-        places = enumerate(prompts, trainer.args.process_index * len(prompts))
-        texts = [answers[prompt][place % trainer.num_generations] for place, prompt in places]
+        numbered = enumerate(prompts, trainer.args.process_index * len(prompts))
+        texts = [answers[prompt][n % trainer.num_generations] for n, prompt in numbered]
         ids = [trainer.processing_class(each).input_ids for each in (prompts, texts)]
         return {"prompt_ids": ids[0], "completion_ids": ids[1], "logprobs": None}
 

@@ -121,7 +121,7 @@ def _links(samples: Sequence[Tokens]) -> Iterator[tuple[int, int, int]]:
     """(common tokens, sample, sample) for the edges of a spanning tree with the longest prefixes.
 
     As in quicksort, a set of samples that are known to begin alike is compared with one of them.
-    Those that leave it at the same place with the same token form a set again. So each token is
+    Those that leave it at the same index with the same token form a set again. So each token is
     read about once, however deep the tree is.
     """
     pending = [(list(range(len(samples))), 0)]

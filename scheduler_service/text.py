@@ -49,7 +49,7 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def json_fault(error: Exception) -> str:
-    """Why a row could not be decoded. The caller names the row's place in its file."""
+    """Why a row could not be decoded. The caller names the row's line in its file."""
     if not isinstance(error, json.JSONDecodeError):
         return f"not valid JSON ({error})"
     line = f"line {error.lineno} of the row, " if error.lineno > 1 else ""

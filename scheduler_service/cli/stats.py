@@ -101,7 +101,7 @@ def _replica(replica: _Json, all_ranks: bool) -> Iterator[RenderableType]:
         f"  {replica['state']} {datasets}".rstrip(),
         f"; dyncp {replica['version']}, up {_duration(replica['uptime_seconds'])}",
     )
-    urgency = {state: place for place, state in enumerate(_STYLES)}
+    urgency = {state: order for order, state in enumerate(_STYLES)}
     jobs = sorted(replica["jobs"], key=lambda job: urgency.get(job["state"], 0))
     if not jobs:
         yield Text("no jobs")

@@ -46,36 +46,36 @@ def chat_format_of(
     cache_dir: CacheDir = None,
 ) -> ChatFormat | None:
     """The format of a job's data, wherever its plans come from; None if it has no chats."""
-    places: dict[Path, Tree] = {}
+    records: dict[Path, Tree] = {}
     for source in (ref.source for ref in datasets if ref.source.path):
         data = find_files(absolute(remapped(source.path, path_map)), source.split)
         for path in data.paths:
             if SHARD.fullmatch(path.name):
-                places[path.with_name(FOLDER_NAME)] = data.tree
+                records[path.with_name(FOLDER_NAME)] = data.tree
             elif format_by_name(path) in ("arrow", None):
-                places[Path(f"{path}{SUFFIX}")] = data.tree
+                records[Path(f"{path}{SUFFIX}")] = data.tree
     found = [
         (tree.spelt(str(path)), _read(tree, path))
-        for path, tree in places.items()
+        for path, tree in records.items()
         if tree.exists(path)
     ]
-    for place, format in found:
+    for location, format in found:
         if format.template != found[0][1].template:
             raise InputError(
-                f"{found[0][0]} and {place} record different chat templates, and an export has "
+                f"{found[0][0]} and {location} record different chat templates, and an export has "
                 "room for one; prepare all chats with one, or delete the record that is not wanted"
             )
     return found[0][1] if found else None
 
 
 def _read(tree: Tree, path: Path) -> ChatFormat:
-    place = tree.spelt(str(path))
+    location = tree.spelt(str(path))
     try:
         record = json.loads(tree.read(path))
         if record["version"] <= _VERSION:
             return ChatFormat(record["chat_template"], tuple(record["stops"]))
     except (OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
         raise InputError(
-            f"cannot read the chat template in {place} ({error!r}); prepare the data again"
+            f"cannot read the chat template in {location} ({error!r}); prepare the data again"
         ) from None
-    raise InputError(f"{place} was written by a newer `dyncp prepare`; upgrade dyncp")
+    raise InputError(f"{location} was written by a newer `dyncp prepare`; upgrade dyncp")

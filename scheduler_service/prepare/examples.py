@@ -92,7 +92,7 @@ def read_example(
 def _unread_content(
     layout: Layout, record: Record, kept: Collection[str]
 ) -> Iterator[tuple[str, str]]:
-    """Columns that belong with a prompt and its answer, and have no place in the tokens."""
+    """Columns that belong with a prompt and its answer, but would be missing from the tokens."""
     own = (layout.prompt or "", *layout.answers)
     read = {*own, *kept, *(SYSTEMS if layout.is_chat(record) else ())}
     read.update(CONTEXTS if layout.prompt in QUESTIONS else ())
@@ -189,7 +189,7 @@ def _take_shared_turns(prompt: list[Message], chats: list[list[Message]]) -> lis
 def _whole_prompt(
     prompt: list[Message], shared: list[Message], lost: list[tuple[str, str]]
 ) -> list[Message]:
-    """The prompt's column may repeat a question that the answers hold as well."""
+    """Joins the prompt's column and the turns before the answers, which may repeat it."""
     if shared[: len(prompt)] == prompt:
         return shared
     roles = [message["role"] for message in shared if message["role"] != "system"]

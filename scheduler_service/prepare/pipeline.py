@@ -108,7 +108,7 @@ class Preparer:
         results: list[Prepared] = []
         measured: dict[int, list[Measured]] = {}
         for raw in chunk.rows:
-            where = f"{chunk.file}, {raw.place}"
+            where = f"{chunk.file}, {raw.location}"
             try:
                 record = raw.record()
                 example = read_example(chunk.layout, record, encoder.settings, self._reading.keep)
@@ -207,7 +207,7 @@ class Preparer:
                     record, reading.column, reading.prompt_column, reading.as_chat
                 )
             except InputError as error:
-                faults.append(InputError(plain(f"{path}, {raw.place}: {error}")))
+                faults.append(InputError(plain(f"{path}, {raw.location}: {error}")))
                 if record is None or isinstance(error, NoLayout):
                     continue
                 raise faults[-1] from None

@@ -36,7 +36,7 @@ _BRACKET = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|([][{}])')
 class RawRow(NamedTuple):
     """`value` is a record, or JSON that is parsed where the row is tokenized."""
 
-    place: str
+    location: str
     value: Record | str
     size: int
 
@@ -188,7 +188,7 @@ class _JsonDocument:
             self._move(self._at + 1)
 
     def _row(self, number: int) -> RawRow:
-        place, value = f"line {self._line} (row {number})", None
+        location, value = f"line {self._line} (row {number})", None
         while True:
             try:
                 value, end = DECODER.raw_decode(self._buffer, self._at)
@@ -203,7 +203,7 @@ class _JsonDocument:
         row = value if isinstance(value, dict) else self._buffer[self._at : end]
         size = end - self._at
         self._move(end)
-        return RawRow(place, row, size)
+        return RawRow(location, row, size)
 
     def _end_of_broken_value(self) -> int:
         """0 if the value runs on beyond what has been read."""

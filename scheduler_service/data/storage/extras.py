@@ -50,11 +50,11 @@ class Extras:
     def _write(self) -> Stamp:
         with self._cache.writing(self._entry) as file:
             output = DigestedOutput(file)
-            places = {
+            offsets = {
                 name: (array.dtype.str, array.shape, output.write(array.reshape(-1), align=8))
                 for name, array in self._build().items()
             }
-            digest = output.finish(places)
+            digest = output.finish(offsets)
         stamp = Stamp.of(self._entry)
         self._cache.remember_digest(self._entry, stamp, digest)
         return stamp

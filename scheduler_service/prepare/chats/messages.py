@@ -141,7 +141,7 @@ def _messages(item: Any, lost: list[tuple[str, str]]) -> Iterator[Message]:
     calls = parsed("'tool_calls'", calls or [])
     message = {"role": role, "content": content or refusal or "", **message}
     if content is not None and not isinstance(content, str | list):
-        message["content"] = content  # 0 and false too
+        message["content"] = content  # also if it is 0 or false
     message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
     if reasoning is not None:
         message["reasoning_content"] = reasoning
@@ -170,7 +170,7 @@ def _not_a_message(item: Any) -> InputError:
 
 
 def _take(message: Message, keys: tuple[str, ...]) -> Any:
-    """Removes the names of one field, and returns its value."""
+    """Removes a field under all of its spellings `keys`, and returns its value."""
     found = [(key, message.pop(key)) for key in keys if key in message]
     filled = [(key, value) for key, value in found if value not in ("", [])] or found
     for key, value in filled[1:]:
@@ -181,7 +181,7 @@ def _take(message: Message, keys: tuple[str, ...]) -> Any:
 
 @functools.lru_cache(256)
 def _role(name: str) -> str:
-    """Any role may be valid for some template, but a misspelt assistant would go untrained."""
+    """The standard name of a role. A misspelt assistant is refused, as it would go untrained."""
     letters = "".join(filter(str.isalpha, unicodedata.normalize("NFKC", name))).lower()
     if letters in _ROLES:
         return _ROLES[letters]
@@ -193,7 +193,7 @@ def _role(name: str) -> str:
 
 
 def _call(given: Any) -> dict[str, Any]:
-    """Keeps the call's nesting, and arguments that are text: the template decides on those."""
+    """Parses a tool call. Its nesting and its arguments' form are left for `Template.fit`."""
     call = parsed("a tool call", given)
     if isinstance(call, dict):
         call = {key: value for key, value in call.items() if value is not None}
@@ -208,7 +208,7 @@ def _call(given: Any) -> dict[str, Any]:
 
 
 def _read_content(message: Message, lost: list[tuple[str, str]]) -> list[Message]:
-    """Leaves text and images in `content`, and moves the rest. Returns tool results."""
+    """Moves reasoning and tool calls out of `content`. Returns the tool results found there."""
     content = message["content"]
     if isinstance(content, str):
         return []

@@ -21,10 +21,11 @@ from scheduler_service.prepare.chats.template import (
     Template,
     TemplateFault,
 )
-from scheduler_service.prepare.chats.turns import Outline, TurnFinder, place_in
+from scheduler_service.prepare.chats.turns import Outline, TurnFinder, literal_offset
 
 _REMEMBERED_SHAPES = 1024
-_Place = tuple[int, int]
+# A position that is valid in every chat of one shape: a literal's index, and an offset into it.
+_LiteralOffset = tuple[int, int]
 _OWN_FIELDS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id"}
 # What is lost with a field that the template never reads, by the field's name.
 _FIELD_LOSSES = {
@@ -49,13 +50,21 @@ class Rendered:
 
 @dataclass(frozen=True)
 class _Shape:
-    """All that holds for every chat with one skeleton."""
+    """What all chats with one skeleton have in common, so that it is worked out only once.
+
+    Attributes:
+        literals: The template's own text before, between and after the slots.
+        numbers: The piece of the chat that fills each slot.
+        targets: The start and end of each span that is trained on.
+        suffix, added: Closing tokens that the template omits, at the chat's end and before it.
+        absent: The pieces that the template does not render.
+    """
 
     literals: list[str]
-    numbers: list[int]  # of the pieces between the literals
-    targets: list[tuple[_Place, _Place]]
+    numbers: list[int]
+    targets: list[tuple[_LiteralOffset, _LiteralOffset]]
     suffix: str
-    added: list[tuple[_Place, str]]  # closings that the template omits before the chat's end
+    added: list[tuple[_LiteralOffset, str]]
     absent: list[int]
     lost: list[tuple[str, str]]
     notes: frozenset[str]
@@ -83,7 +92,7 @@ class ChatRenderer:
         if shape is None:
             if len(self._shapes) > _REMEMBERED_SHAPES:
                 self._shapes.clear()
-            with contextlib.suppress(TemplateFault):  # it may reject a slot, and not the real text
+            with contextlib.suppress(TemplateFault):  # it may accept only the real text
                 shape = self._shapes[key] = self._shape(skeleton, extras, untrained)
         starts = None
         if shape:
@@ -128,7 +137,10 @@ class ChatRenderer:
     def _closest_skeleton(
         self, messages: list[Message], extras: dict[str, Any], text: str
     ) -> tuple[ChatSkeleton, set[int], list[int]]:
-        """For a template that goes by what a piece says: slots for as many others as can be."""
+        """For a template that branches on a piece's text, which a slot in its place would hide.
+
+        Bisects for the fewest pieces that must keep their text for the skeleton to match.
+        """
 
         def attempt(kept: set[int]) -> tuple[ChatSkeleton, set[int], list[int]] | None:
             skeleton = ChatSkeleton(self._template, messages, kept)
@@ -157,8 +169,8 @@ class ChatRenderer:
         template = self._template
         text, marks = template.render_marked(skeleton.messages, template.has_markers, **extras)
         outline = self._finder.outline(skeleton, text, extras)
-        trained = [stretch for stretch in outline.stretches if stretch.message not in untrained]
-        spans = [(stretch.start, stretch.end) for stretch in trained]
+        trained = [turn for turn in outline.generated if turn.message not in untrained]
+        spans = [(turn.start, turn.end) for turn in trained]
         notes: set[str] = set()
         if template.has_markers:
             marks = _merged(marks)
@@ -180,9 +192,9 @@ class ChatRenderer:
         return _Shape(
             literals=_literals(text, [slot[:2] for slot in outline.slots]),
             numbers=numbers,
-            targets=[(place_in(outline, a), place_in(outline, b)) for a, b in spans],
+            targets=[(literal_offset(outline, a), literal_offset(outline, b)) for a, b in spans],
             suffix=outline.suffix if closed else "",
-            added=[(place_in(outline, at), closing) for at, closing in omitted],
+            added=[(literal_offset(outline, at), closing) for at, closing in omitted],
             absent=[
                 number
                 for number, piece in enumerate(skeleton.pieces)
@@ -193,40 +205,40 @@ class ChatRenderer:
         )
 
     def _omitted_closings(self, outline: Outline, spans: list[Span]) -> Iterator[tuple[int, str]]:
-        """Where targets end short of a stop, and the closing to put there, if one is known."""
+        """Where a trained turn ends with no stop token, and the closing to add there, if known."""
         closings, text = self._finder.closings, outline.text
-        for stretch, following in itertools.pairwise([*outline.stretches, None]):
-            if stretch is None or closings.closes(text, stretch.words, stretch.end):
+        for turn, following in itertools.pairwise([*outline.generated, None]):
+            if turn is None or closings.closes(text, turn.words, turn.end):
                 continue
-            end = next((b for a, b in spans if a < stretch.end <= b), None)
+            end = next((b for a, b in spans if a < turn.end <= b), None)
             if end is None or (following and following.words < end):
-                continue  # untrained, or the model goes straight on and stops after the next
-            if stretch.ends_in_call:
-                yield stretch.end, closings.lacking
+                continue  # the turn is not trained, or runs straight on into the next one
+            if turn.ends_in_call:
+                yield turn.end, closings.lacking
             else:
-                opens_turn = self._template.tag.match(text[stretch.end :].lstrip())
-                yield stretch.end, closings.after_words if opens_turn else ""
+                opens_turn = self._template.tag.match(text[turn.end :].lstrip())
+                yield turn.end, closings.after_words if opens_turn else ""
 
     def _marked_spans(
         self, skeleton: ChatSkeleton, outline: Outline, marks: list[Span], untrained: list[int]
     ) -> list[Span]:
-        """The markers choose the turns and where each starts. A chosen turn is trained whole."""
+        """The targets under `{% generation %}` markers. A marked turn is trained to its end."""
         spans = []
-        words = [(stretch.words, stretch.end) for stretch in outline.stretches]
-        for stretch, own in zip(outline.stretches, words, strict=True):
-            if stretch.message in untrained:
+        words = [(turn.words, turn.end) for turn in outline.generated]
+        for turn, own in zip(outline.generated, words, strict=True):
+            if turn.message in untrained:
                 continue
             foreign = [span for span in (*outline.others, *words) if span is not own]
-            low = max((end for _, end in foreign if end <= stretch.words), default=0)
-            high = min((a for a, _ in foreign if a >= stretch.end), default=len(outline.text))
-            touching = [(a, b) for a, b in marks if a < stretch.end and stretch.words <= b]
+            low = max((end for _, end in foreign if end <= turn.words), default=0)
+            high = min((a for a, _ in foreign if a >= turn.end), default=len(outline.text))
+            touching = [(a, b) for a, b in marks if a < turn.end and turn.words <= b]
             if touching:
                 start, end = touching[0][0], touching[-1][1]
-                closed = len(outline.text[: stretch.end].rstrip())
-                start = start if low <= start <= stretch.words else stretch.start
-                spans.append((start, end if closed <= end <= high else stretch.end))
-            elif "tool_calls" in skeleton.messages[stretch.message] and not self._marks_calls:
-                spans.append((stretch.start, stretch.end))
+                closed = len(outline.text[: turn.end].rstrip())
+                start = start if low <= start <= turn.words else turn.start
+                spans.append((start, end if closed <= end <= high else turn.end))
+            elif "tool_calls" in skeleton.messages[turn.message] and not self._marks_calls:
+                spans.append((turn.start, turn.end))
         return spans
 
     @functools.cached_property
@@ -240,7 +252,10 @@ class ChatRenderer:
         return any(NAME in text[start:end] for start, end in marks)
 
     def _loss(self, skeleton: ChatSkeleton, number: int) -> tuple[str, str] | None:
-        """None for reasoning that a template drops once the chat has gone on, as most do."""
+        """The kind and description of a piece that the template leaves out.
+
+        Returns None for an earlier turn's reasoning, which most templates drop on purpose.
+        """
         index, kind = skeleton.pieces[number]
         message = skeleton.messages[index]
         role, is_last = message["role"], index == len(skeleton.messages) - 1

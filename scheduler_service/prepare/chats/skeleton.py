@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from scheduler_service.prepare.chats.messages import REASONING_KEYS, Message, is_parts
 from scheduler_service.prepare.chats.template import Template
 
-# A slot for a number is a number, so that it is quoted as one. Both have nine characters, as an id
-# must for some templates.
+# The slot for a number is itself a number, so that templates print it without quotes. Both kinds of
+# slot have nine characters, which some templates require of a tool call's id.
 SLOT = re.compile(r"Zq(\d{6})q|907(\d{6})")
 _NUMBER_SLOTS = 907_000_000
 _THOUGHT_ENDS = ("</think>", "[/THINK]", "<channel|>")
@@ -89,7 +89,7 @@ class ChatSkeleton:
         else:
             name = call["name"]
             call["name"] = self._slot(name, ChatPiece(index, "name"))
-            if self._template.renders_calls:  # else the name in a result would pass for the call
+            if self._template.renders_calls:  # or a result's copy of it would look like a call
                 self._labels[name] = call["name"]
             call["arguments"] = self._slots(call["arguments"], ChatPiece(index, "arguments"))
         if "id" in call:

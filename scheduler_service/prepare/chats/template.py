@@ -121,7 +121,7 @@ class Template:
         return [t if "function" in t else {"type": "function", "function": t} for t in tools]
 
     def reads_field(self, name: str) -> bool:
-        """Whether it may look up this field of a message. A bare word is only a variable."""
+        """Whether the template's source has this name as an attribute or in quotes."""
         return name in self._fields
 
     @functools.cached_property
@@ -130,7 +130,7 @@ class Template:
 
     @functools.cached_property
     def drops_words_before_answered_call(self) -> bool:
-        """Some templates take the text of a turn with a call for its reasoning."""
+        """Whether it treats a tool-calling turn's text as reasoning, which it later drops."""
         calling = {**CALLING, "content": "Qzaside"}
         answered = self.probe(QUESTION, calling, TOOL_RESULT, ANSWER)
         return "Qzaside" in self.probe(QUESTION, calling) and "Qzaside" not in answered
@@ -169,15 +169,18 @@ class Template:
         elif role not in ("user", "system"):
             chat = [*self.fit([QUESTION, CALLING]), {**TOOL_RESULT, **message}]
         text = self.attempt(chat)
-        if form == "parts":  # and not printed as a list
+        if form == "parts":  # the parts must be read, and not printed as a Python list
             return word in text and not re.search(
                 rf"""text\W{{2,9}}{word}""", text.replace("_text", "")
             )
         return word in text and (form == "text" or f"'{word}'" not in text)
 
     def _try_call_forms(self, nested: bool, as_text: bool) -> tuple[bool, bool, bool, str | None]:
-        """The nearest form of a call that is rendered: nested, with a type, its arguments as
-        text, and what stands for no content."""
+        """The form of a tool call that this template renders, as near as can be to the given one.
+
+        Returns whether the call is nested in "function", whether it needs a "type", whether its
+        arguments are JSON text, and what the content of a message with no text must be.
+        """
 
         def render(nested: bool, typed: bool, as_text: bool, blank: str | None) -> str:
             call = _call_as({"id": _ID, "function": _FUNCTION}, nested, typed, as_text)

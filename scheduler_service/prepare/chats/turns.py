@@ -1,7 +1,7 @@
 """Finds what the model would have to generate in a rendered skeleton.
 
 A turn runs from the end of the generation prompt through the token at which generation stops. If
-the template puts a tool's result inside a turn, the turn is several spans, called stretches here.
+the template puts a tool's result inside a turn, the turn consists of several generated spans.
 """
 
 from __future__ import annotations
@@ -134,7 +134,7 @@ class Closings:
 
 @dataclass(frozen=True)
 class GeneratedSpan:
-    """Characters that the model generates in one go. Its own pieces begin at `words`."""
+    """Characters that the model generates in one go. The message's text begins at `words`."""
 
     message: int
     start: int
@@ -149,7 +149,7 @@ class Outline:
 
     text: str
     slots: list[Slot]
-    stretches: list[GeneratedSpan]
+    generated: list[GeneratedSpan]
     others: list[Span]  # the pieces that are not the assistant's
     suffix: str
 
@@ -180,8 +180,8 @@ class _TurnSearch:
         self._messages, self._pieces = skeleton.messages, skeleton.pieces
         self._text, self._extras = text, extras
         self._all = slots_in(text, skeleton)
-        self._slots: list[Slot] = []  # without labels, and a call's name where it is repeated
-        self._owners: list[int | None] = []
+        self._slots: list[Slot] = []  # leaves out labels, and repeats of a call's name
+        self._owners: list[int | None] = []  # each slot's message, if the assistant wrote it
         seen = set()
         for slot in self._all:
             message, kind = self._pieces[slot.number]
@@ -201,49 +201,50 @@ class _TurnSearch:
         self._suffix = ""
 
     def outline(self) -> Outline:
-        places: dict[int | None, list[int]] = {}
-        for place, owner in enumerate(self._owners):
-            places.setdefault(owner, []).append(place)
-        stretches: list[GeneratedSpan] = []
+        slots_of: dict[int | None, list[int]] = {}  # indices into `_slots`, by their owner
+        for index, owner in enumerate(self._owners):
+            slots_of.setdefault(owner, []).append(index)
+        generated: list[GeneratedSpan] = []
         for turn, message in enumerate(self._messages):
             if message["role"] != "assistant":
                 continue
-            own = places.get(turn, [])
-            if not own and (stretch := self._wordless(turn, stretches)):
-                stretches.append(stretch)
-            firsts = [place for place in own if place - 1 not in own]
-            lasts = [place for place in own if place + 1 not in own]
+            own = slots_of.get(turn, [])
+            if not own and (span := self._wordless(turn, generated)):
+                generated.append(span)
+            firsts = [index for index in own if index - 1 not in own]
+            lasts = [index for index in own if index + 1 not in own]
             for first, last in zip(firsts, lasts, strict=True):
                 words = start = self._slots[first].start
                 if first == own[0]:
                     start = self._start(turn, first, words)
-                if stretches and stretches[-1].end <= words:
-                    start = max(start, stretches[-1].end)
+                if generated and generated[-1].end <= words:
+                    start = max(start, generated[-1].end)
                 end = self._end(turn, self._slots[last].end, last + 1)
                 in_call = self._pieces[self._slots[last].number].kind in ("name", "arguments")
-                stretches.append(GeneratedSpan(turn, start, words, end, in_call))
-        others = [self._slots[place][:2] for place in places.get(None, [])]
-        return Outline(self._text, self._all, stretches, others, self._suffix)
+                generated.append(GeneratedSpan(turn, start, words, end, in_call))
+        others = [self._slots[index][:2] for index in slots_of.get(None, [])]
+        return Outline(self._text, self._all, generated, others, self._suffix)
 
     def _wordless(self, turn: int, earlier: list[GeneratedSpan]) -> GeneratedSpan | None:
-        """An empty turn still teaches the model to stop."""
+        """The span of an assistant's turn with no text, which still teaches the model to stop."""
         before = [i for i, s in enumerate(self._slots) if self._pieces[s.number].message < turn]
-        place = max(before, default=-1) + 1
-        start = self._start(turn, place, self._next(place), empty=True)
-        if start < max((stretch.end for stretch in earlier), default=0):
+        next_slot = max(before, default=-1) + 1
+        start = self._start(turn, next_slot, self._offset_of(next_slot), empty=True)
+        if start < max((span.end for span in earlier), default=0):
             return None
-        end = self._end(turn, start, place)
+        end = self._end(turn, start, next_slot)
         return GeneratedSpan(turn, start, start, end) if start < end else None
 
-    def _next(self, place: int) -> int:
-        return self._slots[place].start if place < len(self._slots) else len(self._text)
+    def _offset_of(self, index: int) -> int:
+        """Where a slot begins in the text. An index past the last slot gives the text's end."""
+        return self._slots[index].start if index < len(self._slots) else len(self._text)
 
-    def _start(self, turn: int, place: int, words: int, empty: bool = False) -> int:
-        """Where the turn starts, between the slot before `place` and `words`."""
-        anchor = self._slots[place - 1] if place else Slot(0, 0, -1)
+    def _start(self, turn: int, next_slot: int, words: int, empty: bool = False) -> int:
+        """Where the turn starts: after the slot before `next_slot`, and by the offset `words`."""
+        anchor = self._slots[next_slot - 1] if next_slot else Slot(0, 0, -1)
         gap = self._text[anchor.end : words]
         key = None
-        if place and turn and self._pieces[anchor.number].message == turn - 1:
+        if next_slot and turn and self._pieces[anchor.number].message == turn - 1:
             context = (self._messages[turn - 1]["role"], turn > self._last_user, empty)
             key = (SLOT.sub("Zq000000q", gap), *context, *self._extras)
         size = self._finder.known_starts.get(key) if key else None
@@ -269,12 +270,12 @@ class _TurnSearch:
                 return max(template.shared(gap, opening), template.shared(gap, prompt or ""))
         return len(gap) if prompt is None else template.shared(gap, prompt)
 
-    def _end(self, turn: int, words_end: int, place: int) -> int:
-        """Where the stretch ends, between its last word and the slot at `place`."""
+    def _end(self, turn: int, words_end: int, next_slot: int) -> int:
+        """Where a generated span ends: after its last word, and before the slot `next_slot`."""
         template, closings = self._template, self._closings
-        gap = self._text[words_end : self._next(place)]
+        gap = self._text[words_end : self._offset_of(next_slot)]
         if closings.earlier and turn + 1 < len(self._messages) and turn + 1 not in self._spoken:
-            gap = "".join(gap.partition(closings.earlier)[:2])  # the rest is an empty message's
+            gap = "".join(gap.partition(closings.earlier)[:2])  # what follows is an empty turn
         size = closings.find(gap)
         if size is not None:
             return words_end + size
@@ -282,13 +283,13 @@ class _TurnSearch:
         if closings.by_marker and not is_last and "tool_calls" not in self._messages[turn]:
             return words_end + len(closings.marker(gap))
         own, in_call = "", False
-        if place and (last := self._slots[place - 1]).end <= words_end:
+        if next_slot and (last := self._slots[next_slot - 1]).end <= words_end:
             in_call = self._pieces[last.number].kind in ("name", "arguments")
             so_far = self._text if is_last else self._render(self._messages[: turn + 1])
             own = closings.tail(so_far, self._text[last.start : words_end])
         size = template.shared(gap, own)
         if not closings.by_marker:
-            # If the tool's result follows inside the turn, the tag that opens it ends the stretch.
+            # If the tool's result follows inside the turn, the tag that opens it ends the span.
             tag = in_call and template.tag.match(own, size) and template.tag.match(gap, size)
             return words_end + (tag.end() if tag else size)
         if not is_last:
@@ -299,7 +300,7 @@ class _TurnSearch:
         return len(self._text) + len(self._suffix)
 
     def _beyond(self, anchor: Slot, other: str) -> str | None:
-        """What follows the same slot in another rendering."""
+        """The text after the slot `anchor` in `other`, which is another rendering of the chat."""
         if anchor.number < 0:
             return other or None
         _, found, rest = other.rpartition(self._text[anchor.start : anchor.end])
@@ -311,8 +312,8 @@ class _TurnSearch:
         return self._template.attempt(messages, prompt, **self._extras)
 
 
-def place_in(outline: Outline, position: int) -> tuple[int, int]:
-    """The literal that a position lies in, counting from 0, and how far into it."""
+def literal_offset(outline: Outline, position: int) -> tuple[int, int]:
+    """Which literal (the template's text between two slots) holds a position, and how far in."""
     literal = bisect.bisect_right(outline.slots, position, key=lambda slot: slot.end)
     return literal, position - (outline.slots[literal - 1].end if literal else 0)
 
