@@ -16,7 +16,7 @@ from plan_recompute import print_row
 
 from scheduler_service.costs import HARDWARE, ModelShape, Settings
 from scheduler_service.costs.derivation import cost_of
-from scheduler_service.costs.memory import with_patch_budget
+from scheduler_service.costs.fitting import with_patch_budget
 from scheduler_service.costs.setup import Setup
 from scheduler_service.errors import InputError
 from scheduler_service.planning import CostModel, Topology, plan_batch, step_seconds

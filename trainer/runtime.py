@@ -13,8 +13,13 @@ import torch.distributed as dist
 
 from scheduler_service.costs import DEFAULT_COST, ModelShape, Settings, forward_only, load_cost_file
 from scheduler_service.costs.derivation import adapted_cost, cost_of
-from scheduler_service.costs.fitting import BUDGETS, with_budget, with_recompute_choices
-from scheduler_service.costs.memory import memory_of, with_patch_budget
+from scheduler_service.costs.fitting import (
+    BUDGETS,
+    with_budget,
+    with_patch_budget,
+    with_recompute_choices,
+)
+from scheduler_service.costs.memory import memory_of
 from scheduler_service.costs.settings import is_fused, with_policy
 from scheduler_service.costs.setup import Setup
 from scheduler_service.data.visuals import BarePlaceholders

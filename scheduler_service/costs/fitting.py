@@ -7,10 +7,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from scheduler_service.costs.hardware import GIB
-from scheduler_service.costs.memory import fits, recompute_budgets, usable_bytes
+from scheduler_service.costs.memory import (
+    StageMemory,
+    fits,
+    fullest_stages,
+    residual_bytes,
+    usable_bytes,
+)
 from scheduler_service.costs.settings import SHARDING_FLAGS, RecomputePolicy, Sharding, with_policy
 from scheduler_service.costs.setup import Setup
 from scheduler_service.errors import InputError
+from scheduler_service.planning import Recompute
 
 # Multiples of every padding unit in use. A pack beyond the last would only lengthen a round.
 BUDGETS = range(1024, 2**18 + 1, 1024)
@@ -42,10 +49,57 @@ def with_recompute_choices(setup: Setup, *, is_auto: bool = False) -> Setup:
     sync, is_auto = setup.topology.sync, is_auto or is_largest_budget(setup)
     topology = replace(
         setup.topology,
-        recompute_budgets=recompute_budgets(setup, 1 if is_auto else _SHARE_OF_FULL_BUDGET),
+        recompute_budgets=_recompute_budgets(setup, 1 if is_auto else _SHARE_OF_FULL_BUDGET),
         recompute_by_round=sync == "lockstep" or (sync == "pipeline" and setup.settings.expert > 1),
     )
     return replace(setup, topology=topology)
+
+
+def _recompute_budgets(setup: Setup, share: float) -> tuple[int, ...]:
+    """`Topology.recompute_budgets`: for each number of repeated layers, the most tokens on a rank
+    that take no more memory than `share` of the topology's budget does under full recompute.
+
+    A pipeline stage holds several microbatches with different choices at once. So there, what a
+    microbatch keeps while it waits for its backward must not exceed a full one's either.
+    """
+    layers, stages = setup.shape.layers, fullest_stages(setup)
+    most = int(share * setup.topology.max_tokens_per_rank)
+    full = Recompute(layers, True)
+
+    def budget(stage: StageMemory, recompute: Recompute) -> int:
+        limit, tokens = stage.without_ring(full, most), range(1, most + 1)
+        if stage.in_flight > 1:
+            tokens = tokens[: int(most * stage.kept(full) / stage.kept(recompute))]
+        return bisect_left(tokens, True, key=lambda n: stage.without_ring(recompute, n) > limit)
+
+    # Stages round their share up. Of the counts that come to the same, only the last is offered,
+    # because it is the one that is priced right.
+    repeated = [stages[0].repeated(Recompute(count)) for count in range(layers + 2)]
+    return tuple(
+        min(budget(stage, Recompute(count)) for stage in stages)
+        if repeated[count] < repeated[count + 1]
+        else 0
+        for count in range(layers + 1)
+    )
+
+
+def with_patch_budget(setup: Setup) -> Setup:
+    """Adds `Topology.max_patches_per_rank`: the patches that take what a budget of tokens does.
+
+    The head's logits stop growing at some size, so the last tokens of a pack may free less memory
+    than the first. The patches get the room that those free.
+    """
+    if not (tower := setup.tower) or setup.topology.max_patches_per_rank:
+        return setup
+    (stage,), most = fullest_stages(setup), setup.topology.max_tokens_per_rank
+
+    def taken(share: float) -> int:
+        return stage.without_ring(setup.recompute, int(share * most))
+
+    room = min((taken(1) - taken(share)) / (1 - share) for share in (0, 0.5, 0.875))
+    each = tower.patch_bytes(setup.settings, setup.compute_bytes, residual_bytes(setup))
+    patches = min(max(int(room / each), 1), 2**31 - 1)
+    return replace(setup, topology=replace(setup.topology, max_patches_per_rank=patches))
 
 
 def filled(setup: Setup) -> Setup | None:

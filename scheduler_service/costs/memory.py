@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 
 from scheduler_service.costs.layers import Layer
@@ -66,74 +65,21 @@ def memory_of(setup: Setup, recompute: Recompute | None = None, tokens: int = 0)
     `recompute` and `tokens` describe another microbatch, which has that many tokens on each rank.
     """
     recompute, tokens = recompute or setup.recompute, tokens or setup.topology.max_tokens_per_rank
-    peaks = (stage.memory(recompute, tokens, stage.in_flight) for stage in _stages(setup))
+    peaks = (stage.memory(recompute, tokens, stage.in_flight) for stage in fullest_stages(setup))
     return max(peaks, key=lambda memory: memory.total_bytes)
 
 
-def recompute_budgets(setup: Setup, share: float) -> tuple[int, ...]:
-    """`Topology.recompute_budgets`: for each number of repeated layers, the most tokens on a rank
-    that take no more memory than `share` of the topology's budget does under full recompute.
-
-    A pipeline stage holds several microbatches with different choices at once. So there, what a
-    microbatch keeps while it waits for its backward must not exceed a full one's either.
-    """
-    layers, stages = setup.shape.layers, _stages(setup)
-    most = int(share * setup.topology.max_tokens_per_rank)
-    full = Recompute(layers, True)
-
-    def without_ring(stage: _Stage, recompute: Recompute, tokens: int) -> int:
-        """A full microbatch may run on one rank, so the ring's buffers are no room to count on."""
-        memory = stage.memory(recompute, tokens)
-        return memory.total_bytes - memory.ring
-
-    def budget(stage: _Stage, recompute: Recompute) -> int:
-        limit, tokens = without_ring(stage, full, most), range(1, most + 1)
-        if stage.in_flight > 1:
-            tokens = tokens[: int(most * stage.kept(full) / stage.kept(recompute))]
-        return bisect_left(tokens, True, key=lambda n: without_ring(stage, recompute, n) > limit)
-
-    # Stages round their share up. Of the counts that come to the same, only the last is offered,
-    # because it is the one that is priced right.
-    repeated = [stages[0].repeated(Recompute(count)) for count in range(layers + 2)]
-    return tuple(
-        min(budget(stage, Recompute(count)) for stage in stages)
-        if repeated[count] < repeated[count + 1]
-        else 0
-        for count in range(layers + 1)
-    )
-
-
-def with_patch_budget(setup: Setup) -> Setup:
-    """Adds `Topology.max_patches_per_rank`: the patches that take what a budget of tokens does.
-
-    The head's logits stop growing at some size, so the last tokens of a pack may free less memory
-    than the first. The patches get the room that those free.
-    """
-    if not (tower := setup.tower) or setup.topology.max_patches_per_rank:
-        return setup
-    (stage,), most = _stages(setup), setup.topology.max_tokens_per_rank
-
-    def taken(share: float) -> int:
-        memory = stage.memory(setup.recompute, int(share * most))
-        return memory.total_bytes - memory.ring
-
-    room = min((taken(1) - taken(share)) / (1 - share) for share in (0, 0.5, 0.875))
-    each = tower.patch_bytes(setup.settings, setup.compute_bytes, _residual_bytes(setup))
-    patches = min(max(int(room / each), 1), 2**31 - 1)
-    return replace(setup, topology=replace(setup.topology, max_patches_per_rank=patches))
-
-
-def _stages(setup: Setup) -> list[_Stage]:
-    """The first, which holds most microbatches, and the last, which has the head."""
+def fullest_stages(setup: Setup) -> list[StageMemory]:
+    """The first pipeline stage, which holds most microbatches, and the last, with the head."""
     layers, stages = setup.shape.described().layers, setup.settings.pipeline
     per_stage = -(-len(layers) // stages)
-    last = _Stage(setup, layers[-per_stage:], in_flight=1, has_head=True)
+    last = StageMemory(setup, layers[-per_stage:], in_flight=1, has_head=True)
     if stages == 1:
         return [last]
-    return [_Stage(setup, layers[:per_stage], in_flight=stages, has_head=False), last]
+    return [StageMemory(setup, layers[:per_stage], in_flight=stages, has_head=False), last]
 
 
-class _Stage:
+class StageMemory:
     """The layers of one pipeline stage, or of the whole model.
 
     What does not depend on the microbatch is worked out once, as budgets are found by bisection.
@@ -190,6 +136,11 @@ class _Stage:
             **self._lasting,
         )
 
+    def without_ring(self, recompute: Recompute, tokens: int) -> int:
+        """The bytes of one microbatch, less the ring's: a full pack may run on a single rank."""
+        memory = self.memory(recompute, tokens)
+        return memory.total_bytes - memory.ring
+
     def _unrepeated(self, repeated: int) -> float:
         return self._saved[-1] - self._saved[repeated]
 
@@ -221,7 +172,7 @@ def _gradients(setup: Setup, groups: Sequence[Weights]) -> float:
     return setup.master_bytes * sum(trained)
 
 
-def _residual_bytes(setup: Setup) -> int:
+def residual_bytes(setup: Setup) -> int:
     """Autocast leaves the residual stream in the type of the embedding."""
     is_narrow = setup.narrow_weights or setup.settings.lora or setup.settings.sharding != "none"
     return setup.compute_bytes if is_narrow else setup.master_bytes
@@ -230,7 +181,7 @@ def _residual_bytes(setup: Setup) -> int:
 def _checkpoint(setup: Setup, layer: Layer, repeats_attention: bool) -> float:
     """For each token, what a repeated layer keeps: its input, and perhaps attention's results."""
     settings, hidden = setup.settings, setup.shape.described().hidden_size
-    kept = hidden * _residual_bytes(setup) / settings.sample_multiple
+    kept = hidden * residual_bytes(setup) / settings.sample_multiple
     if (attention := layer.attention) and not repeats_attention:
         output = attention.output_width * setup.compute_bytes
         log_sum_exp = attention.heads * setup.master_bytes
@@ -241,7 +192,7 @@ def _checkpoint(setup: Setup, layer: Layer, repeats_attention: bool) -> float:
 def _saved(setup: Setup, layer: Layer) -> float:
     """For each token, what autograd saves in one layer."""
     settings, lora = setup.settings, setup.settings.lora
-    compute, residual = setup.compute_bytes, _residual_bytes(setup)
+    compute, residual = setup.compute_bytes, residual_bytes(setup)
     hidden, peers = setup.shape.described().hidden_size, settings.sample_multiple
     # A norm keeps its input in float32, and its result for the gradient of its own weight.
     result = setup.master_bytes if setup.shape.described().wide_norms else residual
@@ -287,7 +238,7 @@ def _backward(setup: Setup, layer: Layer) -> tuple[float, float]:
     if experts := layer.experts:
         widths.append(experts.picked * max(experts.inputs, experts.width))
     hidden = setup.shape.described().hidden_size
-    per_token = 2 * compute * max(widths) + 2 * hidden * _residual_bytes(setup)
+    per_token = 2 * compute * max(widths) + 2 * hidden * residual_bytes(setup)
     trained = _count(weights for weights in setup.weights_of(layer) if weights.trained)
     reducing = setup.master_bytes if settings.gathers_every_microbatch else 0
     return per_token, trained * (compute + reducing)
@@ -329,7 +280,7 @@ def _head(setup: Setup, tokens_per_rank: int) -> float:
     logits += min(_WIDENED_LOGITS[device], whole) * 3 * master
     # The last norm's input and result, the head's input, its rows with targets and their gradient.
     # That norm's backward then holds six such tensors in float32.
-    states = tokens * decoder.hidden_size * max(master + 4 * _residual_bytes(setup), 6 * master)
+    states = tokens * decoder.hidden_size * max(master + 4 * residual_bytes(setup), 6 * master)
     # The routers' losses are computed beside the head, from each sparse layer's logits.
     experts = sum(layer.experts.count for layer in decoder.layers if layer.experts)
     states += tokens * experts * (compute + 3 * master) / setup.settings.pipeline

@@ -8,7 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from scheduler_service.costs import HARDWARE, Lora, ModelShape, Settings, derive_cost
 from scheduler_service.costs.derivation import adapted_cost
-from scheduler_service.costs.memory import memory_of, with_patch_budget
+from scheduler_service.costs.fitting import with_patch_budget
+from scheduler_service.costs.memory import memory_of
 from scheduler_service.costs.setup import Setup
 from scheduler_service.costs.shape import tower_of
 from scheduler_service.errors import InputError

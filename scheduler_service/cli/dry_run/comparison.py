@@ -15,9 +15,9 @@ from scheduler_service.costs.fitting import (
     advice,
     fitting_setups,
     is_largest_budget,
+    with_patch_budget,
     with_recompute_choices,
 )
-from scheduler_service.costs.memory import with_patch_budget
 from scheduler_service.costs.settings import Settings
 from scheduler_service.costs.setup import Setup
 from scheduler_service.errors import InputError

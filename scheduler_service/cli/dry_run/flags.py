@@ -24,9 +24,13 @@ from scheduler_service.costs import HARDWARE, MODELS, Settings, load_cost_file
 from scheduler_service.costs.configs import apply_overrides
 from scheduler_service.costs.derivation import adapted_cost, cost_of
 from scheduler_service.costs.files import load_model_config, shape_of
-from scheduler_service.costs.fitting import flags_of, largest_budget, with_recompute_choices
+from scheduler_service.costs.fitting import (
+    flags_of,
+    largest_budget,
+    with_patch_budget,
+    with_recompute_choices,
+)
 from scheduler_service.costs.hardware import GIB
-from scheduler_service.costs.memory import with_patch_budget
 from scheduler_service.costs.presets import PRESETS
 from scheduler_service.costs.setup import Setup
 from scheduler_service.data import (
