@@ -50,7 +50,7 @@ def inside(module, *packages):
         ("scheduler_service", PREPARING, ("scheduler_service.images",)),
         ("scheduler_service.planning", (), ("scheduler_service.data", "pyarrow", "grpc")),
         ("trainer", (), ("grpc", "scheduler_service.wire", "scheduler_service.server", "dyncp")),
-        ("trainer.app", ("trainer.app.flags",), ("argparse",)),
+        ("trainer.app", ("trainer.app.flags", "trainer.app.flag_definitions"), ("argparse",)),
     ],
 )
 def test_imports_run_one_way(importers, but, forbidden):

@@ -16,8 +16,9 @@ from scheduler_service.errors import InputError
 from scheduler_service.flags import positive_int
 from scheduler_service.settings_flags import add_settings_arguments, settings_from_args
 
+from ..app.args_file import with_files_read
 from ..app.config import BUILT_IN, CheckpointConfig, MetricsConfig, TrainerConfig, ValidationConfig
-from ..app.flags import parse_args, with_files_read
+from ..app.flags import parse_args
 from ..loader.flags import add_loader_arguments
 
 _GPU_MODEL = "--num-layers 4 --hidden-size 2048 --num-attention-heads 16 --num-query-groups 4"
