@@ -20,7 +20,8 @@ from scheduler_service.data import (
 from scheduler_service.data.sampling.batches import OVERLONG_COUNTS
 from scheduler_service.errors import InputError
 from scheduler_service.flags import add_batch_arguments, batch_spec, non_negative_int, split_blend
-from scheduler_service.stages import History, Launch
+from scheduler_service.launches import Launch, streams_of
+from scheduler_service.stages import History
 from scheduler_service.text import listed, plain
 
 _MANIFEST = "dyncp.json"
@@ -143,7 +144,7 @@ def _saved_batches(
 
 def _numbers_of_datasets(history: History, index: int, given: Launch) -> list[int]:
     """Where each dataset of a stage stands among those given."""
-    wanted, known = history.stages[index].streams, history.streams_of(given)
+    wanted, known = history.stages[index].streams, streams_of(history, given)
     unknown = [number for number, stream in enumerate(known) if stream is None]
     missing = [stream for stream in wanted if stream not in known]
     if len(missing) > len(unknown):

@@ -8,7 +8,15 @@ import pytest
 from scheduler_service.data import Batches, BatchSpec
 from scheduler_service.data.sampling import series
 from scheduler_service.errors import InputError
-from scheduler_service.stages import History, Launch
+from scheduler_service.launches import (
+    Launch,
+    begun_stage,
+    resumed,
+    stage_index_of,
+    with_counts,
+    with_new_stage,
+)
+from scheduler_service.stages import History
 from tests.data.files import load, with_lengths, write_arrow
 from tests.data.ledger import Ledger
 
@@ -27,12 +35,16 @@ def launch(datasets, weights, batch, **options):
     return Launch(batch, tuple(weights), [each.ref for each in datasets], datasets, **options)
 
 
+def first_history(job):
+    return History((begun_stage(job, range(len(job.refs)), 0),), tuple(job.records), 0)
+
+
 def train(history, job, iterations, **options):
     """The history after a stage of so many iterations, through JSON, and the stage's batches."""
     if history is None:
-        history = History.first(job)
+        history = first_history(job)
     else:
-        history = history.with_new_stage(job, **{"allow_changed_data": False} | options)
+        history = with_new_stage(history, job, **{"allow_changed_data": False} | options)
     batches = Batches(job.datasets, job.weights, job.batch, stage=history.stage())
     found = []
     for iteration in range(history.iteration, history.iteration + iterations):
@@ -111,7 +123,7 @@ def test_what_is_left_of_a_dropped_row_counts_as_the_longest_sample(tmp_path):
     first = BatchSpec(1, seq_length=3, overlong="split", shuffle=False)
     history, _ = train(None, launch(data, [], first), 1)
     second = replace(first, seq_length=8, overlong="drop")
-    stage = history.with_new_stage(launch(data, [], second), allow_changed_data=False).stage()
+    stage = with_new_stage(history, launch(data, [], second), allow_changed_data=False).stage()
     assert Batches(data, [], second, stage=stage).longest() == (7, "lengths.npy, row 0")
 
 
@@ -167,7 +179,7 @@ def test_a_stage_of_an_earlier_release_is_counted_afterwards(datasets, batch, we
     if needs_data:
         with pytest.raises(InputError, match="takes all of that stage's datasets"):
             train(released, part, 1)
-        released = released.counted(launch(datasets, weights, batch))
+        released = with_counts(released, launch(datasets, weights, batch))
     assert train(released, part, 9)[1] == train(history, part, 9)[1]
 
 
@@ -231,9 +243,9 @@ def test_a_changed_dataset_is_never_taken_for_a_new_one_in_silence(tmp_path):
     assert samples_of(train(history, version("copy", rows), 1)[1])[0][1] == 2
     # Its file has the same name and as many rows, as when a corpus is cut into equal parts.
     other = version("other", [[row] * 3 for row in range(6)])
-    assert history.index_of(other, {}, new_stage=True) is None
+    assert stage_index_of(history, other, {}, new_stage=True) is None
     assert samples_of(train(history, other, 1)[1])[0][1] == 0
-    assert history.index_of(version("first", rows[1:]), {}, new_stage=True) == 0
+    assert stage_index_of(history, version("first", rows[1:]), {}, new_stage=True) == 0
 
 
 def test_a_launch_finds_the_stage_that_it_trained(datasets):
@@ -251,10 +263,10 @@ def test_a_launch_finds_the_stage_that_it_trained(datasets):
         (launch(datasets[:2], [], BatchSpec(2, train_tokens=200)), None),
         (launch(datasets[1::-1], [], long.batch), None),
     ]
-    assert [history.index_of(job, {}, new_stage=True) for job, _ in expected] == [
+    assert [stage_index_of(history, job, {}, new_stage=True) for job, _ in expected] == [
         index for _, index in expected
     ]
-    assert history.index_of(again, {"schedule": "decay"}, new_stage=True) is None
+    assert stage_index_of(history, again, {"schedule": "decay"}, new_stage=True) is None
     assert [history.index_at(iteration) for iteration in (1, 2, 3, 4, 99)] == [0, 1, 1, 2, 2]
 
 
@@ -268,7 +280,7 @@ def test_a_resume_with_another_length_or_blend_is_sent_to_a_new_stage(datasets):
         launch(datasets[::-1], [3, 2, 1], BatchSpec(4)),
     ):
         with pytest.raises(InputError, match="--new-stage"):
-            history.resumed(job, allow_changed_data=True)
+            resumed(history, job, allow_changed_data=True)
 
 
 def test_only_a_state_that_earlier_releases_would_misread_has_version_2(datasets):
@@ -277,4 +289,4 @@ def test_only_a_state_that_earlier_releases_would_misread_has_version_2(datasets
     assert state["version"] == 1 and list(state["batch"])[-1] == "epochs"
     assert train(history, launch(datasets, [], BatchSpec(5)), 1)[0].to_json()["version"] == 2
     by_tokens = launch(datasets, [], BatchSpec(4, blend_by="tokens"))
-    assert History.first(by_tokens).to_json()["version"] == 2
+    assert first_history(by_tokens).to_json()["version"] == 2

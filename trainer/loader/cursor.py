@@ -8,8 +8,16 @@ from typing import Any
 
 from scheduler_service.errors import InputError
 from scheduler_service.job import PlanSummary
+from scheduler_service.launches import (
+    Launch,
+    begun_stage,
+    resumed,
+    stage_index_of,
+    with_counts,
+    with_new_stage,
+)
 from scheduler_service.planning import CostModel
-from scheduler_service.stages import History, Launch, StageRecord
+from scheduler_service.stages import History
 
 from .revisions import Revision, Revisions
 
@@ -39,7 +47,7 @@ class Cursor:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
         self.past_stage: int | None = None
-        first = StageRecord.begun(launch, range(len(launch.refs)), 0)
+        first = begun_stage(launch, range(len(launch.refs)), 0)
         self.history = self._before = History((first,), (), 0)
 
     def advance(self, iteration: int, summary: PlanSummary, *, short: bool) -> None:
@@ -50,7 +58,7 @@ class Cursor:
         history = self._at(iteration)
         if self.past_stage is None:
             records = history.datasets or tuple(self.launch.records)
-            history = replace(history, datasets=records).counted(self.launch)
+            history = with_counts(replace(history, datasets=records), self.launch)
             history = history.with_current(iteration, settings=dict(settings))
         return history.to_json()
 
@@ -72,11 +80,11 @@ class Cursor:
                 f"the loader's state has no {min(missing)!r}; pass a whole state_dict()"
             )
         cursor, launch = Cursor(self.launch), self.launch
-        index = saved.index_of(launch, settings, new_stage=new_stage)
+        index = stage_index_of(saved, launch, settings, new_stage=new_stage)
         if index is None and new_stage:
-            history = saved.with_new_stage(launch, allow_changed_data=allow_changed_data)
+            history = with_new_stage(saved, launch, allow_changed_data=allow_changed_data)
         elif index in (None, len(saved.stages) - 1):
-            history = saved.resumed(launch, allow_changed_data=allow_changed_data)
+            history = resumed(saved, launch, allow_changed_data=allow_changed_data)
         else:
             history, cursor.past_stage = saved, index
         cursor.history = cursor._before = history

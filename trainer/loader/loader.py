@@ -26,9 +26,9 @@ from scheduler_service.data import reopen_dataset
 from scheduler_service.errors import InputError
 from scheduler_service.flags import JobConfig, job_spec
 from scheduler_service.job import JobSpec, Member, PlanSlice
+from scheduler_service.launches import Launch
 from scheduler_service.planning import CostModel, Sync
 from scheduler_service.prepare.chat_format import chat_format_of
-from scheduler_service.stages import Launch
 
 from ..agreement import Agreement, RankError
 from ..attention import Backend
