@@ -8,7 +8,7 @@ import logging
 import socket
 import sys
 import uuid
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
@@ -40,11 +40,10 @@ from .empty_steps import EmptySteps
 from .flags import LoaderConfig
 from .opening import PlanSource, check_pairs, open_job
 from .packing import Packer
-from .position import Position, earlier
 from .profile import profile_cost
 from .revisions import Adoption, Revision, Revisions
 from .rows import ReadRow, RowReader
-from .skipping import IterationSet, Skipped
+from .skipping import IterationSet
 from .step import Step
 
 _log = logging.getLogger(__name__)
@@ -53,7 +52,7 @@ _VOCABULARY_OF_ANY_MODEL = 2
 _DECODING_THREADS = 4
 
 
-class Loader(Position):
+class Loader(Cursor):
     """Yields one `Step` per iteration. Every rank creates it, iterates over it and closes it.
 
     Attributes:
@@ -126,10 +125,8 @@ class Loader(Position):
             raise InputError("a loader takes its stage from load_state_dict; give it stage=None")
         if groups := runtime.groups if runtime else groups:
             spec = replace(spec, topology=groups.priced(spec.topology))
-        self.iteration = 0
-        self.stage_settings: Mapping[str, Any] = {}
         self._prefetch, self._vocab_size = prefetch, vocab_size
-        self._skip, self.skipped = IterationSet.of(skip_iterations), Skipped()
+        self._skip = IterationSet.of(skip_iterations)
         self._agreement = agreement = Agreement(timeout)
         self._empty_steps = EmptySteps(is_speaker=agreement.rank == 0)
         self._owned = ExitStack()  # process groups; destroying them after a fault could hang
@@ -215,10 +212,7 @@ class Loader(Position):
         self._stream: Generator[PlanSlice, None, None] | None = None
         self._streamed_revision: Revision | None = None
         refs = self.info.datasets
-        self._cursor = Cursor(
-            Launch(spec.batch, spec.weights, refs, datasets, train_iters, cache_dir)
-        )
-        self.iterations = earlier(train_iters, self.info.iterations)
+        super().__init__(Launch(spec.batch, spec.weights, refs, datasets, train_iters, cache_dir))
 
     @classmethod
     def from_args(
@@ -311,8 +305,7 @@ class Loader(Position):
         iterations, core = range(self.iteration, stop), self._core
         with closing(core.steps(iterations, self._plan, self._prefetch, self._end_stream)) as steps:
             for step in steps:
-                self.iteration = step.iteration + 1
-                self._cursor.advance(step.iteration, step.summary, short=self._is_cut_short(step))
+                self._advance(step)
                 if step.iteration in self._skip:
                     self.skipped = self.skipped.including(step.iteration, step.summary)
                     _log.warning(

@@ -18,9 +18,6 @@ class Revision:
     first_iteration: int
     cost: CostModel
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Revision:
         return cls(fields["number"], fields["first_iteration"], CostModel(**fields["cost"]))
