@@ -131,11 +131,7 @@ def worst(differences: Iterable[Difference]) -> Difference:
 
 
 def compare_functions(
-    fast: Function,
-    plain: Function,
-    inputs: Mapping[str, Tensor],
-    tolerance: Tolerance,
-    epsilon: float = 0.0,
+    fast: Function, plain: Function, inputs: Mapping[str, Tensor], tolerance: Tolerance
 ) -> Difference:
     """The worst difference in two functions' results, and in the gradients of their inputs.
 
@@ -143,9 +139,7 @@ def compare_functions(
     returns a tensor or a mapping of names to tensors. Floating-point inputs get gradients.
     """
     expected, found = _differentiate(plain, inputs), _differentiate(fast, inputs)
-    return worst(
-        compare(name, found[name], expected[name], tolerance, epsilon) for name in expected
-    )
+    return worst(compare(name, found[name], expected[name], tolerance) for name in expected)
 
 
 @torch.enable_grad()

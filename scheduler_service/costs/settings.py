@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Literal, get_args
+from typing import Literal
 
-from scheduler_service.errors import InputError
+from scheduler_service.errors import InputError, require_choice
 from scheduler_service.planning import Recompute, Sync
 
 Sharding = Literal["none", "optimizer", "fsdp", "hybrid"]
@@ -19,6 +19,12 @@ SHARDING_FLAGS = {
     "optimizer": "--use-distributed-optimizer",
     "fsdp": "--use-torch-fsdp2",
     "hybrid": "--hybrid-sharding",
+}
+_OPTIONAL_CHOICES = {
+    "fp8_recipe": Fp8Recipe,
+    "recompute_policy": RecomputePolicy,
+    "attention_kernel": AttentionKernel,
+    "vision_tower": VisionTower,
 }
 _FP8_MULTIPLES = {None: 1, "tensorwise": 16, "mxfp8": 32}
 
@@ -72,16 +78,22 @@ class Settings:
     share_prefixes: bool = False
 
     def __post_init__(self) -> None:
-        self._check_recompute()
-        self._check_vision_tower()
-        if self.sharding not in get_args(Sharding):
-            choices = ", ".join(get_args(Sharding))
-            raise InputError(f"sharding is {self.sharding!r}; use one of {choices}")
-        if self.fp8_recipe not in _FP8_MULTIPLES:
-            raise InputError(f"fp8_recipe is {self.fp8_recipe!r}; use tensorwise or mxfp8")
-        if self.attention_kernel not in (None, *get_args(AttentionKernel)):
-            choices = ", ".join(get_args(AttentionKernel))
-            raise InputError(f"attention_kernel is {self.attention_kernel!r}; use one of {choices}")
+        require_choice("sharding", self.sharding, Sharding)
+        for name, choices in _OPTIONAL_CHOICES.items():
+            if (value := getattr(self, name)) is not None:
+                require_choice(name, value, choices)
+        if self.recompute_policy == "full":
+            object.__setattr__(self, "recompute", True)
+            object.__setattr__(self, "recompute_policy", None)
+        elif self.recompute_policy and self.recompute:
+            raise InputError(
+                "--recompute-activations (recompute=True) means full recompute, which contradicts "
+                f"--recompute-policy {self.recompute_policy}; drop one of them"
+            )
+        if self.vision_tower and self.tensor * self.pipeline > 1:
+            raise InputError(
+                "images do not combine with tensor or pipeline parallelism; use DDP or FSDP"
+            )
         if self.sequence_parallel and self.tensor == 1:
             raise InputError("--sequence-parallel needs --tensor-model-parallel-size 2 or more")
         if self.gathers_every_microbatch and self.pipeline > 1:
@@ -93,29 +105,6 @@ class Settings:
             raise InputError("Liger and compiling fuse the same operations; choose one of them")
         if self.fp8_recipe and self.precision == "fp64":
             raise InputError("--fp8-recipe does not combine with --fp64; drop one of them")
-
-    def _check_recompute(self) -> None:
-        policy = self.recompute_policy
-        if policy is not None and policy not in get_args(RecomputePolicy):
-            choices = ", ".join(get_args(RecomputePolicy))
-            raise InputError(f"recompute_policy is {policy!r}; use one of {choices}")
-        if policy == "full":
-            object.__setattr__(self, "recompute", True)
-            object.__setattr__(self, "recompute_policy", None)
-        elif policy and self.recompute:
-            raise InputError(
-                "--recompute-activations (recompute=True) means full recompute, which contradicts "
-                f"--recompute-policy {policy}; drop one of them"
-            )
-
-    def _check_vision_tower(self) -> None:
-        if self.vision_tower not in (None, *get_args(VisionTower)):
-            choices = ", ".join(get_args(VisionTower))
-            raise InputError(f"vision_tower is {self.vision_tower!r}; use one of {choices}")
-        if self.vision_tower and self.tensor * self.pipeline > 1:
-            raise InputError(
-                "images do not combine with tensor or pipeline parallelism; use DDP or FSDP"
-            )
 
     @property
     def policy(self) -> RecomputePolicy | None:

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from numbers import Integral
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler_service.errors import InputError
+from scheduler_service.errors import InputError, require_choice
 from scheduler_service.planning.cost import Floats
 from scheduler_service.planning.geometry import (
     Ring,
@@ -101,9 +101,12 @@ class Topology:
         if self.allowed_cp_sizes is not None:
             sizes = {_count("allowed_cp_sizes", n, self.ranks) for n in self.allowed_cp_sizes}
             object.__setattr__(self, "allowed_cp_sizes", tuple(sorted(sizes)))
-        if self.ring not in get_args(Ring):
-            raise InputError(f"ring is {self.ring!r}; use one of {', '.join(get_args(Ring))}")
-        self._check_sync()
+        require_choice("ring", self.ring, Ring)
+        require_choice("sync", self.sync, Sync)
+        if self.pipeline_stages > 1 and self.sync != "pipeline":
+            raise InputError(
+                f"{self.pipeline_stages} pipeline stages need sync 'pipeline', not {self.sync!r}"
+            )
         self._check_groups()
         self._check_recompute()
 
@@ -212,14 +215,6 @@ class Topology:
             group[0] % self.ranks_per_node: self.inner_ring_size(group[0], cp_size)
             for group in groups_of(period, cp_size)
         }
-
-    def _check_sync(self) -> None:
-        if self.sync not in get_args(Sync):
-            raise InputError(f"sync is {self.sync!r}; use one of {', '.join(get_args(Sync))}")
-        if self.pipeline_stages > 1 and self.sync != "pipeline":
-            raise InputError(
-                f"{self.pipeline_stages} pipeline stages need sync 'pipeline', not {self.sync!r}"
-            )
 
     def _check_groups(self) -> None:
         choices = ", ".join(map(str, divisors(self.ranks)))

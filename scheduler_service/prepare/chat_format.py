@@ -14,7 +14,6 @@ from pathlib import Path
 
 from scheduler_service.data import DatasetRef
 from scheduler_service.data.opening import remapped
-from scheduler_service.data.storage.cache import CacheDir
 from scheduler_service.data.storage.discovery import absolute, find_files, format_by_name
 from scheduler_service.data.storage.trees import Tree
 from scheduler_service.errors import InputError
@@ -41,9 +40,7 @@ class ChatFormat:
 
 
 def chat_format_of(
-    datasets: Iterable[DatasetRef],
-    path_map: Sequence[tuple[str, str]] = (),
-    cache_dir: CacheDir = None,
+    datasets: Iterable[DatasetRef], path_map: Sequence[tuple[str, str]] = ()
 ) -> ChatFormat | None:
     """The format of a job's data, wherever its plans come from; None if it has no chats."""
     records: dict[Path, Tree] = {}

@@ -13,6 +13,7 @@ import numpy as np
 from scheduler_service.planning.recompute import RECOMPUTE_KINDS
 from scheduler_service.server.jobs import ServedJob
 from scheduler_service.server.ledger import Ledger, RankRecord
+from scheduler_service.text import listed
 from scheduler_service.wire import convert
 from scheduler_service.wire.limits import MAX_LISTED_RANKS
 from scheduler_service.wire.v1 import scheduler_pb2 as pb
@@ -185,13 +186,11 @@ def _absent(job: ServedJob, missing: Sequence[int]) -> str:
     unseen = [str(rank) for rank in missing if rank not in seen]
     parts = [f"lost {_list_ranks(lost)}"] if lost else []
     if unseen:
-        listed = _list_ranks(unseen, job.world_size - len(seen))
-        parts.append(f"{listed} never connected to this replica")
+        ranks = _list_ranks(unseen, job.world_size - len(seen))
+        parts.append(f"{ranks} never connected to this replica")
     return "; ".join(parts)
 
 
 def _list_ranks(names: Sequence[str], count: int = 0) -> str:
     """Names the first few ranks. Give the total `count` if `names` is already cut short."""
-    unnamed = (count or len(names)) - len(names[:_NAMED_RANKS])
-    more = f" and {unnamed:,} more" if unnamed else ""
-    return f"rank{'s' * (len(names) > 1)} {', '.join(names[:_NAMED_RANKS])}{more}"
+    return f"rank{'s' * (len(names) > 1)} {listed(names, _NAMED_RANKS, count)}"

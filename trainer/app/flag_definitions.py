@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from scheduler_service.costs import HARDWARE
-from scheduler_service.flags import flag_of, non_negative_int, positive_int
+from scheduler_service.flags import flag_of, non_negative_int, number_type, positive_int
 from scheduler_service.settings_flags import (
     add_model_config_argument,
     add_settings_arguments,
@@ -24,25 +24,14 @@ from .config import (
     OptimizerConfig,
 )
 
-
-def _non_negative_float(text: str) -> float:
-    try:
-        if math.isfinite(float(text)) and float(text) >= 0:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected a finite number of at least 0, got {text!r}")
-
-
-def _minutes(text: str) -> timedelta:
-    if not 0 < (minutes := _non_negative_float(text)) < 1e8:
-        raise argparse.ArgumentTypeError(f"expected a number of minutes above 0, got {text!r}")
-    return timedelta(minutes=minutes)
-
-
-_MINUTES: dict[str, Any] = {"type": _minutes, "metavar": "MINUTES"}
+_amount = number_type(float, "a finite number of at least 0", lambda x: 0 <= x < math.inf)
+_minutes = number_type(float, "a number of minutes above 0", lambda x: 0 < x < 1e8)
+_MINUTES: dict[str, Any] = {
+    "type": lambda text: timedelta(minutes=_minutes(text)),
+    "metavar": "MINUTES",
+}
 _COUNT: dict[str, Any] = {"type": positive_int, "metavar": "N"}
-_NUMBER: dict[str, Any] = {"type": _non_negative_float, "metavar": "X"}
+_NUMBER: dict[str, Any] = {"type": _amount, "metavar": "X"}
 
 
 def make_parser() -> argparse.ArgumentParser:
