@@ -143,7 +143,7 @@ def test_distillation_holds_only_a_chunk_of_either_models_logits(saved, tmp_path
     for model in (trainer.model, trainer.teacher_models[None]):
         model.lm_head.register_forward_hook(lambda _m, _i, logits: seen.append(logits.size(-2)))
     with LargestLogits() as largest:
-        update = trainer._run
+        update = trainer._run_batch
 
         def watched(*args, **kwargs):
             for model in (trainer.model, trainer.teacher_models[None]):
@@ -152,7 +152,7 @@ def test_distillation_holds_only_a_chunk_of_either_models_logits(saved, tmp_path
             largest.rows = 0
             return update(*args, **kwargs)
 
-        trainer._run = watched
+        trainer._run_batch = watched
         trainer.train()
     assert 0 < max(seen) <= 3 and 0 < largest.rows <= 3
 

@@ -1,14 +1,18 @@
 """What the DPO, GRPO and distillation trainers share: TRL's loss on packed microbatches.
 
-TRL's loss takes padded `[samples, completion]` tensors of per-token values, such as
-log-probabilities. It never needs logits. So for each microbatch:
+TRL's losses never need logits. They take per-token outputs of the model, such as log-probabilities
+and entropies, as padded `[samples, completion]` tensors. So for each microbatch:
 
-1. the model runs packed, and the ranks of the group exchange the values of their tokens;
-2. each of them runs TRL's loss on those whole completions, and takes its gradient;
-3. each backpropagates the part of that gradient that belongs to its own tokens.
+1. the model runs on the pack, and the ranks of its CP group exchange their tokens' outputs;
+2. each of those ranks runs TRL's loss on the whole completions, and differentiates it with respect
+   to those outputs;
+3. each backpropagates through the model the part of that gradient which is for its own tokens.
 
-After the last microbatch, TRL's loss runs once more on all values of the global batch, without a
-gradient. That gives the logged loss and TRL's metrics.
+After the last microbatch, TRL's loss runs once more on the outputs of the whole global batch,
+without a gradient. That gives the logged loss and TRL's metrics.
+
+In this package a "pass" is one step of gradient accumulation in the original's loop. It is no
+microbatch of ours: all passes of an optimizer step are joined, and planned into microbatches anew.
 """
 
 from __future__ import annotations
@@ -18,11 +22,11 @@ import enum
 import functools
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, ClassVar
+from types import SimpleNamespace
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.distributed as dist
@@ -36,61 +40,65 @@ from ...losses.head import Reader
 from ...patching import replaced
 from ...sharding import reshard
 from . import frozen
-from .base import BaseTrainer
 from .completions import Completions
 from .runner import Runner, through
-from .stand_ins import LoneAccelerator
 
 TEXT_ONLY = "train on text, or use TRL's trainer"
 NO_IMAGES = f"this trainer packs only tokens; {TEXT_ONLY}"
-_REFERENCE = "dyncp_reference"  # a folder in the checkpoint
 
 
-class Needs(enum.Enum):
-    """What a loss must see, to give the gradient of one microbatch's samples."""
+class LossNeeds(enum.Enum):
+    """How much of the global batch a loss must see, to give the gradient for one microbatch."""
 
-    MICROBATCH = enum.auto()  # only those samples
-    MASKS = enum.auto()  # the whole batch's masks too, since it divides by a count of tokens
-    VALUES = enum.auto()  # the whole batch's values too, which cost a forward pass beforehand
+    OWN_SAMPLES = enum.auto()  # only that microbatch's
+    ALL_MASKS = enum.auto()  # every sample's mask, since it divides by a count of tokens
+    ALL_OUTPUTS = enum.auto()  # every sample's outputs, which take a forward pass beforehand
 
 
-class CompletionTrainer(BaseTrainer):
-    """Trains on all passes of gradient accumulation at once, as one global batch.
+class SuppliedOutputs(SimpleNamespace):
+    """What TRL's loss gets in place of a model. Calling it returns the outputs that it holds."""
+
+    def __call__(self, **_inputs: object) -> Self:
+        return self
+
+
+class CompletionTrainer(frozen.FrozenModels):
+    """Trains on all passes of an optimizer step at once, as one global batch.
 
     The original's loop stays. `compute_loss` only collects each pass's samples, until the last.
+
+    The model's outputs for a global batch are held as `[output names, completion tokens]`, with the
+    tokens in the flat order of `Completions`.
     """
 
     _shares_prefixes = True
     _original: ClassVar[Any]  # TRL's class
-    _collected: list[Mapping[str, Any]]
-    _frozen_runners: dict[nn.Module, Runner] | None = None  # during `train` and `evaluate`
+    _passes: list[Mapping[str, Any]]  # of the present step, so far
 
     # What each trainer defines.
 
     @property
-    def _readings(self) -> Sequence[str]:
-        """The output layer's `READINGS` that the loss takes. The first has a gradient."""
+    def _output_names(self) -> Sequence[str]:
+        """The per-token outputs that the loss takes, of `READINGS`. The first has a gradient."""
         raise NotImplementedError
 
-    def _completions(self, passes: Sequence[Mapping[str, Any]]) -> list[Completions]:
-        """This rank's samples, from the padded batches that TRL's loss would have got."""
+    def _unpadded(self, inputs: Mapping[str, Any]) -> Completions:
+        """The samples of one pass, from the padded batch that TRL's loss would have got."""
         raise NotImplementedError
 
-    def _plan_update(self, batch: Completions, *, training: bool) -> tuple[Step, Needs]:
-        """The step in which the model runs on this batch, and what the loss needs there."""
+    def _plan_update(self, batch: Completions, *, training: bool) -> tuple[Step, LossNeeds]:
+        """Plans the trained model's microbatches for this batch."""
         raise NotImplementedError
 
     def _loss_of(
-        self, batch: Completions, samples: Tensor, values: Mapping[str, Tensor], router_loss: Tensor
+        self, batch: Completions, samples: Tensor, outputs: Mapping[str, Tensor], aux_loss: Tensor
     ) -> Tensor:
-        """These samples' part of the batch's loss, from their padded `values`. It may log."""
+        """These samples' part of the batch's loss, from their padded outputs. It may log."""
         raise NotImplementedError
 
-    def _reader(self, batch: Completions, microbatch: PackedMicrobatch) -> Reader:
+    def _head_options(self, batch: Completions, microbatch: PackedMicrobatch) -> Reader:
+        """How the output layer computes the outputs, such as with which temperature."""
         return Reader(targets_only=True)
-
-    def _frozen_models(self) -> list[nn.Module]:
-        return [] if self.ref_model is None else [self.ref_model]
 
     # Set-up.
 
@@ -117,61 +125,18 @@ class CompletionTrainer(BaseTrainer):
     def _constructing(self, keywords: dict[str, Any]) -> AbstractContextManager[None]:
         return replaced(sys.modules[self._original.__module__], "prepare_fsdp", frozen.shard)
 
-    def _reserved_bytes(self) -> int:
-        return sum(map(frozen.resident_bytes, self._frozen_models()))
-
     @property
     def _balance_weight(self) -> float:
         return self.router_aux_loss_coef if self.aux_loss_enabled else 0.0
 
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        with super()._running(), ExitStack() as stack:
-            if self._frozen_runners is None:
-                stack.enter_context(replaced(self, "_frozen_runners", {}))
-                stack.callback(self._close_frozen_runners)
-            yield
-
-    def _close_frozen_runners(self) -> None:
-        for runner in (self._frozen_runners or {}).values():
-            runner.close()
-
-    def _runner_of(self, model: nn.Module) -> Runner:
-        """The first call for a model checks it. Make that call before the model's first plan."""
-        if model is self.model:
-            return self._started()
-        assert self._frozen_runners is not None
-        if model not in self._frozen_runners:
-            runtime, compiler = self._opened().runtime, self._compiler
-            runner = Runner(model.eval(), runtime, 1, balance=False, compiler=compiler)
-            self._frozen_runners[model] = runner
-            reshard(model)
-        return self._frozen_runners[model]
-
     # The original's loops.
 
-    def _save_rng_state(self, output_dir: str) -> None:
-        """Every rank runs this for each checkpoint that can be resumed."""
-        super()._save_rng_state(output_dir)
-        if self._saves_reference and self._is_running:
-            frozen.save(self.ref_model, Path(output_dir, _REFERENCE))
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint and self._saves_reference and Path(checkpoint, _REFERENCE).is_dir():
-            frozen.load(self.ref_model, Path(checkpoint, _REFERENCE))
-
-    @property
-    def _saves_reference(self) -> bool:
-        """TRL does not save a reference that follows the model. We do, on a shared file system."""
-        return getattr(self.args, "sync_ref_model", False) and not self.args.save_on_each_node
-
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        self._collected = []
+        self._passes = []
         return super().get_batch_samples(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        """A sample that fits no group shows only here, on all ranks and before any backward."""
+        """Saves the earlier steps after an `InputError`, which all ranks raise before backward."""
         with self._saving_after_fault():
             try:
                 return super().training_step(*args, **kwargs)
@@ -180,7 +145,7 @@ class CompletionTrainer(BaseTrainer):
                 raise
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        with self._running():  # `predict` comes here too
+        with self._running():  # `predict` calls this loop without going through `evaluate`
             return super().evaluation_loop(*args, **kwargs)
 
     def compute_loss(
@@ -199,21 +164,27 @@ class CompletionTrainer(BaseTrainer):
         if not self._is_running:
             raise InputError("compute_loss works only inside train or evaluate; call one of those")
         if not self.model.training:
-            return self._run(model, self._joined([inputs]), training=False)
-        self._collected.append(inputs)
+            return self._run_batch(model, self._global_batch([inputs]), training=False)
+        self._passes.append(inputs)
         loss = torch.zeros((), device=self.args.device)
         if self.accelerator.sync_gradients:
-            loss = self._run(model, self._joined(self._collected), training=True)
+            loss = self._run_batch(model, self._global_batch(self._passes), training=True)
         return loss.requires_grad_()
 
-    # Steps.
+    # One global batch. Every rank calls each of these methods.
 
-    def _joined(self, passes: Sequence[Mapping[str, Any]]) -> Completions:
+    def _global_batch(self, passes: Sequence[Mapping[str, Any]]) -> Completions:
+        """Joins the samples of these passes on all ranks."""
         with self._agreement.together():
             if any(inputs.get("pixel_values") is not None for inputs in passes):
                 raise InputError(f"this batch has images, and {NO_IMAGES}")
-            parts = self._completions(passes)
+            parts = [self._unpadded(inputs) for inputs in passes]
         return Completions.of_all_ranks(parts, self._agreement)
+
+    def _own_samples(self, count: int) -> Tensor:
+        """The indices in a global batch of the `count` samples that this rank brought to it."""
+        first = sum(self._agreement.gather(count)[: self._agreement.rank])
+        return torch.arange(first, first + count)
 
     def _plan(
         self,
@@ -223,7 +194,7 @@ class CompletionTrainer(BaseTrainer):
         training: bool,
         ties: Tensor | None = None,
     ) -> Step:
-        """A step that all these models can run. Every rank raises the same errors."""
+        """Microbatches that all these models can run. Samples with equal `ties` share one."""
         runners, feed = [self._runner_of(model) for model in models], self._opened()
         longest, topology = int(batch.samples.lengths.max()), feed.runtime.topology
         if longest > topology.max_sample_length:
@@ -243,39 +214,43 @@ class CompletionTrainer(BaseTrainer):
             vocab_size=self.model.config.get_text_config().vocab_size,
         )
 
-    def _score(self, model: nn.Module, batch: Completions, names: Sequence[str]) -> Tensor:
-        """The named readings as `[names, slots]` on every rank, from a forward-only pass."""
+    def _outputs_of(self, model: nn.Module, batch: Completions, names: Sequence[str]) -> Tensor:
+        """Runs a model without gradients, and gives every rank the outputs for the whole batch."""
         step, runner = self._plan(batch, [model], training=False), self._runner_of(model)
-        table = self._table(batch, names)
+        own = self._zero_outputs(batch, names)
         with torch.no_grad(), runner.packing():
             for microbatch in step:
-                slots, values, _ = self._read(runner, batch, microbatch, names)
-                table[:, slots] = torch.stack(values)
+                indices, outputs, _ = self._forward_pack(runner, batch, microbatch, names)
+                own[:, indices] = torch.stack(outputs)
         reshard(model)
-        whole: Tensor = self.accelerator.reduce(table, "sum")
+        whole: Tensor = self.accelerator.reduce(own, "sum")
         return whole
 
-    def _run(self, model: nn.Module, batch: Completions, *, training: bool) -> Tensor:
-        """Runs the model on a global batch, logs TRL's metrics, and returns the loss."""
+    def _run_batch(self, model: nn.Module, batch: Completions, *, training: bool) -> Tensor:
+        """Runs forward, and in training backward. Logs TRL's metrics, and returns the loss."""
         step, needs = self._plan_update(batch, training=training)
-        runner, names, device = self._started(), self._readings, self.args.device
-        own, own_router_loss = self._table(batch, names), torch.zeros((), device=device)
-        others = None
-        if training and needs is Needs.MASKS:
-            others = torch.zeros_like(own)
-        elif training and needs is Needs.VALUES:
-            others = self._score(self.model, batch, names)
+        runner, names = self._started(), self._output_names
+        # This rank's outputs. Those of other ranks' tokens stay 0, so that a sum joins them.
+        own, own_aux_loss = (
+            self._zero_outputs(batch, names),
+            torch.zeros((), device=self.args.device),
+        )
+        rest = None
+        if training and needs is LossNeeds.ALL_MASKS:
+            rest = torch.zeros_like(own)
+        elif training and needs is LossNeeds.ALL_OUTPUTS:
+            rest = self._outputs_of(self.model, batch, names)
 
         def forward(microbatch: PackedMicrobatch) -> Tensor:
-            """Returns a sum that has the gradient of the loss, on this rank's tokens."""
-            slots, values, router_loss = self._read(runner, batch, microbatch, names)
-            own[:, slots] = torch.stack(values).detach()
-            own_router_loss.add_(router_loss.detach())
-            total = self._balance_weight * router_loss / step.tokens
+            """Returns a surrogate loss, which has the real loss's gradient on this rank."""
+            indices, outputs, aux_loss = self._forward_pack(runner, batch, microbatch, names)
+            own[:, indices] = torch.stack(outputs).detach()
+            own_aux_loss.add_(aux_loss.detach())
+            total = self._balance_weight * aux_loss / step.tokens
             if training:
-                gradients = self._gradients(batch, microbatch, slots, own, others)
-                for value, gradient in zip(values, gradients, strict=True):
-                    total = total if gradient is None else total + (value * gradient).sum()
+                gradients = self._loss_gradients(batch, microbatch, indices, own, rest)
+                for output, gradient in zip(outputs, gradients, strict=True):
+                    total = total if gradient is None else total + (output * gradient).sum()
             return total * self._agreement.size  # DDP and FSDP average over the ranks
 
         with runner.packing():
@@ -289,83 +264,98 @@ class CompletionTrainer(BaseTrainer):
         for each in (self.model, *self._frozen_models()):
             reshard(each)
 
-        whole, router_loss = self.accelerator.reduce([own, own_router_loss], "sum")
+        whole, aux_loss = self.accelerator.reduce([own, own_aux_loss], "sum")
         with torch.no_grad():
-            loss = self._lone_loss(
-                batch, torch.arange(len(batch)), whole, router_loss / step.tokens
-            )
+            loss = self._local_loss(batch, torch.arange(len(batch)), whole, aux_loss / step.tokens)
         if training:
             self._unreported = step
-            if loss.isfinite():  # a batch that was bad already is no test of later weights
+            if loss.isfinite():  # only such a batch can show that later weights have diverged
                 self._latest = step
         return loss.float()
 
-    def _table(self, batch: Completions, names: Sequence[str]) -> Tensor:
+    def _zero_outputs(self, batch: Completions, names: Sequence[str]) -> Tensor:
         dtype = torch.promote_types(self.model.dtype, torch.float32)
-        return torch.zeros(len(names), batch.slots, dtype=dtype, device=self.args.device)
+        return torch.zeros(
+            len(names), int(batch.lengths.sum()), dtype=dtype, device=self.args.device
+        )
 
-    def _read(
+    def _forward_pack(
         self, runner: Runner, batch: Completions, microbatch: PackedMicrobatch, names: Sequence[str]
     ) -> tuple[Tensor, list[Tensor], Tensor]:
-        """The slots of this rank's targets, each reading on them, and the summed router loss."""
-        rows, slots = batch.locate(microbatch)
+        """Returns the flat indices of this rank's targets, their outputs, and the routers' loss."""
+        rows, indices = batch.locate(microbatch)
         with self.accelerator.autocast():
-            adapter = runner.adapter
-            results, sums = adapter.read(microbatch, names, self._reader(batch, microbatch))
-        router_loss = rows.new_zeros((), dtype=torch.float32)
-        for name, weight in adapter.routers.weights.items():
-            router_loss = router_loss + weight * sums[name]
+            options = self._head_options(batch, microbatch)
+            results, sums = runner.adapter.read(microbatch, names, options)
+        aux_loss = rows.new_zeros((), dtype=torch.float32)
+        for name, weight in runner.adapter.routers.weights.items():
+            aux_loss = aux_loss + weight * sums[name]
         dtype = torch.promote_types(self.model.dtype, torch.float32)
-        return slots, [results[name][rows].to(dtype) for name in names], router_loss
+        return indices, [results[name][rows].to(dtype) for name in names], aux_loss
 
-    def _gradients(
+    def _loss_gradients(
         self,
         batch: Completions,
         microbatch: PackedMicrobatch,
-        slots: Tensor,
+        indices: Tensor,
         own: Tensor,
-        others: Tensor | None,
+        rest: Tensor | None,
     ) -> list[Tensor | None]:
-        """The loss's gradient for each reading at `slots`, or None where it has none.
+        """The loss's gradient with respect to each output at `indices`, or None if it is unused.
 
-        Collective over the microbatch's group. `own` has this rank's values so far. `others`
-        stands for the rest of the batch, if the loss needs that.
+        Collective over the microbatch's CP group. `own` has this rank's outputs so far. With
+        `rest`, the loss runs on the whole batch, and takes other microbatches' outputs from there.
         """
-        if microbatch.samples is None:  # it must still run backward, for DDP and FSDP
+        if microbatch.samples is None:  # an empty one must still run backward, for DDP and FSDP
             return [own.new_zeros(0), *[None] * (len(own) - 1)]
-        samples, group = (
-            torch.tensor(microbatch.samples.rows).sort().values,
-            microbatch.layout.group,
-        )
-        pack_slots = batch.slots_of(samples).to(own.device)
-        values = own[:, pack_slots]
-        if group.size > 1:
-            dist.all_reduce(values := values.contiguous(), group=group.process_group)
-        if others is None:
-            slots = torch.searchsorted(pack_slots, slots)
+        samples = torch.tensor(microbatch.samples.rows).sort().values
+        in_pack = batch.indices_of(samples).to(own.device)
+        outputs = own[:, in_pack].contiguous()
+        if (group := microbatch.layout.group).size > 1:
+            dist.all_reduce(outputs, group=group.process_group)
+        if rest is None:
+            indices = torch.searchsorted(in_pack, indices)
         else:
-            samples, values = torch.arange(len(batch)), others.index_copy_(1, pack_slots, values)
+            samples, outputs = torch.arange(len(batch)), rest.index_copy_(1, in_pack, outputs)
 
-        # The loss runs on a copy of the trainer, which keeps its metrics and counters to itself.
+        # TRL's loss also logs metrics and updates counters. Here a copy of the trainer gets those.
         scratch = copy.copy(self)
         scratch._metrics = defaultdict(lambda: defaultdict(list))
-        leaves = [row.detach().requires_grad_() for row in values]
-        loss = scratch._lone_loss(batch, samples, leaves, own.new_zeros(()))
+        leaves = [each.detach().requires_grad_() for each in outputs]
+        loss = scratch._local_loss(batch, samples, leaves, own.new_zeros(()))
         gradients = torch.autograd.grad(loss, leaves, allow_unused=True)
-        return [each if each is None else each[slots] for each in gradients]
+        return [each if each is None else each[indices] for each in gradients]
 
-    def _lone_loss(
-        self,
-        batch: Completions,
-        samples: Tensor,
-        values: Tensor | Sequence[Tensor],
-        router_loss: Tensor,
+    def _local_loss(
+        self, batch: Completions, samples: Tensor, outputs: Iterable[Tensor], aux_loss: Tensor
     ) -> Tensor:
-        """`_loss_of`, as in one process and without gradient accumulation."""
-        readings = zip(self._readings, values, strict=True)
-        padded = {name: batch.pad(each, samples) for name, each in readings}
+        """Pads the outputs for `_loss_of`, and has TRL run as one process without accumulation."""
+        named = zip(self._output_names, outputs, strict=True)
+        padded = {name: batch.pad(each, samples) for name, each in named}
         with (
-            replaced(self, "accelerator", LoneAccelerator(self.accelerator)),
+            replaced(self, "accelerator", _SingleProcess(self.accelerator)),
             replaced(self, "current_gradient_accumulation_steps", 1),
         ):
-            return self._loss_of(batch, samples, padded, router_loss)
+            return self._loss_of(batch, samples, padded, aux_loss)
+
+
+class _SingleProcess:
+    """An accelerator whose collectives return their input."""
+
+    num_processes = 1
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def gather(self, values: Tensor) -> Tensor:
+        return values.detach() if values.ndim else values.detach()[None]
+
+    gather_for_metrics = gather
+
+    def reduce(self, values: Tensor, *_: object, **__: object) -> Tensor:
+        return values
+
+    pad_across_processes = reduce
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)

@@ -22,18 +22,18 @@ from ...rollouts.batch import FlatBatch
 class Completions:
     """Samples that each end in a completion, in host memory and without padding.
 
-    The completions' tokens are numbered end to end over the whole batch, and such a number is
-    called a slot. A model's outputs are kept by slot too.
+    The completions' tokens are laid end to end over the whole batch, without the prompts. A
+    token's "flat index" is its position in that order, which per-token fields and outputs follow.
 
     Attributes:
-        samples: Their tokens and targets. Its fields are empty.
-        widths: `[samples]`, the number of tokens in each completion, which may be 0.
-        per_token: Named fields of `[slots, ...]`.
+        samples: The tokens and loss masks of the whole samples, prompts included.
+        lengths: `[samples]`, the number of tokens in each completion, which may be 0.
+        per_token: Named fields of `[completion tokens, ...]`.
         per_sample: Named fields of `[samples, ...]`.
     """
 
     samples: FlatBatch
-    widths: Tensor
+    lengths: Tensor
     per_token: dict[str, Tensor]
     per_sample: dict[str, Tensor]
 
@@ -47,16 +47,19 @@ class Completions:
         per_token: Mapping[str, Tensor],
         per_sample: Mapping[str, Tensor],
     ) -> Completions:
-        """The first four are `[samples, padded length]`. A completion ends its sample."""
-        lengths, widths = is_real.sum(1).cpu(), is_completion.sum(1).cpu()
-        if (widths >= lengths).any():
+        """The first four are `[samples, padded length]`, and `per_token` is flat already.
+
+        `is_real` is false on padding. A completion must be the end of its sample.
+        """
+        totals, lengths = is_real.sum(1).cpu(), is_completion.sum(1).cpu()
+        if (lengths >= totals).any():
             raise InputError("a prompt has no tokens, so nothing predicts its completion; drop it")
-        samples = FlatBatch(lengths, tokens[is_real].long().cpu(), is_target[is_real].cpu(), {}, {})
+        samples = FlatBatch(totals, tokens[is_real].long().cpu(), is_target[is_real].cpu(), {}, {})
         on_host = (
             {name: values.detach().cpu() for name, values in fields.items()}
             for fields in (per_token, per_sample)
         )
-        return cls(samples, widths, *on_host)
+        return cls(samples, lengths, *on_host)
 
     @classmethod
     def of_all_ranks(cls, parts: Sequence[Completions], agreement: Agreement) -> Completions:
@@ -66,54 +69,52 @@ class Completions:
         columns = exchange.concatenate_columns(agreement, own)
         fields = FlatBatch.from_columns(columns)
         samples = FlatBatch(fields.lengths, fields.tokens, fields.loss_mask, {}, {})
-        return cls(samples, columns["widths"], dict(fields.per_token), dict(fields.per_sample))
+        return cls(
+            samples, columns["completion_lengths"], dict(fields.per_token), dict(fields.per_sample)
+        )
 
     def __len__(self) -> int:
-        return len(self.widths)
+        return len(self.lengths)
 
-    @property
-    def slots(self) -> int:
-        return int(self.widths.sum())
-
-    def slots_of(self, samples: Tensor) -> Tensor:
-        """The slots of these samples' completions, end to end."""
-        widths = self.widths[samples]
-        shifts = self._ends[samples] - widths.cumsum(0)
-        return shifts.repeat_interleave(widths) + torch.arange(int(widths.sum()))
+    def indices_of(self, samples: Tensor) -> Tensor:
+        """The flat indices of these samples' completion tokens."""
+        lengths = self.lengths[samples]
+        shifts = self._ends[samples] - lengths.cumsum(0)
+        return shifts.repeat_interleave(lengths) + torch.arange(int(lengths.sum()))
 
     def locate(self, microbatch: PackedMicrobatch) -> tuple[Tensor, Tensor]:
-        """This rank's rows that have a label, and the slots of those labels, on the device."""
+        """The positions in this rank's shard that have a label, and those labels' flat indices."""
         rows = microbatch._target_rows()
         if microbatch.samples is None:
             return rows, rows
-        # A completion's slots end where its sample does, and a row predicts the next token.
+        # A completion ends where its sample does, and each position's label is the next token.
         shifts = (self._ends - self.samples.lengths + 1).numpy()[microbatch.samples.rows]
-        slots = upload(shifts, rows.device)[microbatch.documents[rows]]
-        return rows, slots + microbatch.positions[rows]
+        indices = upload(shifts, rows.device)[microbatch.documents[rows]]
+        return rows, indices + microbatch.positions[rows]
 
     def pad(self, values: Tensor, samples: Tensor, width: int | None = None) -> Tensor:
-        """From one entry for each of `slots_of(samples)` to `[samples, width, ...]`, with zeros.
+        """Pads these samples' flat values with zeros, to `[samples, width, ...]`.
 
         By default the width is that of the longest completion. Differentiable.
         """
-        widths = self.widths[samples]
-        width = width or max([1, *widths.tolist()])
-        is_real = (torch.arange(width) < widths[:, None]).to(values.device)
+        lengths = self.lengths[samples]
+        width = width or max([1, *lengths.tolist()])
+        is_real = (torch.arange(width) < lengths[:, None]).to(values.device)
         return values.new_zeros(*is_real.shape, *values.shape[1:]).index_put((is_real,), values)
 
     def fields(self, samples: Tensor, device: torch.device) -> dict[str, Tensor]:
         """These samples' fields on the device, with the per-token ones padded."""
-        slots = self.slots_of(samples)
+        indices = self.indices_of(samples)
         return {
-            name: self.pad(values[slots].to(device), samples)
+            name: self.pad(values[indices].to(device), samples)
             for name, values in self.per_token.items()
         } | {name: values[samples].to(device) for name, values in self.per_sample.items()}
 
     @cached_property
     def _ends(self) -> Tensor:
-        return self.widths.cumsum(0)
+        return self.lengths.cumsum(0)
 
     def _columns(self) -> dict[str, Tensor]:
         own = self.samples
         fields = FlatBatch(own.lengths, own.tokens, own.loss_mask, self.per_token, self.per_sample)
-        return fields.columns() | {"widths": self.widths}
+        return fields.columns() | {"completion_lengths": self.lengths}

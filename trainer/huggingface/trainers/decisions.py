@@ -22,10 +22,10 @@ _SIGNAL_EVENTS = ("on_step_begin", "on_pre_optimizer_step", "on_step_end", "on_e
 
 
 class SharedDecisions(SafeCheckpoints):
-    """The part of our `Trainer` in which the ranks vote, between steps. One vote is enough."""
+    """The part of a trainer that, between steps, has all ranks do what any one was asked to."""
 
-    _signal_listener: Any = None  # with `enable_jit_checkpoint`, the original's manager
-    _is_signalled = False  # on any rank
+    _signal_listener: Any = None  # the original's handler of SIGTERM, under `enable_jit_checkpoint`
+    _is_signalled = False  # whether SIGTERM has reached any rank
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._is_signalled = False
@@ -36,32 +36,32 @@ class SharedDecisions(SafeCheckpoints):
         return super().train(*args, **kwargs)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        is_due = self._vote()
+        is_due = self._share_flags()
         if self._is_signalled:
             self.control.should_evaluate = False  # the time that is left is for the checkpoint
         super()._maybe_log_save_evaluate(*args, **kwargs)
-        if is_due:  # callbacks have run since the vote
-            self._vote()
+        if is_due:  # logging, evaluating and saving run callbacks, which may have asked for more
+            self._share_flags()
         if self._is_signalled:
             self.control.should_training_stop = True
             self._save_new_steps()
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
         metrics = super()._evaluate(*args, **kwargs)
-        self._vote()  # the original reads `should_save` next
+        self._share_flags()  # the original reads `should_save` next
         return metrics
 
-    def _vote(self) -> bool:
-        """Gives every rank each decision that any has taken, and says whether there is one."""
+    def _share_flags(self) -> bool:
+        """Sets each flag of `TrainerControl` that any rank has set, and returns whether any is."""
         listener = self._signal_listener
-        heard = listener is not None and listener.is_checkpoint_requested
-        own = [heard, *(getattr(self.control, name) for name in _DECISIONS)]
-        votes = torch.tensor([int(bool(vote)) for vote in own])
-        self._agreement.all_reduce(votes)
-        is_signalled, *decisions = votes.bool().tolist()
+        has_signal = listener is not None and listener.is_checkpoint_requested
+        own = [has_signal, *(getattr(self.control, name) for name in _DECISIONS)]
+        flags = torch.tensor([int(bool(flag)) for flag in own])
+        self._agreement.all_reduce(flags)
+        is_signalled, *decisions = flags.bool().tolist()
         vars(self.control).update(zip(_DECISIONS, decisions, strict=True))
         self._is_signalled |= is_signalled
-        if heard:
+        if has_signal:
             listener.is_checkpoint_requested = False
         return any(decisions)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from ...loader.packing import PackedMicrobatch
 from ...loader.step import Step
 from ...losses.head import Reader
 from . import frozen
-from .completion_trainer import Needs
+from .completion_trainer import LossNeeds
 from .completions import Completions
 from .generating import GeneratingTrainer
 
@@ -24,16 +24,16 @@ _Original: Any = trl.DistillationTrainer  # type: ignore[attr-defined]
 class DistillationTrainer(GeneratingTrainer, _Original):  # type: ignore[misc]
     """Takes the arguments of TRL's `DistillationTrainer`, and those that `BaseTrainer` adds.
 
-    The teacher leaves only its hidden states. Both models' logits are made a chunk at a time.
+    Only the teacher's last hidden states are kept. Both models' logits are made a chunk at a time.
     """
 
     _original = _Original
-    _readings = ("divergence", "entropy")
+    _output_names = ("divergence", "entropy")
     _balance_weight = 0.0  # TRL adds no router loss here
 
     @contextmanager
     def _constructing(self, keywords: dict[str, Any]) -> Iterator[None]:
-        yield
+        yield  # TRL leaves a teacher whole on every rank
         for teacher in self._frozen_models() if self.is_fsdp_enabled else ():
             frozen.shard(teacher, self.accelerator)
 
@@ -45,30 +45,28 @@ class DistillationTrainer(GeneratingTrainer, _Original):  # type: ignore[misc]
     def _frozen_models(self) -> list[nn.Module]:
         return list(self.teacher_models.values())
 
-    def _completions(self, passes: Sequence[Mapping[str, Any]]) -> list[Completions]:
+    def _unpadded(self, inputs: Mapping[str, Any]) -> Completions:
         """What tools have returned is part of a completion, but is not trained on."""
-        return [
-            self._generated(
-                inputs, {"mask": inputs["completion_mask"] * inputs.get("tool_mask", 1)}, {}
-            )
-            for inputs in passes
-        ]
+        mask = inputs["completion_mask"] * inputs.get("tool_mask", 1)
+        return self._without_padding(inputs, {"mask": mask})
 
-    def _plan_update(self, batch: Completions, *, training: bool) -> tuple[Step, Needs]:
+    def _plan_update(self, batch: Completions, *, training: bool) -> tuple[Step, LossNeeds]:
         models = [self.model, *self._frozen_models()]
-        return self._plan(batch, models, training=training), Needs.MICROBATCH
+        return self._plan(batch, models, training=training), LossNeeds.OWN_SAMPLES
 
-    def _reader(self, batch: Completions, microbatch: PackedMicrobatch) -> Reader:
+    def _head_options(self, batch: Completions, microbatch: PackedMicrobatch) -> Reader:
         (teacher,) = map(self._runner_of, self._frozen_models())
         with torch.no_grad(), teacher.packing():
-            taught = teacher.packed(microbatch, returns="distribution").distribution
-        return Reader(self.temperature, taught, self.beta, targets_only=True)
+            predicted = teacher.packed(microbatch, returns="distribution").distribution
+        return Reader(self.temperature, predicted, self.beta, targets_only=True)
 
     def _loss_of(
-        self, batch: Completions, samples: Tensor, values: Mapping[str, Tensor], router_loss: Tensor
+        self, batch: Completions, samples: Tensor, outputs: Mapping[str, Tensor], aux_loss: Tensor
     ) -> Tensor:
         mask = batch.fields(samples, self.args.device)["mask"]
         targets = max(int(batch.per_token["mask"].sum()), 1)
-        divergence, entropy = ((values[name] * mask).sum() / targets for name in self._readings)
+        divergence, entropy = (
+            (outputs[name] * mask).sum() / targets for name in self._output_names
+        )
         self._metrics["train" if self.model.training else "eval"]["entropy"].append(entropy.item())
         return divergence

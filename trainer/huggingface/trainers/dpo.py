@@ -1,4 +1,4 @@
-"""TRL's `DPOTrainer`. A pair shares a microbatch, and computes its prompt once."""
+"""TRL's `DPOTrainer`. A pair's two samples share a microbatch, so their prompt is computed once."""
 
 from __future__ import annotations
 
@@ -19,17 +19,16 @@ from ...loader.step import Step
 from ...patching import replaced
 from ...sharding import reshard
 from .batches import TrainerBatches
-from .completion_trainer import CompletionTrainer, Needs
+from .completion_trainer import CompletionTrainer, LossNeeds, SuppliedOutputs
 from .completions import Completions
 from .feed import ROWS, PlannedDataLoader
 from .pairs import REFERENCE_SUMS, PairLoader, PairRows, why_unpackable
-from .stand_ins import MainAccelerator, SuppliedOutputs
 from .streaming import Steps, StreamingLoaders
 from .streams import Position, SampleReader, StreamBatches
 
 _Original: Any = trl.DPOTrainer  # type: ignore[attr-defined]
 
-# Each is a mean over pairs. "sft" is a mean over tokens, and the "aot" losses sort the batch.
+# These are means over pairs. Of the others, "sft" is a mean over tokens, and "aot" sorts the batch.
 _PAIRWISE_LOSSES = {
     *("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair"),
     *("sppo_hard", "apo_zero", "apo_down", "discopop", "udpo"),
@@ -39,7 +38,8 @@ _PAIRWISE_LOSSES = {
 class DPOTrainer(CompletionTrainer, StreamingLoaders, _Original):  # type: ignore[misc]
     """Takes the arguments of TRL's `DPOTrainer`, and those that `BaseTrainer` adds.
 
-    In its `Completions`, each chosen sample is followed by its rejected one.
+    In its `Completions`, each chosen sample is followed by its rejected one. In TRL's batches, all
+    chosen samples come first.
     """
 
     _original = _Original
@@ -63,8 +63,8 @@ class DPOTrainer(CompletionTrainer, StreamingLoaders, _Original):  # type: ignor
         while batch := reader.read(agreement):
             feed.require_fit(rows.name, batch.lengths, batch.first_row)
             examples = [example for each in batch.examples for example in each]
-            everyone = range(len(examples))
-            yield batch, functools.partial(rows.own_passes, examples, everyone, agreement)
+            indices = range(len(examples))
+            yield batch, functools.partial(rows.own_passes, examples, indices, agreement)
 
     def _planned_loader(
         self, rows: Any, batches: TrainerBatches, *, training: bool
@@ -89,62 +89,88 @@ class DPOTrainer(CompletionTrainer, StreamingLoaders, _Original):  # type: ignor
         self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
         loss, *others = super().prediction_step(model, inputs, *args, **kwargs)
-        # Each batch is to weigh as much as its rows.
+        # The loop averages these values, so each batch weighs as much as it has rows.
         return loss.expand(inputs[ROWS]) if ROWS in inputs else loss, *others
 
     def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         # TRL has rank 0 write the results to the dataset's cache, and all ranks read them there.
-        # But a dataset in memory has a cache of its own in each process.
+        # But a dataset in memory has a cache of its own in each process, so each must write.
         is_shared = datasets.is_caching_enabled() and getattr(dataset, "cache_files", None)
-        accelerator = self.accelerator if is_shared else MainAccelerator(self.accelerator)
+        accelerator = self.accelerator if is_shared else _MainProcess(self.accelerator)
         with self._running(), replaced(self, "accelerator", accelerator):
             return super()._precompute_ref_logps(dataset, *args, **kwargs)
 
     def compute_ref_log_probs(self, model: nn.Module, inputs: dict[str, Any]) -> Any:
-        """Every rank calls it, and gets the sums for its own padded batch."""
+        """Collective. Gives each rank the chosen and rejected log-probabilities of its batch."""
         with self._running():
-            batch, sizes = self._joined([inputs]), self._agreement.gather(len(inputs["input_ids"]))
-            own = torch.arange(len(batch)).split(sizes)[self._agreement.rank]
+            batch, own = self._global_batch([inputs]), self._own_samples(len(inputs["input_ids"]))
             return self._reference_sums(model, batch)[own].view(-1, 2).T.contiguous().unbind()
 
     @property
-    def _readings(self) -> Sequence[str]:
+    def _output_names(self) -> Sequence[str]:
         names = "log_probs", "entropy", "mean_logit", "correct"
         return (*names, "log_sum_sq_probs") if self.use_weighting else names
 
-    def _completions(self, passes: Sequence[Mapping[str, Any]]) -> list[Completions]:
-        return [_pairs_in_turn(inputs) for inputs in passes if len(inputs["input_ids"])]
+    def _global_batch(self, passes: Sequence[Mapping[str, Any]]) -> Completions:
+        """An epoch's last batch may leave some of this rank's passes empty."""
+        return super()._global_batch([inputs for inputs in passes if len(inputs["input_ids"])])
 
-    def _plan_update(self, batch: Completions, *, training: bool) -> tuple[Step, Needs]:
+    def _unpadded(self, inputs: Mapping[str, Any]) -> Completions:
+        if fault := why_unpackable(inputs):
+            raise InputError(f"this batch {fault}")
+        tokens, is_real, mask = (
+            torch.stack(inputs[name].chunk(2), 1).flatten(0, 1)  # from chosen first to pair by pair
+            for name in ("input_ids", "attention_mask", "completion_mask")
+        )
+        is_real = is_real.bool()
+        # Truncation may cut off a whole prompt. Nothing predicts the completion's first token then,
+        # so it is treated as the prompt. Its mask is kept, since some losses count it in a length.
+        is_first = is_real & (is_real.cumsum(1) == 1)
+        per_sample = {"first_mask": (mask * is_first).sum(1, keepdim=True)}
+        if REFERENCE_SUMS[0] in inputs:
+            per_sample["reference"] = torch.stack([inputs[n] for n in REFERENCE_SUMS], 1).flatten()
+        is_completion = (mask.cumsum(1) > 0) & is_real & ~is_first
+        per_token = {"completion_mask": mask[is_completion]}
+        is_target = is_completion & mask.bool()
+        return Completions.from_padded(
+            tokens, is_real, is_completion, is_target, per_token, per_sample
+        )
+
+    def _plan_update(self, batch: Completions, *, training: bool) -> tuple[Step, LossNeeds]:
         if not self.precompute_ref_logps:
             model = self.model if self.ref_model is None else self.ref_model
             batch.per_sample["reference"] = self._reference_sums(model, batch).cpu()
         others = set(self.loss_types) - _PAIRWISE_LOSSES
-        is_coupled = others - {"sft"} or (others and self.use_weighting)
-        if training and not is_coupled:
-            # A pair that fits no group is split up. Any other fault is raised again below.
+        needs_all_outputs = others - {"sft"} or (others and self.use_weighting)
+        if training and not needs_all_outputs:
+            # Try to keep each pair in one microbatch. If one fits no group, plan below without
+            # that, at the cost of a forward pass. Any other fault is raised again there.
             with suppress(InputError):
                 ties = torch.arange(len(batch)) // 2
                 step = self._plan(batch, [self.model], training=True, ties=ties)
-                return step, Needs.MASKS if others else Needs.MICROBATCH
-        return self._plan(batch, [self.model], training=training), Needs.VALUES
+                return step, LossNeeds.ALL_MASKS if others else LossNeeds.OWN_SAMPLES
+        return self._plan(batch, [self.model], training=training), LossNeeds.ALL_OUTPUTS
 
     def _reference_sums(self, model: nn.Module, batch: Completions) -> Tensor:
-        """Each sample's log-probability. TRL picks the adapter, and sums over the tokens."""
-        everyone = torch.arange(len(batch))
+        """Each completion's log-probability under the reference.
 
-        def scored(**_inputs: object) -> SuppliedOutputs:
-            (log_probs,) = self._score(model, batch, ["log_probs"])
-            return SuppliedOutputs(log_probs=_chosen_first(batch.pad(log_probs, everyone)))
+        TRL's method switches a peft adapter and applies `ld_alpha`, so it runs around our forward.
+        """
+        all_samples = torch.arange(len(batch))
 
-        # The model must be checked, and its weights sharded, before TRL turns an adapter off.
+        def packed_reference(**_inputs: object) -> SuppliedOutputs:
+            (log_probs,) = self._outputs_of(model, batch, ["log_probs"])
+            return SuppliedOutputs(log_probs=_chosen_first(batch.pad(log_probs, all_samples)))
+
+        # TRL turns an adapter off through `requires_grad`, so before that the start-up check must
+        # have run, and FSDP must have freed its gathered copies of the parameters.
         self._runner_of(model)
         reshard(model)
-        sums = super().compute_ref_log_probs(scored, self._inputs(batch, everyone))
+        sums = super().compute_ref_log_probs(packed_reference, self._inputs(batch, all_samples))
         return torch.stack(sums, 1).flatten()
 
     def _inputs(self, batch: Completions, samples: Tensor) -> dict[str, Tensor]:
-        """A batch as TRL's collator makes it, but with only the last token of each prompt."""
+        """What TRL's loss reads of a collated batch. Each prompt is cut down to one token."""
         fields = batch.fields(samples, self.args.device)
         mask = _chosen_first(torch.cat([fields["first_mask"], fields["completion_mask"]], 1))
         inputs = {
@@ -157,17 +183,17 @@ class DPOTrainer(CompletionTrainer, StreamingLoaders, _Original):  # type: ignor
         return inputs
 
     def _loss_of(
-        self, batch: Completions, samples: Tensor, values: Mapping[str, Tensor], router_loss: Tensor
+        self, batch: Completions, samples: Tensor, outputs: Mapping[str, Tensor], aux_loss: Tensor
     ) -> Tensor:
-        values = {name: _chosen_first(each) for name, each in values.items()}
-        outputs = SuppliedOutputs(
-            **values,
-            mean_logits=values["mean_logit"],
-            is_top1=values["correct"].bool(),
-            aux_loss=router_loss,
+        outputs = {name: _chosen_first(each) for name, each in outputs.items()}
+        model = SuppliedOutputs(
+            **outputs,
+            mean_logits=outputs["mean_logit"],
+            is_top1=outputs["correct"].bool(),
+            aux_loss=aux_loss,
         )
-        with replaced(self, "precompute_ref_logps", True):
-            mean: Tensor = self._compute_loss(outputs, self._inputs(batch, samples), False)
+        with replaced(self, "precompute_ref_logps", True):  # so that TRL runs no reference itself
+            mean: Tensor = self._compute_loss(model, self._inputs(batch, samples), False)
         return mean * (len(samples) / len(batch))
 
 
@@ -175,22 +201,13 @@ def _chosen_first(values: Tensor) -> Tensor:
     return torch.cat([values[0::2], values[1::2]])
 
 
-def _pairs_in_turn(inputs: Mapping[str, Any]) -> Completions:
-    """From a batch of TRL's, in which all chosen samples come before the rejected ones."""
-    if fault := why_unpackable(inputs):
-        raise InputError(f"this batch {fault}")
-    tokens, is_real, mask = (
-        torch.stack(inputs[name].chunk(2), 1).flatten(0, 1)
-        for name in ("input_ids", "attention_mask", "completion_mask")
-    )
-    is_real = is_real.bool()
-    # Truncation may leave a completion no prompt. Its first token is then no target, but some
-    # losses still count it in the completion's length.
-    is_first = is_real & (is_real.cumsum(1) == 1)
-    per_sample = {"first_mask": (mask * is_first).sum(1, keepdim=True)}
-    if REFERENCE_SUMS[0] in inputs:
-        per_sample["reference"] = torch.stack([inputs[n] for n in REFERENCE_SUMS], 1).flatten()
-    is_completion = (mask.cumsum(1) > 0) & is_real & ~is_first
-    per_token = {"completion_mask": mask[is_completion]}
-    is_target = is_completion & mask.bool()
-    return Completions.from_padded(tokens, is_real, is_completion, is_target, per_token, per_sample)
+class _MainProcess:
+    """An accelerator that tells every rank that it is the main one."""
+
+    is_main_process = True
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)
