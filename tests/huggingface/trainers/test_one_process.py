@@ -208,6 +208,21 @@ def test_a_checkpoint_of_the_original_resumes(tmp_path):
     torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=2e-6)
 
 
+def test_experts_that_are_saved_one_by_one_come_back_from_a_checkpoint(tmp_path):
+    settings = SMALL | {"family": "qwen3_moe", "save_strategy": "steps", "save_steps": 1}
+    whole = train(tmp_path, **settings)
+    resumed = train(tmp_path, **settings, resume=str(tmp_path / "checkpoint-2"))
+    torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
+
+    worst = {"load_best_model_at_end": True, "greater_is_better": True, "eval_strategy": "steps"}
+    loaded = train(tmp_path / "best", **settings, **worst)
+    losses = loaded.series("eval_loss")
+    step = 1 + losses.index(max(losses))
+    assert step < 3
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / f"best/checkpoint-{step}")
+    torch.testing.assert_close(loaded.weights, dict(saved.state_dict()), rtol=0, atol=0)
+
+
 @pytest.mark.slow
 def test_a_service_gives_the_same_run(tmp_path):
     make_data("tokens").select_columns("input_ids").save_to_disk(tmp_path / "data")

@@ -7,7 +7,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -118,15 +118,41 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
             self._total_train_tokens = int(max(logged, default=0))
         return prepared
 
-    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_checkpoint(self, checkpoint: str, *args: Any, **kwargs: Any) -> None:
         if self._checkpoint and self._saved_record:
             records.require_same_structure(self._checkpoint, self._saved_record, self.model)
-        with fsdp.loading_tied_weights_once(self):
-            super()._load_from_checkpoint(*args, **kwargs)
+        with fsdp.loading_tied_weights_once(self), self._converting_weights(checkpoint):
+            super()._load_from_checkpoint(checkpoint, *args, **kwargs)
 
     def _load_best_model(self) -> None:
-        with fsdp.loading_tied_weights_once(self):
+        best = self.state.best_model_checkpoint
+        with fsdp.loading_tied_weights_once(self), self._converting_weights(best):
             super()._load_best_model()
+
+    def _converting_weights(self, checkpoint: str) -> AbstractContextManager[None]:
+        """Loads the weights that a checkpoint holds under other names than the model's.
+
+        `save_pretrained` writes them as the model's first release had them, as for LLaVA and for
+        fused experts. The original does not convert them back, warns, and keeps the old weights.
+        """
+        warn = self._issue_warnings_after_load
+
+        def convert(result: Any) -> None:
+            model = self.model
+            if result is not None and result.missing_keys and result.unexpected_keys:
+                types = {each.dtype for each in model.parameters() if each.is_floating_point()}
+                widest = max(types, key=lambda dtype: dtype.itemsize)
+                saved, found = type(model).from_pretrained(
+                    checkpoint, dtype=widest, output_loading_info=True
+                )
+                loaded = {
+                    n: w for n, w in saved.state_dict().items() if n not in found["missing_keys"]
+                }
+                result = model.load_state_dict(loaded, strict=False)
+            warn(result)
+
+        is_plain = isinstance(self.model, transformers.PreTrainedModel) and not self.is_fsdp_enabled
+        return replaced(self, "_issue_warnings_after_load", convert if is_plain else warn)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         with fsdp.saving_shared_modules_once(self):  # under FSDP, this saves the model too
