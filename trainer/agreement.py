@@ -86,6 +86,14 @@ class Agreement:
         """Sum a CPU tensor over all ranks, in place."""
         self._finish(dist.all_reduce(tensor, group=self.group, async_op=True))
 
+    def all_to_all(
+        self, values: torch.Tensor, sent: list[int], received: list[int]
+    ) -> torch.Tensor:
+        """Send each rank so many entries of a flat CPU tensor, and join those that arrive."""
+        arrived = values.new_empty(sum(received))
+        self._finish(dist.all_to_all_single(arrived, values, received, sent, self.group, True))
+        return arrived
+
     def require_same(
         self, settings: Mapping[str, Any], fix: str = "launch every rank with the same flags"
     ) -> None:
