@@ -19,6 +19,7 @@ from ..attention import PackLayout
 from ..attention.exchange import RowExchange
 from ..attention.sharding import Ints, Runs, running_sum
 from ..device import upload
+from ..groups import CpGroup
 from .fields import as_host_tensor
 
 PIXELS, GRID = "pixel_values", "image_grid_thw"
@@ -89,12 +90,20 @@ class PackedVisuals:
         self.rows = upload(np.flatnonzero(located[group.index] >= 0), layout.device)
 
         is_own = members == group.index
-        by_visual = zip(visuals, np.split(is_own, np.cumsum(pieces)[:-1]), strict=True)
-        own = [(visual, np.flatnonzero(mask).tolist()) for visual, mask in by_visual if mask.any()]
+        own = pieces_of_member(visuals, group)
         self.features, self.sources = int(sizes[is_own].sum()), [each.source for each, _ in own]
         self.inputs = batched(list(map_decoding(lambda each: _load(*each), own)))
         if layout.device.type == "cuda":
             self.inputs = {name: values.pin_memory() for name, values in self.inputs.items()}
+
+
+def pieces_of_member(visuals: Sequence[Visual], group: CpGroup) -> list[tuple[Visual, list[int]]]:
+    """Which of a pack's visuals this rank encodes, and which pieces of each."""
+    patches = [size for visual in visuals for size in visual.patches]
+    is_own = assign_images(patches, group.size) == group.index
+    masks = np.split(is_own, np.cumsum([len(visual.patches) for visual in visuals], dtype=int))
+    by_visual = zip(visuals, masks, strict=False)
+    return [(visual, np.flatnonzero(mask).tolist()) for visual, mask in by_visual if mask.any()]
 
 
 def _without_pixels(row: Row) -> Row:

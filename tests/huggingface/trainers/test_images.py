@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import contextmanager
 from unittest import mock
 
 import datasets
@@ -18,7 +19,7 @@ from tests.huggingface.trainers.runs import FSDP, SETTINGS, Outcome, assert_alik
 from tests.huggingface.vision import IMAGE, WORDS, make_processor, make_vlm, model_inputs
 from tests.prepare.images import chat, write_image
 from trainer.huggingface.trainers.columns import FieldColumns
-from trainer.huggingface.trainers.images import ImageRows
+from trainer.huggingface.trainers.image_rows import ImageRows
 from trainer.huggingface.trainers.rows import Rows
 
 METRICS = ("loss", "grad_norm", "epoch", "eval_loss", "mean_token_accuracy", "num_tokens")
@@ -87,8 +88,14 @@ class OwnCollator:
         return batch
 
 
-def build(folder, family, data, *, ours=True, budget=160, lora=False, collator=None, **settings):
-    """With a `collator` it is a `Trainer`, and otherwise an `SFTTrainer`."""
+def build(
+    folder, family, data, *, ours=True, budget=160, lora=False, collator=None, held=None, **settings
+):
+    """With a `collator` it is a `Trainer`, and otherwise an `SFTTrainer`.
+
+    `collator` is "images", "video" or a function that makes one of the processor. `held` is the
+    data for evaluation.
+    """
     model, processor = make_vlm(family, torch.float32), make_processor(family)
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     settings = {
@@ -99,12 +106,14 @@ def build(folder, family, data, *, ours=True, budget=160, lora=False, collator=N
         "learning_rate": 0.1,
         "weight_decay": 0.1,  # which spares a tower that has no gradient
     } | settings
-    given = {"train_dataset": data, "eval_dataset": data.take(4), "processing_class": processor}
+    given = {"train_dataset": data, "processing_class": processor}
+    given["eval_dataset"] = data.take(4) if held is None else held
     given |= {"max_tokens_per_rank": budget} if ours else {}
     if collator:
         kind = dyncp.huggingface.Trainer if ours else transformers.Trainer
         args = transformers.TrainingArguments(remove_unused_columns=False, **settings)
-        return kind(model, args, OwnCollator(processor, collator == "video"), **given)
+        own = OwnCollator(processor, collator == "video")
+        return kind(model, args, collator(processor) if callable(collator) else own, **given)
     if lora:
         given["peft_config"] = peft.LoraConfig(
             r=2, target_modules="all-linear", init_lora_weights=False
@@ -113,34 +122,63 @@ def build(folder, family, data, *, ours=True, budget=160, lora=False, collator=N
     return kind(model, trl.SFTConfig(**settings), **given)
 
 
-def train(folder, family, photos, form="messages", stored="feature", **settings):
-    """Also returns how many image files this rank decoded in training."""
-    with mock.patch.dict(os.environ):  # accelerate keeps settings there
-        trainer, sizes = build(folder, family, make_data(photos, form, stored), **settings), set()
+@contextmanager
+def decoded_jpegs():
+    """Yields a list that gets the size of each JPEG file that this process decodes."""
+    sizes, prepare = [], ImageFile.ImageFile.load_prepare
 
-        def note(_module, _inputs, keywords):
-            if (pack := keywords.get("dyncp_pack")) and torch.is_grad_enabled():
-                sizes.add(pack.layout.group.size)
+    def note(image):
+        sizes.extend([image.size] * (image.format == "JPEG"))
+        prepare(image)
 
-        trainer.model.get_decoder().register_forward_pre_hook(note, with_kwargs=True)
-        prepare = ImageFile.ImageFile.load_prepare
-        with mock.patch.object(ImageFile.ImageFile, "load_prepare", autospec=True) as decoding:
-            decoding.side_effect = prepare
-            trainer.train()
-        trainer.evaluate()
+    with mock.patch.object(ImageFile.ImageFile, "load_prepare", note):
+        yield sizes
+
+
+class AtStart(transformers.TrainerCallback):
+    """Calls a function once the rows have been measured."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def on_train_begin(self, *_, **__):
+        self.function()
+
+
+def trained(trainer, checkpoint=None):
+    """Also returns how many JPEG files this rank decoded in measuring, and in training."""
+    sizes, before = set(), []
+
+    def note(_module, _inputs, keywords):
+        if (pack := keywords.get("dyncp_pack")) and torch.is_grad_enabled():
+            sizes.add(pack.layout.group.size)
+
+    trainer.model.get_decoder().register_forward_pre_hook(note, with_kwargs=True)
+    with decoded_jpegs() as decoded:
+        trainer.add_callback(AtStart(lambda: before.extend(decoded)))
+        trainer.train(checkpoint)
+    trainer.evaluate()
     outcome = Outcome(whole_weights(trainer.model), trainer.state.log_history, [], sizes)
-    return outcome, sum(call.args[0].format == "JPEG" for call in decoding.call_args_list)
+    return outcome, len(before), len(decoded) - len(before)
+
+
+def train(folder, family, photos, form="messages", stored="feature", shown=SHOWN, **settings):
+    with mock.patch.dict(os.environ):  # accelerate keeps settings there
+        return trained(build(folder, family, make_data(photos, form, stored, shown), **settings))
 
 
 def compare(pool, world, folder, family, photos, budget=160, fsdp=False, **settings):
-    """Choose a budget with which the row of five photos needs all ranks."""
-    ((theirs, _),) = pool.run(1, train, folder, family, photos, ours=False, **settings)
+    """Choose a budget with which the row of five photos needs all ranks.
+
+    Returns how many JPEG files all ranks have decoded in measuring, and in training.
+    """
+    ((theirs, *_),) = pool.run(1, train, folder, family, photos, ours=False, **settings)
     settings |= FSDP if fsdp else {}
     ours = pool.run(world, train, folder, family, photos, budget=budget, **settings)
-    for outcome, _ in ours:
+    for outcome, *_ in ours:
         assert_alike(outcome, theirs, METRICS[:4] if "collator" in settings else METRICS)
     assert world in ours[0][0].cp_sizes
-    return sum(decoded for _, decoded in ours)
+    return tuple(np.sum([counts for _, *counts in ours], 0))
 
 
 JPEGS = sum(number in (0, 1, 4) for row in SHOWN for number in row)
@@ -156,7 +194,7 @@ JPEGS = sum(number in (0, 1, 4) for row in SHOWN for number in row)
     ],
 )
 def test_llava_matches_trl_and_decodes_each_file_once(ranks, tmp_path, photos, world, options):
-    assert compare(ranks, world, tmp_path, "llava", photos, budget=83, **options) == JPEGS
+    assert compare(ranks, world, tmp_path, "llava", photos, budget=83, **options)[1] == JPEGS
 
 
 @pytest.mark.slow
@@ -176,8 +214,7 @@ def test_llava_matches_trl_and_decodes_each_file_once(ranks, tmp_path, photos, w
     ],
 )
 def test_each_family_matches_the_original(vision_ranks, tmp_path, photos, family, budget, options):
-    decoded = compare(vision_ranks, 2, tmp_path, family, photos, budget, **options)
-    assert decoded == JPEGS or "collator" in options or family == "llava_onevision"
+    assert compare(vision_ranks, 2, tmp_path, family, photos, budget, **options)[1] == JPEGS
 
 
 def test_a_sideways_file_that_decoders_read_differently_is_left_to_the_collator(tmp_path):
@@ -192,12 +229,13 @@ def test_a_sideways_file_that_decoders_read_differently_is_left_to_the_collator(
     assert np.array_equal(row.visuals[0].load([0])["pixel_values"], theirs["pixel_values"])
 
 
-def test_a_resume_refuses_an_image_that_has_changed(tmp_path):
-    data = make_data([write_image(tmp_path / "a.png")], stored="paths", shown=[[0]] * 4)
+def test_a_resume_names_the_row_whose_image_has_changed(tmp_path):
+    files = [write_image(tmp_path / name) for name in ("a.png", "b.png")]
+    data = make_data(files, stored="paths", shown=[[0], [], [0, 1], [1]])
     with mock.patch.dict(os.environ):
         build(tmp_path, "llava", data, max_steps=1, save_strategy="steps").train()
-        Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
-        with pytest.raises(ValueError, match=r"not the checkpoint's: .* or other images"):
+        Image.new("RGB", Image.open(files[1]).size).save(files[1])
+        with pytest.raises(ValueError, match="an image has changed in row 2, and in 1 later"):
             build(tmp_path, "llava", data).train(True)
 
 
@@ -265,9 +303,9 @@ def test_a_damaged_image_is_an_error_on_all_ranks_that_names_its_row(ranks, tmp_
     broken = tmp_path / "broken.png"
     Image.effect_noise((40, 40), 50).save(broken)
     broken.write_bytes(broken.read_bytes()[:200])  # its header is whole
-    data = make_data([*photos, str(broken)], shown=[[0], [], [1, 6], []])
+    data = make_data([*photos, str(broken)], shown=[[0], [], [1, 2], [1, 6]])
     for said in ranks.run(2, fault, tmp_path, "llava", data):
-        assert "image 2 in row 2 of train_dataset cannot be read: image file is truncated" in said
+        assert "image 2 in row 3 of train_dataset cannot be read: image file is truncated" in said
 
 
 @pytest.mark.parametrize(
@@ -317,18 +355,16 @@ class Stream(torch.utils.data.IterableDataset):
     [
         ("gemma3", "list", "row 0 .* attention that goes both ways inside an image"),
         ("qwen3_vl", "no types", "row 0 of train_dataset has no mm_token_type_ids"),
-        ("qwen3_vl", "stream", "row 0 of train_dataset has pixel_values, .* no stream"),
         ("llava", "bare stream", "row 0 of train_dataset has 16 placeholder tokens"),
-        ("qwen3_vl", "evaluation", "eval_dataset has images, and this run was set up for text"),
     ],
 )
 def test_what_images_cannot_go_with_is_refused(tmp_path, family, form, words):
-    image, text = (model_inputs(family, parts) for parts in ([2, (1, 2), 3], [6]))
+    image = model_inputs(family, [2, (1, 2), 3])
     if form == "no types":
         del image["mm_token_type_ids"]
     if form == "bare stream":
         del image["pixel_values"]
-    rows = Stream([image]) if "stream" in form else [text if form == "evaluation" else image]
+    rows = Stream([image]) if "stream" in form else [image]
     settings = SETTINGS | {"eval_strategy": "steps", "remove_unused_columns": False}
     trainer = dyncp.huggingface.Trainer(
         make_vlm(family, torch.float32),

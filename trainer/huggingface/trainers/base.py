@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +20,7 @@ from scheduler_service.costs.settings import AttentionKernel, RecomputePolicy, V
 from scheduler_service.planning import Topology
 
 from ...agreement import Agreement
+from ...groups import wait_seconds
 from ...loader.packing import PackedMicrobatch
 from ...loader.step import Step
 from ...patching import replaced
@@ -76,6 +78,7 @@ class BaseTrainer(SharedDecisions):
         self.max_tokens_per_rank, self.scheduler_addr = max_tokens_per_rank, scheduler_addr
         self.cost_file, self.calibrate = cost_file, calibrate
         self._refuse_overrides()
+        self._own_agreement: Agreement | None = None
         self._feed: Feed | None = None
         self._runner: Runner | None = None
         self._unreported: Step | None = None  # the step that was trained but not yet reported
@@ -129,7 +132,13 @@ class BaseTrainer(SharedDecisions):
 
     @property
     def _agreement(self) -> Agreement:
-        return self._opened().runtime._agreement
+        """The training thread's. It can be had before the set-up."""
+        if self._own_agreement is None:
+            if not dist.is_initialized():
+                dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+                self._made_process_group = True
+            self._own_agreement = Agreement(wait_seconds(timedelta(seconds=self.args.ddp_timeout)))
+        return self._own_agreement
 
     def _gives_finite_loss(self) -> bool:
         if self._latest is None:
@@ -183,16 +192,16 @@ class BaseTrainer(SharedDecisions):
                 self._runner.close()
             if self._feed is not None:
                 self._feed.close(after_fault=failed)
+            if (agreement := self._own_agreement) and (not failed or agreement.size == 1):
+                agreement.close()
             if self._made_process_group:
                 dist.destroy_process_group()
             self._is_running = self._made_process_group = False
-            self._feed = self._runner = self._unreported = self._latest = None
+            self._own_agreement = self._feed = self._runner = None
+            self._unreported = self._latest = None
 
     def _opened(self) -> Feed:
         if self._feed is None:
-            if not dist.is_initialized():
-                dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-                self._made_process_group = True
             address, calibrate = self.scheduler_addr, self.calibrate
             self._feed = Feed(
                 set_up_for(self), self.args, scheduler_addr=address, calibrate=calibrate

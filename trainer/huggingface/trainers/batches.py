@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import base64
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import RandomSampler
 
 from scheduler_service.errors import InputError
 
 from ... import host_exchange as exchange
-from .records import read_record
+from .records import damaged, read_record
 from .rows import Lengths
 
 RECORD = "dyncp_batches.json"
@@ -23,6 +26,7 @@ RECORD_FIELDS = {
     **dict.fromkeys(("ranks", "global_batch_size", "asked_batch_size", "rows_per_epoch"), int),
     **dict.fromkeys(("lengths", "order"), str),
 }
+_FILES = "image_files"  # an optional key of that record, for `Lengths.files` in base64
 RESTART = "or set ignore_data_skip=True to start the epoch again"
 
 _log = logging.getLogger(__name__)
@@ -81,6 +85,7 @@ class TrainerBatches:
         return order[: self.rows].split(self.size)  # type: ignore[no-any-return]
 
     def record(self) -> dict[str, Any]:
+        files = self.lengths.files
         return {
             "ranks": self.ranks,
             "global_batch_size": self.size,
@@ -89,6 +94,7 @@ class TrainerBatches:
             "lengths": self.lengths.digest,
             "contents": f"{self.lengths.contents:016x}",
             "order": exchange.digest(torch.cat(self.epoch(0))),
+            **({} if files is None else {_FILES: base64.b64encode(files.data).decode()}),
         }
 
     def resumed(self, checkpoint: Path) -> Self:
@@ -106,14 +112,31 @@ class TrainerBatches:
         if saved.get("contents", record["contents"]) != record["contents"]:  # older ones lack it
             raise InputError(
                 "train_dataset is not the checkpoint's: its rows have the same lengths, but other "
-                f"tokens or labels, or other images; restore it, {RESTART}"
+                f"tokens or labels; restore it, {RESTART}"
             )
+        if _FILES in saved and self.lengths.files is not None:
+            _require_same_files(checkpoint / RECORD, saved[_FILES], self.lengths.files)
         if record["order"] != saved["order"]:
             raise InputError(
                 "the order of the rows is not the checkpoint's; restore seed, data_seed and "
                 f"train_sampling_strategy, {RESTART}"
             )
         return batches
+
+
+def _require_same_files(record: Path, text: Any, files: NDArray[np.uint32]) -> None:
+    """Passes over a row that has used other files, as when a collator draws a video's frames."""
+    try:
+        saved = np.frombuffer(base64.b64decode(text), np.uint32).reshape(files.shape)
+    except (TypeError, ValueError) as error:
+        raise damaged(record, f"it has no valid {_FILES}") from error
+    same_names, same_contents = (saved == files).T
+    if len(changed := np.flatnonzero(same_names & ~same_contents)):
+        others = f", and in {len(changed) - 1:,} later ones" if len(changed) > 1 else ""
+        raise InputError(
+            f"train_dataset is not the checkpoint's: an image has changed in row {changed[0]}"
+            f"{others}; restore it, {RESTART}"
+        )
 
 
 def rows_per_pass(args: Any, per_device: int) -> int:

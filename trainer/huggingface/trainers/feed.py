@@ -8,9 +8,9 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -39,6 +39,10 @@ from ...runtime import Runtime, comparable_cost
 from .batches import TrainerBatches
 from .records import damaged, read_record
 from .rows import Lengths, Rows
+from .shared_rows import read_once_in_each_group
+
+if TYPE_CHECKING:
+    from .image_rows import ImageRows
 
 STEP = "dyncp_step"
 ROWS = "dyncp_rows"
@@ -48,6 +52,7 @@ class Feed:
     """The steps of one `train` or `evaluate`. Every rank makes the same calls.
 
     Attributes:
+        runtime: A run that meets its first image late replaces it, with one on the same groups.
         training, evaluation: A `LoaderCore` for each, with its own prefetch thread, since an
             evaluation runs in the middle of an epoch.
         depth: The number of steps that those threads work ahead.
@@ -60,6 +65,7 @@ class Feed:
     ) -> None:
         """`args` are the trainer's."""
         self.runtime, agreement = runtime, runtime._agreement
+        self._close_groups = runtime.close
         run_id = agreement.gather(uuid.uuid4().hex[:12])[0]
         run_name = str(args.run_name or args.output_dir or "")[-100:]
         self._member = Member(
@@ -83,6 +89,24 @@ class Feed:
         )
         if calibrate:
             self.training.adoption = Adoption(runtime.topology, self._member)
+
+    def core(self, training: bool) -> LoaderCore:
+        return self.training if training else self.evaluation
+
+    def update_core(self, training: bool) -> bool:
+        """Has a core plan for the present `runtime`, and returns whether that is a change.
+
+        The other core may be in the middle of an epoch, and so keeps its own.
+        """
+        core, runtime = self.core(training), self.runtime
+        if core.runtime is runtime:
+            return False
+        core.require_idle()
+        core.runtime, core.packer = runtime, replace(core.packer, topology=runtime.topology)
+        cost = runtime.cost if training else runtime.forward_cost
+        core.revisions = Revisions(Revision(0, 0, cost))
+        core.adoption = core.adoption and Adoption(runtime.topology, self._member)
+        return True
 
     def measure(self, rows: Rows) -> Lengths:
         """Finds all samples' lengths, and refuses before training any that fits no group."""
@@ -114,7 +138,7 @@ class Feed:
 
     def cost_record(self) -> dict[str, Any]:
         """For a checkpoint: what the plans are priced with, as measured or fitted."""
-        first_cost = comparable_cost(self.runtime, self.runtime.cost)
+        first_cost = comparable_cost(self.training.runtime, self.training.runtime.cost)
         return {
             "first_cost": asdict(first_cost),
             "cost": asdict(self.training.revisions.latest.cost),
@@ -159,6 +183,10 @@ class Feed:
             own = self.own_slice(
                 core, lengths, batches[iteration - first].numpy(), iteration, revision
             )
+            if lengths.images is not None:
+                core._note(f"reading the rows of iteration {iteration}, or waiting for another's")
+                packs, images = own.microbatches, cast("ImageRows", rows)
+                return own, read_once_in_each_group(images, lengths, packs, core, self._readers.map)
             wanted = list({row for mb in own.microbatches for row in mb.samples.rows.tolist()})
             collated = self._readers.map(lambda row: rows.read(row, lengths.of(row)), wanted)
             return own, functools.partial(pick, dict(zip(wanted, collated, strict=True)))
@@ -175,7 +203,7 @@ class Feed:
     ) -> PlanSlice:
         """This rank's slice of the plan for a batch of these rows. Collective."""
         planner = self._client.plan_lengths if self._client else plan_batch
-        samples, topology = lengths.samples_of(rows), self.runtime.topology
+        samples, topology = lengths.samples_of(rows), core.runtime.topology
         plan = exchange.plan_once(
             core.agreement,
             lambda: planner(
@@ -214,7 +242,7 @@ class Feed:
                 core.require_idle()
                 core.agreement.close()
             self._readers.shutdown()
-            self.runtime.close()
+            self._close_groups()
         if self._client:
             self._client.close()
 

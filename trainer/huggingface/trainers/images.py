@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from contextlib import contextmanager
+from typing import Any
 
-import numpy as np
-import pyarrow.compute as pc
-from torch.utils.data import IterableDataset
+from transformers.utils.import_utils import is_vision_available
 
-from scheduler_service import architectures
 from scheduler_service.data import Row
 from scheduler_service.data.visuals import BarePlaceholders
 from scheduler_service.errors import InputError
 
-from ...loader.visuals import PIXELS
-from ..vision import Vision, description_of
-from .pixels import PIXEL_FIELDS, TYPES, VIDEO_PIXELS, visuals_in
-from .rows import Lengths, Rows, is_arrow, samples_of_batch
-from .streaming import StreamingLoaders
+from ..limits import check_before_data
+from ..vision import Vision
+from .batches import RECORD
+from .image_streams import ImageReader, TowerNeeded
+from .rows import Lengths, Rows
+from .runner import set_up_for
+from .streaming import Steps, StreamingLoaders
+from .streams import Position, StreamBatches
 
-if TYPE_CHECKING:
-    from .undecoded import UndecodedImages
-
-_TRL_COLLATOR = "trl.trainer.sft_trainer", "DataCollatorForVisionLanguageModeling"
 _LEAST_IMAGE_TOKENS = 4  # the smallest image of Qwen2.5-VL; fewer in a row may be quoted in a text
 _KEEP_PIXELS = (
-    "put images in a column `images`, and give the trainer the model's processor, or have "
-    "data_collator return the pixels"
+    "give the trainer the model's processor, and the dataset a column `images` (of empty lists, if "
+    "the messages name the files); or have data_collator return the pixels"
 )
 
 
@@ -64,108 +60,75 @@ def require_pixels(placeholders: BarePlaceholders, sample: Row, where: str, fix:
         placeholders.warn_once(where, len(bare), fix)
 
 
-class ImageRows(RowsForTower):
-    """Rows for which the collator may return pixels. Each row that has any is one sample."""
-
-    def __init__(self, rows: Rows, config: Any) -> None:
-        super().__init__(rows, config)
-        self._config = config
-        self._obstacles = list(architectures.image_obstacles(config.to_dict()))
-        self._undecoded: UndecodedImages | None = None
-        kind = type(self._collator)
-        if (kind.__module__, kind.__name__) == _TRL_COLLATOR and is_arrow(self.dataset):
-            from .undecoded import UndecodedImages  # it needs `datasets` and Pillow, as TRL does
-
-            with suppress(InputError):
-                self._undecoded = UndecodedImages(self.dataset, self._collator)
-
-    def _example(self, row: int) -> Any:
-        try:
-            with _explaining():
-                return (self._undecoded and self._undecoded.example(row)) or self.dataset[row]
-        except InputError as error:
-            raise InputError(f"row {row} of {self.name} {error}") from error.__cause__
-
-    def _collated(self, row: int, example: Any) -> dict[int, Row]:
-        with _explaining():
-            batch, files = self._batch(row, example)
-        pixels = {n: batch.pop(n) for n in PIXEL_FIELDS if batch.get(n) is not None}
-        if not (files or PIXELS in pixels or VIDEO_PIXELS in pixels):
-            return samples_of_batch(batch, self._vocab_size)
-        if self._obstacles:
-            raise InputError(f"has pixels, but we {architectures.Unsupported(*self._obstacles)}")
-        if batch.get("position_ids") is not None:
-            raise InputError(
-                "has position_ids beside its pixels; drop them, as the model makes them"
-            )
-        sample, where = samples_of_batch(batch, self._vocab_size)[0], f"row {row} of {self.name}"
-        visuals = visuals_in(pixels, sample.tokens, self._config, where)
-        if self._undecoded and files:
-            visuals += self._undecoded.visuals(files, sample.tokens, where)
-        sample = sample._replace(
-            visuals=sorted(visuals, key=lambda visual: visual.token_positions[0])
-        )
-        self._check_types(sample, pixels.get(TYPES), batch.get("attention_mask"))
-        return {0: sample}
-
-    def _batch(self, row: int, example: Any) -> tuple[dict[str, Any], list[Any]]:
-        if self._undecoded is None:
-            return dict(self._collator([example])), []
-        if (collated := self._undecoded.collate(example)) is not None:
-            return collated
-        return dict(self._collator([self._fields.removed_from(self.dataset[row])])), []
-
-    def _check_types(self, sample: Row, types: Any, mask: Any) -> None:
-        """The model would take its three-part positions from these, where we use the tokens."""
-        rope = getattr(self._config.get_text_config(), "rope_parameters", None) or {}
-        if "mrope_section" not in rope:
-            return
-        given = None if types is None else np.ravel(types)
-        if given is not None and mask is not None and given.size == np.size(np.asarray(mask)):
-            given = given[np.ravel(mask) != 0]
-        if given is None or not np.array_equal(given, description_of(sample)[TYPES][0]):
-            raise InputError(
-                f"has no {TYPES} that mark its placeholders, so the model would give them wrong "
-                "positions; have data_collator return those of the processor"
-            )
-
-    def _stored_lengths(self, rows: range) -> Lengths | None:
-        columns = set(self.dataset.format["columns"]) if is_arrow(self.dataset) else set()
-        is_text = "input_ids" in columns and columns.isdisjoint({PIXELS, VIDEO_PIXELS})
-        if not is_text or (lengths := super()._stored_lengths(rows)) is None:
-            return None
-        tokens = self.dataset.with_format("arrow")[rows.start : rows.stop]["input_ids"]
-        bare = self._bare.token_positions(np.asarray(pc.list_flatten(tokens)))
-        ends = np.cumsum(np.asarray(pc.list_value_length(tokens)))
-        for index in np.unique(ends.searchsorted(bare, "right")).tolist():
-            self.read(rows[index])  # so that it is refused now, and not in its step
-        return lengths
-
-
 class ImageLoaders(StreamingLoaders):
-    """The part of a trainer that finds out whether its data has images, and sets up for them."""
+    """The part of a trainer that finds out whether its data has images, and sets up for them.
+
+    A run whose data has only text is planned and checked as if the model had no tower.
+    """
+
+    @property
+    def _takes_images(self) -> bool:
+        return self._has_tower and bool(is_vision_available())
+
+    @property
+    def _has_tower(self) -> bool:
+        return getattr(self.model.config, "vision_config", None) is not None
 
     def _rows(self, name: str, dataset: Any) -> Rows:
         rows, config = super()._rows(name, dataset), self.model.config
-        if getattr(config, "vision_config", None) is None:
-            return rows
-        return (RowsForTower if isinstance(dataset, IterableDataset) else ImageRows)(rows, config)
+        if not self._takes_images:
+            return RowsForTower(rows, config) if self._has_tower else rows
+        from .image_rows import ImageRows  # it needs Pillow
 
-    def _measured(self, name: str, dataset: Any) -> tuple[Rows, Lengths]:
-        rows, lengths = super()._measured(name, dataset)
-        if lengths.images is None:
-            return rows, lengths
+        return ImageRows(rows, config)
+
+    def _lengths_of(self, rows: Rows, *, training: bool) -> Lengths:
+        if not self._takes_images:
+            return super()._lengths_of(rows, training=training)
+        # Measuring comes before the set-up, since a tower in use changes the budgets and the cost.
+        check_before_data(self.model.config)
+        lengths = rows.measure(self._agreement)
+        if lengths.images is not None:
+            self._set_up_for_images(training=training)
+        self._opened().require_fit(rows.name, lengths)
+        return lengths
+
+    def _stream(self, name: str, dataset: Any, per_device: int, passes: int) -> StreamBatches:
+        batches = super()._stream(name, dataset, per_device, passes)
+        rows: Any = batches.rows
+        if self._takes_images and rows.has_images and self._feed is None:
+            self._vision_tower = Vision(self.model).training_mode
+        return batches
+
+    def _streamed_steps(
+        self, batches: StreamBatches, start: Position, iterations: range, *, training: bool
+    ) -> Steps:
+        if not self._takes_images:
+            yield from super()._streamed_steps(batches, start, iterations, training=training)
+            return
+        feed, done = self._opened(), 0
+        reader = ImageReader(batches, start, feed.stream_lock, self._agreement)
+        reader.has_tower = feed.core(training).runtime.settings.vision_tower is not None
+        try:
+            for step in self._steps_from(reader, iterations, training=training):
+                yield step
+                done += 1
+            return
+        except TowerNeeded:
+            reader.has_tower = True
+        self._set_up_for_images(training=training)
+        yield from self._steps_from(reader, iterations[done:], training=training)
+
+    def _set_up_for_images(self, *, training: bool) -> None:
+        """A run that has begun on text keeps its groups, and checks the model again, on images."""
         if self._vision_tower is None:
             if self._runner is not None:
-                raise InputError(
-                    f"{name} has images, and this run was set up for text, as train_dataset has "
-                    "none; call evaluate after train"
-                )
-            # Only now is it known that the tower takes time and memory, which change the budgets.
-            self._opened().close(after_fault=False)
-            self._feed, self._vision_tower = None, Vision(self.model).training_mode
-        self._opened().require_fit(name, lengths)
-        return rows, lengths
+                self._runner.close()
+            self._runner, self._vision_tower = None, Vision(self.model).training_mode
+            if self._feed is not None:
+                self._feed.runtime = set_up_for(self, self._feed.runtime.groups)
+        if self._opened().update_core(training) and training and self._checkpoint:
+            self._opened().resume_cost(self._checkpoint / RECORD)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -175,13 +138,3 @@ class ImageLoaders(StreamingLoaders):
         finally:
             if not self._is_running:
                 self._vision_tower = None
-
-
-@contextmanager
-def _explaining() -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # decoders, processors and collators raise all kinds
-        raise InputError(f"cannot be read: {type(error).__name__}: {error}") from error

@@ -50,7 +50,7 @@ class PlannedLoaders(BaseTrainer):
         return loader
 
     def _training_loader(self, dataset: Any) -> StepLoader:
-        rows, lengths = self._measured("train_dataset", dataset)
+        rows, lengths = self._measured("train_dataset", dataset, training=True)
         sampler, passes = (
             self._get_train_sampler(rows.dataset),
             self.args.gradient_accumulation_steps,
@@ -90,7 +90,7 @@ class PlannedLoaders(BaseTrainer):
         return self._evaluation_loader(dataset)
 
     def _evaluation_loader(self, dataset: Any) -> StepLoader:
-        rows, lengths = self._measured("eval_dataset", dataset)
+        rows, lengths = self._measured("eval_dataset", dataset, training=False)
         batches = TrainerBatches.of(
             self.args, range(len(dataset)), lengths, self.args.eval_batch_size, 1
         )
@@ -149,11 +149,14 @@ class PlannedLoaders(BaseTrainer):
         vocab_size = self.model.config.get_text_config().vocab_size
         return Rows(name, dataset, collator, vocab_size, fields)
 
-    def _measured(self, name: str, dataset: Any) -> tuple[Rows, Lengths]:
+    def _measured(self, name: str, dataset: Any, *, training: bool) -> tuple[Rows, Lengths]:
         rows = self._rows(name, dataset)
-        lengths = self._opened().measure(rows)
+        lengths = self._lengths_of(rows, training=training)
         check_config(self.model.config, lengths.longest()[0])
         return rows, lengths
+
+    def _lengths_of(self, rows: Rows, *, training: bool) -> Lengths:
+        return self._opened().measure(rows)
 
     def _planned_loader(
         self, rows: Rows, batches: TrainerBatches, *, training: bool
@@ -167,6 +170,4 @@ class PlannedLoaders(BaseTrainer):
     ) -> Iterator[Step]:
         self._started(lengths.longest()[0])
         feed = self._opened()
-        return feed.steps(
-            feed.training if training else feed.evaluation, rows, lengths, batches, first
-        )
+        return feed.steps(feed.core(training), rows, lengths, batches, first)

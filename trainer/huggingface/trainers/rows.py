@@ -40,12 +40,15 @@ class Lengths:
     Attributes:
         contents: The sum of the rows' hashes, so that it is the same however ranks share them.
         images: The pieces of each sample's images and videos, if any sample has one.
+        files: `[rows, 2]` hashes of the image files that were measured without decoding: of which
+            files a row has used, and of their contents.
     """
 
     tokens: NDArray[np.int64]
     samples_per_row: NDArray[np.int64]
     contents: int = 0
     images: Images | None = None
+    files: NDArray[np.uint32] | None = None
 
     @classmethod
     def of_rows(cls, rows: Iterable[tuple[int, Mapping[int, Row]]]) -> Lengths:
@@ -58,8 +61,6 @@ class Lengths:
             tokens = np.concatenate([sample.tokens for sample in samples])
             is_target = np.concatenate([np.asarray(sample.loss_mask) for sample in samples])
             contents += _hash(row, tokens, is_target, lengths[-1])
-            if files := [v.digest for sample in samples for v in sample.visuals if v.digest]:
-                contents += xxhash.xxh3_64_intdigest("".join(files).encode(), seed=row)
         counts, images = np.array([len(each) for each in lengths]), Images.of(patches, len(patches))
         return cls(np.concatenate(lengths), counts, contents, images)
 
@@ -90,6 +91,13 @@ class Lengths:
             return None
         counts = self.samples_per_row[rows]
         return self.images.take(Runs(self._ends[rows] - counts, counts).indices())
+
+    @cached_property
+    def patches_per_row(self) -> NDArray[np.int64]:
+        assert self.images is not None
+        rows = len(self.samples_per_row)
+        load = self.images.load(np.arange(rows).repeat(self.samples_per_row), rows)
+        return load.patches.astype(np.int64)
 
     def row_of(self, sample: int) -> int:
         return int(np.searchsorted(self._ends, sample, side="right"))
@@ -292,9 +300,8 @@ def _fields(batch: Mapping[str, Any]) -> dict[str, NDArray[np.int64]]:
     given = {name: value for name, value in batch.items() if value is not None}
     if pixels := [name for name in given if name.startswith("pixel_values")]:
         raise InputError(
-            f"has {pixels[0]}, and images need a vision-language model and a dataset that is no "
-            "stream; load the model with AutoModelForImageTextToText, and the data without "
-            "streaming=True"
+            f"has {pixels[0]}, and images need a vision-language model and Pillow; load the model "
+            "with AutoModelForImageTextToText, and install dyncp[images]"
         )
     if others := sorted(set(given) - {*_FIELDS, *_BOUNDARIES}):
         raise InputError(

@@ -6,7 +6,6 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from scheduler_service.costs import Lora, Settings
 from scheduler_service.costs.settings import RecomputePolicy
 
-from ...groups import wait_seconds
+from ...groups import CpGroups
 from ...patching import replaced
 from ...runtime import EntryPoint, Runtime
 from ..interface import IMPLEMENTATION, implemented_by, set_implementation
@@ -28,7 +27,7 @@ from ..packed import PackedCausalLM
 _log = logging.getLogger(__name__)
 
 
-def set_up_for(trainer: Any) -> Runtime:
+def set_up_for(trainer: Any, groups: CpGroups | None = None) -> Runtime:
     """`set_up`, for the model and the arguments that a trainer has now."""
     model, args = trainer.model, trainer.args
     check_before_data(model.config)
@@ -51,7 +50,9 @@ def set_up_for(trainer: Any) -> Runtime:
     )
     padding = getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1
     entry = EntryPoint(
-        reserved_bytes=trainer._reserved_bytes(), liger_options=args.liger_kernel_config
+        agreement=trainer._agreement,
+        reserved_bytes=trainer._reserved_bytes(),
+        liger_options=args.liger_kernel_config,
     )
     return entry.set_up(
         model,
@@ -60,7 +61,8 @@ def set_up_for(trainer: Any) -> Runtime:
         cost=trainer.cost_file,
         dtype=dtype,
         device=args.device,
-        timeout=wait_seconds(timedelta(seconds=args.ddp_timeout)),
+        timeout=trainer._agreement.timeout,
+        groups=groups,
         pack_multiple=math.lcm(padding, settings.pack_multiple),
     )
 

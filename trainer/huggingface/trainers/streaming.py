@@ -135,9 +135,13 @@ class StreamingLoaders(PlannedLoaders):
     def _streamed_steps(
         self, batches: StreamBatches, start: Position, iterations: range, *, training: bool
     ) -> Steps:
-        feed, adapter, name = self._opened(), self._started().adapter, batches.rows.name
-        core, wording = feed.training if training else feed.evaluation, advice.current()
-        reader = SampleReader(batches, start, feed.stream_lock, self._agreement)
+        self._started()
+        reader = SampleReader(batches, start, self._opened().stream_lock, self._agreement)
+        yield from self._steps_from(reader, iterations, training=training)
+
+    def _steps_from(self, reader: SampleReader, iterations: range, *, training: bool) -> Steps:
+        feed, adapter, name = self._opened(), self._started().adapter, reader.name
+        core, wording = feed.core(training), advice.current()
         ahead: dict[int, StreamBatch] = {}
 
         def plan_of(iteration: int, revision: Revision) -> tuple[PlanSlice, ReadSamples]:
@@ -152,7 +156,11 @@ class StreamingLoaders(PlannedLoaders):
             core._note(f"waiting for the plan of iteration {iteration}")
             ahead[iteration], rows = batch, np.arange(len(batch.samples))
             own = feed.own_slice(core, batch.lengths, rows, iteration, revision)
-            return own, functools.partial(pick, dict(enumerate(batch.samples)))
+            read = functools.partial(pick, dict(enumerate(batch.samples)))
+            if batch.shared is None:
+                return own, read
+            core._note(f"waiting for another rank's images of iteration {iteration}")
+            return own, batch.shared.fetch(core, own.microbatches, lambda pack: read(pack.samples))
 
         try:
             for step in core.steps(iterations, plan_of, feed.depth):

@@ -24,6 +24,7 @@ from .batches import RECORD, RECORD_FIELDS, RESTART, kept_batch_size, rows_per_p
 from .columns import with_common_types
 from .records import damaged, read_record
 from .rows import Lengths, Rows
+from .shared_rows import SharedRows
 from .stream_reader import Examples, StreamReader
 
 _STREAM_FIELDS = {"passes": int, "epoch": int, "steps": int, "last_batch": str}
@@ -49,6 +50,7 @@ class StreamBatch(NamedTuple):
         first_row: The number of rows before it in the epoch.
         examples: Its rows as the stream gave them, by the original's steps of accumulation.
         samples: For each row, its samples by where they start.
+        shared: Fetches the images of those samples, if different ranks have collated them.
     """
 
     first_row: int
@@ -56,6 +58,7 @@ class StreamBatch(NamedTuple):
     samples: list[dict[int, Row]]
     lengths: Lengths
     digest: str
+    shared: SharedRows | None = None
 
 
 @dataclass(frozen=True)
@@ -164,6 +167,10 @@ class SampleReader(StreamReader[StreamBatch]):
         if start.steps:
             self._skip_to(start, agreement)
 
+    @property
+    def name(self) -> str:
+        return self._rows.name
+
     def read(self, agreement: Agreement) -> StreamBatch | None:
         batch = super().read(agreement)
         if not (self._rows_read or self._epoch):
@@ -184,11 +191,16 @@ class SampleReader(StreamReader[StreamBatch]):
 
     def _prepare(self, first_row: int, examples: Examples) -> tuple[StreamBatch, str]:
         rows = enumerate(itertools.chain.from_iterable(examples), first_row)
-        samples = with_common_types(list(itertools.starmap(self._rows.samples_in, rows)))
-        lengths = Lengths.of_rows(enumerate(samples, first_row))
-        hashed = xxhash.xxh3_64(f"{lengths.digest} {lengths.contents}".encode())
-        for sample in (sample for row in samples for sample in row.values()):
-            for values in (*sample.per_token.values(), *sample.per_sample.values()):
-                hashed.update(exchange.digest(values[None]).encode())
-        digest = hashed.hexdigest()
-        return StreamBatch(first_row, examples, samples, lengths, digest), digest
+        samples = list(itertools.starmap(self._rows.samples_in, rows))
+        batch = stream_batch(first_row, examples, samples)
+        return batch, batch.digest
+
+
+def stream_batch(first_row: int, examples: Examples, samples: list[dict[int, Row]]) -> StreamBatch:
+    samples = with_common_types(samples)
+    lengths = Lengths.of_rows(enumerate(samples, first_row))
+    hashed = xxhash.xxh3_64(f"{lengths.digest} {lengths.contents}".encode())
+    for sample in (sample for row in samples for sample in row.values()):
+        for values in (*sample.per_token.values(), *sample.per_sample.values()):
+            hashed.update(exchange.digest(values[None]).encode())
+    return StreamBatch(first_row, examples, samples, lengths, hashed.hexdigest())

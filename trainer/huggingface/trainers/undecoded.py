@@ -1,129 +1,170 @@
-"""Runs TRL's collator for images without decoding them.
-
-That collator hands a row's images to the processor as they are, so their tokens follow from their
-sizes. It is given a blank stand-in for each file. The file itself is decoded later, and only by the
-rank that encodes it.
-"""
+"""Runs a collator on rows whose images have not been decoded."""
 
 from __future__ import annotations
 
 import copy
-import functools
-import os
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-import datasets
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
-from transformers.image_utils import make_flat_list_of_images
+import xxhash
+from transformers.utils.import_utils import is_datasets_available
 
-from scheduler_service.data import Visual
-from scheduler_service.data.visuals import placeholders
-from scheduler_service.errors import InputError
-from scheduler_service.images.files import digest_of, is_turned_alike, read_file, upright_size
-from scheduler_service.images.processing import Extent, VisionProcessor
+from scheduler_service.images.processing import VisionProcessor
 
-_FILE = "dyncp_file"
-
-
-class _File(NamedTuple):
-    """`stored` is a path, or the bytes and path that the Image feature of `datasets` keeps."""
-
-    stored: Any
-    extent: Extent
-    digest: str
+from .lazy_images import (
+    FileIndex,
+    ImageSource,
+    LazyImage,
+    PendingImage,
+    header_of,
+    key_of,
+    with_edits,
+)
+from .lazy_processor import LazyBatch, LazyProcessor, SharedProcessor
+from .rebinding import processors_in, with_processor
 
 
-class _MustDecode(Exception):
-    """The row has an image that is not in its column of images, or whose header is not enough."""
+class UndecodedDataset:
+    """A dataset or a stream of `datasets`, with its Image features turned off.
+
+    Attributes:
+        stored: Its rows hold the bytes or the path of each such image. Any other dataset, or one
+            with a format or a transform, is left as it is.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self.stored, self._features = dataset, {}
+        self._tokens = getattr(dataset, "_token_per_repo_id", None)  # for a private stream's files
+        if not _has_plain_rows(dataset):
+            return
+        features = dataset.features.copy()
+        self._features = {n: f for n, f in dataset.features.items() if any(_image_features(f))}
+        for feature in _image_features(features):
+            feature.decode = False
+        if self._features and hasattr(dataset, "__len__"):
+            self.stored = copy.deepcopy(dataset)  # which shares the table; `cast` would rewrite it
+            self.stored.info.features = features
+        elif self._features:
+            self.stored = dataset.cast(features)
+
+    @property
+    def has_image_features(self) -> bool:
+        return bool(self._features)
+
+    def restored(self, example: Any, make_lazy: Callable[[Any, Any], Any] | None = None) -> Any:
+        """A row of `stored` as the dataset gives it, but for images that `make_lazy` returns."""
+
+        def restore(feature: Any, value: Any) -> Any:
+            if value is None or not any(_image_features(feature)):
+                return value
+            if isinstance(feature, dict):
+                return {name: restore(feature.get(name), each) for name, each in value.items()}
+            if hasattr(feature, "feature"):
+                return [restore(feature.feature, each) for each in value]
+            lazy = make_lazy(feature, value) if make_lazy else None
+            return feature.decode_example(value, self._tokens) if lazy is None else lazy
+
+        return restore(self._features, example)
+
+
+def _has_plain_rows(dataset: Any) -> bool:
+    if not is_datasets_available():
+        return False
+    import datasets
+
+    if type(dataset) is datasets.IterableDataset:  # `cast` would lose a state that was loaded
+        return bool(dataset.features) and not (dataset._formatting or dataset._starting_state_dict)
+    return type(dataset) is datasets.Dataset and not dataset.format["type"]
+
+
+def _image_features(feature: Any) -> Iterator[Any]:
+    """Those in it that decode."""
+    if isinstance(feature, dict):
+        for each in feature.values():
+            yield from _image_features(each)
+    elif hasattr(feature, "feature"):
+        yield from _image_features(feature.feature)
+    elif getattr(feature, "_type", None) == "Image" and feature.decode:
+        yield feature
+
+
+@dataclass(frozen=True)
+class DeferredLoad:
+    """A visual's `load`, for an image that the rank which encodes it has yet to decode."""
+
+    processor: VisionProcessor
+    source: ImageSource
+    edits: Sequence[Sequence[Any]]
+
+    def __call__(self, _pieces: Sequence[int]) -> Mapping[str, Any]:
+        return self.processor.image_inputs(with_edits(self.source.open(), self.edits))
 
 
 class UndecodedImages:
-    """One dataset and its collator. The text of an error completes a sentence about the row."""
+    """One dataset and its collator. Threads may share it.
 
-    def __init__(self, dataset: datasets.Dataset, collator: Any) -> None:
-        """Raises `InputError` if either is of a kind whose images must be decoded."""
-        self._column = "image" if "image" in dataset.features else "images"
-        feature = dataset.features.get(self._column)
-        self._feature = getattr(feature, "feature", feature)
-        is_decodable = isinstance(self._feature, datasets.Image) and self._feature.decode
-        if dataset.format["type"] or not (
-            is_decodable or isinstance(self._feature, datasets.Value)
-        ):
-            raise InputError("its images are transformed, or are neither files nor paths")
-        self._processor = VisionProcessor(collator.processor)
-        self._processor.check()
-        self._collator, self._texts = collator, dataset.remove_columns(self._column)
-        self._images = dataset.select_columns(self._column).with_format("arrow")
+    Attributes:
+        processor: The collator's. None unless it holds exactly one, which can take lazy images.
+    """
 
-    def example(self, row: int) -> dict[str, Any] | None:
-        """The row with stand-ins for its images, or None if one of them must be decoded."""
-        stored = self._images[row][self._column][0].as_py()
-        try:
-            if isinstance(stored, list):
-                return {**self._texts[row], self._column: list(map(self._stand_in, stored))}
-            return {**self._texts[row], self._column: self._stand_in(stored)}
-        except _MustDecode:
-            return None
+    def __init__(self, dataset: Any, collator: Any) -> None:
+        self.dataset, self.files, self._collator = UndecodedDataset(dataset), FileIndex(), collator
+        found = [SharedProcessor(each) for each in processors_in(collator)]
+        self.processor = found[0] if len(found) == 1 and found[0].can_be_lazy else None
 
-    def collate(self, example: Any) -> tuple[dict[str, Any], list[_File]] | None:
-        """The batch without pixels, and its images. None if its messages hold other images."""
-        files: list[_File] = []
+    def collate(self, example: Any, *, is_measuring: bool) -> tuple[LazyBatch, Sequence[int]]:
+        """Returns the batch, and two hashes: of which files it has used, and of their contents."""
+        assert self.processor is not None
+        keys, digests = list[int](), list[int]()
 
-        def expand(images: Any, **_: Any) -> tuple[dict[str, Any], list[str]]:
-            flat: Any = make_flat_list_of_images(images)
-            found: list[Any] = [getattr(image, "info", {}).get(_FILE) for image in flat]
-            if None in found:
-                raise _MustDecode
-            files.extend(found)
-            return {}, [file.extent.text for file in found]
+        def lazy(source: ImageSource) -> LazyImage | None:
+            if source.content is not None:
+                header = header_of(source.content)
+                digest = xxhash.xxh3_64_intdigest(source.content) if is_measuring else 0
+            else:
+                header = self.files.header(source.path or "", remember=is_measuring)
+                digest = source.digest = header.digest if header else 0
+            if header is None:
+                return None
+            keys.append(0 if source.has_feature else key_of(source.path or ""))
+            digests.append(digest)
+            return LazyImage(PendingImage(source, header[:2], source.feature_mode or header.mode))
 
-        collator = copy.copy(self._collator)
-        collator.processor = copy.copy(collator.processor)
-        collator.processor._process_images = expand
-        try:
-            batch = dict(collator([example]))
-        except _MustDecode:
-            return None
-        return None if "pixel_values" in batch else (batch, files)
+        def of_feature(feature: Any, stored: Any) -> LazyImage | None:
+            if not isinstance(stored, dict):
+                return None
+            return lazy(ImageSource(stored["path"], stored["bytes"], None, True, feature.mode))
 
-    def visuals(self, files: Sequence[_File], tokens: NDArray[np.int64], row: str) -> list[Visual]:
-        token = self._processor.processor.image_token_id
-        positions = placeholders(tokens, token, [file.extent.tokens for file in files])
-        return [
-            Visual(
-                positions[number],
-                file.extent.patches,
-                functools.partial(self._load, file.stored),
-                f"image {number + 1} in {row}",
-                grid=file.extent.grid,
-                digest=file.digest,
-            )
-            for number, file in enumerate(files)
-        ]
+        def of_path(path: str) -> Any:
+            return path if (image := lazy(ImageSource(path))) is None else image
 
-    def _stand_in(self, stored: Any) -> Image.Image:
-        content, path = (
-            (stored["bytes"], stored["path"]) if type(stored) is dict else (None, stored)
+        own = LazyProcessor(self.processor, of_path, is_measuring=is_measuring)
+        example = self.dataset.restored(_with_own_containers(example), of_feature)
+        with with_processor(self._collator, self.processor.processor, own.processor) as collator:
+            batch = own.finish(collator([example]))
+        hashes = (
+            xxhash.xxh32_intdigest(np.array(each, np.uint64).data) for each in (keys, digests)
         )
-        is_file = isinstance(path, str) and os.path.isfile(path)  # noqa: PTH113 (it may be base64)
-        if content is None and not is_file:
-            raise _MustDecode  # the collator then fetches it, or says that it is missing
-        try:
-            file: bytes = read_file(path) if content is None else content
-            if content is None and not is_turned_alike(file):
-                raise _MustDecode
-            extent = self._processor.image(*upright_size(file))
-        except InputError as error:
-            raise InputError(f"has an image that cannot be read: {error}") from None
-        image = Image.new("1", (1, 1))
-        image.info[_FILE] = _File(stored, extent, digest_of(file))
-        return image
+        return batch, list(hashes)
 
-    def _load(self, stored: Any, _pieces: Sequence[int]) -> Mapping[str, Any]:
-        is_path = isinstance(stored, str)
-        return self._processor.image_inputs(
-            stored if is_path else self._feature.decode_example(stored)
-        )
+    def load_of(self, source: ImageSource, edits: Sequence[Sequence[Any]]) -> DeferredLoad:
+        assert self.processor is not None and self.processor.by_image is not None
+        return DeferredLoad(self.processor.by_image, source, edits)
+
+    def sendable(self, load: Any) -> dict[str, Any] | None:
+        """What another rank needs to decode the image of a `DeferredLoad`. None for any other."""
+        if isinstance(load, DeferredLoad):
+            return {"source": vars(load.source), "edits": load.edits}
+        return None
+
+    def received(self, sent: Mapping[str, Any]) -> Mapping[str, Any]:
+        return self.load_of(ImageSource(**sent["source"]), sent["edits"])([0])
+
+
+def _with_own_containers(value: Any) -> Any:
+    """Collators edit a row's lists and dicts in place, and this row may be collated again."""
+    if type(value) is dict:
+        return {name: _with_own_containers(each) for name, each in value.items()}
+    return list(map(_with_own_containers, value)) if type(value) is list else value
