@@ -6,6 +6,10 @@ from dataclasses import dataclass
 
 from scheduler_service.costs.settings import Lora
 
+# On what a layer saves for backward, for the small tensors that are not counted. Without recompute,
+# any error in that count is multiplied by the number of layers.
+SAVED_MARGIN = 1.03
+
 
 @dataclass(frozen=True)
 class Linear:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from scheduler_service.costs.layers import Layer
+from scheduler_service.costs.layers import SAVED_MARGIN, Layer
 from scheduler_service.costs.settings import is_fused
 from scheduler_service.costs.setup import Setup, Weights
 from scheduler_service.planning import Recompute
@@ -14,9 +14,6 @@ from scheduler_service.planning.recompute import layers_of_stage
 
 USABLE_SHARE = 0.9  # the rest is for the driver, fragmentation and this estimate's error
 _COMMUNICATOR_BYTES = 2**29
-# On what a layer saves, for the small tensors that are not counted. Without recompute, any error in
-# that count is multiplied by the number of layers.
-_SAVED_MARGIN = 1.03
 _EXPERT_IMBALANCE = 1.2  # the tokens that a rank's experts get, over an even share
 # How many logits the trainer's head holds at a time, and how many of those it widens to float32.
 # On a GPU its kernel works in place.
@@ -228,7 +225,7 @@ def _saved(setup: Setup, layer: Layer) -> float:
         if settings.expert > 1:  # the outputs, once more, on the rank that they return to
             routed = _EXPERT_IMBALANCE * routed + experts.picked * experts.inputs
         routed += hidden + 2 * experts.count
-    return _SAVED_MARGIN * (norms + compute * (whole + split / settings.tensor + routed / peers))
+    return SAVED_MARGIN * (norms + compute * (whole + split / settings.tensor + routed / peers))
 
 
 def _backward(setup: Setup, layer: Layer) -> tuple[float, float]:

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from scheduler_service.costs.families import whole
+from scheduler_service.costs.layers import SAVED_MARGIN
 from scheduler_service.costs.settings import Settings
 from scheduler_service.errors import InputError
-
-_SAVED_MARGIN = 1.03  # for the small tensors that are not counted
 
 
 @dataclass(frozen=True)
@@ -119,7 +118,7 @@ class Tower:
         norms = 2 * self.hidden * (wide + residual if self.gated else residual)
         # The inputs of four projections, queries, keys and values, and attention's own output.
         values = (7 + 2 * self.rotary) * self.hidden + self.mlp_tensors * self.intermediate
-        block = _SAVED_MARGIN * (norms + compute * values)
+        block = SAVED_MARGIN * (norms + compute * values)
         each = 2 * (self.hidden * self.merged + self.projector_width + self.output_width)
         ends = self.pixels * (wide + compute) + self.projectors * each * residual / self.merged
         if settings.vision_tower == "frozen":
