@@ -15,6 +15,7 @@ from trainer import transforms
 
 def suit_the_interpreter():
     """It lacks CUDA's own functions, leaves float arguments as Python's, and is slow."""
+    import triton
     import triton.language as tl
     from liger_kernel.ops import rms_norm, swiglu
 
@@ -24,6 +25,21 @@ def suit_the_interpreter():
 
     rms_norm.rsqrt, swiglu.float = lambda value: tl.rsqrt(value), Scalar
     transforms._FAST_PATH_PACK_TOKENS = 32
+    if triton.__version__.startswith("3.6."):  # the one that comes with torch 2.11
+        index_with_arrays_of_one_value()
+
+
+def index_with_arrays_of_one_value():
+    """Triton 3.6's interpreter calls `int` on such an array, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_index_too
 
 
 def gradients_with_and_without(family):
