@@ -98,7 +98,8 @@ class EntryPoint:
         domains: As for `CpGroups`.
         agreement: One to use in place of a new one.
         choose_budget: Returns the token budget that "auto" stands for.
-        reserved_bytes: Memory on this rank's device that other models hold.
+        reserved_bytes: Memory on this rank's device that other models or a loss hold.
+        teacher: A second model that runs on each microbatch without gradients.
         liger_options: Such as `rope=False`.
         placeholders: The model's, if `set_up` gets only its shape.
     """
@@ -107,6 +108,7 @@ class EntryPoint:
     agreement: Agreement | None = None
     choose_budget: Callable[[Setup], int] = sizing.choose_budget
     reserved_bytes: int = 0
+    teacher: Any = None
     liger_options: Mapping[str, bool] | None = None
     placeholders: BarePlaceholders | None = None
 
@@ -191,6 +193,8 @@ class EntryPoint:
             free_bytes = preset.memory_bytes - max(agreement.gather(self.reserved_bytes))
             preset = replace(preset, memory_bytes=max(free_bytes, 1))
             setup = Setup(shape, preset, settings, groups.priced(wanted) if groups else wanted)
+            if self.teacher is not None:
+                setup = replace(setup, teacher=shape_of(self.teacher))
             if isinstance(model, torch.nn.Module):
                 setup = replace(setup, narrow_weights=next(model.parameters()).itemsize == 2)
             if max_tokens_per_rank == "auto":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from scheduler_service.costs.layers import SAVED_MARGIN, Layer
@@ -29,7 +29,8 @@ class Memory:
         weights: Master weights, and their copies in the compute type.
         gradients: Also those on their way to being reduced.
         optimizer: Adam's moments.
-        activations: What forward keeps of a full microbatch, and one layer's backward.
+        activations: What forward keeps of a full microbatch, and one layer's backward. With a
+            teacher, also what it leaves for the loss, and its forward if that is the fuller moment.
         ring: Keys, values and their gradients in flight, beyond the room that the MLP has freed.
         head: The loss's logits and gradients, beyond the room that a layer's backward uses later.
         communicators: NCCL's buffers, which lie outside PyTorch's allocator.
@@ -124,10 +125,11 @@ class StageMemory:
         during, at_end = _outer_gradients(self._setup)
         # No layer is gathered while the head runs, but the last one's buffer may still be held.
         loss = _head(self._setup, tokens) - backward - self._gathered / 2
-        activations = int(kept + backward)
+        teacher_keeps, teacher_peak = _teacher(self._setup, tokens)
+        activations = int(kept + backward + teacher_keeps)
         head = max(loss, during, at_end - activations) if self._has_head else 0
         return Memory(
-            activations=activations,
+            activations=int(max(activations, teacher_peak - head)),
             ring=int(self._ring * tokens),
             head=int(head),
             **self._lasting,
@@ -288,6 +290,22 @@ def _head(setup: Setup, tokens_per_rank: int) -> float:
     if setup.settings.sharding == "none":  # autocast's copy of the weight, and the head's own
         return states + gradient + logits + 2 * narrow
     return states + gradient + max(logits, narrow)  # in backward, FSDP takes a narrow gradient
+
+
+def _teacher(setup: Setup, tokens: int) -> tuple[float, float]:
+    """What a teacher keeps for the loss, and the peak of its forward, which precedes the student's.
+
+    It keeps its last hidden states, their rows with targets, and its head in the compute type.
+    Without gradients, a layer holds less than it would save for backward, and frees it at its end.
+    """
+    if setup.teacher is None or (decoder := setup.teacher.decoder) is None:
+        return 0, 0
+    settings = replace(setup.settings, lora=None, compile=False, liger=False)
+    own = replace(setup, shape=setup.teacher, settings=settings, narrow_weights=False)
+    states = tokens * decoder.hidden_size * residual_bytes(own)
+    head = decoder.head_parameters * own.compute_bytes * (own.compute_bytes < own.master_bytes)
+    widest = max(_saved(own, layer) + _ring(own, layer) for layer in set(decoder.layers))
+    return 2 * states + head, states + tokens * widest
 
 
 def _outer_gradients(setup: Setup) -> tuple[float, float]:

@@ -32,6 +32,8 @@ class Setup:
         measured_flops, measured_window_flops: The kernels' rates on full attention and on layers
             with a window, in place of the hardware's.
         narrow_weights: Whether the model was loaded in 16 bits, where our trainer keeps float32.
+        teacher: A second model that runs on each microbatch without gradients. Its weights are not
+            counted, so take them out of the hardware's memory.
     """
 
     shape: ModelShape
@@ -43,6 +45,7 @@ class Setup:
     measured_flops: float | None = None
     measured_window_flops: float | None = None
     narrow_weights: bool = False
+    teacher: ModelShape | None = None
 
     def __post_init__(self) -> None:
         tensor = self.settings.tensor

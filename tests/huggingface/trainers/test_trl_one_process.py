@@ -9,7 +9,6 @@ import trl
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dyncp
-from tests.huggingface.models import make_model
 from tests.huggingface.trainers.trl_runs import assert_alike, batch, build, make_rows, train
 from trainer.divergence import DivergenceError
 from trainer.losses import head
@@ -212,18 +211,6 @@ def test_a_gradient_that_is_not_finite_is_not_applied(saved, tmp_path):
 
     with pytest.raises(DivergenceError, match=r"in step 2.*checkpoint-1"):
         train("DPO", saved("llama"), tmp_path, change=spoil, **batch(2), **SAVING)
-
-
-def test_an_automatic_budget_leaves_room_for_the_teacher(saved, tmp_path):
-    free_bytes = []
-    for width in (32, 64):
-        teacher = make_model("qwen3", hidden_size=width)
-        given = {"teacher_model": teacher, "max_tokens_per_rank": "auto"}
-        trainer = build("Distillation", saved("llama"), tmp_path, given=given)
-        with trainer._running():
-            hardware = trainer._opened().runtime._setup.hardware
-        free_bytes.append(hardware.memory_bytes + 4 * teacher.num_parameters())
-    assert free_bytes[0] == free_bytes[1]
 
 
 @pytest.mark.parametrize(

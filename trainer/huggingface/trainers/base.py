@@ -96,8 +96,12 @@ class BaseTrainer(SharedDecisions):
         return ()
 
     def _reserved_bytes(self) -> int:
-        """The device memory that other models take on a rank, and the token budget must leave."""
+        """The device memory that other models or a loss take, and the token budget must leave."""
         return 0
+
+    def _teacher_or_reference(self) -> nn.Module | None:
+        """A second model that runs on packed microbatches, whose activations need memory too."""
+        return None
 
     def _constructing(self, keywords: dict[str, Any]) -> AbstractContextManager[None]:
         """Surrounds the original's constructor, which gets these keywords."""

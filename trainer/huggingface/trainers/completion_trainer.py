@@ -20,6 +20,7 @@ from __future__ import annotations
 import copy
 import enum
 import functools
+import logging
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -32,6 +33,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from scheduler_service.costs.hardware import GIB
 from scheduler_service.errors import InputError
 
 from ...loader.packing import PackedMicrobatch
@@ -45,6 +47,11 @@ from .runner import Runner, through
 
 TEXT_ONLY = "train on text, or use TRL's trainer"
 NO_IMAGES = f"this trainer packs only tokens; {TEXT_ONLY}"
+# The most that TRL's loss and its gradient take, for each entry of `[samples, longest completion]`.
+# Plain GRPO takes 85 bytes, DPO 102, and GRPO with a KL term, masks and vLLM's corrections 157.
+LOSS_BYTES = 160
+
+_log = logging.getLogger(__name__)
 
 
 class LossNeeds(enum.Enum):
@@ -96,6 +103,10 @@ class CompletionTrainer(frozen.FrozenModels):
         """These samples' part of the batch's loss, from their padded outputs. It may log."""
         raise NotImplementedError
 
+    def _largest_batch(self) -> tuple[int, int | None]:
+        """The number of samples in a training step, and any bound on a completion's length."""
+        raise NotImplementedError
+
     def _head_options(self, batch: Completions, microbatch: PackedMicrobatch) -> Reader:
         """How the output layer computes the outputs, such as with which temperature."""
         return Reader(targets_only=True)
@@ -124,6 +135,19 @@ class CompletionTrainer(frozen.FrozenModels):
 
     def _constructing(self, keywords: dict[str, Any]) -> AbstractContextManager[None]:
         return replaced(sys.modules[self._original.__module__], "prepare_fsdp", frozen.shard)
+
+    def _reserved_bytes(self) -> int:
+        """Adds TRL's loss on a whole global batch, which may run beside a full microbatch."""
+        samples, longest = self._largest_batch()
+        context = getattr(self.model.config.get_text_config(), "max_position_embeddings", 0)
+        loss_bytes = LOSS_BYTES * samples * (longest := longest or context)
+        if loss_bytes > 4 * GIB and self.is_world_process_zero():
+            _log.warning(
+                "TRL's loss pads %d samples to up to %d tokens, and may take %.0f GiB on each "
+                "rank; if that is too much, lower the global batch size or the completions' limit",
+                *(samples, longest, loss_bytes / GIB),
+            )
+        return super()._reserved_bytes() + loss_bytes
 
     @property
     def _balance_weight(self) -> float:

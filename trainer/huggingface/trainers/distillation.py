@@ -42,8 +42,8 @@ class DistillationTrainer(GeneratingTrainer, _Original):  # type: ignore[misc]
         if self._multi_teacher or not self.teacher_models:
             yield "teacher_model", "the samples of a pack share a teacher; give exactly one model"
 
-    def _frozen_models(self) -> list[nn.Module]:
-        return list(self.teacher_models.values())
+    def _teacher_or_reference(self) -> nn.Module | None:
+        return next(iter(self.teacher_models.values()), None)
 
     def _unpadded(self, inputs: Mapping[str, Any]) -> Completions:
         """What tools have returned is part of a completion, but is not trained on."""

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import datasets
+import pyarrow.compute as pc
 import torch
 import trl
 from torch import Tensor, nn
@@ -33,6 +34,7 @@ _PAIRWISE_LOSSES = {
     *("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair"),
     *("sppo_hard", "apo_zero", "apo_down", "discopop", "udpo"),
 }
+_COMPLETIONS = {"chosen_ids", "rejected_ids"}  # the columns that TRL tokenizes them into
 
 
 class DPOTrainer(CompletionTrainer, StreamingLoaders, _Original):  # type: ignore[misc]
@@ -49,6 +51,14 @@ class DPOTrainer(CompletionTrainer, StreamingLoaders, _Original):  # type: ignor
         yield from super()._obstacles()
         if self.args.activation_offloading:
             yield "activation_offloading", "it expects one backward pass; use recompute_policy"
+
+    def _largest_batch(self) -> tuple[int, int | None]:
+        dataset, limits = self.train_dataset, [self.args.max_length]
+        if isinstance(dataset, datasets.Dataset) and {*dataset.column_names} >= _COMPLETIONS:
+            lengths = (pc.list_value_length(dataset.data[name]) for name in _COMPLETIONS)
+            limits.append(max(pc.max(each).as_py() or 1 for each in lengths))
+        longest = min(filter(None, limits), default=None)
+        return 2 * self.get_total_train_batch_size(self.args), longest
 
     def _rows(self, name: str, dataset: Any) -> PairRows:
         return PairRows(super()._rows(name, dataset), self.model.config)

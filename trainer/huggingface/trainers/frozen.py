@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.fsdp import FSDPModule
 
-from ...patching import replaced
+from ...patching import patch, replaced
 from ...sharding import local, reshard
 from .. import parts
 from .base import BaseTrainer
@@ -26,9 +26,15 @@ class FrozenModels(BaseTrainer):
     """The part of a trainer that runs these models packed, leaves them memory, and saves them."""
 
     _frozen_runners: dict[nn.Module, Runner] | None = None  # during `train` and `evaluate`
+    _at_run_end: ExitStack
+
+    def _teacher_or_reference(self) -> nn.Module | None:
+        reference: nn.Module | None = self.ref_model
+        return reference
 
     def _frozen_models(self) -> list[nn.Module]:
-        return [] if self.ref_model is None else [self.ref_model]
+        model = self._teacher_or_reference()
+        return [] if model is None else [model]
 
     def _reserved_bytes(self) -> int:
         return sum(map(_weight_bytes, self._frozen_models()))
@@ -37,13 +43,9 @@ class FrozenModels(BaseTrainer):
     def _running(self) -> Iterator[None]:
         with super()._running(), ExitStack() as stack:
             if self._frozen_runners is None:
-                stack.enter_context(replaced(self, "_frozen_runners", {}))
-                stack.callback(self._close_frozen_runners)
+                patch(stack, self, "_frozen_runners", {})
+                patch(stack, self, "_at_run_end", stack)
             yield
-
-    def _close_frozen_runners(self) -> None:
-        for runner in (self._frozen_runners or {}).values():
-            runner.close()
 
     def _runner_of(self, model: nn.Module) -> Runner:
         """The first call for a model runs its start-up check, which must precede its first plan."""
@@ -54,7 +56,13 @@ class FrozenModels(BaseTrainer):
             runtime, compiler = self._opened().runtime, self._compiler
             runner = Runner(model.eval(), runtime, 1, balance=False, compiler=compiler)
             self._frozen_runners[model] = runner
+            self._at_run_end.callback(runner.close)
             reshard(model)
+            # Autocast caches a narrow copy of each weight that requires a gradient, even under
+            # `no_grad`. For a float32 model, those would add half of its size.
+            for weight in set(model.parameters()) - set(self.model.parameters()):
+                self._at_run_end.callback(weight.requires_grad_, weight.requires_grad)
+                weight.requires_grad_(False)
         return self._frozen_runners[model]
 
     @property

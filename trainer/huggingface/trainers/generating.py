@@ -119,6 +119,9 @@ class GeneratingTrainer(ResumedGeneration):
             {name: values for name, values in fields.items() if values.ndim == 1},
         )
 
+    def _largest_batch(self) -> tuple[int, int | None]:
+        return self.get_total_train_batch_size(self.args), self.args.max_completion_length
+
     def _reserved_bytes(self) -> int:
         """Adds the share of a vLLM that stays on this GPU during training."""
         args, reserved = self.args, super()._reserved_bytes()

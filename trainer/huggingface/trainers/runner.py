@@ -52,6 +52,7 @@ def set_up_for(trainer: Any, groups: CpGroups | None = None) -> Runtime:
     entry = EntryPoint(
         agreement=trainer._agreement,
         reserved_bytes=trainer._reserved_bytes(),
+        teacher=trainer._teacher_or_reference(),
         liger_options=args.liger_kernel_config,
     )
     return entry.set_up(
