@@ -147,6 +147,13 @@ def test_an_exception_on_one_rank_is_named_on_all(ranks, saved, tmp_path, method
     assert checkpoints(tmp_path) == ["checkpoint-1"]
 
 
+@pytest.mark.slow
+def test_continuous_batching_is_refused_for_a_sharded_model(ranks, saved, tmp_path):
+    settings = batch(1) | FSDP | {"use_transformers_continuous_batching": True}
+    for message in ranks.run(2, fault, "GRPO", saved("llama"), tmp_path, **settings):
+        assert "use_transformers_continuous_batching under FSDP: " in message
+
+
 def fault_beside_an_unknown_collective():
     agreement = Agreement(timeout=0.01)
     if dist.get_rank() == 1:

@@ -41,6 +41,13 @@ class GRPOTrainer(GeneratingTrainer, _Original):  # type: ignore[misc]
     _sampling_mask: Tensor | None = None  # `[completion tokens, K]`
     _num_items_in_batch: Any
 
+    def _obstacles(self) -> Iterator[tuple[str, str]]:
+        yield from super()._obstacles()
+        is_sharded = self._generates_from_shards and self.args.world_size > 1
+        if is_sharded and self.use_transformers_continuous_batching:
+            reason = "ranks would run different numbers of forward passes, and hang; use vLLM"
+            yield "use_transformers_continuous_batching under FSDP", reason
+
     def _frozen_models(self) -> list[nn.Module]:
         reward_models = [each for each in self.reward_funcs if isinstance(each, nn.Module)]
         return [*super()._frozen_models(), *reward_models]
