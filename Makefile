@@ -104,5 +104,5 @@ $(VENV)/.gpu-packages: Makefile constraints.txt | $(BIN)/pip
 # Only the processes of tests/vision_process.py import from this folder.
 $(VENV)/.vision-packages: Makefile constraints.txt | $(BIN)/pip
 	rm -rf $(VENV)/vision-packages
-	$(INSTALL) --no-deps --target $(VENV)/vision-packages torchvision
+	$(INSTALL) --no-deps --target $(VENV)/vision-packages torchvision av
 	@touch $@

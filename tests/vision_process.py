@@ -2,6 +2,7 @@
 
 transformers imports torchvision wherever it can find it, which would slow the start of every test's
 ranks. So `make test-slow` installs it into a folder that only these processes import from.
+PyAV, for video files, is there too.
 
 A test module that uses them makes such processors only inside the functions that they run.
 """
@@ -28,8 +29,9 @@ _pools = []
 
 
 def require_torchvision():
-    if not importlib.machinery.PathFinder.find_spec("torchvision", [*sys.path, _PACKAGES]):
-        pytest.skip("needs torchvision, which `make test-slow` installs")
+    for name in ("torchvision", "av"):
+        if not importlib.machinery.PathFinder.find_spec(name, [*sys.path, _PACKAGES]):
+            pytest.skip(f"needs {name}, which `make test-slow` installs")
 
 
 def _start(folder):

@@ -28,7 +28,7 @@ def add_image_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("images and video, with --processor").add_argument
     add("--image-root", metavar="DIR", help="where paths start (default: the input file's folder)")
     add("--max-pixels", type=positive_int, metavar="N", help="shrink larger images to this")
-    add("--video-fps", type=positive_float, metavar="X", help="of frames whose row does not say")
+    add("--video-fps", type=positive_float, metavar="X", help="frames that the model sees a second")
     add("--decode-images", action="store_true", help="find damaged files now, and not in training")
 
 
@@ -50,7 +50,7 @@ def image_setup(args: argparse.Namespace) -> ImageSetup | None:
     folder = Path(args.processor)
     if not folder.is_dir() or (folder / "config.json").exists():
         architectures.refuse(architectures.image_obstacles(load_model_config(args.processor)))
-    vision.check()
+    vision.check(counts_images=True)
     root = args.image_root and str(Path(args.image_root).expanduser().absolute())
     record = json.dumps({"settings": vision.settings, "max_pixels": args.max_pixels})
     return ImageSetup(

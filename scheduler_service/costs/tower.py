@@ -8,7 +8,7 @@ from typing import Any
 
 from scheduler_service.costs.families import whole
 from scheduler_service.costs.layers import SAVED_MARGIN
-from scheduler_service.costs.settings import Settings
+from scheduler_service.costs.settings import Settings, with_policy
 from scheduler_service.errors import InputError
 
 
@@ -108,6 +108,14 @@ class Tower:
         products = 2 if settings.vision_tower == "frozen" else 9 if settings.policy else 7
         pair = 2 * products * self.hidden
         return pair * (self.layers - self.full_layers) * self.window, pair * self.full_layers
+
+    def model_flops(self, settings: Settings, patches: int, squared_patches: int) -> float:
+        """The useful operations: without recompute, also that of the scores in attention."""
+        plain = with_policy(settings, None)
+        windows, full = self.attention_flops(plain)
+        useful = 1 if settings.vision_tower == "frozen" else 6 / 7
+        attention = useful * (windows * patches + full * squared_patches)
+        return self.matmul_flops(plain) * patches + attention
 
     def patch_bytes(self, settings: Settings, compute: int, residual: int) -> float:
         """What forward keeps of a patch, and one block's working memory.

@@ -20,11 +20,28 @@ Ints = NDArray[np.int64]
 
 
 class StoredFile(NamedTuple):
-    """An image file, by its absolute `path` or else its `content`, which is like bytes."""
+    """A file, by its absolute `path` or else its `content`, which is like bytes.
+
+    `digest` is an image's `images.files.digest_of`, or a video's `images.videos.sampled_digest`.
+    """
 
     path: str | None
     content: Any
     digest: str
+
+
+class StoredFrame(NamedTuple):
+    """A frame of a video file, by time stamps in its stream's time base.
+
+    Attributes:
+        pts: When it is shown.
+        key_pts, key_dts: When the key frame that its decoding starts from is shown and decoded.
+            They are None if the file lacks such times. `pts` is then the frame's number.
+    """
+
+    pts: int
+    key_pts: int | None
+    key_dts: int | None
 
 
 class StoredVisual(NamedTuple):
@@ -35,7 +52,8 @@ class StoredVisual(NamedTuple):
         start, stop: Its tokens in the row, with any markers and time stamps around them.
         patches: Of each piece.
         keeps_alpha: As for `images.files.decode`.
-        files: The image, or each frame of the video.
+        files: The image, the video file, or an image for each frame of the video.
+        frames: Those that were sampled from a video file. Otherwise there are none.
     """
 
     kind: str
@@ -47,6 +65,7 @@ class StoredVisual(NamedTuple):
     seconds_per_piece: float | None
     keeps_alpha: bool
     files: Sequence[StoredFile]
+    frames: Sequence[StoredFrame] = ()
 
 
 def keys_of(rows: NDArray[Any] | int, positions: NDArray[Any] | int) -> Ints:

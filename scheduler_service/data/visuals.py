@@ -23,13 +23,15 @@ class Visual:
 
     It consists of *pieces*, each of which the vision tower attends over by itself. An image is one
     piece, and a video has one for each temporal step. All of them fill equally many placeholders.
+    A video without a `grid` has a piece for each frame, and may end in one further placeholder, as
+    LLaVA-OneVision's does.
 
     Attributes:
         token_positions: The indices of its placeholder tokens in the sample, in ascending order.
         patches: For each piece, its number of the tower's own tokens.
         load: Decodes the pieces with these ascending numbers, and returns what the model's
-            processor makes of them: `pixel_values`, also for a video, and any `image_sizes` or
-            `image_grid_thw`. Only the rank that encodes those pieces calls it.
+            processor makes of them: `pixel_values`, also for a video, and any `image_sizes`,
+            `batch_num_images` or `image_grid_thw`. Only the rank that encodes them calls it.
         source: What errors call it, such as "image 2 in row 51 of chats.arrow".
         grid: Its size in patches (time, height, width), if the processor gives `image_grid_thw`.
             `pixel_values` then has a row for each patch.
@@ -48,7 +50,7 @@ class Visual:
 
     def __post_init__(self) -> None:
         pieces, tokens = len(self.patches), len(self.token_positions)
-        if not (pieces and tokens) or tokens % pieces:
+        if not 0 < pieces <= tokens or tokens % pieces > int(self.is_by_frame):
             raise InputError(
                 f"{self.source} has {tokens} placeholder tokens for {pieces} pieces; "
                 "give each piece the same number, and at least one"
@@ -62,6 +64,11 @@ class Visual:
     @property
     def kind(self) -> str:
         return "video" if self.is_video else "image"
+
+    @property
+    def is_by_frame(self) -> bool:
+        """Whether it is a video that the model encodes frame by frame, and apart from images."""
+        return self.is_video and self.grid is None
 
     @property
     def identity(self) -> Hashable:

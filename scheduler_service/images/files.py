@@ -18,8 +18,14 @@ _PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
 
 def read_file(path: str) -> bytes:
-    try:
+    with opening(path):
         return Path(path).read_bytes()
+
+
+@contextmanager
+def opening(path: str) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError) as error:
         raise InputError(f"cannot open {path} ({getattr(error, 'strerror', error)})") from None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import json
 import math
@@ -10,18 +11,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import transformers
+from numpy.typing import NDArray
 from PIL import Image
+from transformers.image_utils import SizeDict
 
 from scheduler_service.errors import InputError
 
-_PIXELS, _GRID = "pixel_values", "image_grid_thw"
-_REMEMBERED_SIZES = 4096
+_PIXELS, _GRID, _VIDEO_PIXELS = "pixel_values", "image_grid_thw", "pixel_values_videos"
+_REMEMBERED_SIZES, _REMEMBERED_VIDEOS = 4096, 64
 _PROBES = (90, 140), (150, 60)
 # All that decides the tokens or the pixels. Data records these, so the list is ours, and not
 # whatever a version of transformers happens to save.
 _OWN_SETTINGS = (
     *("image_token_id", "video_token_id", "patch_size", "spatial_merge_size"),
     *("vision_feature_select_strategy", "num_additional_image_tokens"),
+    *("num_image_tokens", "vision_aspect_ratio"),
 )
 _PIXEL_SETTINGS = (
     *("do_resize", "size", "resample", "do_center_crop", "crop_size", "image_grid_pinpoints"),
@@ -79,41 +83,62 @@ def settings_of(processor: Any) -> dict[str, Any]:
     return dict(json.loads(json.dumps(settings, default=dict)))
 
 
+def limit_pixels(image_processor: Any, max_pixels: int) -> None:
+    """Has one of Qwen's image processors shrink larger images to `max_pixels`."""
+    least = min(image_processor.size["shortest_edge"], max_pixels)
+    image_processor.size = SizeDict(shortest_edge=least, longest_edge=max_pixels)
+
+
+def sample_at(video_processor: Any, fps: float) -> None:
+    """Has a video processor take `fps` frames from each second of a video."""
+    vars(video_processor).update(do_sample_frames=True, fps=fps, num_frames=None)
+
+
 class VisionProcessor:
-    """Wraps a processor of transformers. Threads may share it.
+    """Wraps a processor of transformers, which it leaves as it is. Threads may share it.
 
     `max_pixels` replaces the limit to which one of Qwen's processors shrinks an image.
+
+    `is_alone` says whether an image is the only one in its sample. Only LLaVA-OneVision's processor
+    cares: it cuts such an image into tiles, and shrinks any other to one tile.
     """
 
     def __init__(self, processor: Any, max_pixels: int | None = None) -> None:
-        self.processor, self.settings = processor, settings_of(processor)
-        self._has_grid = self.settings["image_processor"]["type"] == "Qwen2VLImageProcessor"
-        self._options: dict[str, Any] = {}
+        kind = settings_of(processor)["image_processor"]["type"]
+        self._has_grid = kind == "Qwen2VLImageProcessor"
+        self._counts_images = kind == "LlavaOnevisionImageProcessor"
         if max_pixels is not None:
             if not self._has_grid:
                 raise InputError(
-                    f"a {self.settings['type']} has no limit of pixels to set; drop --max-pixels"
+                    f"a {type(processor).__name__} has no limit of pixels to set; drop --max-pixels"
                 )
-            least = min(processor.image_processor.size["shortest_edge"], max_pixels)
-            self._options = {"size": {"shortest_edge": least, "longest_edge": max_pixels}}
+            processor = copy.copy(processor)
+            processor.image_processor = copy.copy(processor.image_processor)
+            limit_pixels(processor.image_processor, max_pixels)
+        self.processor, self.settings = processor, settings_of(processor)
         self.image = functools.lru_cache(_REMEMBERED_SIZES)(self._image)
-        self.video = functools.lru_cache(_REMEMBERED_SIZES)(self._video)
+        self.video = functools.lru_cache(_REMEMBERED_VIDEOS)(self._video)
 
-    def check(self) -> None:
-        """Refuses a processor whose results cannot be had one image at a time, from its size."""
+    def check(self, *, counts_images: bool = False) -> None:
+        """Refuses a processor whose results cannot be had one image at a time, from its size.
+
+        `counts_images` says that the caller will pass `is_alone`.
+        """
         processor, blanks = self.processor, [Image.new("RGB", (w, h)) for h, w in _PROBES]
         kind = self.settings["type"]
         try:
             text = f"{processor.image_token} a {processor.image_token}"
-            whole = processor(images=[blanks], text=[text], **self._options)["input_ids"][0]
-            expanded, _ = self.expand(text, [self.image(*size) for size in _PROBES], [])
+            whole = processor(images=[blanks], text=[text])["input_ids"][0]
+            extents = [self.image(*size, not counts_images) for size in _PROBES]
+            expanded, _ = self.expand(text, extents, [])
             names = set(self.image_inputs(blanks[0]))
         except Exception as error:  # each processor is a program of its own
             raise InputError(
                 f"data cannot be prepared for a {kind}, as it does not take one image at a time "
                 f"({error!r}); choose a model of another family"
             ) from None
-        if others := names - {_PIXELS, _GRID, "image_sizes"}:
+        known = {_PIXELS, _GRID, "image_sizes", *["batch_num_images"] * counts_images}
+        if others := names - known:
             raise InputError(f"a {kind} gives {min(others)!r}, which prepared data cannot carry")
         if list(whole) != processor.tokenizer(expanded)["input_ids"]:
             raise InputError(f"the tokens that a {kind} gives an image do not follow from its size")
@@ -126,86 +151,135 @@ class VisionProcessor:
         texts, spans = self.processor.get_text_with_replacements([text], *replacements)
         return texts[0], spans[0]
 
-    def image_inputs(self, image: Image.Image) -> Mapping[str, Any]:
+    def image_inputs(self, image: Image.Image, is_alone: bool = True) -> Mapping[str, Any]:
         """What the vision tower takes of one image."""
-        return dict(self.processor(images=[image], return_tensors="np", **self._options))
+        if is_alone or not self._counts_images:
+            return dict(self.processor(images=[image], return_tensors="np"))
+        pair = self.processor(images=[[image, Image.new("RGB", (8, 8))]], return_tensors="np")
+        return {name: values[:1] for name, values in pair.items()}
 
-    def frames_of(self, pieces: Sequence[int], frames: int) -> list[int]:
-        """The frames of a video's temporal steps. The last is repeated to fill its step."""
-        each = self.processor.video_processor.temporal_patch_size
-        return [min(piece * each + n, frames - 1) for piece in pieces for n in range(each)]
+    def sample_frames(self, total: int, fps: float, wanted_fps: float | None) -> tuple[int, ...]:
+        """The numbers of the frames that the processor takes from a video file.
 
-    def video_inputs(self, frames: Sequence[Image.Image], grid: Sequence[int]) -> Mapping[str, Any]:
-        """The same for some temporal steps, in the size that the whole video has."""
+        `total` and `fps` are the file's. `wanted_fps` replaces the processor's own way of sampling.
+        """
+        from transformers.video_utils import VideoMetadata
+
+        own = copy.copy(self._video_processor)
+        if wanted_fps is not None:
+            sample_at(own, wanted_fps)
+        if not own.do_sample_frames:
+            return tuple(range(total))
+        metadata = VideoMetadata(total, fps, duration=total / fps)
+        try:
+            indices = own.sample_frames(metadata, num_frames=own.num_frames, fps=own.fps)
+        except (ValueError, TypeError, ZeroDivisionError) as error:
+            raise InputError(f"the processor cannot sample its {total} frames ({error})") from None
+        # A rounding error in Qwen2-VL's sampler can add an index past the end.
+        return tuple(np.minimum(np.asarray(indices), total - 1).tolist())
+
+    def frames_of(self, piece: int, frames: int) -> list[int]:
+        """The frames in one temporal step of a video. The last is repeated to fill its step."""
+        each = self._video_processor.temporal_patch_size if self._has_grid else 1
+        return [min(piece * each + n, frames - 1) for n in range(each)]
+
+    def step_pixels(self, frames: Sequence[NDArray[np.uint8]], grid: Sequence[int] | None) -> Any:
+        """The `pixel_values` of one temporal step, from frames of `[height, width, 3]`."""
         import torch
-        from transformers.image_utils import SizeDict
         from transformers.video_processing_utils import BaseVideoProcessor
 
-        own = self.processor.video_processor
+        own = self._video_processor
+        video = torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2).contiguous()
+        options = {"input_data_format": "channels_first", "do_sample_frames": False}
+        if grid is None:
+            return own(videos=[video], **options)[_VIDEO_PIXELS][0]
+        # Qwen's processors choose the size by the length of the whole video.
         size = SizeDict(height=grid[1] * own.patch_size, width=grid[2] * own.patch_size)
-        pixels = np.stack([np.asarray(frame) for frame in frames])
-        video = torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous()
         resized = BaseVideoProcessor.resize(own, video[None], size, own.resample)[0]
-        fixed = {"do_resize": False, "do_sample_frames": False}
-        output = own(videos=[resized], input_data_format="channels_first", **fixed)
-        return {_PIXELS: output["pixel_values_videos"]}
+        return own(videos=[resized], do_resize=False, **options)[_VIDEO_PIXELS]
 
-    def _image(self, height: int, width: int) -> Extent:
+    @property
+    def _video_processor(self) -> Any:
+        if not (own := getattr(self.processor, "video_processor", None)):
+            raise InputError(f"a {self.settings['type']} takes no video; give the frames as images")
+        return own
+
+    def _image(self, height: int, width: int, is_alone: bool = True) -> Extent:
         """Qwen's tokens follow by arithmetic. Others' are counted on a blank image of that size."""
         processor, own = self.processor, self.processor.image_processor
         if self._has_grid:
-            grid = 1, *self._patches_of(height, width)
+            grid = 1, *self._grid_of(height, width)
             text = processor.replace_image_token({_GRID: np.array([grid])}, image_idx=0)
             return Extent(text, text.count(processor.image_token), (math.prod(grid),), grid)
         is_cropped = getattr(own, "do_center_crop", None) and not hasattr(
             own, "image_grid_pinpoints"
         )
-        if is_cropped and (height, width) != _PROBES[0]:
-            return self.image(*_PROBES[0])
+        is_one_tile = self._counts_images and not is_alone
+        if (is_cropped or is_one_tile) and (height, width) != _PROBES[0]:
+            return self.image(*_PROBES[0], is_alone)
         try:
-            output = self.image_inputs(Image.new("RGB", (width, height)))
+            output = self.image_inputs(Image.new("RGB", (width, height)), is_alone)
         except ValueError as error:  # as when a thin image shrinks to no height
             raise InputError(f"the processor refuses its size ({error})") from None
         text = processor.replace_image_token(output, image_idx=0)
-        tokens, side = text.count(processor.image_token), getattr(processor, "patch_size", None)
-        patches = output[_PIXELS].size // (3 * side * side) if side else tokens
-        return Extent(text, tokens, (patches,))
+        tokens = text.count(processor.image_token)
+        return Extent(text, tokens, (self._patches_in(output[_PIXELS].shape) or tokens,))
 
-    def _patches_of(self, height: int, width: int) -> tuple[int, int]:
+    def _patches_in(self, shape: Sequence[int]) -> int:
+        """Of pixels whose shape ends in (3, height, width). 0 if the processor does not say."""
+        if side := getattr(self.processor, "patch_size", None):
+            return int(math.prod(shape) // (3 * side * side))
+        return math.prod(shape[:-3]) * (getattr(self.processor, "num_image_tokens", None) or 0)
+
+    def _grid_of(self, height: int, width: int) -> tuple[int, int]:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
         own = self.processor.image_processor
-        size = self._options.get("size", own.size)
-        limits = size["shortest_edge"], size["longest_edge"]
+        limits = own.size["shortest_edge"], own.size["longest_edge"]
         try:
             sides = smart_resize(height, width, own.patch_size * own.merge_size, *limits)
         except ValueError as error:
             raise InputError(f"the processor refuses its size ({error})") from None
         return sides[0] // own.patch_size, sides[1] // own.patch_size
 
-    def _video(self, frames: int, height: int, width: int, fps: float) -> Extent:
-        """Runs the processor on a tensor that has a shape and no values. It takes every frame."""
-        processor = self.processor
-        if not (self._has_grid and getattr(processor, "video_processor", None)):
-            raise InputError(
-                f"videos are prepared only for Qwen's processors, and not for a "
-                f"{self.settings['type']}; give the frames as images"
-            )
-        import torch
-
-        blank = torch.empty(frames, 3, height, width, dtype=torch.uint8, device="meta")
-        metadata = {"total_num_frames": frames, "fps": fps, "frames_indices": list(range(frames))}
-        skipped = dict.fromkeys(("do_sample_frames", "do_rescale", "do_normalize"), False)
+    def _video(
+        self, height: int, width: int, total: int, fps: float, sampled: tuple[int, ...]
+    ) -> Extent:
+        """Of a video of `total` frames at the rate `fps`, of which the model sees `sampled`."""
         try:
-            output = processor(
-                videos=[blank],
-                video_metadata=[metadata],
-                return_metadata=True,
-                input_data_format="channels_first",
-                **skipped,
-            )
+            if self._has_grid:
+                return self._video_on_grid(height, width, total, fps, sampled)
+            return self._video_by_frame(height, width, len(sampled))
+        except InputError:
+            raise
         except ValueError as error:
             raise InputError(f"the processor refuses its size ({error})") from None
+
+    def _video_by_frame(self, height: int, width: int, frames: int) -> Extent:
+        """Runs the processor on one blank frame."""
+        frame = self.step_pixels([np.zeros((height, width, 3), np.uint8)], None)
+        pixels = frame.expand(1, frames, *frame.shape[1:])
+        text = self.processor.replace_video_token({_VIDEO_PIXELS: pixels}, video_idx=0)
+        tokens = text.count(self.processor.video_token)
+        return Extent(text, tokens, (self._patches_in(frame.shape) or tokens // frames,) * frames)
+
+    def _video_on_grid(
+        self, height: int, width: int, total: int, fps: float, sampled: Sequence[int]
+    ) -> Extent:
+        """Runs the processor on a tensor that has a shape and no values."""
+        import torch
+
+        processor = self.processor
+        blank = torch.empty(len(sampled), 3, height, width, dtype=torch.uint8, device="meta")
+        metadata = {"total_num_frames": total, "fps": fps, "frames_indices": list(sampled)}
+        skipped = dict.fromkeys(("do_sample_frames", "do_rescale", "do_normalize"), False)
+        output = processor(
+            videos=[blank],
+            video_metadata=[metadata],
+            return_metadata=True,
+            input_data_format="channels_first",
+            **skipped,
+        )
         text = processor.replace_video_token(output, video_idx=0)
         steps, *sides = map(int, output["video_grid_thw"][0])
         seconds = float(output["second_per_grid_ts"][0]) if "second_per_grid_ts" in output else None

@@ -62,10 +62,8 @@ def test_operations_are_those_that_torch_counts(family):
             if loss.requires_grad:
                 loss.backward()
         settings, patches = Settings(vision_tower=kind), SIDE * SIDE
-        linear, square = tower.attention_flops(settings)
-        # Eager attention keeps its scores, so it saves one of the seven products.
-        attention = (linear * patches + square * patches**2) * (6 / 7 if kind == "trained" else 1)
-        expected = tower.matmul_flops(settings) * patches + attention
+        recomputed = replace(settings, recompute=True)  # which is no useful work
+        expected = tower.model_flops(recomputed, patches, patches**2)
         assert counter.get_total_flops() == pytest.approx(expected, rel=0.01)
     matrices = [p for n, p in model.named_parameters() if p.ndim > 1 and "language" not in n]
     learned_positions = [p for n, p in model.named_parameters() if "pos" in n and p.ndim > 1]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from scheduler_service.schedule import slice_in_memory
 from tests.huggingface.models import make_model
 from tests.huggingface.reference import assert_close
 from tests.huggingface.test_families import arithmetic
-from tests.huggingface.vision import IMAGE, VIDEO, make_vlm, model_inputs
+from tests.huggingface.vision import BY_FRAME, IMAGE, VIDEO, make_vlm, model_inputs
 from tests.rank_pool import shared_groups
 from tests.training.harness import whole
 from trainer.agreement import Agreement
@@ -50,7 +51,8 @@ MIXED = [
 MIXED += [[9], [21], [1], [14]]
 ONE_IMAGE, NO_IMAGE = [[2, (1, 2), 3], [12], [17], [8], [20]], [[12], [5]]
 STEPS = [MIXED, ONE_IMAGE, NO_IMAGE]
-NAMED = ["qwen3_vl", "qwen3_5", "qwen2_5_vl", "llava"]
+ONE_VIDEO = [[2, (1, 1, 1), 3], [12], [17], [8], [20]]  # so the tower makes its second pass alone
+BUDGETS = {"llava": 132, "llava_onevision": 88, "llava_next_video": 160}
 
 decoded = []  # on this rank, as (sample, visual, piece)
 
@@ -67,19 +69,29 @@ def row_of(inputs, number=0, loss_mask=None, digest=None):
         positions = np.split(positions, np.cumsum(sizes)[:-1] * len(positions) // sum(sizes))
         for index, pixels in enumerate(inputs[name].split(sizes)):
             grid = None if grids is None else tuple(grids[index].tolist())
-            steps = grid[0] if grid else 1
+            if token == VIDEO and not grid:
+                pixels = pixels[0]
+            steps = grid[0] if grid else len(pixels)
+            others = {n: inputs[n][index : index + 1] for n in ["image_sizes"] if n in inputs}
+            others |= {n: inputs[n] for n in ["batch_num_images"] if n in inputs}
+            others = others if token == IMAGE else {}
+            cut, label = pixels.chunk(steps), (number, len(found))
 
-            def load(pieces, cut=pixels.chunk(steps), label=(number, len(found))):  # noqa: B008
+            def load(pieces, cut=cut, label=label, others=others):
                 decoded.extend((*label, piece) for piece in pieces)
-                return {"pixel_values": torch.cat([cut[piece] for piece in pieces])}
+                return {"pixel_values": torch.cat([cut[piece] for piece in pieces]), **others}
 
-            patches = (grid[1] * grid[2],) * steps if grid else (16,)
+            patches = (grid[1] * grid[2],) * steps if grid else (16,) * steps
             seconds = 1.5 if "second_per_grid_ts" in inputs and token == VIDEO else None
             options = grid, token == VIDEO, seconds, digest
             found.append(Visual(positions[index], patches, load, f"row {number}", *options))
     return Row(
         tokens, loss_mask, visuals=sorted(found, key=lambda visual: visual.token_positions[0])
     )
+
+
+def steps_of(family):
+    return [*STEPS, ONE_VIDEO] if family in BY_FRAME else STEPS
 
 
 def adapted(family, tower):
@@ -109,7 +121,7 @@ def gradients_of(model):
 @functools.cache
 def one_at_a_time(family, tower):
     model, outcomes = adapted(family, tower), []
-    for step in STEPS:
+    for step in steps_of(family):
         samples = [model_inputs(family, parts, seed) for seed, parts in enumerate(step)]
         targets = sum(each["input_ids"].numel() - 1 for each in samples)
         with arithmetic(model, wide=True):
@@ -156,13 +168,13 @@ def trained(family, tower, wrapper, **settings):
     sharding = {"fsdp": "fsdp", "whole": "optimizer"}.get(wrapper, "none")
     settings |= {"vision_tower": "trained" if tower == "projector" else tower}
     settings = Settings(sharding=sharding, precision="fp64", **settings)
-    outcomes, budget = [], 72 if family.startswith("qwen") else 132
+    outcomes, budget = [], BUDGETS.get(family, 72)
     with planning(model, settings, budget) as (runtime, step_of), arithmetic(model, wide=True):
         packed = PackedCausalLM(model, balance="none", runtime=runtime)
         assert packed._adapter.settings == settings
         if wrapper.startswith("ddp"):
             packed = DistributedDataParallel(packed, find_unused_parameters=wrapper == "ddp_unused")
-        for parts in STEPS:
+        for parts in steps_of(family):
             decoded.clear()
             step = step_of([row_of(model_inputs(family, p, n), n) for n, p in enumerate(parts)])
             total = 0.0
@@ -187,7 +199,7 @@ def traced(*arguments, **settings):
 def check(ranks, world, family, tower, wrapper, run=trained, **settings):
     by_step = zip(*ranks.run(world, run, family, tower, wrapper, **settings), strict=True)
     for parts, outcomes, (loss, exact) in zip(
-        STEPS, by_step, one_at_a_time(family, tower), strict=True
+        steps_of(family), by_step, one_at_a_time(family, tower), strict=True
     ):
         losses, gradients, pieces, sizes = zip(*outcomes, strict=True)
         assert sum(losses) == pytest.approx(loss, rel=1e-10)
@@ -201,6 +213,9 @@ def check(ranks, world, family, tower, wrapper, run=trained, **settings):
         everywhere = [piece for own in pieces for piece in own]
         expected = sum((1, *part)[-3] for each in parts for part in each if type(part) is tuple)
         assert len(everywhere) == len(set(everywhere)) == expected
+        for own in pieces:  # a video's are consecutive on each rank
+            for _, run in itertools.groupby(own, lambda piece: piece[:2]):
+                assert all(b[2] == a[2] + 1 for a, b in itertools.pairwise(run))
         if parts is MIXED:
             assert world in set().union(*sizes)
             assert all(any(sample == 0 for sample, *_ in own) for own in pieces)
@@ -219,6 +234,11 @@ def slow(*values):
         (2, "qwen2_5_vl", "lora", "fsdp"),
         (2, "llava", "frozen", "fsdp"),
         (1, "llava", "trained", "ddp_unused"),
+        (2, "llava_onevision", "trained", "fsdp"),
+        slow(4, "llava_onevision", "trained", "ddp_unused"),
+        slow(3, "llava_onevision", "lora", "fsdp"),
+        slow(4, "llava_next_video", "trained", "fsdp"),
+        slow(2, "llava_next_video", "trained", "whole"),
         slow(1, "qwen3_vl", "trained", "fsdp"),
         slow(3, "qwen3_vl", "lora", "ddp"),
         slow(3, "qwen3_vl", "frozen", "ddp"),
@@ -240,6 +260,11 @@ def test_both_towers_get_the_gradients_of_one_sample_at_a_time(
 @pytest.mark.parametrize("policy", ["keep-attention", slow("full")])
 def test_deeper_features_survive_recompute(ranks, policy):
     check(ranks, 2, "qwen3_vl", "trained", "fsdp", recompute_policy=policy)
+
+
+@pytest.mark.slow
+def test_both_passes_of_a_sharded_tower_survive_recompute(ranks):
+    check(ranks, 2, "llava_next_video", "trained", "fsdp", recompute_policy="full")
 
 
 @pytest.mark.slow
@@ -361,18 +386,54 @@ def test_a_language_model_is_refused():
         PackedCausalLM(make_model("llama"), images=True)
 
 
-def test_a_video_or_too_few_placeholders_for_llava_are_errors():
+def test_a_video_is_refused_by_a_model_that_has_no_way_to_take_it():
     packed = PackedCausalLM(make_vlm("llava", torch.bfloat16), images=True)
-    row = row_of(model_inputs("llava", [2, (1, 1), 2]), 7)
-    (image,) = row.visuals
-    with pytest.raises(Unsupported, match="video in another form than Qwen's"):
-        packed(alone([row._replace(visuals=[replace(image, is_video=True)])]))
-    with pytest.raises(InputError, match="16 features for 15 placeholders, those of row 7"):
-        packed(
-            alone(
-                [row._replace(visuals=[replace(image, token_positions=image.token_positions[1:])])]
-            )
-        )
+    row = row_of(model_inputs("llava", [2, (1, 1), 2]))
+    with pytest.raises(Unsupported, match="no known way to take video"):
+        packed(alone([row._replace(visuals=[replace(row.visuals[0], is_video=True)])]))
+
+
+def test_a_video_is_refused_by_a_model_that_mixes_its_frames():
+    model = make_vlm("llava_onevision", torch.float32)
+    encode = model.model.get_video_features
+
+    def mixing(pixels, **options):
+        return encode(pixels + pixels.roll(1, 1), **options)
+
+    model.model.get_video_features = mixing
+    packed = PackedCausalLM(model, images=True)
+    with pytest.raises(Unsupported, match="a pack cannot follow: its video"):
+        packed(alone([row_of(model_inputs("llava_onevision", [2, (2, 1, 1)]))]))
+
+
+def fault_of_too_few_placeholders(family, size, missing):
+    """The sample fits one rank, so the other has no part in its pack."""
+    model, rows = make_vlm(family), [row_of(model_inputs(family, p)) for p in ([2, size], [9])]
+    (visual,) = rows[0].visuals
+    visual = replace(visual, token_positions=visual.token_positions[missing:])
+    rows[0] = rows[0]._replace(visuals=[visual])
+    with planning(model, Settings(), 256) as (runtime, step_of):
+        packed, step = PackedCausalLM(model, runtime=runtime, images=True), step_of(rows)
+        with pytest.raises(InputError) as caught:
+            packed(step.microbatches[0])
+    return str(caught.value), step.microbatches[0].visuals is None
+
+
+@pytest.mark.parametrize(
+    ("family", "size", "missing", "features"),
+    [
+        ("llava", (1, 1), 1, 16),
+        slow("qwen2_5_vl", (2, 2), 2, 4),
+        slow("llava_next_video", (1, 1), 4, 52),
+        slow("llava_onevision", (2, 1, 1), 1, 9),
+    ],
+)
+def test_too_few_placeholders_are_an_error_on_all_ranks(ranks, family, size, missing, features):
+    errors, has_no_image = zip(
+        *ranks.run(2, fault_of_too_few_placeholders, family, size, missing), strict=True
+    )
+    words = f"{features} features for {features - missing} placeholders, those of row 0"
+    assert all(words in error for error in errors) and any(has_no_image)
 
 
 def fault_of_a_step(load):

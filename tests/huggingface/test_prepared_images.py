@@ -1,6 +1,7 @@
 """From image files to an exported model, beside plain transformers on one chat at a time."""
 
 import argparse
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -20,6 +21,7 @@ from scheduler_service.client import SchedulerClient
 from tests.huggingface.reference import assert_close
 from tests.huggingface.vision import IMAGE, make_vlm
 from tests.prepare.images import chat, prepare, save_processor, write_image, write_photos
+from tests.prepare.videos import with_transformers_own_pyav_reader, write_video
 from tests.service.support import eventually, jobs_of
 from tests.service_process import ServiceProcess
 from tests.training.harness import read_metrics, run_first_step, run_training, words, write_dataset
@@ -38,7 +40,10 @@ def write_job(folder, family):
     chats = [chat(*photos[:4], "Which? " * 30), chat(photos[4]), chat("Hi"), chat("A", photos[5])]
     chats += [chat("No image" * count) for count in range(1, BATCH + 1)]
     chats += [chat(photos[6], "What?"), chat("Hello"), chat("Bye"), chat("Why?")]
-    if family.startswith("qwen"):
+    if family in ("qwen3_vl", "llava_onevision"):
+        clip = write_video(folder / "clip.mp4", 24, (16, 8))
+        chats[-1] = chat({"type": "video", "video": clip, "fps": 2.5}, "And then? " * 16)
+    elif family.startswith("qwen"):
         frames = [write_image(folder / f"frame{n}.png", size=(16, 8)) for n in range(8)]
         chats[-1] = chat({"type": "video", "video": frames, "fps": 2}, "And then? " * 16)
     prepare(folder, [{"messages": each} for each in chats], model)
@@ -65,12 +70,15 @@ def mean_loss(model, processor, chats):
         for part in messages[0]["content"]:
             if part["type"] == "image":
                 part["image"] = load_image(part.pop("path"))
+            elif part["type"] == "video" and isinstance(part["video"], str):
+                options = {"fps": part["fps"]}
             elif part["type"] == "video":
                 part["video"] = list(map(load_image, part["video"]))
                 metadata = {"total_num_frames": 8, "fps": 2, "frames_indices": list(range(8))}
                 options = {"video_metadata": [metadata]}
         given = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
-        inputs = processor.apply_chat_template(messages, **given, processor_kwargs=options)
+        with with_transformers_own_pyav_reader() if "fps" in options else contextlib.nullcontext():
+            inputs = processor.apply_chat_template(messages, **given, processor_kwargs=options)
         logits = model(**inputs.to(torch.float64), use_cache=False).logits[0]
         losses.append(
             F.cross_entropy(logits[-6:-2], inputs["input_ids"][0, -5:-1], reduction="none")
@@ -254,9 +262,13 @@ def test_adapters_of_the_tower_alone_pass_a_step_without_images(ranks, tmp_path,
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "flags"),
-    [("qwen3_vl", "--use-torch-fsdp2 --recompute-policy planned"), ("qwen2_5_vl", "--calibrate")],
+    [
+        ("qwen3_vl", "--use-torch-fsdp2 --recompute-policy planned"),
+        ("qwen2_5_vl", "--calibrate"),
+        ("llava_onevision", "--use-torch-fsdp2"),
+    ],
 )
-def test_qwens_models_train_on_images_and_video(vision_ranks, tmp_path, family, flags):
+def test_models_train_on_images_and_video(vision_ranks, tmp_path, family, flags):
     (chats,) = vision_ranks.run(1, write_job, tmp_path, family)
     flags = job_flags(tmp_path, "--vision-tower trained", flags, outputs(tmp_path))
     assert vision_ranks.run(2, run_training, flags) == [None] * 2

@@ -24,7 +24,9 @@ _TEXT = {"rope_parameters": MROPE}
 _HYBRID = DELTA | {"rope_parameters": MROPE | {"partial_rotary_factor": 0.5}}
 _LLAVA = {"image_token_index": IMAGE}
 _TILES = _LLAVA | {"image_grid_pinpoints": [[8, 16], [16, 8], [16, 16]]}
+_POOLED = _TILES | {"video_token_index": VIDEO, "spatial_pool_mode": "conv"}
 _SIGLIP = _CLIP | {"model_type": "siglip_vision_model", "vision_use_head": False}
+BY_FRAME = ("llava_onevision", "llava_next_video")
 FAMILIES = {
     "qwen3_vl": (_TEXT, _DEEP, _QWEN),
     "qwen3_vl_moe": (_TEXT | SHARED, _DEEP, _QWEN),
@@ -33,6 +35,7 @@ FAMILIES = {
     "llava": ({"model_type": "llama"}, _CLIP, _LLAVA),
     "llava_next": ({"model_type": "llama"}, _CLIP, _TILES),
     "llava_onevision": ({"model_type": "qwen2"}, _SIGLIP, _TILES | {"video_token_index": VIDEO}),
+    "llava_next_video": ({"model_type": "llama"}, _CLIP, _POOLED),
     "mistral3": ({"sliding_window": None}, VISION | {"head_dim": 8}, _LLAVA),
     "gemma3": (GEMMA, VISION, _LLAVA | {"mm_tokens_per_image": 4}),
 }
@@ -78,7 +81,7 @@ def make_tokenizer(**named_tokens):
 
 
 def make_processor(family, patch_size=2, most_pixels=24 * 24):
-    """Those of Qwen, LLaVA-OneVision and Mistral need torchvision: see tests/vision_process.py."""
+    """Those that take video, and Mistral's, need torchvision: see tests/vision_process.py."""
     tokenizer, square = make_tokenizer(), {"height": 8, "width": 8}
     if family.startswith("qwen"):
         size = {"shortest_edge": 4 * patch_size**2, "longest_edge": most_pixels}
@@ -109,6 +112,10 @@ def make_processor(family, patch_size=2, most_pixels=24 * 24):
     if family == "llava_next":
         images = transformers.LlavaNextImageProcessorPil(**cropped, **tiles)
         return transformers.LlavaNextProcessor(images, **common)
+    if family == "llava_next_video":
+        images = transformers.LlavaNextImageProcessorPil(**cropped, **tiles)
+        videos = transformers.LlavaNextVideoVideoProcessor(**cropped)
+        return transformers.LlavaNextVideoProcessor(videos, images, **common)
     return transformers.LlavaProcessor(transformers.CLIPImageProcessorPil(**cropped), **common)
 
 
@@ -116,9 +123,11 @@ def model_inputs(family, parts, seed=0):
     """One sample as its processor would give it. A part is a count of words, or a visual's size.
 
     That size is (height, width) in features for an image, and (steps, height, width) for a video.
-    LLaVA's images all have 16 features, and it takes a video's steps as images.
+    LLaVA's images all have 16 features, and it takes a video's steps as images. In `BY_FRAME`, an
+    image has two tiles and an overview, and a frame has 4 features.
     """
     random, tokens, lists = np.random.default_rng(seed), [], {}
+    images = sum(not isinstance(part, int) and len(part) == 2 for part in parts)
 
     def add(name, values):
         lists.setdefault(name, []).append(torch.as_tensor(values))
@@ -128,6 +137,18 @@ def model_inputs(family, parts, seed=0):
             tokens += random.integers(len(SPECIAL), 64, part).tolist()
             continue
         steps, height, width = (1, *part)[-3:]
+        if family in BY_FRAME and len(part) == 3:
+            tokens += [VIDEO] * (4 * steps + (family == "llava_onevision"))
+            add("pixel_values_videos", random.standard_normal((1, steps, 3, 8, 8)))
+            continue
+        if family in BY_FRAME:
+            is_tiled = images == 1 or family != "llava_onevision"
+            tokens += [IMAGE] * (
+                16 + 4 * 9 if is_tiled else 16 + 1
+            )  # each row ends in a line break
+            add("pixel_values", random.standard_normal((1, 3 if is_tiled else 1, 3, 8, 8)))
+            add("image_sizes", [[8, 16]])
+            continue
         if not family.startswith("qwen"):
             tokens += [IMAGE] * 16 * steps
             add("pixel_values", random.standard_normal((steps, 3, 8, 8)))
@@ -147,6 +168,8 @@ def model_inputs(family, parts, seed=0):
             tokens += [len(SPECIAL), START, *[VIDEO] * height * width, END] * steps
     inputs = {name: torch.cat(values) for name, values in lists.items()}
     inputs["input_ids"] = torch.tensor([tokens])
+    if family == "llava_onevision" and images:
+        inputs["batch_num_images"] = torch.tensor([images])
     if family.startswith("qwen"):
         inputs["mm_token_type_ids"] = (inputs["input_ids"] == IMAGE) + 2 * (
             inputs["input_ids"] == VIDEO

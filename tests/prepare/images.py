@@ -9,9 +9,17 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from trl import chat_template_utils
 
 from scheduler_service.cli import main
-from tests.huggingface.vision import SPECIAL, make_processor
+from tests.huggingface.vision import BY_FRAME, SPECIAL, make_processor
 
-TEMPLATES = {"qwen3_vl": "qwen3_vl", "qwen2_5_vl": "qwen2_5_vl"}  # all others take LLaVA-NeXT's
+TEMPLATES = {"qwen3_vl": "qwen3_vl", "qwen2_5_vl": "qwen2_5_vl"}  # others take LLaVA-NeXT's
+_WITH_VIDEO = (
+    "{% for message in messages %}<|im_start|>{{ message.role }} "
+    "{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content %}{{ part.text if part.type == 'text' else "
+    "'<|' + part.type + '_pad|>' }}{% endfor %}{% endif %}{% if message.role == 'assistant' %}</s>"
+    "{% else %}<|im_end|>{% endif %} {% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant {% endif %}"
+)
 # By name: the mode, the width and height as stored, and the EXIF orientation.
 PHOTOS = {
     "plain.png": ("RGB", (20, 12), None),
@@ -58,7 +66,8 @@ def save_processor(folder, family):
         model_input_names=["input_ids", "attention_mask"],
     )
     template = getattr(chat_template_utils, f"{TEMPLATES.get(family, 'llava_next')}_chat_template")
-    processor.chat_template = template.replace("<image>", "<|image_pad|>")
+    template = template.replace("<image>", "<|image_pad|>")
+    processor.chat_template = _WITH_VIDEO if family in BY_FRAME else template
     processor.save_pretrained(folder)
     return folder
 

@@ -69,6 +69,8 @@ def assert_as_processor(row, processor, messages, **options):
         if own[0].grid:
             assert [list(visual.grid) for visual in own] == theirs[f"{kind}_grid_thw"].tolist()
             assert np.array_equal(np.concatenate(pixels), theirs[name])
+        elif kind == "video":
+            assert np.array_equal(np.concatenate(pixels), np.concatenate(theirs[name]))
         else:  # a processor pads its batch with zeros
             for ours, padded in zip(pixels, theirs[name], strict=True):
                 assert np.array_equal(ours[0], padded[tuple(map(slice, ours[0].shape))])
@@ -105,6 +107,8 @@ def check_with_torchvision(folder, family):
     """torchvision's own decoder does not load here, so the reference opens files with Pillow."""
     with mock.patch("transformers.image_processing_backends.load_image_as_tensor", load_image):
         check_photos(folder, family)
+        if family == "llava_onevision":
+            return
         rows = [{"messages": chat(write_image(folder / "thin.png", size=(300, 1)))}]
         with contextlib.redirect_stderr(io.StringIO()) as said:
             assert prepare(folder, rows, folder / "processor") is None
@@ -128,7 +132,7 @@ def check_with_torchvision(folder, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl", "mistral3"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl", "mistral3", "llava_onevision"])
 def test_so_do_images_and_videos_of_processors_on_torchvision(vision_ranks, tmp_path, family):
     vision_ranks.run(1, check_with_torchvision, tmp_path, family)
 
@@ -189,9 +193,8 @@ def test_a_bad_row_is_named_and_can_be_skipped(tmp_path, llava, capsys):
         "has <image>, and its row no image": {"messages": chat("<image>"), "image": None},
         "has 0 images, and its text": {"messages": chat("<|image_pad|>")},
         "has 'max_pixels', which is not read": {"messages": chat(bare | {"max_pixels": 9})},
-        "video files are not decoded": {"messages": chat(video | {"video": "a.mp4"})},
         "frames per second are not given": {"messages": chat(video)},
-        "only for Qwen's processors": {"messages": chat(video), "fps": 2},
+        "a LlavaProcessor takes no video": {"messages": chat(video), "fps": 2},
         "the assistant's turn has an image": {
             "messages": [{"role": "assistant", "content": [bare]}]
         },

@@ -40,5 +40,8 @@ def _peak_resident_bytes() -> int:
 
 def utilisation(setup: Setup, step: Step, seconds: float) -> dict[str, float]:
     flops = model_flops(setup.shape, setup.settings, step.tokens, step.squared_tokens)
+    if setup.tower and step.microbatches:
+        visuals = step.microbatches[0]._step_visuals
+        flops += setup.tower.model_flops(setup.settings, visuals.patches, visuals.squared_patches)
     rate, most = flops / seconds / dist.get_world_size(), setup.hardware.peak_flops
     return {"model_flops_per_second_per_rank": rate} | ({"mfu": rate / most} if most else {})

@@ -270,6 +270,10 @@ class Adapter:
             )
         if "video" in kinds and self._images is not None:
             architectures.refuse(self._images.video_obstacles)
+        if kinds and self._vision is not None:
+            self._vision.counts.check(microbatch._step_visuals.placeholders)
+            # A microbatch that was packed outside a step has only its own.
+            self._vision.counts.check(microbatch.visuals.placeholders if microbatch.visuals else {})
 
     def check_length(self, longest_sample: int) -> None:
         if self._limit is not None:

@@ -28,7 +28,16 @@ from scheduler_service.planning import Topology
 
 from ..compare import EVERY_LOGIT_ROW, LOGITS, compare, worst
 from ..loader.packing import Packer
-from ..loader.visuals import GRID, PIXELS, Inputs, batched
+from ..loader.visuals import (
+    FRAMES,
+    GRID,
+    IMAGES,
+    IMAGES_IN_SAMPLE,
+    PIXELS,
+    Inputs,
+    VisualSize,
+    batched,
+)
 from ..progress import progress
 from ..transforms import ALONE
 from . import parts
@@ -68,14 +77,17 @@ class ImageCheck:
         with progress("checking the model on images"):
             with _refusing("images that cannot be encoded apart from their text"):
                 inputs = [self._image(1, 2), self._image(2, 3), self._image(3, 1)]
+                if IMAGES_IN_SAMPLE in inspect.signature(vision.owner.forward).parameters:
+                    for each, count in zip(inputs, (1, 2, 2), strict=True):
+                        each[IMAGES_IN_SAMPLE] = torch.tensor([count])
                 small, *others = self._visuals(inputs)
                 self.example = self._sample([small])
                 self._compare([self.example, self._sample(others)])
-            vision.stand_in = vision.on(check.device, inputs[0])
+            vision.stand_ins[IMAGES] = vision.on(check.device, inputs[0])
             self.video_obstacles: list[Obstacle] = []
             try:
                 with _refusing("video that cannot be encoded a few frames at a time"):
-                    self._compare([self.example, self._video_sample(*others)])
+                    self._check_video(*others)
             except Unsupported as error:
                 self.video_obstacles = error.obstacles
 
@@ -103,26 +115,55 @@ class ImageCheck:
 
     def _visuals(self, images: Sequence[Inputs]) -> list[Visual]:
         """Runs the tower on each, to learn how many placeholders it fills."""
+        vision = self._vision
+        found = self._encoded(vision.encode, images)
+        vision.depths, vision.counts.per_image = found[0].size(1), len(found[0])
+        visuals = [_visual(image, len(each)) for image, each in zip(images, found, strict=True)]
+        for visual, image in zip(visuals, images, strict=True):
+            if vision.counts.of(VisualSize.of(visual, image)) != len(visual.token_positions):
+                raise Unsupported("an unknown rule for how many features an image gets")
+        return visuals
+
+    def _encoded(
+        self, encode: Callable[[Any, torch.device], Tensor], inputs: Sequence[Any]
+    ) -> list[Tensor]:
+        """Encodes each inside one forward pass of the model, where FSDP has its weights ready."""
         found: list[Tensor] = []
 
-        def encode(keywords: Keywords) -> Keywords:
+        def watch(keywords: Keywords) -> Keywords:
             if keywords.get(EMBEDDINGS) is None:
                 raise Unsupported("a language model that does not take images as embeddings")
-            found.extend(self._vision.encode(each, self._check.device) for each in images)
+            found.extend(encode(each, self._check.device) for each in inputs)
             return {}
 
-        self._plain_pass(torch.tensor(self._text()), {}, encode)
-        self._vision.depths = found[0].size(1)
-        return [_visual(image, len(each)) for image, each in zip(images, found, strict=True)]
+        self._plain_pass(torch.tensor(self._text()), {}, watch)
+        return found
 
-    def _video_sample(self, *images: Visual) -> Row:
-        """A video between two images, laid out as the model's `get_rope_index` expects."""
-        if images[0].grid is None or not self._vision.has_three_part_positions:
-            raise Unsupported(Obstacle("video in another form than Qwen's", "give it images only"))
-        video = _visual(
-            self._image(2, 3, _VIDEO_STEPS), _VIDEO_STEPS * len(images[0].token_positions)
-        )
-        visuals = [images[0], replace(video, is_video=True, seconds_per_piece=1.5), images[1]]
+    def _check_video(self, before: Visual, after: Visual) -> None:
+        """On a sample with a video between these two images."""
+        vision = self._vision
+        if before.grid is not None and vision.has_three_part_positions:
+            self._compare([self.example, self._sample_with_grid_video(before, after)])
+            return
+        if before.grid is not None or not hasattr(vision.owner, "get_video_features"):
+            raise Unsupported(Obstacle("no known way to take video", "give the frames as images"))
+        shape = _VIDEO_STEPS, *before.load([])[PIXELS].shape[-3:]
+        frames = torch.from_numpy(self._random.standard_normal(shape, np.float32))
+        one, every = self._encoded(vision.encode_videos, [frames[None, :1], frames[None]])
+        counts, features = vision.counts, every.size(1)
+        counts.per_frame, counts.per_video = divmod(features, _VIDEO_STEPS)
+        if counts.per_video > 1 or counts.of(VisualSize(frames=1)) != one.size(1):
+            raise Unsupported("an unknown rule for how many features a video gets")
+        patches = (counts.per_frame,) * _VIDEO_STEPS
+        video = Visual(np.arange(features), patches, lambda _: {PIXELS: frames}, is_video=True)
+        self._compare([self.example, self._sample([before, video, after])])
+        vision.stand_ins[FRAMES] = vision.on(self._check.device, {PIXELS: frames[:1]})
+
+    def _sample_with_grid_video(self, before: Visual, after: Visual) -> Row:
+        """Laid out as the model's `get_rope_index` expects."""
+        features = _VIDEO_STEPS * len(before.token_positions)
+        video = _visual(self._image(2, 3, _VIDEO_STEPS), features)
+        visuals = [before, replace(video, is_video=True, seconds_per_piece=1.5), after]
         with suppress(RuntimeError, StopIteration):
             self._vision.positions_of(row := self._sample(visuals))
             return row
@@ -184,7 +225,10 @@ class ImageCheck:
         for kind, name in (("image", PIXELS), ("video", "pixel_values_videos")):
             if own := [each.load([]) for each in row.visuals if each.kind == kind]:
                 batch = self._vision.on(device, batched(own))
-                batch[name] = batch.pop(PIXELS)
+                pixels = batch.pop(PIXELS)
+                batch[name] = pixels[None] if kind == "video" and GRID not in batch else pixels
+                if IMAGES_IN_SAMPLE in batch:  # the model takes one entry for the sample
+                    batch[IMAGES_IN_SAMPLE] = batch[IMAGES_IN_SAMPLE][:1]
                 inputs = batch | inputs
         inputs = accepted(self._vision.owner.forward, inputs)
         seen: Keywords = {}

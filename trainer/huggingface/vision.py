@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -22,14 +22,14 @@ from torch.nn.parallel import DistributedDataParallel
 from scheduler_service.architectures import Obstacle, Unsupported
 from scheduler_service.costs.settings import VisionTower
 from scheduler_service.data import Row
-from scheduler_service.errors import InputError
 
 from ..device import upload
 from ..layer_runner import LayerRunner
 from ..loader.microbatch import PackedMicrobatch, locate_shard
-from ..loader.visuals import GRID, PIXELS, Inputs
+from ..loader.visuals import FRAMES, GRID, IMAGES, IMAGES_IN_SAMPLE, PIXELS, Inputs
 from ..sharding import sharded_modules
 from . import parts
+from .feature_counts import FeatureCounts
 from .head import output_layer, score_layer
 
 EMBEDDINGS, POSITIONS = "inputs_embeds", "position_ids"
@@ -45,7 +45,8 @@ class Vision:
     Attributes:
         owner: The module that holds those and the language model.
         runner: Of the tower's blocks.
-        stand_in: The smallest inputs that the tower takes. The start-up check sets them.
+        stand_ins: The smallest inputs of each pass that the tower can make. The start-up check sets
+            them.
         depths: How many features each placeholder gets: one for its embedding, and one for each
             layer that takes more. The start-up check sets it.
     """
@@ -67,7 +68,8 @@ class Vision:
         self.modules = [module for module in self.owner.modules() if module not in language]
         blocks = [each for each in parts.decoder_layers(self.owner)[::-1] if each not in language]
         self.runner = LayerRunner(blocks, max(len(blocks), 1))
-        self.stand_in: Inputs = {}
+        self.stand_ins: dict[str, Inputs] = {}
+        self.counts = FeatureCounts(self.owner)
         self.depths = 1
 
     @property
@@ -100,11 +102,20 @@ class Vision:
             yield
 
     def encode(self, inputs: Inputs, device: torch.device) -> Tensor:
-        """`[features, depths, hidden size]`. Call it inside the model's forward pass."""
-        with torch.set_grad_enabled(self._is_learning()), self.runner.running(None):
+        """`[features, depths, hidden size]` of images. Call it inside the model's forward pass."""
+        inputs, order = _as_samples(inputs)
+        with self._running():
             output = self.owner.get_image_features(**self.on(device, inputs), return_dict=True)
             depths = [output.pooler_output, *(output.get("deepstack_features") or ())]
+            depths = [[each[n] for n in order] for each in depths] if order else depths
             return torch.stack([torch.cat([i.flatten(0, -2) for i in each]) for each in depths], 1)
+
+    def encode_videos(self, pixels: Tensor, device: torch.device) -> Tensor:
+        """From `[videos, frames, 3, height, width]` to `[videos, features, hidden size]`."""
+        with self._running():
+            pixels = self.on(device, {PIXELS: pixels})[PIXELS]
+            features: Tensor = self.owner.get_video_features(pixels, return_dict=True).pooler_output
+            return features
 
     def on(self, device: torch.device, inputs: Inputs) -> Inputs:
         """The inputs on the device, with the pixels in the type of the tower's weights."""
@@ -138,33 +149,45 @@ class Vision:
             changes |= {DEEPER: deeper, DEEPER_ROWS: is_visual[None]}
         return changes
 
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with torch.set_grad_enabled(self._is_learning()), self.runner.running(None):
+            yield
+
+    def _encode_frames(self, inputs: Inputs, counts: Sequence[int], device: torch.device) -> Tensor:
+        """Each frame runs as a video of its own. Only a video's last keeps the closing feature."""
+        frames = self.encode_videos(inputs[PIXELS][:, None], device)
+        return torch.cat([each[:n] for each, n in zip(frames, counts, strict=True)])[:, None]
+
     def _own_features(self, microbatch: PackedMicrobatch, embeddings: Tensor) -> Tensor:
         """Those of this rank's pieces. They require a gradient on all ranks, or on none."""
-        visuals = microbatch.visuals
-        if visuals is not None and visuals.inputs:
-            features = self.encode(visuals.inputs, embeddings.device)
-            if len(features) != visuals.features:
-                raise InputError(
-                    f"the vision tower makes {len(features)} features for {visuals.features} "
-                    f"placeholders, those of {' and '.join(visuals.sources[:3])}; prepare the "
-                    "data with this model's own processor"
-                )
-        elif self._is_awaited(microbatch):
-            features = self.encode(self.stand_in, embeddings.device)[:0]
-        else:
-            features = embeddings.new_zeros(0, self.depths, embeddings.size(-1))
-        features = features.to(embeddings.dtype)
+        visuals, device = microbatch.visuals, embeddings.device
+        own = visuals.inputs if visuals else {}
+        found = []
+        if IMAGES in own:
+            found.append(self.encode(own[IMAGES], device))
+        elif self._is_awaited(microbatch, IMAGES):
+            found.append(self.encode(self.stand_ins[IMAGES], device)[:0])
+        if visuals and FRAMES in own:
+            found.append(self._encode_frames(own[FRAMES], visuals.frame_features, device))
+        elif self._is_awaited(microbatch, FRAMES):
+            found.append(self._encode_frames(self.stand_ins[FRAMES], [0], device))
+        found = found or [embeddings.new_zeros(0, self.depths, embeddings.size(-1))]
+        features = (torch.cat(found) if len(found) > 1 else found[0]).to(embeddings.dtype)
+        assert len(features) == (visuals.features if visuals else 0)  # `counts` has checked that
         if self._is_learning() and not features.requires_grad:
             features.requires_grad_()
         return features
 
-    def _is_awaited(self, microbatch: PackedMicrobatch) -> bool:
-        """Whether a rank without pixels must run the tower all the same, for its collectives.
+    def _is_awaited(self, microbatch: PackedMicrobatch, tower_pass: str) -> bool:
+        """Whether a rank without pixels must make this pass all the same, for its collectives.
 
         The tower's gradients are then exactly 0. If no rank has an image in the whole step, they
         stay None, as in plain training, unless DDP would wait for them.
         """
-        is_needed = microbatch._step_visuals.needs_tower
+        if tower_pass not in self.stand_ins:
+            return False
+        is_needed = tower_pass in microbatch._step_visuals.awaited_passes
         if not self._is_learning():
             return is_needed and any(map(sharded_modules, self._children()))
         ddp = DistributedDataParallel._get_active_ddp_module()
@@ -196,6 +219,24 @@ class Vision:
             return upload(positions, layout.device)
 
         return layout.cached(("three-part positions", id(self)), build)
+
+
+def _as_samples(inputs: Inputs) -> tuple[Inputs, list[int]]:
+    """Regroups LLaVA-OneVision's images, and returns the new index of each.
+
+    That model tiles only an image that is alone in its sample. A member may hold just some of a
+    sample's images, so all its untiled ones become one sample, which needs at least two.
+    """
+    if (counts := inputs.get(IMAGES_IN_SAMPLE)) is None:
+        return inputs, []
+    tiled, untiled = (each.nonzero().flatten().tolist() for each in (counts == 1, counts > 1))
+    if not untiled:
+        return inputs, []
+    untiled *= 2 if len(untiled) == 1 else 1
+    taken = tiled + untiled
+    regrouped = {name: values[taken] for name, values in inputs.items()}
+    regrouped[IMAGES_IN_SAMPLE] = torch.tensor([1] * len(tiled) + [len(untiled)])
+    return regrouped, [taken.index(number) for number in range(len(counts))]
 
 
 def description_of(row: Row) -> Inputs:

@@ -82,7 +82,7 @@ class LoaderCore:
         costs = self.adoption.outgoing(self.revisions.latest.cost) if self.adoption else {}
         fields = [mb._fields.kinds() for mb in microbatches if mb.samples is not None]
         conflicts = [astuple(mb._conflicts) for mb in microbatches if mb._conflicts != Conflicts()]
-        visuals = [(mb.round, k) for mb in microbatches if mb.visuals for k in mb.visuals.kinds]
+        visuals = [mb.visuals.note(mb.round) for mb in microbatches if mb.visuals]
         has_news = error is not None or any(fields) or any((costs, conflicts, visuals))
         (news, *totals), same = self.agreement.all_reduce_counts([has_news, *counts], digest)
         if news or not same:
@@ -234,9 +234,10 @@ class LoaderCore:
                     microbatch._fields = Fields.blank(kinds[0])
         conflicts = Conflicts.joined([Conflicts(*each) for n in notes for each in n["conflicts"]])
         held, sync = [each for n in notes for each in n["visuals"]], self.packer.topology.sync
+        visuals = StepVisuals.of(held)
         for mb in microbatches:
             mb._conflicts = conflicts
-            mb._step_visuals = StepVisuals.of(held, sync, mb.round, mb.is_last)
+            mb._step_visuals = visuals.in_round(held, sync, mb.round, mb.is_last)
         if self.adoption and (cost := self.adoption.receive([note["costs"] for note in notes])):
             self.revisions.add(iteration + 1, cost)
 

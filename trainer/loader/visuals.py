@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -23,11 +24,44 @@ from ..groups import CpGroup
 from .fields import as_host_tensor
 
 PIXELS, GRID = "pixel_values", "image_grid_thw"
+IMAGE_SIZES, IMAGES_IN_SAMPLE = "image_sizes", "batch_num_images"
 # With these, they are all that a vision tower is given. Each has its images along dimension 0.
-SIZES = ("image_sizes", "batch_num_images")
+SIZES = (IMAGE_SIZES, IMAGES_IN_SAMPLE)
+# The tower makes one pass over a member's images, and another over the frames of those videos that
+# are encoded frame by frame. A video on a grid goes with the images.
+IMAGES, FRAMES = "images", "frames"
 
 Inputs = dict[str, Tensor]
 Map = Callable[[Callable[[Any], Inputs], Iterable[Any]], Iterable[Inputs]]
+
+
+class VisualSize(NamedTuple):
+    """All that decides how many features a model makes of a visual. One field is set.
+
+    Attributes:
+        patches: If it lies on a grid.
+        frames: If it is a video that is encoded frame by frame.
+        images: Otherwise, for each image: its height, its width, and how many its sample has.
+    """
+
+    patches: int = 0
+    frames: int = 0
+    images: tuple[tuple[int, ...], ...] = ()
+
+    @classmethod
+    def of(cls, visual: Visual, inputs: Inputs) -> Self:
+        if visual.grid is not None:
+            return cls(patches=sum(visual.patches))
+        if visual.is_video:
+            return cls(frames=len(visual.patches))
+        count = len(inputs[PIXELS])
+        sides = inputs.get(IMAGE_SIZES, torch.tensor([inputs[PIXELS].shape[-2:]] * count))
+        in_sample = inputs.get(IMAGES_IN_SAMPLE, torch.ones(count, dtype=torch.int64))
+        return cls(images=tuple(map(tuple, torch.column_stack([sides, in_sample]).tolist())))
+
+
+Placeholders = dict[tuple[VisualSize, int], str]
+"""For each size and number of placeholders that occur together, what to call one such visual."""
 
 
 @dataclass(frozen=True)
@@ -36,19 +70,37 @@ class StepVisuals:
 
     Attributes:
         kinds: Which of "image" and "video" the step has, so that a model can refuse on all ranks.
-        needs_tower: Other ranks will wait for this one in the collectives that gather the tower's
-            weights or reduce its gradients. So it must run the tower, even if it has no pixels.
+        placeholders: Of the whole step, for the same purpose.
+        patches, squared_patches: Summed over the step's pieces.
+        awaited_passes: Which of `IMAGES` and `FRAMES` this rank must run even without pixels, as
+            others will wait for it where the tower's weights are gathered or its gradients reduced.
     """
 
     kinds: tuple[str, ...] = ()
-    needs_tower: bool = False
+    placeholders: Placeholders = field(default_factory=dict)
+    patches: int = 0
+    squared_patches: int = 0
+    awaited_passes: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, held: Sequence[Sequence[Any]], sync: str, number: int, is_last: bool) -> Self:
-        """`held` has a (round, kind) for each kind of visual in each of the step's packs."""
-        in_round = any(each == number for each, _ in held)
-        needs_tower = is_last and bool(held) if sync == "free" else in_round
-        return cls(tuple(sorted({kind for _, kind in held})), needs_tower)
+    def of(cls, notes: Sequence[Mapping[str, Any]]) -> Self:
+        """From every `PackedVisuals.note` of the step, after they have travelled as JSON."""
+        placeholders: Placeholders = {}
+        for note in notes:
+            for (patches, frames, images), count, source in note["placeholders"]:
+                size = VisualSize(patches, frames, tuple(map(tuple, images)))
+                placeholders.setdefault((size, count), source)
+        kinds = tuple(sorted({kind for note in notes for kind in note["kinds"]}))
+        totals = (sum(note[name] for note in notes) for name in ("patches", "squared_patches"))
+        return cls(kinds, placeholders, next(totals), next(totals))
+
+    def in_round(
+        self, notes: Sequence[Mapping[str, Any]], sync: str, number: int, is_last: bool
+    ) -> Self:
+        awaited = (
+            note for note in notes if (is_last if sync == "free" else note["round"] == number)
+        )
+        return replace(self, awaited_passes=frozenset().union(*(n["passes"] for n in awaited)))
 
 
 class PackedVisuals:
@@ -64,46 +116,98 @@ class PackedVisuals:
             loaded again.
         kinds: Which of "image" and "video" the pack has.
         patches: The size of every piece in the pack.
-        inputs: The tower's inputs for this member's pieces, in host memory. Empty if it has none.
-        features: How many rows of features those must give.
-        sources: What to call them in an error.
+        inputs: For each pass in which this member has pieces, the tower's inputs in host memory.
+        frame_features: How many rows of features each of its pieces in `FRAMES` must give.
+        features: How many all of its pieces must give. Those of `IMAGES` come first.
+        placeholders: Of the visuals that it has pieces of.
         exchange: Takes those rows to the members that hold their placeholders.
         rows: The local row of each row of features that arrives, in ascending order.
     """
 
     def __init__(self, rows: Sequence[Row], layout: PackLayout, map_decoding: Map = map) -> None:
         self.samples = {n: _without_pixels(row) for n, row in enumerate(rows) if row.visuals}
-        visuals = [visual for row in rows for visual in row.visuals]
+        starts = running_sum(np.array(layout.padded_lengths))
+        placed = [
+            (each, start) for start, row in zip(starts, rows, strict=False) for each in row.visuals
+        ]
+        visuals = [visual for visual, _ in placed]
         self.kinds = sorted({visual.kind for visual in visuals})
         self.patches = [size for visual in visuals for size in visual.patches]
-        pieces = np.array([len(visual.patches) for visual in visuals])
-        sizes = np.repeat([len(visual.token_positions) for visual in visuals] // pieces, pieces)
 
-        group, located = layout.group, _features_by_row(rows, layout)
+        # The pack's features are numbered in the order in which the passes make them.
+        order = sorted(range(len(visuals)), key=lambda number: visuals[number].is_by_frame)
+        group, by_visual = layout.group, _members_of_pieces(visuals, layout.group.size)
+        members = np.concatenate([by_visual[number] for number in order])
+        sizes = np.concatenate([_features_of_pieces(visuals[number]) for number in order])
+        positions = [placed[number][1] + visuals[number].token_positions for number in order]
+        located, firsts = (
+            _features_by_row(np.concatenate(positions), layout),
+            running_sum(sizes)[:-1],
+        )
         wanted = [features[features >= 0] for features in located]
-        members, starts = assign_images(self.patches, group.size), running_sum(sizes)[:-1]
         self.exchange = RowExchange(
-            [Runs(starts[members == m], sizes[members == m]) for m in range(group.size)],
+            [Runs(firsts[members == m], sizes[members == m]) for m in range(group.size)],
             [Runs(features, np.ones_like(features)) for features in wanted],
             *(group, layout.device, layout.waits),
         )
         self.rows = upload(np.flatnonzero(located[group.index] >= 0), layout.device)
+        self.features = int(sizes[members == group.index].sum())
+        self._decode(pieces_of_member(visuals, group), map_decoding, layout.device)
 
-        is_own = members == group.index
-        own = pieces_of_member(visuals, group)
-        self.features, self.sources = int(sizes[is_own].sum()), [each.source for each, _ in own]
-        self.inputs = batched(list(map_decoding(lambda each: _load(*each), own)))
-        if layout.device.type == "cuda":
-            self.inputs = {name: values.pin_memory() for name, values in self.inputs.items()}
+    def note(self, round_number: int) -> dict[str, Any]:
+        """What the other ranks are told, for `StepVisuals`."""
+        return {
+            "round": round_number,
+            "kinds": self.kinds,
+            "passes": list(self.inputs),
+            "placeholders": [(*key, source) for key, source in self.placeholders.items()],
+            "patches": sum(self._own_patches),
+            "squared_patches": sum(size * size for size in self._own_patches),
+        }
+
+    def _decode(
+        self, own: Sequence[tuple[Visual, list[int]]], map_decoding: Map, device: torch.device
+    ) -> None:
+        by_pass: dict[str, list[Inputs]] = defaultdict(list)
+        self.placeholders: Placeholders = {}
+        self.frame_features: list[int] = []
+        self._own_patches = [visual.patches[piece] for visual, pieces in own for piece in pieces]
+        loaded = map_decoding(lambda each: _load(*each), own)
+        for (visual, pieces), inputs in zip(own, loaded, strict=True):
+            by_pass[FRAMES if visual.is_by_frame else IMAGES].append(inputs)
+            key = VisualSize.of(visual, inputs), len(visual.token_positions)
+            self.placeholders.setdefault(key, visual.source)
+            if visual.is_by_frame:
+                self.frame_features += _features_of_pieces(visual)[pieces].tolist()
+        self.inputs = {name: batched(parts) for name, parts in by_pass.items()}
+        if device.type == "cuda":
+            for inputs in self.inputs.values():
+                inputs.update({name: values.pin_memory() for name, values in inputs.items()})
 
 
 def pieces_of_member(visuals: Sequence[Visual], group: CpGroup) -> list[tuple[Visual, list[int]]]:
     """Which of a pack's visuals this rank encodes, and which pieces of each."""
-    patches = [size for visual in visuals for size in visual.patches]
-    is_own = assign_images(patches, group.size) == group.index
-    masks = np.split(is_own, np.cumsum([len(visual.patches) for visual in visuals], dtype=int))
-    by_visual = zip(visuals, masks, strict=False)
-    return [(visual, np.flatnonzero(mask).tolist()) for visual, mask in by_visual if mask.any()]
+    by_visual = zip(visuals, _members_of_pieces(visuals, group.size), strict=True)
+    own = ((each, np.flatnonzero(members == group.index).tolist()) for each, members in by_visual)
+    return [(visual, pieces) for visual, pieces in own if pieces]
+
+
+def _members_of_pieces(visuals: Sequence[Visual], cp_size: int) -> list[Ints]:
+    """For each visual, the member that encodes each of its pieces.
+
+    Each member has as many of them as the planner counts on, but consecutive ones. A video file
+    can only be decoded onwards from a key frame, so scattered frames would cost as much as all.
+    """
+    members = assign_images([size for visual in visuals for size in visual.patches], cp_size)
+    ends = np.cumsum([len(visual.patches) for visual in visuals], dtype=np.int64)
+    by_visual = zip(visuals, np.split(members, ends), strict=False)
+    return [np.sort(own) if len(set(each.patches)) == 1 else own for each, own in by_visual]
+
+
+def _features_of_pieces(visual: Visual) -> Ints:
+    """The last piece also fills a placeholder that closes a video."""
+    each, closing = divmod(len(visual.token_positions), len(visual.patches))
+    return np.array([each] * (len(visual.patches) - 1) + [each + closing], np.int64)
 
 
 def _without_pixels(row: Row) -> Row:
@@ -111,16 +215,12 @@ def _without_pixels(row: Row) -> Row:
     return row._replace(visuals=[replace(each, load=lambda _: {}) for each in row.visuals])
 
 
-def _features_by_row(rows: Sequence[Row], layout: PackLayout) -> list[Ints]:
-    """For each member and each of its rows: which of the pack's features it takes, or -1."""
+def _features_by_row(positions: Ints, layout: PackLayout) -> list[Ints]:
+    """For each member and each of its rows: which of the pack's features it takes, or -1.
+
+    `positions` has each feature's token in the whole, padded pack.
+    """
     starts, sharding = running_sum(np.array(layout.padded_lengths)), layout.sharding
-    positions = np.concatenate(
-        [
-            start + each.token_positions
-            for start, row in zip(starts, rows, strict=False)
-            for each in row.visuals
-        ]
-    )
     features = np.full(starts[-1], -1)
     features[positions] = np.arange(len(positions))
     documents = np.repeat(sharding.documents, sharding.padded_lengths // sharding.cp_size)
@@ -137,6 +237,14 @@ def _load(visual: Visual, pieces: list[int]) -> Inputs:
         raise InputError(
             f"{visual.source} has {', '.join(inputs)}; a pack carries {PIXELS}, and besides them "
             f"only {', '.join((GRID, *SIZES))}"
+        )
+    if (counts := inputs.get(IMAGES_IN_SAMPLE)) is not None:
+        # A processor gives an entry for each sample. Here each image gets its sample's.
+        inputs[IMAGES_IN_SAMPLE] = counts.repeat_interleave(counts)[: len(inputs[PIXELS])]
+    if visual.is_by_frame and len(inputs[PIXELS]) != len(pieces):
+        raise InputError(
+            f"{visual.source} gives {len(inputs[PIXELS])} frames for {len(pieces)} pieces; give "
+            "one for each"
         )
     if visual.grid is not None:
         if len(inputs[PIXELS]) != (planned := len(pieces) * visual.patches[0]):

@@ -13,18 +13,19 @@ from numpy.typing import NDArray
 from scheduler_service.data.formats.lists import to_numpy
 from scheduler_service.data.storage.extras import Arrays
 from scheduler_service.data.storage.index import map_file
-from scheduler_service.data.stored_visuals import COLUMN, StoredFile, StoredVisual
+from scheduler_service.data.stored_visuals import COLUMN, StoredFile, StoredFrame, StoredVisual
 from scheduler_service.errors import InputError
 
 PROCESSOR_KEY = b"dyncp.prepared.processor"  # of the schema's metadata; its value is JSON
 
 _FILE = pa.struct({"path": pa.string(), "content": pa.large_binary(), "digest": pa.string()})
+_FRAME = pa.struct(dict.fromkeys(StoredFrame._fields, pa.int64()))
 _NUMBERS = ("start", "stop", "pieces", "patches")
 TYPE = pa.list_(
     pa.struct(
         {"kind": pa.string(), **dict.fromkeys(_NUMBERS, pa.int32())}
         | {"grid": pa.list_(pa.int32()), "seconds_per_piece": pa.float64()}
-        | {"keeps_alpha": pa.bool_(), "files": pa.list_(_FILE)}
+        | {"keeps_alpha": pa.bool_(), "files": pa.list_(_FILE), "frames": pa.list_(_FRAME)}
     )
 )
 
@@ -65,7 +66,7 @@ def index_arrays(path: Path, source_rows: NDArray[np.int64]) -> Arrays:
 
 
 def read_row(memory: Any, arrays: Arrays, source_row: int) -> list[StoredVisual]:
-    """From a map of the file. Images that the file holds stay views of it."""
+    """From a map of the file. Images and videos that the file holds stay views of it."""
     buffer, number = (
         pa.py_buffer(memory),
         arrays["batch_rows"].searchsorted(source_row, "right") - 1,
@@ -76,6 +77,7 @@ def read_row(memory: Any, arrays: Arrays, source_row: int) -> list[StoredVisual]
     for entry in batch.column(COLUMN)[source_row - int(arrays["batch_rows"][number])]:
         fields = {name: entry[name].as_py() for name in StoredVisual._fields if name != "files"}
         fields["grid"] = fields["grid"] and tuple(fields["grid"])
+        fields["frames"] = [StoredFrame(**frame) for frame in fields["frames"]]
         files = [
             StoredFile(file["path"].as_py(), file["content"].as_buffer(), file["digest"].as_py())
             for file in entry["files"]

@@ -22,7 +22,13 @@ _ADVICE = "give --processor MODEL in place of --tokenizer to train on it"
 
 
 class Medium(NamedTuple):
-    """`source` is a path, a `datasets` image or a data: URL; of a video, a list of those."""
+    """An image or a video as a row gives it.
+
+    Attributes:
+        source: A path, a data: URL, or a value of the Image or Video feature of `datasets`. A video
+            may also be a list of frames.
+        fps: How many of a video's frames the model sees for each second.
+    """
 
     kind: str
     source: Any
@@ -61,7 +67,9 @@ def take_media(chat: list[Message], record: Mapping[str, Any]) -> list[Medium]:
                     raise InputError(f"its {kind}s are out of order by 'index'; sort the column")
                 source = next(iter(waiting[kind][used[kind] :]), None)
                 used[kind] += 1
-            media.append(Medium(kind, source, given.get("fps", record.get("fps"))))
+            # Beside a video file, a column `fps` usually holds that file's own rate.
+            of_row = record.get("fps") if isinstance(source, list) else None
+            media.append(Medium(kind, source, given.get("fps", of_row)))
     for kind, sources in waiting.items():
         if len(sources) != used[kind]:
             raise InputError(
@@ -105,7 +113,7 @@ def _in_columns(record: Mapping[str, Any], kind: str) -> list[Any]:
     if not filled:
         return []
     value = record[filled[0]]
-    is_one = not isinstance(value, list) or (kind == "video" and not isinstance(value[0], list))
+    is_one = not isinstance(value, list) or (filled == ["video"] and not isinstance(value[0], list))
     return [value] if is_one else value
 
 

@@ -19,7 +19,7 @@ from scheduler_service.data import Visual
 from scheduler_service.data.visuals import placeholders
 from scheduler_service.errors import InputError
 
-from ...loader.visuals import GRID, PIXELS, SIZES
+from ...loader.visuals import GRID, IMAGES_IN_SAMPLE, PIXELS, SIZES
 
 VIDEO_PIXELS, VIDEO_GRID, SECONDS = "pixel_values_videos", "video_grid_thw", "second_per_grid_ts"
 TYPES = "mm_token_type_ids"
@@ -32,14 +32,14 @@ Tokens = NDArray[np.int64]
 def visuals_in(batch: Mapping[str, Any], tokens: Tokens, config: Any, row: str) -> list[Visual]:
     """`batch` has the `PIXEL_FIELDS` that the row has, and `row` is what errors call it."""
     given = {name: torch.as_tensor(values) for name, values in batch.items()}
-    if VIDEO_PIXELS in given and VIDEO_GRID not in given:
-        raise InputError("has a video without video_grid_thw; this model can be given images only")
     visuals: list[Visual] = []
     if PIXELS in given and GRID not in given:
         visuals += _stacked_images(given, tokens, config, row)
     elif PIXELS in given:
         visuals += _on_grids("image", given[PIXELS], given[GRID], None, tokens, config, row)
-    if VIDEO_PIXELS in given:
+    if VIDEO_PIXELS in given and VIDEO_GRID not in given:
+        visuals += _stacked_videos(given[VIDEO_PIXELS], tokens, config, row)
+    elif VIDEO_PIXELS in given:
         video = given[VIDEO_PIXELS], given[VIDEO_GRID], given.get(SECONDS)
         visuals += _on_grids("video", *video, tokens, config, row)
     return sorted(visuals, key=lambda visual: visual.token_positions[0])
@@ -91,22 +91,55 @@ def _stacked_images(
     """
     inputs = {name: given[name] for name in (PIXELS, *SIZES) if name in given}
     count, held = len(inputs[PIXELS]), np.flatnonzero(tokens == config.image_token_id)
-    if len(held) < count or (len(inputs) == 1 and len(held) % count):
-        raise InputError(
-            f"has {len(held)} placeholder tokens for {count} images; use the model's own "
-            "processor, and do not truncate inside an image"
-        )
-    runs = np.split(held, np.flatnonzero(np.diff(held) > 1) + 1)
-    if len(inputs) == 1:  # images of one size
-        runs = np.split(held, count)
-    is_apart = len(runs) == count and all(len(each) == count for each in inputs.values())
-    patch = 3 * math.prod(np.broadcast_to(config.vision_config.patch_size, 2))
-    for number, positions in enumerate(runs if is_apart else [held]):
+    # LLaVA-OneVision shrinks each of a sample's several images to one tile.
+    are_untiled = count > 1 and len(inputs.get(IMAGES_IN_SAMPLE, ())) == 1
+    have_one_size = len(inputs) == 1 or are_untiled
+    if len(held) < count or (have_one_size and len(held) % count):
+        raise _miscounted(len(held), count, "images")
+    if are_untiled:
+        inputs[IMAGES_IN_SAMPLE] = torch.full([count], count)
+    runs = np.split(held, count if have_one_size else np.flatnonzero(np.diff(held) > 1) + 1)
+    if len(runs) != count or any(len(each) != count for each in inputs.values()):
+        patches = _patches_in(inputs[PIXELS], config)
+        yield Visual(held, (patches,), functools.partial(_whole, inputs), f"the images in {row}")
+        return
+    for number, positions in enumerate(runs):
         own = {name: each[number : number + 1] for name, each in inputs.items()}
-        own = own if is_apart else inputs
-        source = f"image {number + 1} in {row}" if is_apart else f"the images in {row}"
-        patches = max(int(own[PIXELS].numel() // patch), 1)
+        patches, source = _patches_in(own[PIXELS], config), f"image {number + 1} in {row}"
         yield Visual(positions, (patches,), functools.partial(_whole, own), source)
+
+
+def _stacked_videos(pixels: Tensor, tokens: Tokens, config: Any, row: str) -> Iterator[Visual]:
+    """As LLaVA's processors give them: `[videos, frames, 3, height, width]`."""
+    token = getattr(config, "video_token_id", None)
+    if pixels.dim() != 5 or token is None:
+        raise InputError(
+            "has a video in a form that this model does not take; use the model's own processor, "
+            "or give the frames as images"
+        )
+    held, (count, frames) = np.flatnonzero(tokens == token), pixels.shape[:2]
+    if len(held) < count * frames or len(held) % count or len(held) // count % frames > 1:
+        raise _miscounted(len(held), count * frames, "frames of video")
+    for number, positions in enumerate(np.split(held, count)):
+        yield Visual(
+            positions,
+            (_patches_in(pixels[number, 0], config),) * frames,
+            functools.partial(_steps_of, pixels[number, :, None]),
+            f"video {number + 1} in {row}",
+            is_video=True,
+        )
+
+
+def _patches_in(pixels: Tensor, config: Any) -> int:
+    values = 3 * math.prod(np.broadcast_to(config.vision_config.patch_size, 2))
+    return max(int(pixels.numel() // values), 1)
+
+
+def _miscounted(tokens: int, count: int, what: str) -> InputError:
+    return InputError(
+        f"has {tokens} placeholder tokens for {count} {what}; use the model's own processor, and "
+        "do not truncate inside an image"
+    )
 
 
 def _whole(inputs: Mapping[str, Tensor], _pieces: Sequence[int]) -> Mapping[str, Tensor]:
