@@ -5,6 +5,7 @@ torchrun --nproc-per-node 2 benchmarks/memory.py small       # the trainer, on r
 
 Either takes words that select cases, as in `full qwen3 gemma`. Under planned recompute, there is
 a row for the fullest microbatch of each kind of recompute, beside the estimate for that microbatch.
+With a vision tower, there is a row for each of several shares of the budget that images take.
 """
 
 from __future__ import annotations
@@ -27,20 +28,21 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoConfig, AutoModelForCausalLM, logging
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, logging
 
 from scheduler_service.costs import HARDWARE, ModelShape, Settings
 from scheduler_service.costs.fitting import with_recompute_choices
 from scheduler_service.costs.memory import memory_of
 from scheduler_service.costs.presets import PRESETS
 from scheduler_service.costs.setup import Setup
-from scheduler_service.data import Row
+from scheduler_service.data import Row, Visual
 from scheduler_service.planning import Recompute, Topology
 from trainer.app.assembly import assemble
 from trainer.app.config import OptimizerConfig, ScheduleConfig
 from trainer.app.engine import Engine
 from trainer.app.flags import parse_args
 from trainer.app.models.interface import LanguageModel
+from trainer.app.models.pretrained import PretrainedBlueprint
 from trainer.app.models.stacked_experts import take_over_experts
 from trainer.app.optimizer import Optimizer
 from trainer.app.parallel.fsdp import shard_model
@@ -72,6 +74,16 @@ SMALL_MODELS = {
     "llama": {"model_type": "llama", **SIZES},
     "qwen3_moe": {"model_type": "qwen3_moe", **SIZES, **EXPERTS},
 }
+SIDE, PATCH = 8, 4  # an image has SIDE × SIDE patches, each of PATCH × PATCH pixels
+TOWER = {"hidden_size": 128, "intermediate_size": 512, "patch_size": PATCH}
+QWEN_TOWER = TOWER | {"depth": 6, "num_heads": 4, "out_hidden_size": 128}
+CLIP = TOWER | {"num_hidden_layers": 6, "num_attention_heads": 4, "image_size": SIDE * PATCH}
+MROPE = {"rope_parameters": {"rope_type": "default", "mrope_section": [8, 4, 4]}}
+VISION_MODELS = {
+    "qwen3_vl": (SIZES | MROPE, QWEN_TOWER | {"deepstack_visual_indexes": [1, 3]}),
+    "qwen2_5_vl": (SIZES | MROPE, QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [5]}),
+    "llava": (SMALL_MODELS["llama"], CLIP | {"model_type": "clip_vision_model"}),
+}
 BUILT_IN = "--num-layers 6 --hidden-size 128 --vocab-size 2048"
 SMALL = [
     ("llama", ""),
@@ -80,6 +92,12 @@ SMALL = [
     ("qwen3_moe", "--use-torch-fsdp2"),
     ("qwen3_moe", "--expert-model-parallel-size 2"),
     ("built-in", "--use-torch-fsdp2"),
+]
+SMALL += [
+    (model, f"--vision-tower {tower} {flags}")
+    for model in VISION_MODELS
+    for tower in ("trained", "frozen")
+    for flags in ("", "--recompute-activations", "--use-torch-fsdp2 --recompute-activations")
 ]
 SMALL_TOKENS = 512
 
@@ -181,6 +199,40 @@ def step_of(packer: Packer, group: CpGroup, recompute: Recompute | None, tokens:
     return Microbatches(microbatches=packs, tokens=1, targets=1, future_targets=())
 
 
+def steps_with_images(setup: Setup, packer: Packer, group: CpGroup) -> dict[str, Microbatches]:
+    """As `step_of`. Each rank has no image, half as many as it can hold, or as many."""
+    topology, merged = setup.topology, setup.tower.merged
+    budget, patches, features = topology.max_tokens_per_rank, SIDE * SIDE, SIDE * SIDE // merged
+    charged = budget * patches / topology.max_patches_per_rank
+    most = int((budget - 2) / (features + 1 + charged))
+    on_grid = merged > 1
+    shape = (patches, setup.tower.pixels) if on_grid else (1, 3, SIDE * PATCH, SIDE * PATCH)
+
+    def pack(images: int, tokens: int):
+        starts = range(0, group.size * images * (features + 1), features + 1)
+        visuals = [
+            Visual(
+                np.arange(start, start + features),
+                (patches,),
+                lambda _: {"pixel_values": torch.randn(shape)},
+                grid=(1, SIDE, SIDE) if on_grid else None,
+            )
+            for start in starts
+        ]
+        row = Row(np.ones(tokens // 2 * 2 * group.size, np.int64), None, visuals=visuals)
+        return packer.pack([row], group)
+
+    return {
+        f", {images} images": Microbatches(
+            microbatches=[pack(1, 2 * features), pack(images, int(budget - images * charged))],
+            tokens=1,
+            targets=1,
+            future_targets=(),
+        )
+        for images in (0, most // 2, most)
+    }
+
+
 def pack_of(handle: torch.Tensor, of=PackAttention.of) -> PackAttention:
     """A layout's handle is the one tensor whose value is needed."""
     with unset_fake_temporarily():
@@ -225,19 +277,21 @@ def fake_peaks(config, setup: Setup) -> dict[str, int]:
 
 
 def real_peaks(folder: Path, model: str, flags: str) -> tuple[Setup, dict[str, int]]:
-    """Of the trainer under planned recompute, on a ring of all ranks."""
+    """Of the trainer on a ring of all ranks. A text model runs under planned recompute."""
     words = BUILT_IN if model == "built-in" else f"--model {folder / model}"
-    words += (
-        f" --data-path {folder / 'data.arrow'} --global-batch-size 2 --recompute-policy planned "
-    )
-    words += f"--train-iters 1 --max-seqlen-per-dp-cp-rank {SMALL_TOKENS} {flags}"
+    words += f" --data-path {folder / 'data.arrow'} --global-batch-size 2 --train-iters 1"
+    words += "" if model in VISION_MODELS else " --recompute-policy planned"
+    words += f" --max-seqlen-per-dp-cp-rank {SMALL_TOKENS} {flags}"
     config = parse_args([*words.split(), "--cache-dir", str(folder / "cache")])
-    with assemble(config, CPU) as run:
+    no_processor = patch.object(PretrainedBlueprint, "load_processor", lambda _: None)
+    with no_processor, assemble(config, CPU) as run:
         topology, group = run.setup.topology, run.loader.runtime.groups[dist.get_world_size()]
-        peaks = {
-            name: peak_of(step_of(Packer(topology, CPU), group, *each), run.engine, run.optimizer)
-            for name, each in fullest_microbatches(topology).items()
-        }
+        packer, fullest = Packer(topology, CPU), fullest_microbatches(topology).items()
+        if run.setup.tower:
+            steps = steps_with_images(run.setup, packer, group)
+        else:
+            steps = {name: step_of(packer, group, *each) for name, each in fullest}
+        peaks = {name: peak_of(step, run.engine, run.optimizer) for name, step in steps.items()}
     return run.setup, peaks
 
 
@@ -249,6 +303,8 @@ def peak_of(step, engine: Engine, optimizer: Optimizer) -> int:
     engine.gradients.zero()
     tracker, moments = Tracker(), optimizer.state().values()
     tracker.track_external(engine.model, *(t for each in moments for t in each.values()))
+    if visuals := step.microbatches[-1].visuals:  # on a GPU, the pass would copy these
+        tracker.track_external(*visuals.inputs.values())
     with tracker:
         engine.forward_backward(step)
     return tracker.get_tracker_snapshot("peak")[CPU]["Total"]
@@ -257,7 +313,11 @@ def peak_of(step, engine: Engine, optimizer: Optimizer) -> int:
 def write_inputs(folder: Path) -> None:
     for name, config in SMALL_MODELS.items():
         make(config).save_pretrained(folder / name)
-    tokens = np.random.default_rng(0).integers(2048, size=(4, dist.get_world_size() * SMALL_TOKENS))
+    for name, (text, tower) in VISION_MODELS.items():
+        config = AutoConfig.for_model(name, text_config=dict(text), vision_config=dict(tower))
+        config.image_token_id, config.video_token_id = 2046, 2047
+        AutoModelForImageTextToText.from_config(config).save_pretrained(folder / name)
+    tokens = np.random.default_rng(0).integers(2046, size=(4, dist.get_world_size() * SMALL_TOKENS))
     table = pa.table({"input_ids": tokens.tolist()})
     with pa.ipc.new_file(str(folder / "data.arrow"), table.schema) as writer:
         writer.write_table(table)
@@ -306,7 +366,9 @@ def main() -> None:
     unit, scale = ("GiB", 2**30) if args.size == "full" else ("MiB", 2**20)
     cases = full_cases(selected, args.layers) if args.size == "full" else small_cases(selected)
     for case, setup, peaks in cases:
-        for kind, estimate in estimates(setup).items():
+        by_kind = estimates(setup)
+        for kind in peaks:
+            estimate = by_kind["" if setup.tower else kind]
             sizes = " | ".join(f"{n / scale:.1f} {unit}" for n in (peaks[kind], estimate))
             print(f"| {case}{kind} | {sizes} | {estimate / peaks[kind] - 1:+.1%} |", flush=True)
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from scheduler_service.data import Batches, Dataset, Samples
 from scheduler_service.planning import Topology
-from scheduler_service.planning.batch import no_room_for_images
+from scheduler_service.planning.batch import budgets_with_images, no_room_for_images
 from scheduler_service.planning.images import ImageLoad, Images
 from scheduler_service.planning.topology import fit_alone
 
@@ -41,12 +41,19 @@ class JobImages:
         return bool(self._fitting(topology).all())
 
     def check_room(self, topology: Topology) -> None:
-        """Names the longest sample that does not fit, however late its turn would come."""
-        if topology.max_patches_per_rank and not (fitting := self._fitting(topology)).all():
-            sample = self._largest[0].take(np.flatnonzero(~fitting)[:1])
-            where = self._datasets[sample.datasets[0]].locate(sample.rows[0])
-            given = sample.lengths.tolist(), self.of_samples(sample).patches, topology
-            raise no_room_for_images(f"the sample at {where}", *given)
+        """Names the sample that needs the largest budget, however late its turn would come."""
+        if not topology.max_patches_per_rank or (fitting := self._fitting(topology)).all():
+            return
+        samples, load = self._largest
+        budgets = np.where(fitting, 0, budgets_with_images(samples.lengths, load, topology))
+        sample = samples.take(np.array([budgets.argmax()]))
+        where = self._datasets[sample.datasets[0]].locate(sample.rows[0])
+        advice = (
+            f"raise --max-seqlen-per-dp-cp-rank to {budgets.max()} or more. If that does not fit "
+            "in memory, use more ranks, recompute, a frozen tower, or a lower --max-pixels"
+        )
+        given = sample.lengths.tolist(), self.of_samples(sample).patches, topology, advice
+        raise no_room_for_images(f"the sample at {where}", *given)
 
     def _fitting(self, topology: Topology) -> NDArray[np.bool_]:
         samples, load = self._largest

@@ -26,6 +26,7 @@ from scheduler_service.data.storage.progress import ignore_progress, map_in_thre
 from scheduler_service.data.storage.trees import DataFile
 from scheduler_service.errors import InputError
 from scheduler_service.flags import positive_int
+from scheduler_service.prepare.chat_format import ProcessorFlags
 from scheduler_service.prepare.output import OWN_NAMES, ArrowWriter, Destination, writing
 from scheduler_service.text import DECODER, listed, plain
 
@@ -160,7 +161,8 @@ def run(args: argparse.Namespace) -> int:
     images = image_setup(args)
     encoder = _encoder(args, template, images and images.processor)
     if destination and images:
-        destination = replace(destination, processor_record=images.record)
+        flags = ProcessorFlags(args.max_pixels, args.video_fps)
+        destination = replace(destination, processor_record=images.record, processor_flags=flags)
 
     from scheduler_service.prepare.pipeline import Preparer, Reading
 
@@ -172,7 +174,7 @@ def run(args: argparse.Namespace) -> int:
         if destination:
             inputs = [(file.location, file.digest) for file in files]
             job = repr((version("dyncp"), inputs, reading, destination, encoder.digest()))
-            job += repr((args.image_root, args.video_fps, args.decode_images)) if images else ""
+            job += repr((args.image_root, args.decode_images)) if images else ""
             allowed = {*args.allow_loss, *["bad rows"] * args.skip_bad_rows}
             with (
                 writing(destination, hashlib.sha256(job.encode()).hexdigest(), allowed) as writer,

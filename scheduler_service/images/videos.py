@@ -144,7 +144,8 @@ def _from_key_frame(stream: Any, frame: StoredFrame) -> Iterator[tuple[float, An
 
 
 def _upright(frame: Any) -> NDArray[np.uint8]:
-    return np.rot90(frame.to_ndarray(format="rgb24", threads=1), round(frame.rotation / 90))
+    pixels: NDArray[np.uint8] = frame.to_ndarray(format="rgb24", threads=1)
+    return np.rot90(pixels, round(frame.rotation / 90))
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from scheduler_service.errors import InputError
 from scheduler_service.planning.cost import Floats, Ints, Load, Repeats, sample_loads
-from scheduler_service.planning.images import Images
+from scheduler_service.planning.images import ImageLoad, Images
 from scheduler_service.planning.topology import Topology, charged_tokens
 
 Integers = Sequence[int] | NDArray[np.integer]
@@ -128,10 +128,25 @@ class Batch:
         )
 
 
+def budgets_with_images(lengths: Ints, load: ImageLoad, topology: Topology) -> Ints:
+    """For each sample, a token budget with which the largest group would hold it and its images.
+
+    It assumes that the budget for patches grows in proportion, as one that is derived does.
+    """
+    size, budget = topology.cp_sizes[-1], topology.max_tokens_per_rank
+    share = 1 - load.budget_left(size, topology.max_patches_per_rank)
+    share += 1 / topology.max_patches_per_rank  # which was rounded down
+    padded = lengths + -lengths % topology.sample_unit(size)
+    return (np.ceil((padded / size + share * budget) / 128) * 128).astype(np.int64)
+
+
 def no_room_for_images(
-    which: str, lengths: Sequence[int], patches: Ints, topology: Topology
+    which: str, lengths: Sequence[int], patches: Ints, topology: Topology, advice: str = ""
 ) -> InputError:
-    """The refusal of samples whose tokens would fit the largest group, were it not for images."""
+    """The refusal of samples whose tokens would fit the largest group, were it not for images.
+
+    `advice` replaces the one for a caller who sets the topology's budgets.
+    """
     size, budget = topology.cp_sizes[-1], topology.max_tokens_per_rank
     tokens = topology.pack_length(lengths, size) / size
     load = Images(np.array([len(patches)]), patches).load(np.array([0]), 1)
@@ -140,7 +155,7 @@ def no_room_for_images(
         f"{which} has {sum(lengths):,} tokens and images of {patches.sum():,} patches, the largest "
         f"of {patches.max():,}. On the largest group, of size {size}, a rank has {tokens:,.0f} of "
         f"the tokens, and its patches take the memory of {taken:,.0f} more, where the budget is "
-        f"{budget:,}; raise the tokens per rank, freeze the vision tower, or use smaller images"
+        f"{budget:,}; {advice or 'raise max_tokens_per_rank, or use smaller images'}"
     )
 
 

@@ -18,7 +18,7 @@ import shutil
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -31,7 +31,13 @@ from scheduler_service.data.stored_visuals import COLUMN
 from scheduler_service.errors import InputError
 from scheduler_service.files import atomic_write
 from scheduler_service.output_locks import LOCK_FILE, OutputLocks
-from scheduler_service.prepare.chat_format import FOLDER_NAME, SHARD, SUFFIX, ChatFormat
+from scheduler_service.prepare.chat_format import (
+    FOLDER_NAME,
+    SHARD,
+    SUFFIX,
+    ChatFormat,
+    ProcessorFlags,
+)
 
 if TYPE_CHECKING:
     from scheduler_service.prepare.pipeline import Prepared
@@ -54,6 +60,7 @@ class Destination:
     """With `shard_tokens`, a folder in which a shard ends once it has that many tokens.
 
     `processor_record` is JSON of the settings that images are measured with, if there are any.
+    `processor_flags` then go into the chat format.
     """
 
     path: Path
@@ -61,6 +68,7 @@ class Destination:
     keep: tuple[str, ...] = ()
     shard_tokens: int | None = None
     processor_record: str | None = None
+    processor_flags: ProcessorFlags | None = None
 
     def check(self, inputs: list[Path], overwrite: bool) -> None:
         path = self.path
@@ -130,6 +138,7 @@ class ArrowWriter:
         if self._batch:
             self._write_batch()
         self._close_shard()
+        chat = chat and replace(chat, processor=self._destination.processor_flags)
         path, parts = self._destination.path, list(map(self._part, range(self._shards)))
         if self._destination.shard_tokens:
             staged = self._work / "shards"

@@ -1,6 +1,7 @@
 """Batches and plans of prepared data with images, beside a plain walk along each row."""
 
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -129,6 +130,7 @@ def test_a_dry_run_counts_the_towers_time_and_memory(folder, dataset, capsys):
     assert trained["memory"]["optimizer_bytes"] > frozen["memory"]["optimizer_bytes"]
     recommended = plan(f"{model} lora --lora-rank 2 --recommend")
     assert "in the vision tower" in recommended and "--vision-tower lora" in recommended
-    assert "patches take the memory of" in plan(
-        f"{model} trained --max-seqlen-per-dp-cp-rank {dataset.lengths.max() // 2 + 2}"
-    )
+    tight = f"{model} trained --max-seqlen-per-dp-cp-rank"
+    refusal = plan(f"{tight} {dataset.lengths.max() // 2 + 2}")
+    advised = re.search(r"patches take the memory of .*-per-dp-cp-rank to (\d+) or more", refusal)
+    assert json.loads(plan(f"{tight} {advised[1]} --json"))["max_patches_per_rank"]

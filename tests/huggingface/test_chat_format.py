@@ -8,8 +8,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 from examples import dpo
 from scheduler_service.cli import main
+from scheduler_service.data import DatasetRef, DataSource
 from scheduler_service.errors import InputError
-from scheduler_service.prepare.chat_format import ChatFormat, chat_format_of
+from scheduler_service.prepare.chat_format import ChatFormat, ProcessorFlags, chat_format_of
 from tests.data.files import load
 from tests.huggingface.models import save_model
 from tests.prepare.templates import PLAIN, assistant, user
@@ -105,3 +106,14 @@ def test_a_closing_of_several_tokens_becomes_a_stop_string(base):
     install_chat_format(ChatFormat(PLAIN, ("### End",)), base)
     generation = AutoModelForCausalLM.from_pretrained(base).generation_config
     assert (generation.stop_strings, generation.eos_token_id) == (["### End"], 1)
+
+
+def test_an_export_takes_only_those_processor_flags_that_all_datasets_share(tmp_path, caplog):
+    refs = []
+    for name, flags in enumerate([None, ProcessorFlags(100, 2.0), ProcessorFlags(400, 2.0)]):
+        (tmp_path / f"{name}.arrow").write_bytes(b"\xff\xff\xff\xff")
+        (tmp_path / f"{name}.arrow.chat").write_bytes(ChatFormat(PLAIN, (), flags).to_json())
+        refs.append(DatasetRef(DataSource(str(tmp_path / f"{name}.arrow")), "", ()))
+    assert chat_format_of(refs[:2]).processor == ProcessorFlags(100, 2.0) and not caplog.messages
+    assert chat_format_of(refs).processor == ProcessorFlags(None, 2.0)
+    assert "different --max-pixels" in caplog.text

@@ -15,18 +15,23 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.image_utils import load_image
 
 from dyncp import Loader, Settings, add_loader_arguments
-from dyncp.huggingface import PackedCausalLM
+from dyncp.huggingface import PackedCausalLM, save_with_tokenizer
 from scheduler_service.cli import main
 from scheduler_service.client import SchedulerClient
+from scheduler_service.costs.derivation import model_flops
+from scheduler_service.costs.shape import tower_of
+from scheduler_service.data import DataSource, open_dataset
 from tests.huggingface.reference import assert_close
 from tests.huggingface.vision import IMAGE, make_vlm
 from tests.prepare.images import chat, prepare, save_processor, write_image, write_photos
+from tests.prepare.test_images import assert_as_processor, rows_of
 from tests.prepare.videos import with_transformers_own_pyav_reader, write_video
 from tests.service.support import eventually, jobs_of
 from tests.service_process import ServiceProcess
 from tests.training.harness import read_metrics, run_first_step, run_training, words, write_dataset
 from tests.training.sharding import HYBRID, nodes_of_two
 from trainer.app.exporting import export_checkpoint
+from trainer.runtime import shape_of
 
 BATCH, STEPS = 4, 3
 ADAM = "--lr 0.01 --adam-eps 0.01 --adam-beta2 0.9 --weight-decay 0 --clip-grad 0"
@@ -120,6 +125,13 @@ def test_both_towers_train_as_on_one_chat_at_a_time(ranks, tmp_path, chats):
     flags = job_flags(tmp_path, "--vision-tower trained", outputs(tmp_path))
     assert ranks.run(2, run_training, flags) == [None] * 2
     check_training(tmp_path, chats)
+    record, (model, _) = read_metrics(tmp_path / "metrics.jsonl")[0], load(tmp_path / "model")
+    lengths = open_dataset(DataSource(str(tmp_path / "chats.arrow")), cache_dir=tmp_path).lengths
+    shape, settings, first = shape_of(model.config), Settings(vision_tower="trained"), lengths[:4]
+    flops = model_flops(shape, settings, first.sum(), (first * first).sum())
+    flops += 6 * tower_of(shape).model_flops(settings, 16, 16 * 16)  # the step has six images
+    rate = record["model_flops_per_second_per_rank"]
+    assert 2 * rate * record["step_seconds"] == pytest.approx(flops)
 
 
 def first_step_of_own_loop(folder):
@@ -134,6 +146,9 @@ def first_step_of_own_loop(folder):
         for step in loader:
             for mb in step:
                 (packed(mb).loss / step.targets).backward()
+    if torch.distributed.get_rank() == 0:
+        save_with_tokenizer(model, folder / "with loader", loader)
+        save_with_tokenizer(model, folder / "alone")
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     images = [
         len(mb.visuals.patches) if mb.visuals else 0 for mb in step.microbatches if mb.samples
@@ -152,6 +167,8 @@ def test_an_own_loop_gets_the_gradients_and_reports_the_towers_work(ranks, tmp_p
     for images, timing in timings:
         most = -(-images // timing.cp_size)
         assert (timing.patches, timing.patch_squares) == (16 * most, 256 * most)
+    for saved in ("with loader", "alone"):
+        assert mean_loss(*load(tmp_path / saved), chats) == mean_loss(model, processor, chats)
 
 
 def warnings_of(flags):
@@ -273,3 +290,42 @@ def test_models_train_on_images_and_video(vision_ranks, tmp_path, family, flags)
     flags = job_flags(tmp_path, "--vision-tower trained", flags, outputs(tmp_path))
     assert vision_ranks.run(2, run_training, flags) == [None] * 2
     vision_ranks.run(1, check_training, tmp_path, chats)
+
+
+def write_job_with_flags(folder):
+    """The processor is saved as Qwen2.5-VL's was published: one file for images and video."""
+    model, photo = folder / "model", write_image(folder / "a.png", size=(40, 28))
+    make_vlm("qwen2_5_vl", text={"vocab_size": 272}).save_pretrained(model)
+    save_processor(model, "qwen2_5_vl")
+    settings = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 2}
+    settings |= {"processor_class": "Qwen2_5_VLProcessor", "min_pixels": 16, "max_pixels": 576}
+    (model / "preprocessor_config.json").write_text(json.dumps(settings))
+    template = {"chat_template": (model / "chat_template.jinja").read_text()}
+    (model / "chat_template.json").write_text(json.dumps(template))
+    for name in ("processor_config.json", "chat_template.jinja"):
+        (model / name).unlink()
+    messages = chat(photo, {"type": "video", "video": write_video(folder / "a.mp4")}, "What?")
+    prepare(folder, [{"messages": messages}], model, "--max-pixels", 100, "--video-fps", 1)
+    return messages
+
+
+def check_exported_processors(folder, messages):
+    messages[0]["content"][0] = {"type": "image", "image": load_image(str(folder / "a.png"))}
+    export_checkpoint(folder / "saved", folder / "later")
+    (folder / "later/processor_config.json").unlink()  # which older programs do not read
+    for name in ("export", "later"):
+        processor = AutoProcessor.from_pretrained(folder / name)
+        (row,) = rows_of(folder / "chats.arrow", processor)  # so training can go on from there
+        with with_transformers_own_pyav_reader():
+            assert_as_processor(row, processor, messages)
+    return [visual.grid for visual in row.visuals]
+
+
+@pytest.mark.slow
+def test_an_export_sizes_images_and_samples_video_as_in_training(vision_ranks, tmp_path):
+    (messages,) = vision_ranks.run(1, write_job_with_flags, tmp_path)
+    flags = "--vision-tower frozen --train-iters 1 --max-seqlen-per-dp-cp-rank 1024"
+    flags = job_flags(tmp_path, flags, "--save", tmp_path / "saved", outputs(tmp_path))
+    assert vision_ranks.run(1, run_training, flags) == [None]
+    (grids,) = vision_ranks.run(1, check_exported_processors, tmp_path, messages)
+    assert grids == [(1, 4, 4), (2, 8, 16)]

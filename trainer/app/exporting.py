@@ -19,7 +19,7 @@ from scheduler_service.data import DatasetRef, DataSource
 from scheduler_service.errors import InputError
 from scheduler_service.job import first_difference
 from scheduler_service.output_locks import OutputLocks
-from scheduler_service.prepare.chat_format import ChatFormat, chat_format_of
+from scheduler_service.prepare.chat_format import ChatFormat, ProcessorFlags, chat_format_of
 
 from ..huggingface.base_model import config_difference, frozen_digest_in_files
 from ..huggingface.chat_format import install_chat_format
@@ -242,4 +242,6 @@ def _recorded_chat_format(found: Found) -> ChatFormat | None:
             "one with --chat-template-from DATASET"
         )
     chat = record["chat"]
-    return ChatFormat(chat["template"], tuple(chat["stops"])) if chat else None
+    if not chat:
+        return None
+    return ChatFormat(chat["template"], tuple(chat["stops"]), ProcessorFlags.in_record(chat))

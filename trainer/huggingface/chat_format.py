@@ -11,11 +11,13 @@ from transformers import AutoTokenizer
 
 from scheduler_service.prepare.chat_format import ChatFormat
 
+from .processor_files import OLD_TEMPLATE, install_processor_flags
+
 _log = logging.getLogger(__name__)
 
 
 def install_chat_format(chat: ChatFormat, folder: Path) -> None:
-    """Edits the tokenizer, the config and the generation config that are saved in `folder`."""
+    """Edits the tokenizer, the config, the generation config and any processor in `folder`."""
     if not (folder / "tokenizer_config.json").exists():
         _log.warning("the export has no tokenizer, so it cannot have the data's chat template")
         return
@@ -48,6 +50,9 @@ def install_chat_format(chat: ChatFormat, folder: Path) -> None:
         for stale in folder.glob("additional_chat_templates/*.jinja"):
             stale.unlink()
         tokenizer.save_pretrained(folder)
+    (folder / OLD_TEMPLATE).unlink(missing_ok=True)  # so a processor takes the tokenizer's template
+    if chat.processor:
+        install_processor_flags(chat.processor, folder)
 
 
 def _set_models_eos(path: Path, token: int) -> None:

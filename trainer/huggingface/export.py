@@ -21,6 +21,7 @@ from scheduler_service.errors import InputError
 
 from .. import heap
 from ..agreement import Agreement
+from .processor_files import PROCESSOR_FILES, processor_files
 from .skeleton import Skeleton
 from .source import ADAPTER_CONFIG, CONFIG, Source, quietly, summary
 from .weights import Entry
@@ -33,10 +34,6 @@ FILE_BYTES = (2**26, 2**32)
 _PARTIAL = ".partial"
 _MARKERS = (CONFIG, ADAPTER_CONFIG)
 _GENERATION = "generation_config.json"
-_COPIED = (
-    _GENERATION,
-    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
-)
 
 Finish = Callable[[Path], None]
 """Edits an export's files after they are written, and before they are moved into its folder."""
@@ -70,9 +67,12 @@ class Exporter:
         if self._tokenizer is None:
             _log.warning("%s has no tokenizer, so the export will have none", source.name)
         with source.reading("the settings", "repair or remove that file"):
-            self._copied = {n: path.read_bytes() for n in _COPIED if (path := source.find(n))}
-            generation = GenerationConfig.from_model_config(source.config)
-            self._copied.setdefault(_GENERATION, generation.to_json_string().encode())
+            path, default = (
+                source.find(_GENERATION),
+                GenerationConfig.from_model_config(source.config),
+            )
+            generation = path.read_bytes() if path else default.to_json_string().encode()
+        self._copied = {_GENERATION: generation, **processor_files(source)}
 
     def write(
         self,
@@ -233,7 +233,7 @@ def _gather(tensors: Wanted, keep: bool) -> dict[str, Tensor]:
 def _publish(partial: Path, folder: Path) -> None:
     """Moves the files into `folder`. The config goes last, and so marks a complete model."""
     weights = (*folder.glob("model*.safetensors*"), *folder.glob("adapter_model.safetensors"))
-    for stale in (*(folder / marker for marker in _MARKERS), *weights):
+    for stale in (*(folder / name for name in (*_MARKERS, *PROCESSOR_FILES)), *weights):
         stale.unlink(missing_ok=True)
     for path in sorted(partial.iterdir(), key=lambda path: path.name in _MARKERS):
         if (folder / path.name).is_dir():

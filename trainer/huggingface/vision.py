@@ -162,14 +162,13 @@ class Vision:
     def _own_features(self, microbatch: PackedMicrobatch, embeddings: Tensor) -> Tensor:
         """Those of this rank's pieces. They require a gradient on all ranks, or on none."""
         visuals, device = microbatch.visuals, embeddings.device
-        own = visuals.inputs if visuals else {}
         found = []
-        if IMAGES in own:
-            found.append(self.encode(own[IMAGES], device))
+        if visuals and visuals.inputs:
+            found.append(self.encode(visuals.inputs, device))
         elif self._is_awaited(microbatch, IMAGES):
             found.append(self.encode(self.stand_ins[IMAGES], device)[:0])
-        if visuals and FRAMES in own:
-            found.append(self._encode_frames(own[FRAMES], visuals.frame_features, device))
+        if visuals and visuals.frames:
+            found.append(self._encode_frames(visuals.frames, visuals.frame_features, device))
         elif self._is_awaited(microbatch, FRAMES):
             found.append(self._encode_frames(self.stand_ins[FRAMES], [0], device))
         found = found or [embeddings.new_zeros(0, self.depths, embeddings.size(-1))]

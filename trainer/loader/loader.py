@@ -160,6 +160,7 @@ class Loader(Cursor):
                     ]
                 bare = runtime._placeholders if runtime else None
                 self._reader = RowReader(datasets, vocab_size, read_row, processor, path_map, bare)
+            self._processor = processor
             self._chat_format = functools.partial(chat_format_of, self.info.datasets, path_map)
             for dataset in datasets if agreement.rank == 0 else ():
                 for line in dataset.passed_over:

@@ -116,7 +116,8 @@ class PackedVisuals:
             loaded again.
         kinds: Which of "image" and "video" the pack has.
         patches: The size of every piece in the pack.
-        inputs: For each pass in which this member has pieces, the tower's inputs in host memory.
+        inputs, frames: The tower's inputs for this member's pieces in the passes `IMAGES` and
+            `FRAMES`, in host memory. Each is empty if it has none.
         frame_features: How many rows of features each of its pieces in `FRAMES` must give.
         features: How many all of its pieces must give. Those of `IMAGES` come first.
         placeholders: Of the visuals that it has pieces of.
@@ -159,7 +160,7 @@ class PackedVisuals:
         return {
             "round": round_number,
             "kinds": self.kinds,
-            "passes": list(self.inputs),
+            "passes": [IMAGES] * bool(self.inputs) + [FRAMES] * bool(self.frames),
             "placeholders": [(*key, source) for key, source in self.placeholders.items()],
             "patches": sum(self._own_patches),
             "squared_patches": sum(size * size for size in self._own_patches),
@@ -179,9 +180,9 @@ class PackedVisuals:
             self.placeholders.setdefault(key, visual.source)
             if visual.is_by_frame:
                 self.frame_features += _features_of_pieces(visual)[pieces].tolist()
-        self.inputs = {name: batched(parts) for name, parts in by_pass.items()}
+        self.inputs, self.frames = batched(by_pass[IMAGES]), batched(by_pass[FRAMES])
         if device.type == "cuda":
-            for inputs in self.inputs.values():
+            for inputs in (self.inputs, self.frames):
                 inputs.update({name: values.pin_memory() for name, values in inputs.items()})
 
 

@@ -210,6 +210,8 @@ def test_llava_matches_trl_and_decodes_each_file_once(ranks, tmp_path, photos, w
         ("mistral3", 36, {}),
         ("qwen3_vl", 87, {"collator": "video", "fsdp": True}),
         ("qwen2_5_vl", 87, {"collator": "video"}),
+        ("llava_onevision", 155, {"collator": "video", "fsdp": True}),
+        ("llava_next_video", 155, {"collator": "video"}),
         ("llava_next", 378, {"collator": "images"}),
     ],
 )
@@ -314,7 +316,11 @@ def test_a_damaged_image_is_an_error_on_all_ranks_that_names_its_row(ranks, tmp_
         ({}, {"shown": [[0], [6]]}, "row 1 of train_dataset cannot be read: FileNotFoundError"),
         ({"max_length": 10}, {}, "row 0 of train_dataset cannot be read: ValueError: Mismatch"),
         ({"max_length": 10}, {"form": "completions"}, "row 0 .* do not truncate inside an image"),
-        ({"budget": 100}, {}, "row 2 of train_dataset has .* tokens and 80 patches"),
+        (
+            {"budget": 100},
+            {},
+            "row 2 of train_dataset has .* of 80 patches.* max_tokens_per_rank to 256",
+        ),
     ],
 )
 def test_bad_rows_are_refused_before_training(ranks, tmp_path, photos, settings, data, words):

@@ -23,6 +23,7 @@ from scheduler_service.data import BatchSpec, Row, Samples
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec, Member, PlanSlice
 from scheduler_service.planning import CostModel, Prefixes, plan_batch
+from scheduler_service.planning.batch import budgets_with_images, no_room_for_images
 from scheduler_service.planning.topology import fit_alone
 from scheduler_service.prefix_finding import find_prefixes
 from scheduler_service.schedule import slice_in_memory
@@ -127,14 +128,16 @@ class Feed:
             return
         count = len(lengths.tokens)
         load = lengths.images.load(np.arange(count), count)
-        for sample in np.flatnonzero(~fit_alone(topology, lengths.tokens, load))[:1]:
-            raise InputError(
-                f"row {first_row + lengths.row_of(sample)} of {name} has {lengths.tokens[sample]} "
-                f"tokens and {load.patches[sample]:.0f} patches, which no group holds: a rank's "
-                f"{topology.max_tokens_per_rank} tokens take as much memory as "
-                f"{topology.max_patches_per_rank} patches in the vision tower. Raise "
-                "max_tokens_per_rank, use more ranks, or have the processor shrink the images"
-            )
+        if (fitting := fit_alone(topology, lengths.tokens, load)).all():
+            return
+        budgets = np.where(fitting, 0, budgets_with_images(lengths.tokens, load, topology))
+        sample = int(budgets.argmax())
+        raise no_room_for_images(
+            f"row {first_row + lengths.row_of(sample)} of {name}",
+            *([int(lengths.tokens[sample])], lengths.images.take([sample]).patches, topology),
+            f"raise max_tokens_per_rank to {budgets[sample]} or more. If that does not fit in "
+            "memory, use more ranks, or have the processor shrink the images",
+        )
 
     def cost_record(self) -> dict[str, Any]:
         """For a checkpoint: what the plans are priced with, as measured or fitted."""
