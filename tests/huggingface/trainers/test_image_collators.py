@@ -159,6 +159,43 @@ def test_a_row_is_decoded_only_if_its_collator_uses_the_pixels(
             assert np.array_equal(visual.load([0])[name], theirs[name])
 
 
+def greyed(batch):
+    return batch | {"images": [[each.convert("L") for each in row] for row in batch["images"]]}
+
+
+def mapped_stream(data):
+    return data.to_iterable_dataset().map(lambda row: row, features=data.features)
+
+
+@pytest.mark.parametrize(
+    ("change", "decodes"),
+    [
+        (lambda data: data.with_transform(greyed), False),
+        (lambda data: data.to_iterable_dataset().shuffle(seed=0).take(3), False),
+        (lambda data: data.to_iterable_dataset().filter(lambda row: row["images"]), None),
+        (mapped_stream, True),
+    ],
+    ids=["transform", "shuffled stream", "filtered stream", "mapped stream"],
+)
+def test_a_dataset_gives_the_pixels_that_it_would_have(tmp_path, change, decodes):
+    """A JPEG file without a path would lose detail if it were decoded and stored again."""
+    noise = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype="u1")
+    Image.fromarray(noise).save(file := tmp_path / "a.jpg", quality=95)
+    data = change(make_data([{"bytes": file.read_bytes(), "path": None}], shown=[[0]] * 3))
+    collator = editing(lambda image: image)(make_processor("llava"))
+    rows, theirs = image_rows(data, collator, "llava"), collator([next(iter(data))])
+    rows.has_images = True
+    if isinstance(data, datasets.Dataset):
+        samples = map(rows.read, range(3))
+    else:
+        samples = (rows.samples_in(*each) for each in enumerate(rows.dataset))
+    next(samples)  # which is checked
+    with decoded_jpegs() as decoded:
+        (visual,) = next(samples)[0].visuals
+    assert decodes in (None, bool(decoded))
+    assert np.array_equal(visual.load([0])["pixel_values"], theirs["pixel_values"])
+
+
 def test_a_collator_runs_once_a_row_and_keeps_its_state_and_its_processor(photos):
     processor = make_processor("llava_next")
     collator, before = Counting(processor), dict(vars(processor))
@@ -296,12 +333,13 @@ def named_in_messages(data):
     return datasets.Dataset.from_list(rows, on_mixed_types="use_json")
 
 
-def train_on(folder, photos, source, checkpoint=None, **settings):
+def train_on(folder, photos, source, checkpoint=None, policy=None, **settings):
     """Also returns how often the ranks built their groups."""
     feature, paths = (make_data(photos, stored=each, shown=SHOWN) for each in ("feature", "paths"))
     text, plain = list(make_data(photos, shown=[[]] * 12)), editing(lambda image: image)
     settings |= {
         "TRL": {"data": feature},
+        "text first": {"data": feature.select([9, 11, 9, 11, *range(8)])},
         "processing": {"data": Processing(paths), "collator": padding, "held": Processing(paths)},
         "messages": {"data": named_in_messages(paths)},
         "stream": {"data": feature.to_iterable_dataset()},
@@ -321,6 +359,7 @@ def train_on(folder, photos, source, checkpoint=None, **settings):
     }[source]
     with mock.patch.dict(os.environ), mock.patch.object(base, "Feed", wraps=base.Feed) as feeds:
         trainer = build(folder, "llava", budget=83, **settings)
+        trainer.recompute_policy = policy
         trainer.evaluate = mock.Mock() if source != "evaluation" else trainer.evaluate
         return *trained(trainer, checkpoint), feeds.call_count
 
@@ -348,6 +387,12 @@ def test_each_source_of_images_matches_the_original(
         assert feeds == 1 + (source == "evaluation")  # which evaluates again after training
     assert np.sum([counts for _, *counts, _ in ours], 0).tolist() == decoded
     assert 2 in ours[0][0].cp_sizes or source == "evaluation"
+
+
+def test_a_first_step_without_images_works_under_ddp_with_recompute(ranks, tmp_path, photos):
+    ((theirs, *_),) = ranks.run(1, train_on, tmp_path, photos, "text first", ours=False)
+    for ours, *_ in ranks.run(2, train_on, tmp_path, photos, "text first", policy="full"):
+        assert_alike(ours, theirs, METRICS[:3])
 
 
 @pytest.mark.slow

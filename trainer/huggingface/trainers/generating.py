@@ -20,7 +20,7 @@ from ...sharding import reshard
 from .completion_trainer import TEXT_ONLY
 from .completions import Completions
 from .faults import SharedFaults
-from .images import require_pixels
+from .placeholders import require_pixels
 from .resumed_generation import ResumedGeneration
 
 # The attributes of TRL's trainers that run a user's code, and what an error calls each.

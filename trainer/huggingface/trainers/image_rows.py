@@ -24,12 +24,12 @@ from ...loader.fields import as_host_tensor
 from ...loader.visuals import GRID, PIXELS, Inputs, batched
 from ...patching import replaced
 from ..vision import description_of
-from .images import RowsForTower
 from .lazy_images import ChangedFile
 from .lazy_processor import LazyBatch
 from .pixels import PIXEL_FIELDS, TYPES, VIDEO_PIXELS, visuals_in
+from .placeholders import RowsForTower
 from .rows import Lengths, Rows, is_arrow, samples_of_batch
-from .undecoded import UndecodedImages
+from .undecoded import UndecodedDataset, UndecodedImages
 
 _TRL_COLLATOR = "DataCollatorForVisionLanguageModeling"
 
@@ -50,7 +50,9 @@ class ImageRows(RowsForTower):
         super().__init__(rows, config)
         self._config = config
         self._obstacles = list(architectures.image_obstacles(config.to_dict()))
-        self._undecoded = undecoded = UndecodedImages(self.dataset, self._collator)
+        # The columns for a `TokenLoss` are taken before `restored`, and a transform may make them.
+        dataset = UndecodedDataset(self.dataset, defers_transform=not self._fields.names)
+        self._undecoded = undecoded = UndecodedImages(dataset, self._collator)
         self._is_measuring, self._checked = False, set[str]()
         self._trusts_tokens = self._trusts_pixels = undecoded.processor is not None
         self._file_hashes = np.zeros((0, 2), np.uint32)  # as `Lengths.files`

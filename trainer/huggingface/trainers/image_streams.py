@@ -85,8 +85,8 @@ def _hash_into(hashed: Any, value: Any) -> None:
         value = value.tolist() if str(value.dtype).endswith(("int32", "int64")) else None
     if isinstance(value, Mapping):
         value = list(value.values())
-    if isinstance(value, list | tuple):
-        for each in value if value and not isinstance(value[0], float) else ():
+    if isinstance(value, list | tuple) and set(map(type, value)) != {int}:
+        for each in value:
             _hash_into(hashed, each)
-    elif isinstance(value, str | int | bytes):
+    elif isinstance(value, str | int | bytes | list | tuple):
         hashed.update(ascii(len(value) if isinstance(value, bytes) else value).encode())

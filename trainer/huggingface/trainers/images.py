@@ -6,58 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch.nn.parallel import DistributedDataParallel
 from transformers.utils.import_utils import is_vision_available
-
-from scheduler_service.data import Row
-from scheduler_service.data.visuals import BarePlaceholders
-from scheduler_service.errors import InputError
 
 from ..limits import check_before_data
 from ..vision import Vision
 from .batches import RECORD
 from .image_streams import ImageReader, TowerNeeded
+from .placeholders import RowsForTower
 from .rows import Lengths, Rows
-from .runner import set_up_for
+from .runner import Runner, set_up_for
 from .streaming import Steps, StreamingLoaders
 from .streams import Position, StreamBatches
-
-_LEAST_IMAGE_TOKENS = 4  # the smallest image of Qwen2.5-VL; fewer in a row may be quoted in a text
-_KEEP_PIXELS = (
-    "give the trainer the model's processor, and the dataset a column `images` (of empty lists, if "
-    "the messages name the files); or have data_collator return the pixels"
-)
-
-
-class RowsForTower(Rows):
-    """Rows for a model with a vision tower. Refuses one that has lost its images' pixels.
-
-    That is what TRL makes of a dataset that names its images or videos only in its messages.
-    """
-
-    _fix = _KEEP_PIXELS
-
-    def __init__(self, rows: Rows, config: Any) -> None:
-        super().__init__(rows.name, rows.dataset, rows._collator, rows._vocab_size, rows._fields)
-        self._bare = BarePlaceholders(config)
-
-    def samples_in(self, row: int, example: Any) -> dict[int, Row]:
-        samples = super().samples_in(row, example)
-        for sample in samples.values():
-            require_pixels(self._bare, sample, f"row {row} of {self.name}", self._fix)
-        return samples
-
-
-def require_pixels(placeholders: BarePlaceholders, sample: Row, where: str, fix: str) -> None:
-    """Refuses a run of placeholder tokens that has no pixels, and warns of stray ones."""
-    bare = placeholders.token_positions(sample.tokens, sample.visuals)
-    reach = _LEAST_IMAGE_TOKENS - 1
-    if (bare[reach:] - bare[:-reach] == reach).any():
-        raise InputError(
-            f"{where} has {len(bare)} placeholder tokens of an image or a video, and no pixels "
-            f"for them; {fix}"
-        )
-    if len(bare):
-        placeholders.warn_once(where, len(bare), fix)
 
 
 class ImageLoaders(StreamingLoaders):
@@ -118,6 +78,16 @@ class ImageLoaders(StreamingLoaders):
             reader.has_tower = True
         self._set_up_for_images(training=training)
         yield from self._steps_from(reader, iterations[done:], training=training)
+
+    def _started(self, longest_sample: int = 1) -> Runner:
+        is_new, ddp = self._runner is None, self.model_wrapped
+        runner = super()._started(longest_sample)
+        is_looking = isinstance(ddp, DistributedDataParallel) and ddp.find_unused_parameters
+        if is_new and self._vision_tower and is_looking:
+            # The check of recompute runs a backward pass through the tower. DDP would count that
+            # as a use in the next step, and fail if the step has no image.
+            ddp.reducer._reset_state()
+        return runner
 
     def _set_up_for_images(self, *, training: bool) -> None:
         """A run that has begun on text keeps its groups, and checks the model again, on images."""

@@ -16,7 +16,7 @@ from ... import host_exchange as exchange
 from ...agreement import Agreement
 from .completion_trainer import NO_IMAGES, TEXT_ONLY
 from .feed import ROWS, PlannedDataLoader
-from .images import RowsForTower
+from .placeholders import RowsForTower
 
 REFERENCE_SUMS = ("ref_chosen_logps", "ref_rejected_logps")
 _FIELDS = ("input_ids", "attention_mask", "completion_mask")

@@ -31,13 +31,14 @@ class UndecodedDataset:
 
     Attributes:
         stored: Its rows hold the bytes or the path of each such image. Any other dataset, or one
-            with a format or a transform, is left as it is.
+            with a format such as "torch", is left as it is.
     """
 
-    def __init__(self, dataset: Any) -> None:
-        self.stored, self._features = dataset, {}
+    def __init__(self, dataset: Any, *, defers_transform: bool) -> None:
+        """With `defers_transform`, a dataset's transform runs in `restored`, on lazy images."""
+        self.stored, self._features, self._transform = dataset, {}, None
         self._tokens = getattr(dataset, "_token_per_repo_id", None)  # for a private stream's files
-        if not _has_plain_rows(dataset):
+        if not _decodes_last(dataset, defers_transform):
             return
         features = dataset.features.copy()
         self._features = {n: f for n, f in dataset.features.items() if any(_image_features(f))}
@@ -45,7 +46,9 @@ class UndecodedDataset:
             feature.decode = False
         if self._features and hasattr(dataset, "__len__"):
             self.stored = copy.deepcopy(dataset)  # which shares the table; `cast` would rewrite it
-            self.stored.info.features = features
+            self.stored.info.features, form = features, dataset.format
+            self._transform = form["format_kwargs"].get("transform")
+            self.stored.set_format(None, form["columns"], form["output_all_columns"])
         elif self._features:
             self.stored = dataset.cast(features)
 
@@ -66,17 +69,29 @@ class UndecodedDataset:
             lazy = make_lazy(feature, value) if make_lazy else None
             return feature.decode_example(value, self._tokens) if lazy is None else lazy
 
-        return restore(self._features, example)
+        example = restore(self._features, example)
+        if self._transform is None:
+            return example
+        batch = self._transform({name: [value] for name, value in example.items()})
+        return {name: values[0] for name, values in batch.items()}
 
 
-def _has_plain_rows(dataset: Any) -> bool:
+def _decodes_last(dataset: Any, but_for_transform: bool) -> bool:
+    """Whether decoding by its features is the last thing that it does to a row."""
     if not is_datasets_available():
         return False
     import datasets
 
-    if type(dataset) is datasets.IterableDataset:  # `cast` would lose a state that was loaded
-        return bool(dataset.features) and not (dataset._formatting or dataset._starting_state_dict)
-    return type(dataset) is datasets.Dataset and not dataset.format["type"]
+    if type(dataset) is datasets.IterableDataset:
+        # After a `map`, its images may be decoded already. `cast` would then encode them again,
+        # which loses detail. It would also lose a state that has been loaded.
+        is_decoded = dataset.features in (None, dataset._ex_iterable.features)
+        return not (is_decoded or dataset._formatting or dataset._starting_state_dict)
+    if type(dataset) is not datasets.Dataset:
+        return False
+    form = dataset.format
+    has_transform = form["type"] == "custom" and not form["output_all_columns"]
+    return form["type"] is None or (has_transform and but_for_transform)
 
 
 def _image_features(feature: Any) -> Iterator[Any]:
@@ -109,8 +124,8 @@ class UndecodedImages:
         processor: The collator's. None unless it holds exactly one, which can take lazy images.
     """
 
-    def __init__(self, dataset: Any, collator: Any) -> None:
-        self.dataset, self.files, self._collator = UndecodedDataset(dataset), FileIndex(), collator
+    def __init__(self, dataset: UndecodedDataset, collator: Any) -> None:
+        self.dataset, self.files, self._collator = dataset, FileIndex(), collator
         found = [SharedProcessor(each) for each in processors_in(collator)]
         self.processor = found[0] if len(found) == 1 and found[0].can_be_lazy else None
 
