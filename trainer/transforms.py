@@ -1,4 +1,4 @@
-"""The ordered list of what `Settings` does to a loaded model, and the check of the result.
+"""The ordered list of what `Settings` does to a loaded model, and how it is applied safely.
 
 Every entry point applies the same list, to the built-in model and to Hugging Face ones alike. A
 transform replaces a module's `forward` or sets a flag, so weights keep their names and shards.
@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import logging
 import operator
-import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from types import MethodType
@@ -22,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear
 
 from scheduler_service.costs.settings import Fp8Recipe, Settings, most_recompute
 from scheduler_service.data import Row
@@ -30,7 +28,7 @@ from scheduler_service.errors import InputError
 from scheduler_service.planning import Recompute, Topology
 
 from .agreement import Agreement, describe_fault
-from .compare import FP8_PRODUCT, GRADIENTS, LOSS, Difference, compare, compare_functions, worst
+from .compare import FP8_PRODUCT, Difference, compare_functions, worst
 from .device import in_compute_dtype
 from .groups import CpGroup
 from .layer_runner import LayerRunner
@@ -38,18 +36,15 @@ from .loader.packing import PackedMicrobatch, Packer
 from .patching import patch
 from .progress import progress
 from .runtime import compute_dtype
-from .sharding import local, reshard, sharded_modules
+from .sharding import local, sharded_modules
+from .transform_check import Baseline
 
 ALONE = CpGroup((0,), 0, None)
 _FP8_GPUS = {"tensorwise": ((8, 9), "Ada or Hopper"), "mxfp8": ((10, 0), "Blackwell")}
 # The sizes in the check's pack. Fast paths get a larger pack: their rounding averages out over more
 # tokens, and the compiler tunes its kernels for the first size that it sees.
 _DOCUMENT_TOKENS, _PACK_TOKENS, _FAST_PATH_PACK_TOKENS = 32, 64, 512
-_SKETCH_SIZE = 1021  # a prime, so that it lines up with no weight's rows
-_RARE = "the parameters that few layers have"
-_FSDP_RECOVERS = hasattr(
-    FSDPModule, "reset_iter_state"
-)  # whether FSDP can go on after an exception
+_FSDP_RECOVERS = hasattr(FSDPModule, "reset_iter_state")  # it can go on after an exception
 
 _log = logging.getLogger(__name__)
 
@@ -276,7 +271,7 @@ class _Check:
         self._microbatch = packer.pack([*rows, *target.samples], ALONE)
         report("computing the reference")
         with agreement.together() if agreement else nullcontext():
-            self._expected = self._loss_and_gradients(self._microbatch)
+            self._baseline = Baseline(target.model, self._loss, self._microbatch)
 
     def attempt(self, transforms: Sequence[Transform], applied: ExitStack) -> _Fault | None:
         """Apply them on top of those that have passed, and undo them unless all ranks agree."""
@@ -316,95 +311,16 @@ class _Check:
 
     def _compare_each_choice(self, epsilon: float) -> Difference:
         """Runs every layer in each way that it will run, so that none is compiled in mid-run."""
-        target, layers = self._target, self._target.runner.model_layers
+        layers = self._target.runner.model_layers
         choices: list[Recompute | None] = [None]
         if self._settings.policy == "planned":
             choices += [Recompute(layers), Recompute(0)]
         microbatches = [replace(self._microbatch, recompute=choice) for choice in choices]
-        found = worst([self._compare(each, epsilon) for each in microbatches])
+        found = worst([self._baseline.compare(each, epsilon) for each in microbatches])
         if self._settings.compile:
-            with leaving_no_trace(target.model, target.device, training=False), torch.no_grad():
-                self._loss(self._microbatch)  # as validation will
-            for microbatch in microbatches if _dropouts(target.model) else ():
-                self._loss_and_gradients(microbatch, with_dropout=True)
+            self._baseline.run_other_modes(microbatches)
         return found
 
     def _loss(self, microbatch: PackedMicrobatch) -> Tensor:
         with torch.autocast(self._target.device.type, torch.bfloat16, self._is_narrow):
             return self._target.loss(microbatch)
-
-    def _compare(self, microbatch: PackedMicrobatch, epsilon: float) -> Difference:
-        (loss, gradients), (plain_loss, plain) = (
-            self._loss_and_gradients(microbatch),
-            self._expected,
-        )
-        found = [compare("loss", loss, plain_loss, LOSS, epsilon)]
-        # A gradient that is really 0, as a key bias's may be, consists of rounding. So every
-        # gradient is compared as if it had a further element of a tenth of the usual norm.
-        norms = torch.cat([each.norm(dim=1) for each in plain.values()])
-        floor = norms[norms > 0].median().nan_to_num(1.0).item() / 10
-        for kind in plain:
-            pair = (pad(each[kind], (0, 1), value=floor) for each in (gradients, plain))
-            found.append(compare(f"gradient of {kind}", next(pair), next(pair), GRADIENTS, epsilon))
-        return worst(found)
-
-    def _loss_and_gradients(
-        self, microbatch: PackedMicrobatch, *, with_dropout: bool = False
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """For each kind of parameter, a sketch of this rank's gradient in each layer."""
-        model, device = self._target.model, self._target.device
-        sketches = defaultdict(list)
-        with leaving_no_trace(model, device, training=True), torch.enable_grad():
-            for module in _dropouts(model):  # compiled code would draw other random numbers
-                module.train(with_dropout)
-            loss = self._loss(microbatch)
-            if loss.requires_grad:
-                loss.backward()
-            for kind, parameter in zip(_kinds(model), model.parameters(), strict=True):
-                sketches[kind].append(_sketch(parameter.grad))
-        return loss.detach(), {kind: torch.stack(each) for kind, each in sketches.items()}
-
-
-def _dropouts(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if isinstance(module, nn.Dropout) and module.p]
-
-
-def _kinds(model: nn.Module) -> list[str]:
-    """Each parameter's name without its layer's number.
-
-    The check takes a median over each kind, so kinds with too few members are pooled.
-    """
-    kinds = [re.sub(r"\.\d+", ".*", name) for name, _ in model.named_parameters()]
-    counts = Counter(kinds)
-    return [kind if counts[kind] > 3 or max(counts.values()) <= 3 else _RARE for kind in kinds]
-
-
-def _sketch(gradient: Tensor | None) -> Tensor:
-    """Folds a gradient into `_SKETCH_SIZE` sums, so that the check keeps no copy of it."""
-    values = torch.zeros(0) if gradient is None else local(gradient).flatten()
-    rows = pad(values, (0, -len(values) % _SKETCH_SIZE)).view(-1, _SKETCH_SIZE)
-    return rows.sum(0, dtype=torch.float32).cpu()
-
-
-@contextmanager
-def leaving_no_trace(model: nn.Module, device: torch.device, *, training: bool) -> Iterator[None]:
-    """For a check's pass: restores modes, gradients and random state, and reshards the weights."""
-    shards: list[Any] = sharded_modules(model)
-    reshard(model)
-    modes = {module: module.training for module in model.modules()}
-    gradients = {parameter: parameter.grad for parameter in model.parameters()}
-    model.train(training).zero_grad()
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
-    except Exception:
-        model.zero_grad()  # a backward that broke off has left gradients on the gathered weights
-        with suppress(IndexError, AttributeError):  # not sharded, not yet run, or an older torch
-            shards[0].reset_iter_state()
-        raise
-    finally:
-        reshard(model)
-        for parameter, gradient in gradients.items():
-            parameter.grad = gradient
-        for module, mode in modes.items():
-            module.training = mode

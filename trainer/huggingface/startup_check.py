@@ -45,7 +45,8 @@ from ..groups import CpGroup, CpGroups
 from ..loader.packing import Packer
 from ..losses.terms import RouterLossConfig
 from ..progress import progress
-from ..transforms import ALONE, leaving_no_trace
+from ..transform_check import leaving_no_trace
+from ..transforms import ALONE
 from . import limits, parts
 from .check_packs import RecordingPack, ReplayingPack, ScanCheckingPack
 from .head import Head, hidden_states, output_layer, score_layer

@@ -24,7 +24,7 @@ from ...groups import wait_seconds
 from ...loader.packing import PackedMicrobatch
 from ...loader.step import Step
 from ...patching import replaced
-from ...transforms import leaving_no_trace
+from ...transform_check import leaving_no_trace
 from . import fsdp, refusals
 from .decisions import SharedDecisions
 from .feed import Feed

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 from scheduler_service.errors import InputError
 
 from ...compare import LOSS, compare
-from ...transforms import leaving_no_trace
+from ...transform_check import leaving_no_trace
 
 _NO_LOGITS = "needs whole logits, which a packed step never holds"
 _FLOAT16 = "float16 would underflow in the chunked loss; use bfloat16"
