@@ -5,7 +5,7 @@ torchrun --nproc-per-node 2 benchmarks/memory.py small       # the trainer, on r
 
 Either takes words that select cases, as in `full qwen3 gemma`. Under planned recompute, there is
 a row for the fullest microbatch of each kind of recompute, beside the estimate for that microbatch.
-With a vision tower, there is a row for each of several shares of the budget that images take.
+With a vision tower, there is a row for a pack of text, and one for a pack with the most images.
 """
 
 from __future__ import annotations
@@ -53,6 +53,7 @@ from trainer.groups import CpGroup
 from trainer.huggingface.adapter import Adapter
 from trainer.huggingface.parts import decoder_layers, untied_ends
 from trainer.loader.packing import Packer
+from trainer.loader.visuals import IMAGES, StepVisuals
 from trainer.losses import head, output_layer
 from trainer.losses.terms import LOSS, RouterLossConfig
 
@@ -97,7 +98,7 @@ SMALL += [
     (model, f"--vision-tower {tower} {flags}")
     for model in VISION_MODELS
     for tower in ("trained", "frozen")
-    for flags in ("", "--recompute-activations", "--use-torch-fsdp2 --recompute-activations")
+    for flags in ("", "--use-torch-fsdp2 --recompute-activations")
 ]
 SMALL_TOKENS = 512
 
@@ -200,7 +201,7 @@ def step_of(packer: Packer, group: CpGroup, recompute: Recompute | None, tokens:
 
 
 def steps_with_images(setup: Setup, packer: Packer, group: CpGroup) -> dict[str, Microbatches]:
-    """As `step_of`. Each rank has no image, half as many as it can hold, or as many."""
+    """As `step_of`. Each rank has only the stand-in, or as many images as it can hold."""
     topology, merged = setup.topology, setup.tower.merged
     budget, patches, features = topology.max_tokens_per_rank, SIDE * SIDE, SIDE * SIDE // merged
     charged = budget * patches / topology.max_patches_per_rank
@@ -220,7 +221,8 @@ def steps_with_images(setup: Setup, packer: Packer, group: CpGroup) -> dict[str,
             for start in starts
         ]
         row = Row(np.ones(tokens // 2 * 2 * group.size, np.int64), None, visuals=visuals)
-        return packer.pack([row], group)
+        awaited = StepVisuals(awaited_passes=frozenset([IMAGES]))
+        return replace(packer.pack([row], group), _step_visuals=awaited)
 
     return {
         f", {images} images": Microbatches(
@@ -229,7 +231,7 @@ def steps_with_images(setup: Setup, packer: Packer, group: CpGroup) -> dict[str,
             targets=1,
             future_targets=(),
         )
-        for images in (0, most // 2, most)
+        for images in (0, most)
     }
 
 

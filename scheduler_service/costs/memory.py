@@ -97,6 +97,7 @@ class StageMemory:
             "communicators": _communicators(setup),
         }
         self._gathered = _gathered_layers(setup, kinds)
+        self._stand_in = _stand_in(setup)
         self._ring = max(_ring(setup, layer) for layer in kinds)
         self._backwards = [(_saved(setup, layer), *_backward(setup, layer)) for layer in kinds]
         # Bytes for each token, summed over the first 0, 1, 2, ... layers.
@@ -126,7 +127,7 @@ class StageMemory:
         # No layer is gathered while the head runs, but the last one's buffer may still be held.
         loss = _head(self._setup, tokens) - backward - self._gathered / 2
         teacher_keeps, teacher_peak = _teacher(self._setup, tokens)
-        activations = int(kept + backward + teacher_keeps)
+        activations = int(kept + backward + teacher_keeps + self._stand_in)
         head = max(loss, during, at_end - activations) if self._has_head else 0
         return Memory(
             activations=int(max(activations, teacher_peak - head)),
@@ -155,7 +156,8 @@ def _weights(setup: Setup, groups: Sequence[Weights], kinds: Iterable[Layer]) ->
         return stored + (compute < master) * compute * _count(w for w in groups[1:] if w.trained)
     if sharding == "optimizer":
         return stored + compute * _count(groups)
-    return stored + compute * groups[0].size + _gathered_layers(setup, kinds)
+    outer = groups[0].size + (setup.tower.outer_parameters if setup.tower else 0)
+    return stored + compute * outer + _gathered_layers(setup, kinds)
 
 
 def _gathered_layers(setup: Setup, kinds: Iterable[Layer]) -> float:
@@ -318,6 +320,14 @@ def _outer_gradients(setup: Setup) -> tuple[float, float]:
     decoder, compute = setup.shape.described(), setup.compute_bytes
     matrix = decoder.head_parameters
     return matrix * compute * decoder.tied, matrix * (compute + setup.master_bytes)
+
+
+def _stand_in(setup: Setup) -> float:
+    """A rank whose tokens fill its budget may have to run the tower on a stand-in image too."""
+    if (tower := setup.tower) is None or setup.settings.vision_tower == "frozen":
+        return 0
+    each = tower.patch_bytes(setup.settings, setup.compute_bytes, residual_bytes(setup))
+    return tower.stand_in_patches * each
 
 
 def _communicators(setup: Setup) -> int:

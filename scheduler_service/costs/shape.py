@@ -50,7 +50,10 @@ class ModelShape:
         first = min(attending, key=lambda a: a.window is not None, default=Attention(1, 1, 1, 1))
         heads = first.heads, first.kv_heads, first.head_dim, first.value_dim
         sizes = len(decoder.layers), *heads, decoder.active_parameters
-        return cls(*sizes, decoder, vision_config=config.get("vision_config"))
+        vision = config.get("vision_config")
+        if isinstance(vision, Mapping) and (tilings := config.get("image_grid_pinpoints")):
+            vision = {**vision, "image_grid_pinpoints": tilings}  # kept beside the tower's config
+        return cls(*sizes, decoder, vision_config=vision)
 
     @property
     def each_layer(self) -> tuple[Layer, ...]:

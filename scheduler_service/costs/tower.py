@@ -27,6 +27,8 @@ class Tower:
         merged: How many patches make one token of the decoder.
         projectors: One for the embeddings, and one for each deeper layer that takes features.
         projector_width, output_width: Of each projector's inner layer, and of its output.
+        positions: How many learned position embeddings it has.
+        stand_in_patches: What a rank without images runs where others would wait for the tower.
     """
 
     layers: int
@@ -42,6 +44,8 @@ class Tower:
     projectors: int
     projector_width: int
     output_width: int
+    positions: int
+    stand_in_patches: int
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], decoder_width: int) -> Tower:
@@ -58,6 +62,9 @@ class Tower:
         is_tiled, full = "spatial_merge_size" not in config, config.get("fullatt_block_indexes")
         side = count("image_size") if is_tiled else count("window_size", default=patch)
         activation = config.get("hidden_act", "quick_gelu")  # as published CLIP configs imply
+        window, tiles = (side // patch) ** 2, 1
+        if sizes := config.get("image_grid_pinpoints"):  # the fewest tiles, an overview and a frame
+            tiles = min(height * width for height, width in sizes) // side**2 + 2
         return cls(
             layers=layers,
             hidden=hidden,
@@ -66,18 +73,27 @@ class Tower:
             mlp_tensors=4 if full is not None else 3 if activation == "quick_gelu" else 2,
             rotary=not is_tiled,
             full_layers=0 if is_tiled else layers if full is None else len(full),
-            window=(side // patch) ** 2,
+            window=window,
             pixels=3 * patch * patch * count("temporal_patch_size", default=1),
             merged=merge * merge,
             projectors=1 + len(config.get("deepstack_visual_indexes") or ()),
             projector_width=decoder_width if is_tiled else hidden * merge * merge,
             output_width=decoder_width,
+            positions=window + 1 if is_tiled else config.get("num_position_embeddings") or 0,
+            stand_in_patches=tiles * window if is_tiled else 2 * merge * merge,
         )
 
     @property
     def parameters(self) -> int:
-        """Norms, biases and learned positions are left out."""
-        return self._in_blocks + self.pixels * self.hidden + self._in_projectors
+        norms_and_biases = self.layers * (9 * self.hidden + (1 + self.gated) * self.intermediate)
+        return self._in_blocks + norms_and_biases + self.outer_parameters
+
+    @property
+    def outer_parameters(self) -> int:
+        """Those outside its blocks, which FSDP gathers together with the model's root."""
+        vectors = 2 * self.hidden * self.merged + self.projector_width + self.output_width
+        embeddings = (self.pixels + self.positions + 5) * self.hidden  # with a bias and two norms
+        return embeddings + self._in_projectors + self.projectors * vectors
 
     def adapter_parameters(self, settings: Settings) -> int:
         """As if every linear layer of the blocks had an adapter."""

@@ -38,6 +38,12 @@ def test_each_choice_of_recompute_peaks_within_a_tenth_below_the_estimate(
         assert max(peaks.values()) == peaks[", full"]
 
 
+def test_a_job_with_images_peaks_within_a_tenth_below_the_estimate(ranks, tmp_path):
+    flags = "--vision-tower trained --use-torch-fsdp2 --recompute-activations"
+    for peaks, estimates in ranks.run(2, peaks_and_estimates, tmp_path, "qwen3_vl", flags):
+        assert len(peaks) == 2 and 1 <= estimates[""] / max(peaks.values()) < 1.1
+
+
 def test_a_model_of_full_width_on_fake_tensors_peaks_within_a_tenth_below_it():
     """In a process of its own, which can have a fake process group."""
     command = [sys.executable, "-m", "benchmarks.memory", "full", "qwen3-8b", "--layers", "4"]

@@ -65,11 +65,8 @@ def test_operations_are_those_that_torch_counts(family):
         recomputed = replace(settings, recompute=True)  # which is no useful work
         expected = tower.model_flops(recomputed, patches, patches**2)
         assert counter.get_total_flops() == pytest.approx(expected, rel=0.01)
-    matrices = [p for n, p in model.named_parameters() if p.ndim > 1 and "language" not in n]
-    learned_positions = [p for n, p in model.named_parameters() if "pos" in n and p.ndim > 1]
-    assert sum(map(torch.numel, matrices)) - sum(map(torch.numel, learned_positions)) == (
-        tower.parameters
-    )
+    real = sum(p.numel() for name, p in model.named_parameters() if "language" not in name)
+    assert 1 <= tower.parameters / real < 1.003
 
 
 @pytest.mark.parametrize("family", TOWERS)
