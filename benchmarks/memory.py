@@ -35,7 +35,8 @@ from scheduler_service.costs.fitting import with_recompute_choices
 from scheduler_service.costs.memory import memory_of
 from scheduler_service.costs.presets import PRESETS
 from scheduler_service.costs.setup import Setup
-from scheduler_service.data import Row, Visual
+from scheduler_service.data import Row
+from scheduler_service.data.visuals import Visual
 from scheduler_service.planning import Recompute, Topology
 from trainer.app.assembly import assemble
 from trainer.app.config import OptimizerConfig, ScheduleConfig

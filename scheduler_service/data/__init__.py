@@ -6,7 +6,6 @@ from scheduler_service.data.opening import open_dataset, reopen_dataset
 from scheduler_service.data.sampling.batches import Batch, Batches, BatchSpec, Samples
 from scheduler_service.data.shard import Row
 from scheduler_service.data.source import DatasetRef, DataSource, check_same_data
-from scheduler_service.data.visuals import Visual
 
 __all__ = [
     "Batch",
@@ -17,7 +16,6 @@ __all__ = [
     "DatasetRef",
     "Row",
     "Samples",
-    "Visual",
     "add_source_arguments",
     "check_same_data",
     "open_dataset",

@@ -73,11 +73,6 @@ class Row(_TokensAndMask):
             row.visuals = tuple(visuals)
         return row
 
-    @property
-    def patches(self) -> list[int]:
-        """The size of each piece of its visuals, as the planner takes them."""
-        return [size for visual in self.visuals for size in visual.patches]
-
     def _replace(self, **changes: Any) -> Self:
         return type(self)(**self._asdict() | vars(self) | changes)
 

@@ -76,6 +76,11 @@ class Visual:
         return self.digest or id(self), self.patches, self.grid, self.seconds_per_piece
 
 
+def patches_of(visuals: Sequence[Visual]) -> list[int]:
+    """The size of each of their pieces, as the planner takes them."""
+    return [size for visual in visuals for size in visual.patches]
+
+
 def placeholders(
     tokens: NDArray[np.int64], token_id: int, counts: Sequence[int]
 ) -> list[NDArray[np.int64]]:

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler_service.data import Dataset, Row, Visual
+from scheduler_service.data import Dataset, Row
 from scheduler_service.data.opening import remapped
 from scheduler_service.data.stored_visuals import StoredFile, StoredVisual
+from scheduler_service.data.visuals import Visual
 from scheduler_service.errors import InputError
 from scheduler_service.images.files import decode, digest_of, read_file
 from scheduler_service.images.processing import VisionProcessor

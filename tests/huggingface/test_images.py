@@ -17,7 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from scheduler_service.architectures import Unsupported
 from scheduler_service.costs import Settings
-from scheduler_service.data import Row, Samples, Visual
+from scheduler_service.data import Row, Samples
+from scheduler_service.data.visuals import Visual, patches_of
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Topology, plan_batch
 from scheduler_service.prefix_finding import find_prefixes
@@ -151,7 +152,9 @@ def planning(model, settings, budget):
         def step_of(rows):
             lengths = np.array([len(row.tokens) for row in rows])
             samples = Samples(0 * lengths, np.arange(len(rows)), 0 * lengths, lengths)
-            plan = plan_batch(lengths, topology, runtime.cost, patches=[r.patches for r in rows])
+            plan = plan_batch(
+                lengths, topology, runtime.cost, patches=[patches_of(r.visuals) for r in rows]
+            )
             own = slice_in_memory(plan, samples, ranks, groups.rank, 0)
             return core.step(0, lambda *_: (own, lambda some: [rows[n] for n in some.rows]))
 

@@ -23,7 +23,8 @@ from torch.utils._pytree import tree_leaves
 
 from scheduler_service import architectures
 from scheduler_service.architectures import BOTH_WAYS_IN_IMAGES, Obstacle, Unsupported, refuse
-from scheduler_service.data import Row, Visual
+from scheduler_service.data import Row
+from scheduler_service.data.visuals import Visual
 from scheduler_service.planning import Topology
 
 from ..compare import EVERY_LOGIT_ROW, LOGITS, compare, worst

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scheduler_service.data import Row, Visual
+from scheduler_service.data import Row
+from scheduler_service.data.visuals import Visual
 from scheduler_service.errors import InputError
 from scheduler_service.planning.images import assign_images
 

@@ -14,8 +14,8 @@ import torch
 from torch.utils.data import IterableDataset
 
 from scheduler_service import architectures
-from scheduler_service.data import Row, Visual
-from scheduler_service.data.visuals import placeholders
+from scheduler_service.data import Row
+from scheduler_service.data.visuals import Visual, placeholders
 from scheduler_service.errors import InputError
 
 from ... import host_exchange as exchange

@@ -15,8 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from scheduler_service.data import Visual
-from scheduler_service.data.visuals import placeholders
+from scheduler_service.data.visuals import Visual, placeholders
 from scheduler_service.errors import InputError
 
 from ...loader.visuals import GRID, IMAGES_IN_SAMPLE, PIXELS, SIZES

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from transformers.utils.import_utils import is_datasets_available
 
 from scheduler_service.data import Row, Samples
+from scheduler_service.data.visuals import patches_of
 from scheduler_service.errors import InputError
 from scheduler_service.planning.images import Images
 
@@ -57,7 +58,7 @@ class Lengths:
         for row, by_start in rows:
             samples = by_start.values()
             lengths.append([len(sample.tokens) for sample in samples])
-            patches += [sample.patches for sample in samples]
+            patches += [patches_of(sample.visuals) for sample in samples]
             tokens = np.concatenate([sample.tokens for sample in samples])
             is_target = np.concatenate([np.asarray(sample.loss_mask) for sample in samples])
             contents += _hash(row, tokens, is_target, lengths[-1])

@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from scheduler_service.data import Row, Samples, Visual
+from scheduler_service.data import Row, Samples
+from scheduler_service.data.visuals import Visual
 from scheduler_service.job import Assignment
 from scheduler_service.planning.images import assign_images
 
