@@ -70,7 +70,7 @@ def ratios(topology: Topology, cost: CostModel, batches: list[Batch]) -> list[fl
     plans = [plan_batch(lengths, topology, cost, patches=patches) for lengths, patches in batches]
     step = mean(plan.predicted_seconds for plan in plans)
     by_tokens = mean(
-        step_seconds(plan_batch(lengths, topology, cost), lengths, topology, cost, patches)
+        step_seconds(plan_batch(lengths, topology, cost), lengths, topology, cost, patches=patches)
         for lengths, patches in batches
     )
     fixed = min(fixed_step(topology, size, cost, batches) for size in divisors(topology.ranks))
