@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import trl
+from accelerate.utils import broadcast_object_list
 
 import dyncp
 from tests.huggingface.trainers.runs import FSDP, SETTINGS, make_tokenizer, stalling
@@ -98,6 +99,20 @@ def spoil_rollouts(trainer):
     trainer.rollout_func = rollout
 
 
+def spoil_rewards(trainer):
+    def reward(completions, **_):
+        own = torch.ones(1)
+        work = dist.all_reduce(own, async_op=True) if dist.get_rank() == 0 else None
+        trainer._agreement.gather(None)  # rank 0 gets here only if its call has not waited
+        (work or dist.all_reduce(own, async_op=True)).wait()
+        dist.all_reduce(own)
+        assert own.item() == 4
+        fail_on_rank_1(trainer)
+        return broadcast_object_list([float(n) for n in range(len(completions))])
+
+    trainer.reward_funcs[0] = reward
+
+
 def spoil_environment(trainer):
     class Environment:
         def reset(self, **_):
@@ -116,6 +131,7 @@ def spoil_dataset(name):
 
 USER_CODE = {
     "rollout_func": spoil_rollouts,
+    "a reward function": spoil_rewards,
     "an environment": spoil_environment,
     "train_dataset": spoil_dataset("train_dataset"),
     "eval_dataset": spoil_dataset("eval_dataset"),
@@ -133,6 +149,7 @@ def fault_of_user_code(method, model, folder, culprit):
     ("method", "culprit"),
     [
         ("GRPO", "rollout_func"),
+        ("GRPO", "a reward function"),
         ("Distillation", "an environment"),
         ("GRPO", "train_dataset"),
         ("Distillation", "eval_dataset"),

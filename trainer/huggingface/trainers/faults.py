@@ -8,13 +8,23 @@ error, and so meets the others at whichever collective is their next.
 
 from __future__ import annotations
 
+import functools
+import inspect
 import logging
+import threading
 from collections.abc import Callable
 from typing import Any, Self
 
 from scheduler_service.errors import DyncpError, InputError
 
 from ...agreement import Agreement, RankError, describe_fault, raise_fault
+
+# Those of `torch.distributed` that a user's code may call, directly or through accelerate.
+TORCH_COLLECTIVES = (
+    *("barrier", "broadcast", "reduce", "all_reduce", "gather", "scatter", "all_to_all_single"),
+    *("all_gather", "all_gather_into_tensor", "all_gather_object", "gather_object"),
+    *("broadcast_object_list", "scatter_object_list"),
+)
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +42,7 @@ class SharedFaults:
         self._agreement = agreement
         self._activity: str | None = activity  # None inside a collective
         self._others_fault: DyncpError | None = None
+        self._thread: threading.Thread | None = None  # the one that is inside the block
 
     def named(self, activity: str | None, function: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps a function so that its exceptions are reported as those of this activity."""
@@ -56,10 +67,28 @@ class SharedFaults:
 
         return call
 
+    def torch_collective(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """As `collective`, for the calls of a torch function in which all ranks are sure to meet.
+
+        Those are blocking calls on the default group, by the thread that is inside the block.
+        """
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self._activity and threading.current_thread() is self._thread:
+                given = inspect.signature(function).bind(*args, **kwargs).arguments
+                if given.get("group") is None and not given.get("async_op"):
+                    return self.collective(function)(*args, **kwargs)
+            return function(*args, **kwargs)
+
+        return call
+
     def __enter__(self) -> Self:
+        self._thread = threading.current_thread()
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._thread = None  # a module that was imported in the block may have kept a wrapper
         if error is None or self._others_fault:
             self._raise_if_another_failed()
         elif self._activity and isinstance(error, Exception) and not isinstance(error, RankError):

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from scheduler_service import advice
@@ -19,7 +20,7 @@ from ...patching import patch, replaced
 from ...sharding import reshard
 from .completion_trainer import TEXT_ONLY
 from .completions import Completions
-from .faults import SharedFaults
+from .faults import TORCH_COLLECTIVES, SharedFaults
 from .placeholders import require_pixels
 from .resumed_generation import ResumedGeneration
 
@@ -45,6 +46,8 @@ class GeneratingTrainer(ResumedGeneration):
         with faults, ExitStack() as undo:
             for owner, name in self._collectives():
                 patch(undo, owner, name, faults.collective(getattr(owner, name)))
+            for name in TORCH_COLLECTIVES:
+                patch(undo, dist, name, faults.torch_collective(getattr(dist, name)))
             for name, activity in _ACTIVITIES.items():
                 if function := getattr(self, name, None):
                     patch(undo, self, name, faults.named(activity, function))
