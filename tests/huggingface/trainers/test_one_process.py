@@ -208,6 +208,11 @@ def test_a_checkpoint_of_the_original_resumes(tmp_path):
     torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=2e-6)
 
 
+def test_a_run_that_is_too_short_to_calibrate_says_so(tmp_path, caplog):
+    train(tmp_path, **SMALL, given={"calibrate": True})
+    assert "dyncp-cost.json holds those that the run began with" in caplog.text
+
+
 def test_experts_that_are_saved_one_by_one_come_back_from_a_checkpoint(tmp_path):
     settings = SMALL | {"family": "qwen3_moe", "save_strategy": "steps", "save_steps": 1}
     whole = train(tmp_path, **settings)

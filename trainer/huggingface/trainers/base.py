@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
@@ -33,6 +34,8 @@ from .runner import Runner, set_up_for, take_over_compiling
 require_version("transformers>=5.27", "dyncp's trainers rely on hooks of that release")
 
 COST_FILE = "dyncp-cost.json"
+
+_log = logging.getLogger(__name__)
 
 
 class BaseTrainer(SharedDecisions):
@@ -119,9 +122,18 @@ class BaseTrainer(SharedDecisions):
         with self._running():
             output = super().train(*args, **kwargs)
             if self.calibrate and self._feed and self.args.should_save:
-                cost = self._feed.training.revisions.latest.cost
-                save_cost_file(Path(self.args.output_dir, COST_FILE), cost)
+                self._save_cost_file(self._feed)
             return output._replace(training_loss=output.metrics["train_loss"])
+
+    def _save_cost_file(self, feed: Feed) -> None:
+        path, cost = Path(self.args.output_dir, COST_FILE), feed.training.revisions.latest.cost
+        save_cost_file(path, cost)
+        if cost == feed.training.runtime.cost:
+            _log.warning(
+                "calibration has not changed the cost constants, so %s holds those that the run "
+                "began with; unless they were right already, train for 20 steps or more",
+                path,
+            )
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         with self._running():
