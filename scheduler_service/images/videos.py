@@ -83,6 +83,7 @@ def scan(source: Source) -> Timeline:
     """
     shown, keys, first, has_pts = [], [], None, True
     with _video_stream(source) as stream:
+        size = stream.width, stream.height
         for packet in stream.container.demux(stream):
             first = first or next(iter(packet.decode()), None)
             if not packet.size:  # it marks the end
@@ -96,14 +97,14 @@ def scan(source: Source) -> Timeline:
                 keys.append((pts, pts if packet.dts is None else packet.dts))
             if not packet.is_discard:  # a clip that was cut keeps packets from before its start
                 shown.append((pts, pts + (packet.duration or 0)))
-        unit = stream.time_base
-    if first is None or not (keys and shown):
-        raise InputError("it has no frame that FFmpeg can decode")
+        if first is None or not (keys and shown):
+            raise InputError("it has no frame that FFmpeg can decode")
+        unit, (height, width) = stream.time_base, _pixels(first, size).shape[:2]
     starts, ends = np.array(sorted(shown), np.int64).T
     begin, end = (int(each) * unit.numerator / unit.denominator for each in (starts[0], ends.max()))
     if len(starts) == 1 or end <= begin:
         raise InputError("it is a single image; give a video's frames as a list of their own")
-    (height, width), fps = _upright(first).shape[:2], len(starts) / (end - begin)
+    fps = len(starts) / (end - begin)
     if has_pts:
         return Timeline(height, width, fps, starts, np.array(sorted(keys)))
     with _video_stream(source) as stream:
@@ -113,39 +114,95 @@ def scan(source: Source) -> Timeline:
 
 def decode_frames(source: Source, frames: Sequence[StoredFrame]) -> Iterator[NDArray[np.uint8]]:
     """Yields each of these ascending frames, upright, as `[height, width, 3]`."""
-    with _video_stream(source) as stream:
-        for _, group in itertools.groupby(frames, lambda frame: frame.key_pts):
-            wanted = list(group)
-            decoded, pts, current = _from_key_frame(stream, wanted[0]), -math.inf, None
-            for frame in wanted:
-                while pts < frame.pts:
-                    pts, current = next(decoded, (math.inf, None))
-                if current is None:
-                    raise InputError("it is damaged (frames are missing at its end)")
-                yield _upright(current)
+    done = 0
+    if frames[0].key_pts is not None:
+        with _video_stream(source) as stream:
+            size = stream.width, stream.height
+            for frame in _by_seeking(stream, frames):
+                yield _pixels(frame, size)
+                done += 1
+    if done < len(frames):
+        with _video_stream(source) as stream:
+            size = stream.width, stream.height
+            yield from (_pixels(frame, size) for frame in _from_start(stream, frames[done:]))
 
 
-def _from_key_frame(stream: Any, frame: StoredFrame) -> Iterator[tuple[float, Any]]:
-    """Decodes onwards from this frame's key frame, and gives each frame's `pts` with it."""
-    container = stream.container
-    if frame.key_pts is None:
-        yield from enumerate(container.decode(stream))
-        return
+def _by_seeking(stream: Any, frames: Sequence[StoredFrame]) -> Iterator[Any]:
+    """Stops early at a frame that does not come out after its key frame.
+
+    That happens in H.264 with intra refresh, where a picture is whole only many frames later.
+    """
+    for _, group in itertools.groupby(frames, lambda frame: frame.key_pts):
+        wanted = list(group)
+        decoded = ((each.pts, each) for each in _from_key_frame(stream, wanted[0]))
+        for frame, (pts, found) in zip(wanted, _first_at_or_after(wanted, decoded), strict=True):
+            if pts != frame.pts:
+                return
+            yield found
+
+
+def _from_start(stream: Any, frames: Sequence[StoredFrame]) -> Iterator[Any]:
+    """As in torchcodec, a packet that gives no picture stands for the next one that does."""
+    is_numbered = frames[0].key_pts is None
+    decoded = enumerate(stream.container.decode(stream))
+    timed = ((number if is_numbered else each.pts, each) for number, each in decoded)
+    for _, found in _first_at_or_after(frames, timed):
+        if found is None:
+            raise InputError("it is damaged (frames are missing at its end)")
+        yield found
+
+
+def _first_at_or_after(
+    wanted: Sequence[StoredFrame], decoded: Iterator[tuple[float, Any]]
+) -> Iterator[tuple[float, Any]]:
+    """For each wanted frame, a decoded one with its `pts`. That frame is None past the end."""
+    pts, current = -math.inf, None
+    for frame in wanted:
+        while pts < frame.pts:
+            pts, current = next(decoded, (math.inf, None))
+        yield pts, current
+
+
+def _from_key_frame(stream: Any, frame: StoredFrame) -> Iterator[Any]:
+    """Decodes onwards from this frame's key frame."""
     # Some containers seek by presentation time, and some by decoding time, which is never later.
-    container.seek(frame.key_dts, stream=stream)
+    stream.container.seek(frame.key_dts, stream=stream)
     packets = itertools.dropwhile(
         lambda packet: not (packet.is_keyframe and packet.pts >= frame.key_pts),
-        container.demux(stream),
+        stream.container.demux(stream),
     )
     if (key := next(packets, None)) is None or key.pts != frame.key_pts:
         raise InputError("it is damaged (a key frame is missing)")
     for packet in itertools.chain([key], packets):
-        yield from ((each.pts, each) for each in packet.decode())
+        yield from packet.decode()
 
 
-def _upright(frame: Any) -> NDArray[np.uint8]:
-    pixels: NDArray[np.uint8] = frame.to_ndarray(format="rgb24", threads=1)
+def _pixels(frame: Any, size: tuple[int, int]) -> NDArray[np.uint8]:
+    """Upright, in RGB. `size` is the stream's width and height before any frame was decoded."""
+    if (frame.width, frame.height) != size:
+        raise InputError(
+            f"its size changes from {size[0]} × {size[1]} to {frame.width} × {frame.height}; "
+            "encode it again at one size"
+        )
+    plain = _without_chroma_tags(frame) if frame.format.name.startswith("yuv") else frame
+    pixels: NDArray[np.uint8] = plain.to_ndarray(format="rgb24", interpolation="BICUBIC", threads=1)
     return np.rot90(pixels, round(frame.rotation / 90))
+
+
+def _without_chroma_tags(frame: Any) -> Any:
+    """A copy that says neither that it is interlaced nor where its chroma samples lie.
+
+    torchcodec ignores both. PyAV heeds them, which gives other colours at edges, and has no way to
+    clear them. Its filter graphs could ignore them, but only the garbage collector frees those.
+    """
+    copy = type(frame)(frame.width, frame.height, frame.format.name)
+    copy.colorspace, copy.color_range = frame.colorspace, frame.color_range
+    for planes in zip(copy.planes, frame.planes, strict=True):
+        new, old = (np.frombuffer(each, np.uint8).reshape(each.height, -1) for each in planes)
+        width = min(new.shape[1], old.shape[1])  # each pads its rows in its own way
+        is_bottom_up = planes[1].line_size < 0
+        new[:, :width] = old[:: -1 if is_bottom_up else 1, :width]
+    return copy
 
 
 @contextmanager
@@ -159,6 +216,8 @@ def _video_stream(source: Source) -> Iterator[Any]:
         with av.open(file, "r", metadata_errors="ignore") as container:
             if (stream := container.streams.best("video")) is None:
                 raise InputError("it has no video stream")
+            if stream.codec_context is None:
+                raise InputError("FFmpeg has no decoder for it; convert it to H.264")
             container.flags &= ~av.container.Flags.gen_pts.value  # FFmpeg would guess them
             yield stream
     except av.FFmpegError as error:

@@ -53,6 +53,10 @@ def check_containers(folder):
     files = [write_video(folder / f"a.{suffix}") for suffix in ("mp4", "mkv", "ts", "avi")]
     files += [write_video(folder / "a.webm", size=(31, 17), codec="libvpx-vp9")]
     files += [write_video(folder / "b.avi", codec="mpeg4")]
+    files += [write_video(folder / "ten.mp4", 24, pixel_format="yuv420p10le")]
+    files += [write_video(folder / "full.mp4", 24, x264="fullrange=on:colormatrix=bt709")]
+    files += [write_video(folder / "interlaced.mp4", 24, (32, 32), x264="tff=1")]
+    files += [write_video(folder / "refresh.mp4", size=(96, 16), x264="intra-refresh=1")]
     files += [write_video(folder / "uneven.mp4", times=uneven)]
     files += [write_video(folder / "cut.mp4", times=range(-13, 27))]  # shown from its 14th frame
     for path in files:
@@ -153,10 +157,16 @@ def check_faults(folder):
     saved, photo = save_processor(folder / "processor", "qwen3_vl"), write_image(folder / "a.png")
     clip, cut = write_video(folder / "old/a.mp4"), folder / "cut.mp4"
     cut.write_bytes(Path(write_video(cut, movflags="faststart")).read_bytes()[:-5])
+    unknown, resized = folder / "unknown.mp4", folder / "resized.mjpeg"
+    unknown.write_bytes(Path(clip).read_bytes().replace(b"avc1", b"none"))
+    stills = [write_image(folder / f"{side}.jpg", size=(side, 16)) for side in (32, 48)]
+    resized.write_bytes(b"".join(Path(each).read_bytes() * 8 for each in stills))
     faults = {
         "video 1: cannot open": {"messages": chat(video("absent.mp4"))},
         "it is damaged, or no video": {"messages": chat(video("chats.jsonl"))},
         "a frame is incomplete": {"messages": chat(video(cut))},
+        "FFmpeg has no decoder for it": {"messages": chat(video(unknown))},
+        "its size changes from 32 × 16 to 48 × 16": {"messages": chat(video(resized))},
         "it is a single image": {"messages": chat("What?"), "videos": [photo, photo]},
         "video files go in a column 'videos'": {"messages": chat("What?"), "video": [clip]},
         "its 'fps' is '2'": {"messages": chat(video(clip, fps="2"))},
