@@ -21,6 +21,7 @@ from scheduler_service.client import SchedulerClient
 from scheduler_service.costs.derivation import model_flops
 from scheduler_service.costs.shape import tower_of
 from scheduler_service.data import DataSource, open_dataset
+from scheduler_service.prepare.chat_format import ChatFormat
 from tests.huggingface.reference import assert_close
 from tests.huggingface.vision import IMAGE, make_vlm
 from tests.prepare.images import chat, prepare, save_processor, write_image, write_photos
@@ -31,6 +32,7 @@ from tests.service_process import ServiceProcess
 from tests.training.harness import read_metrics, run_first_step, run_training, words, write_dataset
 from tests.training.sharding import HYBRID, nodes_of_two
 from trainer.app.exporting import export_checkpoint
+from trainer.huggingface.chat_format import install_chat_format
 from trainer.runtime import shape_of
 
 BATCH, STEPS = 4, 3
@@ -171,6 +173,15 @@ def test_an_own_loop_gets_the_gradients_and_reports_the_towers_work(ranks, tmp_p
         assert mean_loss(*load(tmp_path / saved), chats) == mean_loss(model, processor, chats)
 
 
+def test_tuning_on_text_leaves_the_processor_its_template_for_images(tmp_path):
+    saved = save_processor(tmp_path, "llava")
+    with_images, for_text = (saved / "chat_template.jinja").read_text(), "{{ messages }}"
+    (saved / "chat_template.json").write_text(json.dumps({"chat_template": with_images}))
+    (saved / "chat_template.jinja").write_text(for_text)
+    install_chat_format(ChatFormat(for_text, ("</s>",)), saved)
+    assert AutoProcessor.from_pretrained(saved).chat_template == with_images
+
+
 def warnings_of(flags):
     with mock.patch("scheduler_service.data.visuals._log") as log:
         assert run_training(flags) is None
@@ -254,6 +265,9 @@ def test_a_frozen_tower_stays_as_it_was(ranks, tmp_path, chats):
 
 @pytest.mark.slow
 def test_adapters_of_both_towers_are_exported_for_peft_and_merged(ranks, tmp_path, chats):
+    template = (tmp_path / "model/chat_template.jinja").read_text()
+    older = {"chat_template": template + "{# The data was prepared with another. #}"}
+    (tmp_path / "model/chat_template.json").write_text(json.dumps(older))
     flags = "--vision-tower lora --lora-rank 2 --valid-data-path", tmp_path / "chats.arrow"
     flags = job_flags(tmp_path, *flags, "--save", tmp_path / "saved", outputs(tmp_path))
     assert ranks.run(2, run_training, flags) == [None] * 2
@@ -262,6 +276,7 @@ def test_adapters_of_both_towers_are_exported_for_peft_and_merged(ranks, tmp_pat
     assert any(w.any() for n, w in adapted.named_parameters() if "vision" in n and "lora_B" in n)
     for source in ("export", "saved"):
         export_checkpoint(tmp_path / source, tmp_path / f"merged {source}", merged=True)
+        assert load(tmp_path / f"merged {source}")[1].chat_template == template
     valid_loss = read_metrics(tmp_path / "metrics.jsonl")[-1]["valid_loss"]
     for model in adapted, *(load(each)[0] for each in tmp_path.glob("merged *")):
         assert mean_loss(model, processor, chats).item() == pytest.approx(valid_loss, rel=1e-6)

@@ -50,7 +50,10 @@ def install_chat_format(chat: ChatFormat, folder: Path) -> None:
         for stale in folder.glob("additional_chat_templates/*.jinja"):
             stale.unlink()
         tokenizer.save_pretrained(folder)
-    (folder / OLD_TEMPLATE).unlink(missing_ok=True)  # so a processor takes the tokenizer's template
+    # The processor then takes the tokenizer's template. After text in the tokenizer's own template
+    # it keeps its own, which may be the only one that shows images.
+    if is_new or chat.processor:
+        (folder / OLD_TEMPLATE).unlink(missing_ok=True)
     if chat.processor:
         install_processor_flags(chat.processor, folder)
 

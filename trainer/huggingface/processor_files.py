@@ -21,7 +21,9 @@ PROCESSOR_FILES = ("processor_config.json", *_PART_FILES.values(), OLD_TEMPLATE)
 def processor_files(source: Source) -> dict[str, bytes]:
     """They are copied, as loading them takes packages that training on text does without."""
     with source.reading("the settings", "repair or remove that file"):
-        return {name: path.read_bytes() for name in PROCESSOR_FILES if (path := source.find(name))}
+        return {
+            name: path.read_bytes() for name, path in source.find_together(PROCESSOR_FILES).items()
+        }
 
 
 def install_processor_flags(flags: ProcessorFlags, folder: Path) -> None:

@@ -97,6 +97,13 @@ class Source:
         """The path of this file in the adapter, or else in the model; None if neither has it."""
         return next(filter(None, (_find(location, file) for location in self.locations)), None)
 
+    def find_together(self, files: Sequence[str]) -> dict[str, Path]:
+        """Those of these files that the adapter has, or the model's if the adapter has none."""
+        for location in self.locations:
+            if found := {file: path for file in files if (path := _find(location, file))}:
+                return found
+        return {}
+
     @contextmanager
     def reading(self, what: str, fix: str) -> Iterator[None]:
         try:
