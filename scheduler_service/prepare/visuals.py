@@ -222,4 +222,9 @@ def _path_of(source: Any, root: str) -> str:
         raise InputError(f"{name:.80} is a URL; download the files, and give their paths")
     if "://" in root and not Path(name).is_absolute():
         raise InputError(f"{name:.80} would lie under {root}; give a local folder as --image-root")
-    return str(Path(root, name))
+    path = str(Path(root, name))
+    try:
+        path.encode()  # as the output holds it
+    except UnicodeEncodeError:
+        raise InputError(f"the path {path!a} is not valid UTF-8; rename it") from None
+    return path

@@ -187,6 +187,7 @@ def test_a_bad_row_is_named_and_can_be_skipped(tmp_path, llava, capsys):
         "image 2: cannot open": {"messages": chat(photo, "/no/such.png")},
         "no image format": {"messages": chat(str(tmp_path / "chats.jsonl"))},
         "is damaged": {"messages": chat(str(cut))},
+        "is not valid UTF-8": {"messages": chat("/caf\udce9.png")},
         "is a URL": {"messages": chat("http://127.0.0.1/a.png")},
         "takes 2 images from the column": {"messages": chat(bare, bare), "images": [photo]},
         "takes 0 images from the column": {"messages": chat(photo), "images": [photo]},
