@@ -1,7 +1,8 @@
-"""A copy of a processor that makes the tokens of lazy images from their sizes.
+"""Answers a collator's calls of its processor with tokens made from the sizes of lazy images.
 
-In place of pixels it returns tensors that compute themselves at their first use. If a collator
-passes those on untouched, nothing has been decoded.
+In place of pixels it returns tensors that compute themselves at their first use. If the collator
+passes those on untouched, nothing has been decoded. The collator itself is neither copied nor
+changed, so whatever state it keeps works as in plain training.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,20 +32,58 @@ _FRAME_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
 # These steps change no shape, and a tensor without values cannot go through them.
 _SHAPES_ONLY = {"do_rescale": False, "do_normalize": False, "input_data_format": "channels_first"}
 
+_PIXEL_PARTS = ("image_processor", "video_processor")
+
 Processed = tuple[Mapping[str, Any], list[str]]  # tensors, and the text for each placeholder
+
+_serving: ContextVar[LazyProcessor | None] = ContextVar("dyncp_lazy_processor", default=None)
+
+
+def can_be_lazy(processor: Any) -> bool:
+    """Whether only the methods that `LazyProcessor` replaces look at its images."""
+    kind, names = type(processor), ("__call__", "prepare_inputs_layout")
+    return all(getattr(kind, name) is getattr(ProcessorMixin, name) for name in names)
+
+
+@functools.cache
+def _divert_calls() -> None:
+    """Wraps all processors' `__call__`. It differs only in a thread that is in `LazyProcessor.run`.
+
+    An attribute on the user's processor would be seen by other threads, and saved with it.
+    """
+    own_call = ProcessorMixin.__call__
+
+    @functools.wraps(own_call)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        lazy = _serving.get()
+        return own_call(lazy.stand_in_for(self) if lazy else self, *args, **kwargs)
+
+    ProcessorMixin.__call__ = call  # type: ignore[method-assign]
+
+
+def _settings_of(processor: Any) -> str:
+    """All that can decide an image's pixels or its placeholders."""
+    own = {n: v for n, v in vars(processor).items() if n not in ("tokenizer", "chat_template")}
+    return repr(own | {name: vars(own[name]) for name in _PIXEL_PARTS if own.get(name)})
 
 
 class SharedProcessor:
-    """What is known of the user's processor. Threads may share it."""
+    """The user's processor as it was at the start. Threads may share it.
 
-    def __init__(self, processor: Any) -> None:
-        self.processor = processor
+    Attributes:
+        processor: A copy, for the work that is put off. By then, a collator or a callback may have
+            given the user's own processor other settings.
+    """
 
-    @property
-    def can_be_lazy(self) -> bool:
-        """Whether only the methods that `LazyProcessor` replaces look at its images."""
-        kind, names = type(self.processor), ("__call__", "prepare_inputs_layout")
-        return all(getattr(kind, name) is getattr(ProcessorMixin, name) for name in names)
+    def __init__(self, users: Any) -> None:
+        self._users, self._settings = users, _settings_of(users)
+        self.processor = copy.copy(users)
+        for name in vars(users).keys() & _PIXEL_PARTS:
+            setattr(self.processor, name, copy.deepcopy(getattr(users, name)))
+        _divert_calls()
+
+    def can_replace(self, called: Any) -> bool:
+        return called is self._users and _settings_of(called) == self._settings
 
     @functools.cached_property
     def by_image(self) -> VisionProcessor | None:
@@ -131,7 +171,7 @@ class LazyBatch:
 
 
 class LazyProcessor:
-    """Serves one call of a collator, which is given `processor`.
+    """Serves one call of a collator.
 
     Args:
         open_path: Makes a lazy image of a path, or returns the path if it cannot.
@@ -144,12 +184,26 @@ class LazyProcessor:
         self._shared, self._open_path, self._is_measuring = shared, open_path, is_measuring
         self._real, self._calls = shared.processor, list[_Call]()
         self._frames: Any = None  # of the videos in the present call, if blanks have replaced them
-        self.processor = copy.copy(self._real)
-        self.processor.prepare_inputs_layout = self._prepare_inputs_layout
-        self.processor._process_images = self._process_images
-        self.processor._process_videos = self._process_videos
 
-    def finish(self, collated: Mapping[str, Any]) -> LazyBatch:
+    def run(self, collate: Callable[[], Mapping[str, Any]]) -> LazyBatch:
+        before = _serving.set(self)
+        try:
+            collated = collate()
+        finally:
+            _serving.reset(before)
+        return self._finish(collated)
+
+    def stand_in_for(self, called: Any) -> Any:
+        """What takes one call of a processor. That itself does, if its settings have changed."""
+        if not self._shared.can_replace(called):
+            return called
+        stand_in = copy.copy(called)
+        stand_in.prepare_inputs_layout = self._prepare_inputs_layout
+        stand_in._process_images = self._process_images
+        stand_in._process_videos = self._process_videos
+        return stand_in
+
+    def _finish(self, collated: Mapping[str, Any]) -> LazyBatch:
         batch = LazyBatch(dict(collated))
         for call in self._calls:
             if call.is_untouched_in(batch.fields):

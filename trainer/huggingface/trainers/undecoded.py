@@ -13,6 +13,7 @@ from transformers.utils.import_utils import is_datasets_available
 
 from scheduler_service.images.processing import VisionProcessor
 
+from .held_processors import processors_in
 from .lazy_images import (
     FileIndex,
     ImageSource,
@@ -22,8 +23,7 @@ from .lazy_images import (
     key_of,
     with_edits,
 )
-from .lazy_processor import LazyBatch, LazyProcessor, SharedProcessor
-from .rebinding import processors_in, with_processor
+from .lazy_processor import LazyBatch, LazyProcessor, SharedProcessor, can_be_lazy
 
 
 class UndecodedDataset:
@@ -126,8 +126,9 @@ class UndecodedImages:
 
     def __init__(self, dataset: UndecodedDataset, collator: Any) -> None:
         self.dataset, self.files, self._collator = dataset, FileIndex(), collator
-        found = [SharedProcessor(each) for each in processors_in(collator)]
-        self.processor = found[0] if len(found) == 1 and found[0].can_be_lazy else None
+        found = processors_in(collator)
+        is_usable = len(found) == 1 and can_be_lazy(found[0])
+        self.processor = SharedProcessor(found[0]) if is_usable else None
 
     def collate(self, example: Any, *, is_measuring: bool) -> tuple[LazyBatch, Sequence[int]]:
         """Returns the batch, and two hashes: of which files it has used, and of their contents."""
@@ -157,8 +158,7 @@ class UndecodedImages:
 
         own = LazyProcessor(self.processor, of_path, is_measuring=is_measuring)
         example = self.dataset.restored(_with_own_containers(example), of_feature)
-        with with_processor(self._collator, self.processor.processor, own.processor) as collator:
-            batch = own.finish(collator([example]))
+        batch = own.run(lambda: self._collator([example]))
         hashes = (
             xxhash.xxh32_intdigest(np.array(each, np.uint64).data) for each in (keys, digests)
         )
