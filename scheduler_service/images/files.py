@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from scheduler_service.errors import InputError
 
-_SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
+SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
 # A PNG file may keep its orientation behind the pixels, in a chunk with one of these names.
 _PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
@@ -38,23 +38,17 @@ def upright_size(content: bytes) -> tuple[int, int]:
     """The height and width that `decode` will give, without decoding the pixels."""
     with _explaining(), Image.open(io.BytesIO(content)) as image:
         width, height = image.size
-        # Pillow has turned a TIFF's size already. It would decode a PNG to look for EXIF data.
-        if image.format == "TIFF" or (
-            image.format == "PNG" and not any(name in content for name in _PNG_METADATA)
-        ):
-            return height, width
-        is_sideways = image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
+        # Pillow has turned a TIFF's size already.
+        is_sideways = image.format != "TIFF" and orientation_of(image, content) in SIDEWAYS
     return (width, height) if is_sideways else (height, width)
 
 
-def is_turned_alike(content: bytes) -> bool:
-    """Whether a processor that is given this file's path turns it as `decode` does.
-
-    torchvision turns only JPEG and PNG files, and Pillow fails on some TIFF files that it maps.
-    """
-    with _explaining(), Image.open(io.BytesIO(content)) as image:
-        is_common = image.format in ("JPEG", "MPO", "PNG")
-        return is_common or image.getexif().get(ExifTags.Base.Orientation) not in _SIDEWAYS
+def orientation_of(image: Image.Image, content: bytes) -> int | None:
+    """The EXIF orientation of an opened file, if it has one."""
+    if image.format == "PNG" and not any(name in content for name in _PNG_METADATA):
+        return None  # Pillow would decode it to look for EXIF data
+    orientation: int | None = image.getexif().get(ExifTags.Base.Orientation)
+    return orientation
 
 
 def decode(content: bytes, keep_alpha: bool = False) -> Image.Image:

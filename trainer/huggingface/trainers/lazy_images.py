@@ -12,17 +12,26 @@ import numpy as np
 import torch
 import xxhash
 from PIL import Image
+from PIL.BmpImagePlugin import BmpImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.MpoImagePlugin import MpoImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.WebPImagePlugin import WebPImageFile
 
 from scheduler_service.errors import InputError
-from scheduler_service.images.files import is_turned_alike, read_file, upright_size
+from scheduler_service.images.files import SIDEWAYS, orientation_of, read_file
 
 from ... import host_exchange as exchange
 from ...agreement import Agreement
 
 # In other formats, decoding may change the mode that the header gives.
-_FORMATS_OF_KNOWN_MODE = ("JPEG", "MPO", "PNG", "WEBP", "BMP")
+_KINDS = (Image.Image, JpegImageFile, MpoImageFile, PngImageFile, WebPImageFile, BmpImageFile)
+_TURNED_BY_ALL_DECODERS = (JpegImageFile, PngImageFile)  # torchvision turns no others
 _RECORD = np.dtype(
-    [("key", "u8"), ("width", "u4"), ("height", "u4"), ("mode", "S4"), ("digest", "u8")]
+    {
+        "names": ["key", "width", "height", "mode", "kind", "digest"],
+        "formats": ["u8", "u4", "u4", "S4", "u1", "u8"],
+    }
 )
 
 
@@ -31,24 +40,29 @@ class ChangedFile(InputError):
 
 
 class Header(NamedTuple):
-    """Of an image once it is turned upright. `mode` is empty if only decoding can tell."""
+    """Of an image once it is turned upright. `kind` is the index of its class in `_KINDS`."""
 
     width: int
     height: int
     mode: str
+    kind: int
     digest: int = 0
 
 
 def header_of(content: bytes) -> Header | None:
-    """None if it is no image, or if decoders disagree on its rotation."""
+    """None unless it is an image whose header tells what every decoder will give."""
     try:
-        if not is_turned_alike(content):
-            return None
-        height, width = upright_size(content)
-    except InputError:
+        with Image.open(io.BytesIO(content)) as image:
+            kind, (width, height) = _KINDS.index(type(image)), image.size
+            orientation = orientation_of(image, content)
+    except Exception:  # the collator gets the file as it is, and says what is wrong with it
         return None
-    with Image.open(io.BytesIO(content)) as image:
-        return Header(width, height, image.mode if image.format in _FORMATS_OF_KNOWN_MODE else "")
+    if orientation in SIDEWAYS:
+        if not isinstance(image, _TURNED_BY_ALL_DECODERS):
+            return None
+        width, height = height, width
+    # `datasets` makes a plain image of a file that has any orientation.
+    return Header(width, height, image.mode, kind if orientation is None else 0)
 
 
 def key_of(path: str) -> int:
@@ -56,7 +70,7 @@ def key_of(path: str) -> int:
 
 
 class FileIndex:
-    """The headers and digests of the files that measuring has read, in 28 bytes for each.
+    """The headers and digests of the files that measuring has read, in 29 bytes for each.
 
     So a rank can collate a row without opening its files.
     """
@@ -69,8 +83,8 @@ class FileIndex:
         """Reads a file that is not in the index. None unless it is a local image file."""
         key, keys = np.uint64(key_of(path)), self._columns["key"]
         if (at := keys.searchsorted(key)) < len(keys) and keys[at] == key:
-            width, height, mode, digest = (self._columns[n][at].item() for n in Header._fields)
-            return Header(width, height, mode.decode(), digest)
+            width, height, mode, *others = (self._columns[n][at].item() for n in Header._fields)
+            return Header(width, height, mode.decode(), *others)
         try:
             content = Path(path).read_bytes()
         except (OSError, ValueError):
@@ -126,17 +140,25 @@ class PendingImage:
     """A source, and the calls of Pillow's methods that the collator has made on it so far.
 
     Attributes:
+        size, mode, kind: Those of the real image. `kind` is its class.
         decoded: Holds the source once it is decoded. All images made from one source share it.
     """
 
     source: ImageSource
     size: tuple[int, int]
     mode: str
+    kind: type[Image.Image]
     edits: Sequence[tuple[str, Sequence[Any]]] = ()
     decoded: list[Any] = field(default_factory=list)
 
+    @classmethod
+    def of(cls, source: ImageSource, header: Header) -> PendingImage:
+        mode = source.feature_mode or header.mode
+        kind = _KINDS[header.kind] if mode == header.mode else Image.Image
+        return cls(source, (header.width, header.height), mode, kind)
+
     def edited(self, method: str, *arguments: Any, **changes: Any) -> PendingImage:
-        return replace(self, edits=(*self.edits, (method, arguments)), **changes)
+        return replace(self, kind=Image.Image, edits=(*self.edits, (method, arguments)), **changes)
 
     def open(self) -> Any:
         """What the plain collator would hold. The caller may change it in place."""
@@ -155,7 +177,7 @@ def with_edits(image: Any, edits: Sequence[Sequence[Any]]) -> Any:
 
 
 class LazyImage(Image.Image):
-    """Gives its size and mode, and puts off `convert`, `resize` and `copy`.
+    """Gives its size, mode and class, and puts off `convert`, `resize` and `copy`.
 
     Any other use decodes it, and it then becomes the real image. So a collator never has to run
     twice, which would draw its random augmentation again.
@@ -167,6 +189,8 @@ class LazyImage(Image.Image):
         object.__setattr__(self, "pending", pending)
 
     def __getattribute__(self, name: str) -> Any:
+        if name == "__class__":  # which `isinstance` and Pillow's `==` ask for
+            return self.pending.kind
         if name in _KNOWN_UNDECODED:
             return object.__getattribute__(self, name)
         return getattr(_decode(self), name)
@@ -180,7 +204,7 @@ class LazyImage(Image.Image):
 
     @property
     def mode(self) -> str:
-        return self.pending.mode or _decode(self).mode
+        return self.pending.mode
 
     def convert(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs or args not in (("RGB",), ("RGBA",), ("L",)):
@@ -201,8 +225,7 @@ class LazyImage(Image.Image):
 
 
 _KNOWN_UNDECODED = frozenset(
-    {"pending", "size", "width", "height", "mode", "convert", "resize", "copy"}
-    | {"__class__", "__deepcopy__"}
+    {"pending", "size", "width", "height", "mode", "convert", "resize", "copy", "__deepcopy__"}
     | {"model_dump"}  # no image has it, but a chat template looks for it in every part of a message
 )
 

@@ -146,7 +146,7 @@ class UndecodedImages:
                 return None
             keys.append(0 if source.has_feature else key_of(source.path or ""))
             digests.append(digest)
-            return LazyImage(PendingImage(source, header[:2], source.feature_mode or header.mode))
+            return LazyImage(PendingImage.of(source, header))
 
         def of_feature(feature: Any, stored: Any) -> LazyImage | None:
             if not isinstance(stored, dict):
