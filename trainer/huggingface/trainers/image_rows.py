@@ -102,13 +102,13 @@ class ImageRows(RowsForTower):
             return self._decoded(row, example)
         try:
             batch, hashes = self._undecoded.collate(example, is_measuring=self._is_measuring)
+            samples = self._samples(row, batch)
         except ChangedFile as error:
             raise InputError(f"cannot be read: {error}") from None
         except Exception as error:
             samples = self._decoded(row, example)  # which raises, if the row itself is at fault
             self._distrust_tokens(row, f"fails ({type(error).__name__}: {error})")
             return samples
-        samples = self._samples(row, batch)
         if self._is_measuring:
             self._file_hashes[row] = hashes
         if not batch.shortcuts or batch.shortcuts in self._checked:
@@ -127,9 +127,8 @@ class ImageRows(RowsForTower):
         if _without_pixels(lazy) != _without_pixels(samples[0]):
             self._distrust_tokens(row, "gives other tokens or labels")
             return samples
-        with _explaining():
-            if batch.deferred and not _have_equal_images(lazy, samples[0]):
-                self._trusts_pixels = False  # as when it augments some rows at random
+        if batch.deferred and not _have_equal_images(lazy, samples[0]):
+            self._trusts_pixels = False  # as when it augments some rows at random
         self._checked.add(batch.shortcuts)
         return {0: lazy} if self._is_measuring or self._trusts_pixels else samples
 
@@ -197,12 +196,15 @@ def _without_pixels(sample: Row) -> list[Any]:
     return [np.asarray(values).tolist() for values in (*sample, *described)]
 
 
-def _have_equal_images(one: Row, other: Row) -> bool:
+def _have_equal_images(lazy: Row, decoded: Row) -> bool:
     def inputs(sample: Row) -> Inputs:
         loaded = (visual.load([0]) for visual in sample.visuals if not visual.is_video)
         return batched([{n: as_host_tensor(v) for n, v in i.items() if n != GRID} for i in loaded])
 
-    ours, theirs = inputs(one), inputs(other)
+    try:
+        ours, theirs = inputs(lazy), inputs(decoded)
+    except InputError:  # as for a temporary file, which the collator has removed again
+        return False
     return set(ours) == set(theirs) and all(torch.equal(ours[n], theirs[n]) for n in ours)
 
 
