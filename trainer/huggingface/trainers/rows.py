@@ -110,10 +110,17 @@ class Lengths:
 
 
 def without_padding(collator: Any) -> Any:
-    if getattr(collator, "pad_to_multiple_of", None):
-        collator = copy.copy(collator)
-        collator.pad_to_multiple_of = None
-    return collator
+    """A twin without `pad_to_multiple_of`. It shares all other attributes, which callbacks set."""
+    if not getattr(collator, "pad_to_multiple_of", None):
+        return collator
+    twin, kind = copy.copy(collator), type(collator)
+    if not hasattr(collator, "__dict__"):  # it has slots, which cannot be shared
+        twin.pad_to_multiple_of = None
+        return twin
+    hiding = {"pad_to_multiple_of": property(lambda _: None), "__module__": kind.__module__}
+    twin.__dict__ = vars(collator)
+    twin.__class__ = type(kind.__name__, (kind,), hiding)
+    return twin
 
 
 def is_arrow(dataset: Any) -> bool:

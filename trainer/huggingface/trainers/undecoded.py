@@ -36,7 +36,8 @@ class UndecodedDataset:
 
     def __init__(self, dataset: Any, *, defers_transform: bool) -> None:
         """With `defers_transform`, a dataset's transform runs in `restored`, on lazy images."""
-        self.stored, self._features, self._transform = dataset, {}, None
+        self.stored, self._features = dataset, {}
+        self._transformed = None  # the user's dataset, whose transform a callback may replace
         self._tokens = getattr(dataset, "_token_per_repo_id", None)  # for a private stream's files
         if not _decodes_last(dataset, defers_transform):
             return
@@ -47,7 +48,7 @@ class UndecodedDataset:
         if self._features and hasattr(dataset, "__len__"):
             self.stored = copy.deepcopy(dataset)  # which shares the table; `cast` would rewrite it
             self.stored.info.features, form = features, dataset.format
-            self._transform = form["format_kwargs"].get("transform")
+            self._transformed = dataset
             self.stored.set_format(None, form["columns"], form["output_all_columns"])
         elif self._features:
             self.stored = dataset.cast(features)
@@ -70,9 +71,10 @@ class UndecodedDataset:
             return feature.decode_example(value, self._tokens) if lazy is None else lazy
 
         example = restore(self._features, example)
-        if self._transform is None:
+        options = {} if self._transformed is None else self._transformed.format["format_kwargs"]
+        if (transform := options.get("transform")) is None:
             return example
-        batch = self._transform({name: [value] for name, value in example.items()})
+        batch = transform({name: [value] for name, value in example.items()})
         return {name: values[0] for name, values in batch.items()}
 
 
