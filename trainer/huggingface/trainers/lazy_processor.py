@@ -213,6 +213,10 @@ class LazyProcessor:
                         batch.fields[name], batch.blank = call.blanks[name], [*batch.blank, name]
                 batch.deferred = call.deferred or batch.deferred
         batch.fields = _computed(batch.fields)
+        for name, values in batch.fields.items():
+            # `torch.tensor` copies a lazy tensor without asking it to compute itself.
+            if name not in batch.blank and getattr(values, "is_meta", False):
+                raise ValueError(f"it copies {name}")
         # Reference cycles would keep these pixels until the next garbage collection.
         for call in self._calls:
             call.outputs, call.blanks = {}, {}
