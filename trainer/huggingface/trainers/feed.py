@@ -58,7 +58,8 @@ class Feed:
             evaluation runs in the middle of an epoch.
         depth: The number of steps that those threads work ahead.
         stream_lock: Lets them read streams only in turn. A stream for evaluation is often cut
-            from the one for training, and then shares its state and its tokenizer.
+            from the one for training, and then shares its state and its tokenizer. It also
+            guards a user's own collator of images.
     """
 
     def __init__(

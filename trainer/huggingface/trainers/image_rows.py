@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -56,14 +56,25 @@ class ImageRows(RowsForTower):
         self._is_measuring, self._checked = False, set[str]()
         self._trusts_tokens = self._trusts_pixels = undecoded.processor is not None
         self._file_hashes = np.zeros((0, 2), np.uint32)  # as `Lengths.files`
+        self._lock: AbstractContextManager[Any] = nullcontext()
+        collator = getattr(self._collator, "data_collator", self._collator)
+        self._has_trls_collator = type(collator).__name__ == _TRL_COLLATOR
         self.has_images = True
         if isinstance(self.dataset, IterableDataset):
-            collator = getattr(self._collator, "data_collator", self._collator)
             self.dataset = undecoded.dataset.stored
             self.has_images = not self._obstacles and (
-                type(collator).__name__ == _TRL_COLLATOR
+                self._has_trls_collator
                 or (undecoded.dataset.has_image_features and undecoded.processor is not None)
             )
+
+    def take_turns(self, lock: AbstractContextManager[Any]) -> None:
+        """Holds this lock in each call of a user's own collator.
+
+        That may keep a row's data in its attributes, or change its processor for a row. In the
+        original it can, since each worker is a process.
+        """
+        if not self._has_trls_collator:
+            self._lock = lock
 
     def measure(self, agreement: Agreement) -> Lengths:
         self._file_hashes = np.zeros((len(self.dataset) * self._trusts_tokens, 2), np.uint32)
@@ -101,7 +112,8 @@ class ImageRows(RowsForTower):
         if not (is_trusted and self.has_images):
             return self._decoded(row, example)
         try:
-            batch, hashes = self._undecoded.collate(example, is_measuring=self._is_measuring)
+            with self._lock:
+                batch, hashes = self._undecoded.collate(example, is_measuring=self._is_measuring)
             samples = self._samples(row, batch)
         except ChangedFile as error:
             raise InputError(f"cannot be read: {error}") from None
@@ -117,7 +129,9 @@ class ImageRows(RowsForTower):
 
     def _decoded(self, row: int, example: Any) -> dict[int, Row]:
         with _explaining():
-            batch = dict(self._collator([self._undecoded.dataset.restored(example)]))
+            restored = self._undecoded.dataset.restored(example)
+            with self._lock if self.has_images else nullcontext():
+                batch = dict(self._collator([restored]))
         return self._samples(row, LazyBatch(batch))
 
     def _checked_against_decoded(

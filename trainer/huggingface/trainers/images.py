@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch.nn.parallel import DistributedDataParallel
 from transformers.utils.import_utils import is_vision_available
@@ -18,6 +18,9 @@ from .rows import Lengths, Rows
 from .runner import Runner, set_up_for
 from .streaming import Steps, StreamingLoaders
 from .streams import Position, StreamBatches
+
+if TYPE_CHECKING:
+    from .image_rows import ImageRows
 
 
 class ImageLoaders(StreamingLoaders):
@@ -47,9 +50,13 @@ class ImageLoaders(StreamingLoaders):
             return super()._lengths_of(rows, training=training)
         # Measuring comes before the set-up, since a tower in use changes the budgets and the cost.
         check_before_data(self.model.config)
+        take_turns = cast("ImageRows", rows).take_turns
+        if self._feed is not None:  # whose threads are reading ahead
+            take_turns(self._feed.stream_lock)
         lengths = rows.measure(self._agreement)
         if lengths.images is not None:
             self._set_up_for_images(training=training)
+            take_turns(self._opened().stream_lock)
         self._opened().require_fit(rows.name, lengths)
         return lengths
 
