@@ -114,13 +114,13 @@ class ImageRows(RowsForTower):
         try:
             with self._lock:
                 batch, hashes = self._undecoded.collate(example, is_measuring=self._is_measuring)
-            samples = self._samples(row, batch)
         except ChangedFile as error:
             raise InputError(f"cannot be read: {error}") from None
         except Exception as error:
             samples = self._decoded(row, example)  # which raises, if the row itself is at fault
             self._distrust_tokens(row, f"fails ({type(error).__name__}: {error})")
             return samples
+        samples = self._samples(row, batch)
         if self._is_measuring:
             self._file_hashes[row] = hashes
         if not batch.shortcuts or batch.shortcuts in self._checked:
