@@ -35,7 +35,7 @@ HOG, SPIN, BLOCK, CRASH = 11, 13, 17, 19
 UNRULY_PLANNER = f"""
 import hashlib, os, signal, threading
 import scheduler_service.planning as planning
-def plan_batch(lengths, topology, *rest, sound=planning.plan_batch):
+def plan_batch(lengths, topology, *rest, sound=planning.plan_batch, **options):
     held = []
     while topology.ranks == {HOG} and len(held) < 200:
         held.append(b"x" * 2**23)
@@ -46,7 +46,7 @@ def plan_batch(lengths, topology, *rest, sound=planning.plan_batch):
         threading.Event().wait()
     if topology.ranks == {CRASH}:
         os.kill(os.getpid(), signal.SIGKILL)
-    return sound(lengths, topology, *rest)
+    return sound(lengths, topology, *rest, **options)
 planning.plan_batch = plan_batch
 """
 
