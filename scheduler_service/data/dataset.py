@@ -58,10 +58,11 @@ class Dataset(abc.ABC):
 
     @property
     def visual_index(self) -> VisualIndex | None:
-        """None if no row has an image or a video."""
+        """Internal. None if no row has an image or a video."""
         return None
 
     def stored_visuals(self, row: int) -> list[StoredVisual]:
+        """Internal. The row's images and videos, as `dyncp prepare` recorded them."""
         return []
 
     @property

@@ -50,7 +50,7 @@ class Row(_TokensAndMask):
         loss_mask: True where that very token is a target; None means that all are.
         per_token: Named arrays or tensors of `[tokens, ...]`, which are not shifted.
         per_sample: Named values of any shape.
-        visuals: Its images and videos, in the order of their placeholders.
+        visuals: Its images and videos, in the order of their placeholders. Only dyncp makes these.
     """
 
     per_token: Mapping[str, Any] = MappingProxyType({})

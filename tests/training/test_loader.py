@@ -222,9 +222,9 @@ def test_a_token_beyond_the_vocabulary_stops_all_ranks_at_one_iteration(ranks, t
         assert "bad.arrow, row 9 holds token id 64, beyond the model's vocabulary of 64" in fault
 
 
-def read_own_rows(path, short_by=0):
+def read_own_rows(path, short_by=0, visuals=()):
     def read_row(dataset, row, start, length):
-        return Row(np.full(length - short_by, row), None)
+        return Row(np.full(length - short_by, row), None, visuals=visuals)
 
     with make_loader(path, batch={"epochs": 1}, read_row=read_row) as loader:
         return [
@@ -240,6 +240,8 @@ def test_users_can_fetch_their_own_rows_for_a_file_of_lengths(ranks, tmp_path):
     first, second = ranks.run(2, read_own_rows, path)
     assert np.bincount(first + second).tolist() == LENGTHS
     assert "but was planned as" in ranks.run(2, fault_of, read_own_rows, path, 1)[0]
+    for fault in ranks.run(2, fault_of, read_own_rows, path, visuals=["cat.jpg"]):
+        assert "has 'str' in `visuals`" in fault and "dyncp prepare --processor" in fault
     assert "holds lengths but no tokens" in ranks.run(2, fault_of, make_loader, path)[0]
 
 

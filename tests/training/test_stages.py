@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from scheduler_service.data import Batches, BatchSpec
+from scheduler_service.errors import InputError
 from tests.data.files import load
 from tests.training.harness import (
     SMALL,
@@ -170,6 +171,23 @@ def test_an_own_loop_begins_and_resumes_a_stage_with_one_call(ranks, tmp_path):
     ((none, kept, stage_info),) = ranks.run(1, read_stage, data, state, 1, **short)
     assert (none, stage_info) == ([], (2, 2, True))
     assert json.loads(kept)["stages"] == json.loads(state)["stages"]
+
+
+def spec_of_stage(path, state, **batch):
+    with make_loader(path, cap=64, batch=batch) as loader:
+        loader.load_state_dict(json.loads(state), new_stage=True)
+        return loader.spec
+
+
+def test_batches_list_a_later_stages_rows_from_a_loaders_spec(ranks, tmp_path):
+    path = write_dataset(tmp_path / "data.arrow", make_documents(LENGTHS))
+    ((_, state, _),) = ranks.run(1, read_stage, path, None, 2, global_batch_size=2)
+    ((trained, _, _),) = ranks.run(1, read_stage, path, state, 1, global_batch_size=5)
+    (spec,) = ranks.run(1, spec_of_stage, path, state, global_batch_size=5)
+    batches = Batches([load(path)], [], spec.batch, stage=spec.stage)
+    assert sorted(batches.batch(2).samples.rows.tolist()) == sorted(trained)
+    with pytest.raises(InputError, match=r"stage is 2; pass `loader\.spec\.stage`"):
+        Batches([load(path)], [], spec.batch, stage=2)
 
 
 @pytest.mark.parametrize("saved", [FORMAT_1, FORMAT_1.parents[1] / "huggingface/format_2/full"])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from scheduler_service.data import Dataset, Row, Samples
-from scheduler_service.data.visuals import BarePlaceholders
+from scheduler_service.data.visuals import BarePlaceholders, Visual
 from scheduler_service.errors import InputError
 from scheduler_service.text import plain
 
@@ -78,6 +78,9 @@ class RowReader:
             if (shape := list(np.shape(values)))[:1] != [length]:
                 return f"has {length} tokens and {name!r} of shape {shape}; give one entry a token"
         for visual in row.visuals:
+            if not isinstance(visual, Visual):
+                kind = type(visual).__name__
+                return f"has {kind!r} in `visuals`, which read_row cannot supply; {_PREPARE}"
             if visual.token_positions[0] < 0 or visual.token_positions[-1] >= length:
                 return f"has {length} tokens, and ends inside {visual.source}; cut it elsewhere"
         if (lowest := np.min(row.tokens)) < 0:

@@ -189,6 +189,8 @@ class Batches:
                 f"{len(datasets)} datasets and {len(weights)} weights were given; "
                 "a job needs at least one dataset, and one weight for each"
             )
+        if not isinstance(stage, Stage | None):
+            raise InputError(f"stage is {stage!r}; pass `loader.spec.stage`, or leave it out")
         if stage and len(stage.cursors) != len(datasets):
             raise InputError(
                 f"the stage has {len(stage.cursors)} cursors for {len(datasets)} datasets; "
