@@ -77,6 +77,25 @@ def test_dpo_refuses_to_resume_on_another_stream(saved, tmp_path):
     assert "it has other rows in batch 1" in fault(*run, given=given, resume=True, **batch(2))
 
 
+def test_grpo_resumes_only_on_a_stream_with_the_prompts_that_it_last_trained_on(saved, tmp_path):
+    """Step 3 is read and fails, so the checkpoint's last batch is not the last that was read."""
+    run, rows = ("GRPO", saved("llama"), tmp_path), make_rows("GRPO", [3, 4, 50, 5])
+
+    def on(*numbers):
+        return {"given": {"train_dataset": rows.select(numbers).to_iterable_dataset()}}
+
+    assert "the largest group holds" in fault(*run, **on(0, 1, 2, 3), **batch(1, 2))
+    assert checkpoints(tmp_path) == ["checkpoint-2"]
+    for numbers, how in {(1, 0, 3): "has other prompts in", (0,): "ends before"}.items():
+        message = fault(*run, **on(*numbers), resume=True, **batch(1, 2))
+        assert f"it {how} batch 4 of epoch 0" in message
+
+    # The bad row is gone, and a step has another number of passes, as on more ranks.
+    settings = SAVING | {"num_generations": 2, "shuffle_dataset": False, "max_steps": 3}
+    resumed = train(*run, **on(0, 1, 3), resume=True, **batch(2), **settings)
+    assert resumed.events[0] == ("begin", 2)
+
+
 def test_a_stream_whose_prompts_trl_cannot_repeat_is_refused(saved, tmp_path):
     given = {"train_dataset": Stream(make_rows("Distillation").to_list())}
     message = fault("Distillation", saved("llama"), tmp_path, given=given)

@@ -193,6 +193,10 @@ def test_a_resume_after_an_epochs_short_last_step_goes_on_in_place(
     resumed = train(*run, given=given, resume=str(tmp_path / "checkpoint-3"), **settings)
     assert resumed.events[:2] == whole.events[7:9] and resumed.events[0] == ("begin", 3)
     torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
+    if is_stream:
+        given = {"train_dataset": make_rows(method, [5, 4, 3]).to_iterable_dataset()}
+        with pytest.raises(ValueError, match=r"is not the checkpoint's: .* of epoch 1"):
+            train(*run, given=given, resume=str(tmp_path / "checkpoint-3"), **settings)
 
 
 def test_an_overlong_completion_is_refused_and_the_steps_before_are_saved(saved, tmp_path):

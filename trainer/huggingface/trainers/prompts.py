@@ -80,8 +80,16 @@ class PromptLoaders(CompletionTrainer):
 
         name = f"{self._being_read} (counting TRL's repeats of each prompt)"
         reader = _PromptReader(name, batches, nullcontext(), self._agreement)
-        while rows := reader.read(self._agreement):
-            yield from rows
+        all_read: Iterator[list[Any]] = iter(lambda: reader.read(self._agreement), None)
+        if self._being_read == "train_dataset":
+            all_read = self._training_batches(name, stream.epoch, all_read)
+        yield from itertools.chain.from_iterable(all_read)
+
+    def _training_batches(
+        self, name: str, epoch: int, batches: Iterator[list[Any]]
+    ) -> Iterator[list[Any]]:
+        """A hook that sees the rows of each pass, also of those that a resume skips."""
+        return batches
 
 
 def hash_of_prompts(prompts: Iterable[Any], first_row: int) -> int:
@@ -93,6 +101,10 @@ def hash_of_prompts(prompts: Iterable[Any], first_row: int) -> int:
     )
 
 
+def digest_of_batch(rows: Iterable[Any]) -> str:
+    return f"{hash_of_prompts((row.get('prompt') for row in rows), 0):x}"
+
+
 def _type_name(value: Any) -> str:
     """An object's `repr` may hold its address, which differs from one process to the next."""
     return type(value).__name__
@@ -101,7 +113,7 @@ def _type_name(value: Any) -> str:
 class _PromptReader(StreamReader[list[Any]]):
     def _prepare(self, first_row: int, examples: Examples) -> tuple[list[Any], str]:
         (rows,) = examples
-        return rows, f"{hash_of_prompts((row.get('prompt') for row in rows), first_row):x}"
+        return rows, digest_of_batch(rows)
 
 
 class _WholeStream(IterableDataset[Any]):

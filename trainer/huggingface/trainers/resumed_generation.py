@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import logging
 import math
+from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ from scheduler_service.job import first_difference
 
 from ...patching import replaced
 from .batches import RESTART
-from .prompts import PromptLoaders, hash_of_prompts
+from .prompts import PromptLoaders, digest_of_batch, hash_of_prompts
 from .records import damaged, read_record, write_record
 
 RECORD = "dyncp_prompts.json"
@@ -31,6 +33,9 @@ _ORDER_ARGUMENTS = (
     *("seed", "shuffle_dataset", "generation_batch_size", "num_generations", "num_iterations"),
 )
 _ROWS_AT_A_TIME = 1000
+_LAST_BATCH = "last_batch"  # an optional key of the record: a digest of a stream's last prompts
+
+_Position = tuple[int, int]  # an epoch, and a number of its passes
 
 _log = logging.getLogger(__name__)
 
@@ -44,6 +49,9 @@ class ResumedGeneration(PromptLoaders):
     _passes_per_epoch = 0  # unknown for a stream
     _prompt_sampler: Any = None
     _prompt_record: dict[str, Any]
+    # For a stream: the digests of the latest batches that were read, each with its position.
+    _recent_batches: deque[tuple[_Position, str]]
+    _resumed_batch: tuple[_Position, str] | None  # the last one that the checkpoint trained on
 
     def get_train_dataloader(self) -> Any:
         loader = super().get_train_dataloader()
@@ -59,7 +67,13 @@ class ResumedGeneration(PromptLoaders):
         epochs, passes = super()._init_training_state(*args, **kwargs)
         is_stream = isinstance(self.train_dataset, IterableDataset)
         if is_stream and self._checkpoint and self.state.epoch:
-            epochs, passes = self._position_in_stream(self._checkpoint)
+            saved = TrainerState.load_from_json(str(self._checkpoint / TRAINER_STATE_NAME))
+            epochs, passes = self._position_in_stream(saved)
+            passes = 0 if self.args.ignore_data_skip else passes
+        # After the last trained batch, the loop may have read a step that failed. accelerate also
+        # reads one batch ahead, in each of the two epochs that those may lie in.
+        self._recent_batches = deque(maxlen=self.args.gradient_accumulation_steps + 3)
+        self._resumed_batch = None
         # TRL's sampler draws every epoch's order from one generator. Draw the earlier ones again.
         for _ in range(epochs if self._prompt_sampler is not None else 0):
             next(iter(self._prompt_sampler), None)
@@ -69,21 +83,41 @@ class ResumedGeneration(PromptLoaders):
         if self._checkpoint:
             self._opened().resume_cost(self._checkpoint / RECORD)
             if not self.args.ignore_data_skip:
-                self._require_same_prompts(self._checkpoint)
+                self._require_same_prompts(self._checkpoint, (epochs, passes))
                 self._load_completions(self._checkpoint)
         self._opened().show_in_stats(self.get_total_train_batch_size(self.args))
         return epochs, passes
 
-    def _position_in_stream(self, checkpoint: Path) -> tuple[int, int]:
-        """The epoch and the pass within it, which both follow from the checkpoint's `epoch`.
+    def _position_in_stream(self, state: TrainerState) -> _Position:
+        """The epoch and the number of its trained passes, which both follow from `state.epoch`.
 
         For a stream, the original counts each pass as `1 / (max_steps * passes)` of an epoch. Its
         own resume divides the step's number instead, which is wrong once the stream has restarted.
         """
-        saved = TrainerState.load_from_json(str(checkpoint / TRAINER_STATE_NAME))
-        epochs = math.ceil(self.state.epoch) - 1
-        steps = 0 if self.args.ignore_data_skip else (self.state.epoch - epochs) * saved.max_steps
+        progress = state.epoch or 0.0
+        epochs = math.ceil(progress) - 1
+        steps = (progress - epochs) * state.max_steps
         return epochs, round(steps * self.args.gradient_accumulation_steps)
+
+    def _training_batches(
+        self, name: str, epoch: int, batches: Iterator[list[Any]]
+    ) -> Iterator[list[Any]]:
+        """Notes each batch's digest for a checkpoint, and refuses a stream that has changed.
+
+        TRL repeats a whole generation's prompts in each of its passes. So the digest is the same on
+        another number of ranks, where a step has another number of passes.
+        """
+        position, expected = self._resumed_batch or (None, "")
+        for number, rows in enumerate(batches, 1):
+            digest = digest_of_batch(rows)
+            if (epoch, number) == position:
+                if digest != expected:
+                    raise _other_stream(name, "has other prompts in", position)
+                position = self._resumed_batch = None
+            self._recent_batches.append(((epoch, number), digest))
+            yield rows
+        if position is not None:
+            raise _other_stream(name, "ends before", position)
 
     def _prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
         # Otherwise TRL would recompute `_step`, as if no epoch had ended in a short step.
@@ -104,12 +138,15 @@ class ResumedGeneration(PromptLoaders):
         if self._feed is None:  # called by hand, after training
             return
         if self.args.should_save:
-            write_record(Path(output_dir, RECORD), self._prompt_record | self._feed.cost_record())
+            record = self._prompt_record | self._feed.cost_record()
+            if digest := dict(self._recent_batches).get(self._position_in_stream(self.state)):
+                record[_LAST_BATCH] = digest
+            write_record(Path(output_dir, RECORD), record)
         if self._is_inside_generation():
             torch.save(self._buffered_inputs, self._completions_file(Path(output_dir)))
 
     def _describe_prompts(self) -> dict[str, Any]:
-        """Collective. Each rank hashes its share of the prompts. A stream's are left out."""
+        """Collective. Each rank hashes its share of the prompts. A stream's are not read here."""
         dataset, agreement = self.train_dataset, self._agreement
         count = len(dataset) if hasattr(dataset, "__len__") else 0
         first, last = (
@@ -126,8 +163,11 @@ class ResumedGeneration(PromptLoaders):
             "order": order | {"global batch size": self.get_total_train_batch_size(self.args)},
         }
 
-    def _require_same_prompts(self, checkpoint: Path) -> None:
-        """A checkpoint of TRL's own trainer has no record, and is not checked."""
+    def _require_same_prompts(self, checkpoint: Path, position: _Position) -> None:
+        """A checkpoint of TRL's own trainer has no record, and is not checked.
+
+        A stream is checked later, when it has been read up to `position`.
+        """
         if (saved := read_record(checkpoint / RECORD, {"prompts": str, "order": dict})) is None:
             return
         if saved["prompts"] != self._prompt_record["prompts"]:
@@ -140,6 +180,8 @@ class ResumedGeneration(PromptLoaders):
                 f"{checkpoint} was trained with {name} = {before}, and this run has {after}, which "
                 f"would skip or repeat prompts; restore it, {RESTART}"
             )
+        if _LAST_BATCH in saved:
+            self._resumed_batch = position, saved[_LAST_BATCH]
 
     def _load_completions(self, checkpoint: Path) -> None:
         """Restores the completions that later steps still train on. TRL would generate new ones."""
@@ -169,6 +211,14 @@ class ResumedGeneration(PromptLoaders):
     def _is_inside_generation(self) -> bool:
         """Whether the next step trains on completions that an earlier one has generated."""
         return False
+
+
+def _other_stream(name: str, how: str, position: _Position) -> InputError:
+    epoch, passes = position
+    return InputError(
+        f"{name} is not the checkpoint's: it {how} batch {passes} of epoch {epoch}, the last that "
+        f"was trained; restore the stream and the seed of its shuffle, {RESTART}"
+    )
 
 
 def _prompts_in(dataset: Any, rows: range) -> list[Any]:
