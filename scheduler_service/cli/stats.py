@@ -260,8 +260,17 @@ def _misprediction(job: _Json) -> list[str]:
     measured, predicted = job["measured_step_seconds"], job["predicted_step_seconds"]
     if not (measured and predicted) or 1 / _FAR_OFF < measured / predicted < _FAR_OFF:
         return []
-    advice = "train with --calibrate, or with a --cost-file measured on this cluster"
-    if job["revision"] and measured > predicted:
+    if not job["revision"]:
+        how = "--calibrate, or with a --cost-file"
+        if not job["datasets"]:  # it holds its own batches, as Hugging Face's trainers do
+            how = "calibrate=True, or with a cost_file"
+        advice = (
+            f"train with {how} measured on this cluster. If the job is calibrating already, its "
+            "first fit can take 20 steps"
+        )
+    elif measured < predicted:
+        advice = "the costs are calibrated, but the mean may still include steps from before that"
+    else:
         advice = (
             "the costs are calibrated, so look for a slow rank, and for time outside forward and "
             "backward, such as the optimizer, gradient reduction and waiting for rows"

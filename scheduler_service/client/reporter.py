@@ -30,7 +30,8 @@ class Reporter:
     """Follows the plan stream's replica. Through an outage, it keeps the newest reports.
 
     A job that holds its own batches has no stream. It gives its `spec`, which makes it known to
-    whichever replica answers.
+    whichever replica answers. It also sets `revision` when it adopts other cost constants, so that
+    the stats can tell that it is calibrated. The constants themselves go with each batch to plan.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Reporter:
     ) -> None:
         self._connection, self._member, self._spec = connection, member, spec
         self.proposed_cost: CostModel | None = None
+        self.revision = 0
         self._waiting: deque[Progress] = deque(maxlen=MAX_REPORTS)
         self._unsent: deque[pb.Progress] = deque(maxlen=MAX_REPORTS)
         self._wake = threading.Event()
@@ -88,6 +90,8 @@ class Reporter:
             totals = itertools.accumulate(len(each.microbatches) for each in self._unsent)
             count = sum(total <= MAX_TIMINGS for total in totals)
             reports = itertools.islice(self._unsent, count)
+            if self._spec is not None:
+                self._spec.revision = self.revision
             request = pb.ReportProgressRequest(
                 member=self._member, progress=reports, spec=self._spec
             )

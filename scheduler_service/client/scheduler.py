@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import asdict
@@ -27,7 +27,7 @@ from scheduler_service.client.flags import DEFAULT_TIMEOUT_SECONDS, ClientConfig
 from scheduler_service.client.remote_job import RemoteJob
 from scheduler_service.client.reporter import Reporter
 from scheduler_service.errors import InputError
-from scheduler_service.job import Job, JobSpec, Member, Progress
+from scheduler_service.job import Job, JobSpec, Member
 from scheduler_service.planning import PLANNER_VERSION, CostModel, Plan, Prefixes, Topology
 from scheduler_service.planning.images import Images, Patches
 from scheduler_service.wire import convert
@@ -114,15 +114,15 @@ class SchedulerClient:
         self._jobs.add(job)
         return job
 
-    def _report_as(self, spec: JobSpec, member: Member) -> Callable[[Progress], None]:
+    def _report_as(self, spec: JobSpec, member: Member) -> Reporter:
         """Shows in the stats a job that holds its own batches, and plans them with `plan_lengths`.
 
-        The function that it returns takes each step's progress, and never blocks or raises.
+        The reporter takes each step's progress, and never blocks or raises.
         """
         connection = Connection(self._target)
         self._closing.callback(connection.close)
         messages = convert.write(pb.Member, member), convert.write(pb.JobSpec, spec)
-        return self._closing.enter_context(closing(Reporter(connection, *messages))).report
+        return self._closing.enter_context(closing(Reporter(connection, *messages)))
 
     def plan_lengths(
         self,

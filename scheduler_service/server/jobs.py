@@ -150,17 +150,20 @@ class ServedJob:
             "and each launch its own run id"
         )
 
-    async def admit(self, spec: JobSpec, member: Member) -> Opened:
-        """Records the rank's cost revision, and waits until the job's batches are indexed.
-
-        The caller has checked that the rank has no `disagreement`.
-        """
+    def record_revision(self, spec: JobSpec, member: Member) -> None:
         if spec.revision not in self._revisions:
             self._revisions[spec.revision] = spec, member.world_rank
             if len(self._revisions) > _REMEMBERED_REVISIONS:
                 del self._revisions[next(iter(self._revisions))]
             if spec.revision > self.spec.revision:
                 self.spec = spec
+
+    async def admit(self, spec: JobSpec, member: Member) -> Opened:
+        """Records the rank's cost revision, and waits until the job's batches are indexed.
+
+        The caller has checked that the rank has no `disagreement`.
+        """
+        self.record_revision(spec, member)
         opened = await asyncio.shield(self.opening)
         if isinstance(opened, Refusal):
             raise opened.copy()
@@ -211,7 +214,9 @@ class Jobs:
         """Finds or creates a job whose ranks make their own batches, and only report progress."""
         if spec.datasets or not member.run_id:
             raise InputError("a report's spec names no dataset, and its member has a run id")
-        return self._find(spec, member)
+        job = self._find(spec, member)
+        job.record_revision(spec, member)
+        return job
 
     def sweep(self) -> None:
         """Evicts the jobs that have had no stream and no message for the set time."""

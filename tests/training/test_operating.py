@@ -19,8 +19,8 @@ from tests.training.harness import read_metrics, write_dataset
 from tests.training.test_long_runs import DOCUMENTS, Job, run_logged
 from trainer.app import loop
 from trainer.app.optimizer import Optimizer
-from trainer.app.status import StatusTracker
 from trainer.loader.skipping import IterationSet
+from trainer.loader.status import StatusTracker
 
 
 @pytest.fixture

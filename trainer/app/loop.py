@@ -23,6 +23,7 @@ from ..agreement import describe_fault, raise_fault
 from ..divergence import DivergenceError
 from ..loader import Loader, Step
 from ..loader.skipping import IterationSet
+from ..loader.status import StatusTracker, trained_tokens
 from .after_save import AfterSave
 from .assembly import Run, assemble
 from .checkpoint_files import saved_in
@@ -33,7 +34,6 @@ from .metrics import blend_record, breakdown_record, step_record
 from .optimizer import NonFiniteGradient
 from .performance import garbage_collection
 from .staging import StageIsPast, require_saved_stage
-from .status import StatusTracker, trained_tokens
 from .usage import peak_memory_bytes, utilisation
 
 _POLL_SECONDS = 0.5  # how often to check for a signal while waiting for a step

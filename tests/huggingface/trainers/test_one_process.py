@@ -238,6 +238,17 @@ def test_a_service_gives_the_same_run(tmp_path):
         assert (job["state"], job["completed_iterations"]) == ("finished", 3)
         assert job["totals"]["samples"] == 3 * SMALL["per_device_train_batch_size"]
         assert job["tokens_per_second"] > 0 and job["run_name"] == str(tmp_path)[-100:]
+        assert job["status"]["loss"] == pytest.approx(served.series("loss")[-1])
+        assert job["status"]["iterations"] == 3
+
+        # The service takes no negative number. Such a loss is left out, and the step still counts.
+        negative = dyncp.huggingface.TokenLoss(lambda output, _: output.log_probs)
+        given = {"scheduler_addr": service.address, "token_loss": negative}
+        train(tmp_path, **SMALL, given=given, max_steps=1, run_name="negative")
+        with SchedulerClient(service.address) as client:
+            jobs = {job["run_name"]: job for job in client.stats()["replicas"][0]["jobs"]}
+        assert jobs["negative"]["completed_iterations"] == 1
+        assert jobs["negative"]["status"]["loss"] is None
         service.kill()
         with pytest.raises(ServiceError, match=service.address):
             train(tmp_path, **SMALL, given={"scheduler_addr": service.address}, ddp_timeout=2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
@@ -84,7 +85,8 @@ class BaseTrainer(SharedDecisions):
         self._own_agreement: Agreement | None = None
         self._feed: Feed | None = None
         self._runner: Runner | None = None
-        self._unreported: Step | None = None  # the step that was trained but not yet reported
+        # The step that was trained but not yet reported, and its loss if it had targets.
+        self._unreported: tuple[Step, float | None] | None = None
         self._latest: Step | None = None  # the latest trained step that had targets
         self._is_running = self._made_process_group = False
         with self._constructing(kwargs):
@@ -139,10 +141,17 @@ class BaseTrainer(SharedDecisions):
         with self._running():
             return super().evaluate(*args, **kwargs)
 
+    def _note_trained(self, step: Step, loss: float | None) -> None:
+        """`loss` is the global batch's, or None if that has no targets."""
+        self._unreported = step, loss
+        # Only a batch with a finite loss can show that later weights have diverged.
+        if loss is not None and math.isfinite(loss):
+            self._latest = step
+
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """Stops the step's clock after the optimizer, and before logging, saving or evaluating."""
         if self._unreported is not None:
-            self._opened().training.finish(self._unreported)
+            self._opened().finish(*self._unreported, self.state)
             self._unreported = None
         return super()._maybe_log_save_evaluate(*args, **kwargs)
 

@@ -292,9 +292,7 @@ class CompletionTrainer(frozen.FrozenModels):
         with torch.no_grad():
             loss = self._local_loss(batch, torch.arange(len(batch)), whole, aux_loss / step.tokens)
         if training:
-            self._unreported = step
-            if loss.isfinite():  # only such a batch can show that later weights have diverged
-                self._latest = step
+            self._note_trained(step, loss.item())
         return loss.float()
 
     def _zero_outputs(self, batch: Completions, names: Sequence[str]) -> Tensor:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from scheduler_service.client import SchedulerClient
 from scheduler_service.client.flags import DEFAULT_TIMEOUT_SECONDS
+from scheduler_service.client.reporter import Reporter
 from scheduler_service.data import BatchSpec, Row, Samples
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec, Member, PlanSlice
@@ -33,6 +34,8 @@ from ...agreement import Agreement
 from ...loader.core import LoaderCore, ReadSamples
 from ...loader.packing import Packer
 from ...loader.revisions import Adoption, Revision, Revisions
+from ...loader.skipping import IterationSet
+from ...loader.status import StatusTracker
 from ...loader.step import Step
 from ...rollouts.batch import FlatBatch
 from ...rollouts.planning import plan_step
@@ -74,6 +77,8 @@ class Feed:
             run_id, agreement.rank, agreement.rank, agreement.size, socket.gethostname(), run_name
         )
         self._client = None
+        self._reporter: Reporter | None = None
+        self._status: StatusTracker | None = None
         # The client must time out before the ranks do, since its error names the cause.
         if scheduler_addr:
             patience = min(DEFAULT_TIMEOUT_SECONDS, agreement.timeout / 2)
@@ -160,10 +165,22 @@ class Feed:
 
     def show_in_stats(self, global_batch_size: int) -> None:
         """Report each training step to the service, if there is one."""
-        if self._client and self.training.report is None:
+        if self._client and self._reporter is None:
             runtime = self.runtime
             spec = JobSpec(BatchSpec(global_batch_size), runtime.topology, runtime.cost)
-            self.training.report = self._client._report_as(spec, self._member)
+            self._reporter = self._client._report_as(spec, self._member)
+            self.training.report = self._reporter.report
+
+    def finish(self, step: Step, loss: float | None, state: Any) -> None:
+        """Stops a training step's clock, and reports it. `state` is the trainer's, after it."""
+        if self._reporter is not None:
+            self._status = self._status or StatusTracker(state.max_steps, IterationSet())
+            record = {"iteration": state.global_step - 1, "step_seconds": step.finish()}
+            step.status = self._status.after(record | {"loss": loss})
+            if loss is not None and loss < 0:  # as GRPO's may be; the service takes no such number
+                step.status = replace(step.status, loss=None)
+            self._reporter.revision = step.cost_revision
+        self.training.finish(step)
 
     def steps(
         self, core: LoaderCore, rows: Rows, lengths: Lengths, batches: Sequence[Tensor], first: int

@@ -113,14 +113,13 @@ class Trainer(ImageLoaders):
             for microbatch in step:
                 with self._reducing(model, microbatch):
                     total += super().training_step(model, {STEP: step, _MICROBATCH: microbatch})
-        self._unreported = step
         if self._logged_loss is not None:
             self._logged_loss.count(step)
         if not step.supervised_tokens:
+            self._note_trained(step, None)
             return torch.zeros_like(total)  # without the routers' loss too
         loss: Tensor = self.accelerator.reduce(total, "mean")
-        if loss.isfinite():  # a batch that was bad already is no test of later weights
-            self._latest = step
+        self._note_trained(step, loss.item())
         return loss
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:

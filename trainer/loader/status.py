@@ -1,4 +1,4 @@
-"""What the trainer tells `dyncp stats` of its run: loss, tokens so far and time left."""
+"""What a trainer tells `dyncp stats` of its run: loss, tokens so far and time left."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import Any
 from scheduler_service.job import RunStatus
 from scheduler_service.stages import History
 
-from ..loader import Loader
-from ..loader.skipping import IterationSet
+from .loader import Loader
+from .skipping import IterationSet
 
 
 def trained_tokens(loader: Loader) -> int | None:
