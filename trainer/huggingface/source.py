@@ -74,15 +74,8 @@ class Source:
     def weight_files(self) -> WeightFiles:
         """The model's weight files, which are downloaded if they are on the hub."""
         named = getattr(self.config, "transformers_weights", None)
-        usual = [file + suffix for file in _WEIGHT_FILES for suffix in ("", ".index.json")]
         with self.reading("the weights", "check that they are complete"):
-            for file in [named] if named else usual:
-                if (path := _find(self.name, file)) is None:
-                    continue
-                if file.endswith(".json"):
-                    return WeightFiles(get_checkpoint_shard_files(self.name, str(path))[0])
-                return WeightFiles([str(path)])
-            raise FileNotFoundError(f"there is no {named or usual[0]}")
+            return find_weight_files(self.name, named)
 
     def load_tokenizer(self) -> Any:
         """The tokenizer, or None if it has no files. transformers might invent an empty one."""
@@ -142,6 +135,18 @@ class Source:
         ):
             Path(folder, CONFIG).write_text(json.dumps(self.stored_config))
             self.config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def find_weight_files(location: str, named: str | None = None) -> WeightFiles:
+    """The weights in a folder or on the hub, under the usual file names unless one is `named`."""
+    usual = [file + suffix for file in _WEIGHT_FILES for suffix in ("", ".index.json")]
+    for file in [named] if named else usual:
+        if (path := _find(location, file)) is None:
+            continue
+        if file.endswith(".json"):
+            return WeightFiles(get_checkpoint_shard_files(location, str(path))[0])
+        return WeightFiles([str(path)])
+    raise FileNotFoundError(f"there is no {named or usual[0]}")
 
 
 def _rope_override(

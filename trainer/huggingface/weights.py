@@ -17,7 +17,10 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import load_state_dict
+
+from ..patching import replaced
 
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 64, 256
 
@@ -121,3 +124,20 @@ class Translation:
             converter.add_tensor(entry.first_name, key, pattern, stored[key])
         results = converter.convert(entry.first_name, model=self._model, config=self._model.config)
         return {name: t[0] if isinstance(t, list) else t for name, t in results.items()}
+
+
+def load_converted(model: Any, files: WeightFiles) -> tuple[list[str], list[str]]:
+    """Loads the files into a model that is not sharded, and holds one entry in memory at a time.
+
+    Returns the missing and the unexpected names, as `load_state_dict` does.
+    """
+    missing = dict.fromkeys(model.state_dict())
+    # `Translation` sets this attribute, which decides the names under which the model is saved.
+    with replaced(model, "_weight_conversions", None):
+        translation = Translation(files, model, get_model_conversion_mapping(model))
+    unexpected = list(translation.unused)
+    for entry in translation.entries:
+        unexpected += model.load_state_dict(translation.read(entry), strict=False).unexpected_keys
+        for name in entry.shapes:
+            missing.pop(name, None)
+    return list(missing), unexpected

@@ -22,6 +22,8 @@ from scheduler_service.output_locks import OutputLocks
 from ...agreement import Agreement, describe_fault, raise_fault
 from ...divergence import DivergenceError, gradients_are_finite, weights_are_finite
 from ...patching import replaced
+from ..source import find_weight_files
+from ..weights import load_converted
 from . import fsdp, records
 
 _STATE = "trainer_state.json"  # the last file of a checkpoint to be written
@@ -138,17 +140,8 @@ class SafeCheckpoints(_Original):  # type: ignore[misc]
         warn = self._issue_warnings_after_load
 
         def convert(result: Any) -> None:
-            model = self.model
             if result is not None and result.missing_keys and result.unexpected_keys:
-                types = {each.dtype for each in model.parameters() if each.is_floating_point()}
-                widest = max(types, key=lambda dtype: dtype.itemsize)
-                saved, found = type(model).from_pretrained(
-                    checkpoint, dtype=widest, output_loading_info=True
-                )
-                loaded = {
-                    n: w for n, w in saved.state_dict().items() if n not in found["missing_keys"]
-                }
-                result = model.load_state_dict(loaded, strict=False)
+                result = type(result)(*load_converted(self.model, find_weight_files(checkpoint)))
             warn(result)
 
         is_plain = isinstance(self.model, transformers.PreTrainedModel) and not self.is_fsdp_enabled
