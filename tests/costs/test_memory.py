@@ -12,7 +12,8 @@ pytest.importorskip("transformers")
 
 
 def peaks_and_estimates(folder, model, flags):
-    from benchmarks.memory import estimates, real_peaks, write_inputs
+    from benchmarks.memory import estimates
+    from benchmarks.memory_real import real_peaks, write_inputs
 
     if dist.get_rank() == 0:
         write_inputs(folder)

@@ -13,7 +13,8 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.memory import make, narrow_twin, widen
+from benchmarks.memory_fake import narrow_twin, widen
+from benchmarks.memory_steps import make
 from scheduler_service.costs import Settings
 from scheduler_service.costs.presets import PRESETS
 from scheduler_service.data import Row
