@@ -139,7 +139,7 @@ def loading_stateless_optimizer(trainer: Any) -> Iterator[None]:
 
 
 def never_updated(trainer: Any) -> list[int]:
-    """The places in a sharded optimizer of the parameters that have had no gradient so far.
+    """The indices of a sharded optimizer's parameters that have had no gradient so far.
 
     A vision tower has none until the first image, and LLaVA's last vision layer never has one.
     """
@@ -151,12 +151,12 @@ def never_updated(trainer: Any) -> list[int]:
 
 
 @contextmanager
-def loading_without(trainer: Any, places: Collection[int]) -> Iterator[None]:
+def loading_without(trainer: Any, indices: Collection[int]) -> Iterator[None]:
     """Freezes those parameters while loading, as torch demands state for all that are trained."""
     parameters = enumerate(p for group in trainer.optimizer.param_groups for p in group["params"])
     with ExitStack() as stack:
-        for place, parameter in parameters:
-            if place in places and parameter.requires_grad:
+        for index, parameter in parameters:
+            if index in indices and parameter.requires_grad:
                 stack.callback(parameter.requires_grad_, True)
                 parameter.requires_grad_(False)
         yield

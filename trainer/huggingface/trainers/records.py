@@ -82,8 +82,8 @@ def read_record(path: Path, fields: Mapping[str, type]) -> dict[str, Any] | None
 
 def read_run(checkpoint: Path) -> dict[str, Any] | None:
     saved = read_record(checkpoint / RUN_RECORD, _RUN_FIELDS)
-    places = (saved or {}).get(NEVER_UPDATED, [])
-    if type(places) is not list or any(type(place) is not int for place in places):
+    indices = (saved or {}).get(NEVER_UPDATED, [])
+    if type(indices) is not list or any(type(index) is not int for index in indices):
         raise damaged(checkpoint / RUN_RECORD, f"it has no valid {NEVER_UPDATED}")
     return saved
 
@@ -121,7 +121,7 @@ def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def require_same_structure(checkpoint: Path, saved: Mapping[str, Any], model: Any) -> None:
-    """Before loading: peft skips the weights that have no place, and leaves the missing ones."""
+    """Before loading, as peft ignores both saved weights that the model lacks and missing ones."""
     for owner, difference in (
         ("the model's config", config_difference(saved["config"], model.config)),
         ("peft_config", first_difference(saved["adapters"], _adapters(model))),

@@ -31,7 +31,7 @@ _STREAM_FIELDS = {"passes": int, "epoch": int, "steps": int, "last_batch": str}
 
 
 class Position(NamedTuple):
-    """A place between two global batches.
+    """A position in a stream, between two global batches.
 
     Attributes:
         steps: The batches of this epoch that lie before it.
