@@ -18,9 +18,11 @@ import dyncp
 from tests.huggingface.trainers.runs import FSDP, SETTINGS, Outcome, assert_alike, whole_weights
 from tests.huggingface.vision import IMAGE, WORDS, make_processor, make_vlm, model_inputs
 from tests.prepare.images import chat, write_image
+from trainer.huggingface.trainers.batches import RECORD, TrainerBatches
 from trainer.huggingface.trainers.columns import FieldColumns
 from trainer.huggingface.trainers.image_rows import ImageRows
-from trainer.huggingface.trainers.rows import Rows
+from trainer.huggingface.trainers.records import write_record
+from trainer.huggingface.trainers.rows import Lengths, Rows
 
 METRICS = ("loss", "grad_norm", "epoch", "eval_loss", "mean_token_accuracy", "num_tokens")
 # By row, the photos that it shows. With four rows a step in this order, the last step has none.
@@ -239,6 +241,25 @@ def test_a_resume_names_the_row_whose_image_has_changed(tmp_path):
         Image.new("RGB", Image.open(files[1]).size).save(files[1])
         with pytest.raises(ValueError, match="an image has changed in row 2, and in 1 later"):
             build(tmp_path, "llava", data).train(True)
+
+
+def test_the_record_of_a_large_dataset_is_small_and_names_the_range_with_a_change(tmp_path):
+    rows = 100_001  # in ranges of 25, and a last one of 1
+    ones, files = np.ones(rows, np.int64), np.arange(2 * rows, dtype=np.uint32).reshape(rows, 2)
+
+    def batches(renamed=(), changed=()):
+        own = files.copy()
+        own[list(renamed), 0] += 1
+        own[list(changed), 1] += 1
+        return TrainerBatches(range(rows), Lengths(ones, ones, files=own), 0, 1, 4, rows, 4)
+
+    write_record(tmp_path / RECORD, batches().record())
+    assert (tmp_path / RECORD).stat().st_size < 45_000
+    batches(renamed=[7], changed=[7]).resumed(tmp_path)
+    with pytest.raises(ValueError, match="in one of rows 50 to 74, and in 2 later ranges;"):
+        batches(renamed=[7], changed=[7, 60, 61, 75, 9000]).resumed(tmp_path)
+    with pytest.raises(ValueError, match="has changed in row 100000;"):
+        batches(changed=[rows - 1]).resumed(tmp_path)
 
 
 def weights_after(folder, photos, checkpoint, **settings):

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import RandomSampler
@@ -26,7 +27,8 @@ RECORD_FIELDS = {
     **dict.fromkeys(("ranks", "global_batch_size", "asked_batch_size", "rows_per_epoch"), int),
     **dict.fromkeys(("lengths", "order"), str),
 }
-_FILES = "image_files"  # an optional key of that record, for `Lengths.files` in base64
+_FILES = "image_files"  # an optional key of that record: `_hashes_by_range`, in base64
+_MOST_RANGES = 4096  # which keeps that key under 44 kB. Stored records depend on this number
 RESTART = "or set ignore_data_skip=True to start the epoch again"
 
 _log = logging.getLogger(__name__)
@@ -85,8 +87,7 @@ class TrainerBatches:
         return order[: self.rows].split(self.size)  # type: ignore[no-any-return]
 
     def record(self) -> dict[str, Any]:
-        files = self.lengths.files
-        return {
+        record = {
             "ranks": self.ranks,
             "global_batch_size": self.size,
             "asked_batch_size": self.asked,
@@ -94,8 +95,10 @@ class TrainerBatches:
             "lengths": self.lengths.digest,
             "contents": f"{self.lengths.contents:016x}",
             "order": exchange.digest(torch.cat(self.epoch(0))),
-            **({} if files is None else {_FILES: base64.b64encode(files.data).decode()}),
         }
+        if (files := self.lengths.files) is not None:
+            record[_FILES] = base64.b64encode(_hashes_by_range(files).data).decode()
+        return record
 
     def resumed(self, checkpoint: Path) -> Self:
         """The batches that continue a checkpoint's run. Refuses other data or another order.
@@ -124,18 +127,37 @@ class TrainerBatches:
         return batches
 
 
+def _row_ranges(rows: int) -> list[range]:
+    """Cuts a dataset into a bounded number of ranges. In a small one, each is a single row."""
+    size = -(-rows // _MOST_RANGES)
+    return [range(start, min(start + size, rows)) for start in range(0, rows, size)]
+
+
+def _hashes_by_range(files: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """As `Lengths.files`, with one pair of hashes for each of the `_row_ranges`."""
+    parts = (files[rows.start : rows.stop].T for rows in _row_ranges(len(files)))
+    hashes = [[xxhash.xxh32_intdigest(column.tobytes()) for column in part] for part in parts]
+    return np.array(hashes, np.uint32)
+
+
 def _require_same_files(record: Path, text: Any, files: NDArray[np.uint32]) -> None:
-    """Passes over a row that has used other files, as when a collator draws a video's frames."""
+    """Passes over a range that has used other files, as when a collator draws a video's frames."""
+    hashes = _hashes_by_range(files)
     try:
-        saved = np.frombuffer(base64.b64decode(text), np.uint32).reshape(files.shape)
+        saved = np.frombuffer(base64.b64decode(text), np.uint32).reshape(hashes.shape)
     except (TypeError, ValueError) as error:
         raise damaged(record, f"it has no valid {_FILES}") from error
-    same_names, same_contents = (saved == files).T
+    same_names, same_contents = (saved == hashes).T
     if len(changed := np.flatnonzero(same_names & ~same_contents)):
-        others = f", and in {len(changed) - 1:,} later ones" if len(changed) > 1 else ""
+        rows = _row_ranges(len(files))[changed[0]]
+        where, unit = f"row {rows[0]}", "row"
+        if len(rows) > 1:
+            where, unit = f"one of rows {rows[0]} to {rows[-1]}", "range"
+        if later := len(changed) - 1:
+            where += f", and in {later:,} later {unit}{'s' * (later > 1)}"
         raise InputError(
-            f"train_dataset is not the checkpoint's: an image has changed in row {changed[0]}"
-            f"{others}; restore it, {RESTART}"
+            f"train_dataset is not the checkpoint's: an image has changed in {where}; restore it, "
+            f"{RESTART}"
         )
 
 
