@@ -395,6 +395,40 @@ def test_a_first_step_without_images_works_under_ddp_with_recompute(ranks, tmp_p
         assert_alike(ours, theirs, METRICS[:3])
 
 
+def steps_and_fault_of_late_images(folder, photos, frozen):
+    rows = make_data(photos, stored="paths", shown=[[]] * 4 + [[0]] * 4)
+    settings = {"ddp_find_unused_parameters": False, "max_steps": 2, "held": rows}
+    with mock.patch.dict(os.environ):
+        plain = editing(lambda image: image)
+        trainer = build(folder, "llava", Stream(list(rows)), collator=plain, **settings)
+        for name in frozen:
+            getattr(trainer.model.model, name).requires_grad_(False)
+        try:
+            trainer.train()
+        except ValueError as error:
+            return trainer.state.global_step, str(error)
+    return trainer.state.global_step, ""
+
+
+@pytest.mark.parametrize(
+    ("frozen", "unused"),
+    [
+        ([], "vision_tower"),
+        (["vision_tower"], "multi_modal_projector"),
+        (["vision_tower", "multi_modal_projector"], None),
+    ],
+)
+def test_a_ddp_that_would_wait_for_the_tower_is_refused_before_the_first_update(
+    ranks, tmp_path, photos, frozen, unused
+):
+    for steps, said in ranks.run(2, steps_and_fault_of_late_images, tmp_path, photos, frozen):
+        if unused is None:
+            assert (steps, said) == (2, "")
+        else:
+            assert steps == 0 and f"has met no image, so model.{unused}." in said
+            assert "set ddp_find_unused_parameters=True" in said
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["stream", "late stream"])
 def test_a_stream_with_images_resumes(ranks, tmp_path, photos, source):

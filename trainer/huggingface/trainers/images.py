@@ -6,9 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers.utils.import_utils import is_vision_available
 
+from scheduler_service.errors import InputError
+
+from ...loader.packing import PackedMicrobatch
 from ..limits import check_before_data
 from ..vision import Vision
 from .batches import RECORD
@@ -96,6 +100,14 @@ class ImageLoaders(StreamingLoaders):
             ddp.reducer._reset_state()
         return runner
 
+    @contextmanager
+    def _reducing(self, model: nn.Module, microbatch: PackedMicrobatch) -> Iterator[None]:
+        with super()._reducing(model, microbatch):
+            yield
+        is_on_text = self._has_tower and self._vision_tower is None
+        if is_on_text and microbatch.is_last and self._latest is None:  # the first step tells
+            _refuse_unused_tower(model)
+
     def _set_up_for_images(self, *, training: bool) -> None:
         """A run that has begun on text keeps its groups, and checks the model again, on images."""
         if self._vision_tower is None:
@@ -115,3 +127,22 @@ class ImageLoaders(StreamingLoaders):
         finally:
             if not self._is_running:
                 self._vision_tower = None
+
+
+def _refuse_unused_tower(model: Any) -> None:
+    """Call it after a step's last backward pass on text, and before the optimizer.
+
+    A DDP that still waits for the tower's gradients has not summed all the others. Each rank would
+    update its weights with its own, and DDP would complain only in the next step.
+    """
+    if not isinstance(model, DistributedDataParallel) or model.find_unused_parameters:
+        return
+    language = set(model.module.get_decoder().parameters())
+    for name, parameter in model.module.named_parameters():
+        is_awaited = parameter.requires_grad and name not in model.parameters_to_ignore
+        if is_awaited and parameter.grad is None and parameter not in language:
+            raise InputError(
+                f"the run has met no image, so {name} gets no gradient, and DDP would wait for "
+                "it; set ddp_find_unused_parameters=True, or freeze the vision tower and its "
+                "projector"
+            )
