@@ -6,6 +6,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -34,17 +35,37 @@ def digest_of(content: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(content)
 
 
+class FileHeader(NamedTuple):
+    """What a file says of its image. The size is the one that it has once it is turned upright.
+
+    Attributes:
+        kind: The class that Pillow opens it as.
+        orientation: From its EXIF data, if it has one.
+    """
+
+    width: int
+    height: int
+    mode: str
+    kind: type[Image.Image]
+    orientation: int | None
+
+
+def read_header(content: bytes) -> FileHeader:
+    """Does not decode the pixels."""
+    with _explaining(), Image.open(io.BytesIO(content)) as image:
+        (width, height), orientation = image.size, _orientation_of(image, content)
+        if orientation in SIDEWAYS and image.format != "TIFF":  # whose size Pillow has turned
+            width, height = height, width
+        return FileHeader(width, height, image.mode, type(image), orientation)
+
+
 def upright_size(content: bytes) -> tuple[int, int]:
     """The height and width that `decode` will give, without decoding the pixels."""
-    with _explaining(), Image.open(io.BytesIO(content)) as image:
-        width, height = image.size
-        # Pillow has turned a TIFF's size already.
-        is_sideways = image.format != "TIFF" and orientation_of(image, content) in SIDEWAYS
-    return (width, height) if is_sideways else (height, width)
+    header = read_header(content)
+    return header.height, header.width
 
 
-def orientation_of(image: Image.Image, content: bytes) -> int | None:
-    """The EXIF orientation of an opened file, if it has one."""
+def _orientation_of(image: Image.Image, content: bytes) -> int | None:
     if image.format == "PNG" and not any(name in content for name in _PNG_METADATA):
         return None  # Pillow would decode it to look for EXIF data
     orientation: int | None = image.getexif().get(ExifTags.Base.Orientation)

@@ -7,6 +7,7 @@ import tempfile
 import threading
 from unittest import mock
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -16,6 +17,7 @@ from tests.huggingface.trainers import test_images
 from tests.huggingface.trainers.test_image_collators import collate, editing, image_rows
 from tests.huggingface.trainers.test_images import build, decoded_jpegs, make_data
 from tests.huggingface.vision import make_processor
+from trainer.huggingface.trainers import lazy_images
 from trainer.huggingface.trainers.rows import without_padding
 from trainer.loader.visuals import batched
 
@@ -270,3 +272,22 @@ def test_cmyk_and_animated_files_give_the_processors_pixels(tmp_path, photos, na
     rows = image_rows(data, collator)
     for row in range(2):
         assert_same(rows.read(row)[0], collator([data[row]]))
+
+
+def test_the_image_feature_decodes_the_bytes_that_were_checked(tmp_path, files):
+    """The file is gone as soon as it has been read for its digest."""
+    path, read = tmp_path / "image", lazy_images.read_file
+
+    def read_and_remove(name):
+        content = read(name)
+        path.unlink()
+        return content
+
+    for file in files:
+        path.write_bytes(read(file))
+        theirs = datasets.Image().decode_example({"path": str(path), "bytes": None})
+        digest = lazy_images.FileIndex().header(str(path), remember=False).digest
+        with mock.patch.object(lazy_images, "read_file", read_and_remove):
+            ours = lazy_images.ImageSource(str(path), digest=digest, has_feature=True).open()
+        assert ours == theirs  # in class, mode, size, info, palette and pixels
+        assert getattr(ours, "filename", None) == getattr(theirs, "filename", None)

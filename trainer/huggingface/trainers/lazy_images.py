@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,7 +18,7 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from scheduler_service.errors import InputError
-from scheduler_service.images.files import SIDEWAYS, orientation_of, read_file
+from scheduler_service.images.files import SIDEWAYS, read_file, read_header
 
 from ... import host_exchange as exchange
 from ...agreement import Agreement
@@ -52,17 +51,14 @@ class Header(NamedTuple):
 def header_of(content: bytes) -> Header | None:
     """None unless it is an image whose header tells what every decoder will give."""
     try:
-        with Image.open(io.BytesIO(content)) as image:
-            kind, (width, height) = _KINDS.index(type(image)), image.size
-            orientation = orientation_of(image, content)
-    except Exception:  # the collator gets the file as it is, and says what is wrong with it
+        width, height, mode, kind, orientation = read_header(content)
+    except InputError:  # the collator gets the file as it is, and says what is wrong with it
         return None
-    if orientation in SIDEWAYS:
-        if not isinstance(image, _TURNED_BY_ALL_DECODERS):
-            return None
-        width, height = height, width
+    is_turned_alike = orientation not in SIDEWAYS or issubclass(kind, _TURNED_BY_ALL_DECODERS)
+    if kind not in _KINDS or not is_turned_alike:
+        return None
     # `datasets` makes a plain image of a file that has any orientation.
-    return Header(width, height, image.mode, kind if orientation is None else 0)
+    return Header(width, height, mode, _KINDS.index(kind) if orientation is None else 0)
 
 
 def key_of(path: str) -> int:
@@ -123,15 +119,23 @@ class ImageSource:
     feature_mode: str | None = None
 
     def open(self) -> Any:
-        """The decoded image, or the path for the processor."""
-        if self.path and self.content is None:
-            if xxhash.xxh3_64_intdigest(read_file(self.path)) != self.digest:
-                raise ChangedFile(f"{self.path} has changed since it was measured; restore it")
-            if not self.has_feature:
-                return self.path
+        """The decoded image, or the path for the processor, which has a decoder of its own."""
+        if not self.path or self.content is not None:
+            return self._decoded(self.content)
+        content = read_file(self.path)
+        if xxhash.xxh3_64_intdigest(content) != self.digest:
+            raise ChangedFile(f"{self.path} has changed since it was measured; restore it")
+        if not self.has_feature:
+            return self.path
+        image = self._decoded(content)
+        if hasattr(image, "filename"):  # as if `datasets` had opened the file itself
+            image.filename = self.path
+        return image
+
+    def _decoded(self, content: bytes | None) -> Any:
         import datasets
 
-        stored = {"path": self.path, "bytes": self.content}
+        stored = {"path": self.path, "bytes": content}
         return datasets.Image(self.feature_mode).decode_example(stored)
 
 
