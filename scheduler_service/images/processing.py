@@ -134,8 +134,9 @@ class VisionProcessor:
             names = set(self.image_inputs(blanks[0]))
         except Exception as error:  # each processor is a program of its own
             raise InputError(
-                f"data cannot be prepared for a {kind}, as it does not take one image at a time "
-                f"({error!r}); choose a model of another family"
+                f"data cannot be prepared for {kind}, as it does not take one image at a time "
+                f"(the check on blank images failed with {type(error).__name__}: {error}); choose "
+                "a model of another family"
             ) from None
         known = {_PIXELS, _GRID, "image_sizes", *["batch_num_images"] * counts_images}
         if others := names - known:

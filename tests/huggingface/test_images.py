@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import transformers
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -23,7 +24,8 @@ from scheduler_service.errors import InputError
 from scheduler_service.planning import Topology, plan_batch
 from scheduler_service.prefix_finding import find_prefixes
 from scheduler_service.schedule import slice_in_memory
-from tests.huggingface.models import make_model
+from tests.huggingface.families import VISION
+from tests.huggingface.models import SMALL, make_model
 from tests.huggingface.reference import assert_close
 from tests.huggingface.test_families import arithmetic
 from tests.huggingface.vision import BY_FRAME, IMAGE, VIDEO, make_vlm, model_inputs
@@ -380,6 +382,16 @@ def test_a_model_that_would_be_wrong_on_images_is_refused_and_still_trains_on_te
     model = make_vlm(family, torch.float32)
     spoil(model)
     with pytest.raises(Unsupported, match=obstacle):
+        PackedCausalLM(model, images=True)
+    assert PackedCausalLM(model)(alone([Row(np.arange(9, 20), None)])).loss.isfinite()
+
+
+def test_smolvlms_architecture_is_refused_for_the_form_of_its_pixels():
+    config = transformers.Idefics3Config(
+        text_config=SMALL | {"model_type": "llama"}, vision_config=dict(VISION), pad_token_id=0
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    with pytest.raises(Unsupported, match=r"takes pixels in an unknown form .*; train it on text"):
         PackedCausalLM(model, images=True)
     assert PackedCausalLM(model)(alone([Row(np.arange(9, 20), None)])).loss.isfinite()
 

@@ -57,6 +57,8 @@ from .vision import (
 
 _TEXT = 3  # tokens between visuals
 _VIDEO_STEPS = 3
+_WITHOUT_IMAGES = "train it on text, or choose another model"
+_AS_IMAGES = "give the frames as images"
 
 
 class ImageCheck:
@@ -76,18 +78,19 @@ class ImageCheck:
         if any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in vision.modules):
             raise Unsupported("batch norm in its vision tower, which mixes a pack's images")
         with progress("checking the model on images"):
-            with _refusing("images that cannot be encoded apart from their text"):
+            with _refusing("a vision tower that takes pixels in an unknown form", _WITHOUT_IMAGES):
                 inputs = [self._image(1, 2), self._image(2, 3), self._image(3, 1)]
                 if IMAGES_IN_SAMPLE in inspect.signature(vision.owner.forward).parameters:
                     for each, count in zip(inputs, (1, 2, 2), strict=True):
                         each[IMAGES_IN_SAMPLE] = torch.tensor([count])
                 small, *others = self._visuals(inputs)
+            with _refusing("images that cannot be encoded apart from their text", _WITHOUT_IMAGES):
                 self.example = self._sample([small])
                 self._compare([self.example, self._sample(others)])
             vision.stand_ins[IMAGES] = vision.on(check.device, inputs[0])
             self.video_obstacles: list[Obstacle] = []
             try:
-                with _refusing("video that cannot be encoded a few frames at a time"):
+                with _refusing("video that cannot be encoded a few frames at a time", _AS_IMAGES):
                     self._check_video(*others)
             except Unsupported as error:
                 self.video_obstacles = error.obstacles
@@ -147,7 +150,7 @@ class ImageCheck:
             self._compare([self.example, self._sample_with_grid_video(before, after)])
             return
         if before.grid is not None or not hasattr(vision.owner, "get_video_features"):
-            raise Unsupported(Obstacle("no known way to take video", "give the frames as images"))
+            raise Unsupported(Obstacle("no known way to take video", _AS_IMAGES))
         shape = _VIDEO_STEPS, *before.load([])[PIXELS].shape[-3:]
         frames = torch.from_numpy(self._random.standard_normal(shape, np.float32))
         one, every = self._encoded(vision.encode_videos, [frames[None, :1], frames[None]])
@@ -293,7 +296,7 @@ def _looks_ahead(mask: Tensor) -> bool:
 
 
 @contextmanager
-def _refusing(feature: str) -> Iterator[None]:
+def _refusing(feature: str, fix: str) -> Iterator[None]:
     """A model whose images take an unknown form fails in its own code, with any kind of error."""
     try:
         yield
@@ -301,4 +304,7 @@ def _refusing(feature: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
-        raise Unsupported(f"{feature} ({type(error).__name__}: {cause})") from error
+        found = (
+            f"{feature} (the check on random pixels failed with {type(error).__name__}: {cause})"
+        )
+        raise Unsupported(Obstacle(found, fix)) from error
