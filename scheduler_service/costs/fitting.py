@@ -88,6 +88,10 @@ def with_patch_budget(setup: Setup) -> Setup:
 
     The head's logits stop growing at some size, so the last tokens of a pack may free less memory
     than the first. The patches get the room that those free.
+
+    Under FSDP, the peak of a short pack is the reduction of the embedding's gradient, which no
+    token adds to. The tower has freed its activations by then, so the patches always get at least
+    the room of the activations that the tokens keep.
     """
     if not (tower := setup.tower) or setup.topology.max_patches_per_rank:
         return setup
@@ -97,6 +101,7 @@ def with_patch_budget(setup: Setup) -> Setup:
         return stage.without_ring(setup.recompute, int(share * most))
 
     room = min((taken(1) - taken(share)) / (1 - share) for share in (0, 0.5, 0.875))
+    room = max(room, stage.kept(setup.recompute) * most)
     each = tower.patch_bytes(setup.settings, setup.compute_bytes, residual_bytes(setup))
     patches = min(max(int(room / each), 1), 2**31 - 1)
     return replace(setup, topology=replace(setup.topology, max_patches_per_rank=patches))

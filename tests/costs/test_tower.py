@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -14,6 +15,9 @@ from scheduler_service.costs.setup import Setup
 from scheduler_service.costs.shape import tower_of
 from scheduler_service.errors import InputError
 from scheduler_service.planning import Topology
+from scheduler_service.planning.batch import budgets_with_images
+from scheduler_service.planning.images import Images
+from scheduler_service.planning.topology import fit_alone
 from trainer.runtime import shape_of
 
 transformers = pytest.importorskip("transformers")
@@ -113,3 +117,19 @@ def test_a_tower_that_learns_less_takes_less_time_and_memory():
     seconds, moments, patches = zip(*found, strict=True)
     assert seconds[0] < seconds[1] < seconds[2] and moments[0] < moments[1] < moments[2]
     assert patches[0] > 2 * patches[1]
+
+
+@pytest.mark.parametrize("budget", [256, 512, 1024])
+def test_a_short_budget_under_fsdp_is_advised_one_near_the_least_that_fits(budget):
+    """The default config's embedding is so large that its gradient is the peak of a short pack."""
+    shape = shape_of(transformers.Qwen3VLConfig())
+    settings = Settings(sharding="fsdp", recompute_policy="full", vision_tower="trained")
+    lengths, load = np.array([1500]), Images.of([[4096]], 1).load(np.array([0]), 1)
+
+    def derived(tokens):
+        topology = Topology(8, max_tokens_per_rank=tokens, sync="lockstep")
+        return with_patch_budget(Setup(shape, HARDWARE["h100"], settings, topology)).topology
+
+    (advised,) = budgets_with_images(lengths, load, derived(budget)).tolist()
+    fitting = [fit_alone(derived(n), lengths, load)[0] for n in (budget, advised // 2, advised)]
+    assert fitting == [False, False, True]
