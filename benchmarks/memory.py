@@ -1,7 +1,7 @@
 """The memory model beside the peak of real training steps.
 
-python benchmarks/memory.py full                             # real sizes, on fake tensors
-torchrun --nproc-per-node 2 benchmarks/memory.py small       # the trainer, on real ones
+python -m benchmarks.memory full                             # real sizes, on fake tensors
+torchrun --nproc-per-node 2 -m benchmarks.memory small       # the trainer, on real ones
 
 Either takes words that select cases, as in `full qwen3 gemma`. Under planned recompute, there is
 a row for the fullest microbatch of each kind of recompute, beside the estimate for that microbatch.
