@@ -199,6 +199,20 @@ def test_a_resume_after_an_epochs_short_last_step_goes_on_in_place(
             train(*run, given=given, resume=str(tmp_path / "checkpoint-3"), **settings)
 
 
+def test_a_step_that_is_saved_again_under_other_max_steps_keeps_its_position(saved, tmp_path):
+    """A resume at an epoch's end first ends that epoch again, and so overwrites the checkpoint."""
+    given = {"train_dataset": make_rows("GRPO", [3, 4]).to_iterable_dataset()}
+    run = "GRPO", saved("llama"), tmp_path
+    settings = batch(3) | {"given": given, "budget": 40, "save_strategy": "epoch"}
+    train(*run, **settings, max_steps=5)
+    first, second = (
+        train(*run, **settings, max_steps=3, resume=str(tmp_path / "checkpoint-2"))
+        for _ in range(2)
+    )
+    assert ("end", 3, pytest.approx(1 + 1 / 3)) in first.events
+    assert second.events == first.events
+
+
 def test_an_overlong_completion_is_refused_and_the_steps_before_are_saved(saved, tmp_path):
     given = {"train_dataset": make_rows("GRPO", [3, 40])}
     settings = batch(3) | {"shuffle_dataset": False, "save_strategy": "steps", "save_steps": 9}

@@ -69,6 +69,9 @@ class ResumedGeneration(PromptLoaders):
         if is_stream and self._checkpoint and self.state.epoch:
             saved = TrainerState.load_from_json(str(self._checkpoint / TRAINER_STATE_NAME))
             epochs, passes = self._position_in_stream(saved)
+            # `max_steps` may have changed, and this state may be saved before the next step.
+            all_passes = self.state.max_steps * self.args.gradient_accumulation_steps
+            self.state.epoch = epochs + passes / all_passes
             passes = 0 if self.args.ignore_data_skip else passes
         # After the last trained batch, the loop may have read a step that failed. accelerate also
         # reads one batch ahead, in each of the two epochs that those may lie in.
