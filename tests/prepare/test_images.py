@@ -21,6 +21,7 @@ from scheduler_service.data import DataSource, open_dataset
 from scheduler_service.errors import InputError
 from scheduler_service.images.files import upright_size
 from scheduler_service.images.loading import VisualRows
+from scheduler_service.images.processing import VisionProcessor
 from tests.prepare.images import chat, prepare, save_processor, write_image, write_photos
 from trainer.loader.rows import RowReader
 
@@ -272,3 +273,10 @@ def test_placeholders_are_never_read_without_their_images(tmp_path, llava, capsy
     assert main(["inspect", str(path), "--json", "--cache-dir", str(tmp_path / "cache")]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["visuals"], report["patches"], report["passed_over_columns"]) == (1, 16, [])
+
+
+def test_a_processor_that_fails_on_blank_images_is_refused_with_its_own_error(llava):
+    processor = AutoProcessor.from_pretrained(llava)
+    processor.patch_size = None
+    with pytest.raises(InputError, match=r"for LlavaProcessor, .* failed with TypeError: .*None"):
+        VisionProcessor(processor).check()
