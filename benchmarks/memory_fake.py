@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from benchmarks.memory_steps import CPU, fullest_microbatches, make, peak_of, step_of
+from benchmarks.memory_steps import CPU, causal_lm_of, fullest_microbatches, peak_of, step_of
 from scheduler_service.costs import HARDWARE, ModelShape, Settings
 from scheduler_service.costs.fitting import with_recompute_choices
 from scheduler_service.costs.presets import PRESETS
@@ -28,7 +29,7 @@ from trainer.attention.pack import PackAttention
 from trainer.groups import CpGroup
 from trainer.huggingface.adapter import Adapter
 from trainer.huggingface.parts import decoder_layers, untied_ends
-from trainer.loader.packing import Packer
+from trainer.loader.packing import PackedMicrobatch, Packer
 from trainer.losses import head, output_layer
 from trainer.losses.terms import LOSS, RouterLossConfig
 
@@ -55,25 +56,27 @@ class ColdMesh(Mesh):
 class Adapted(LanguageModel):
     """As the trainer wraps a Hugging Face model, with nothing to load."""
 
-    def __init__(self, model, settings: Settings) -> None:
+    def __init__(self, model: Any, settings: Settings) -> None:
         super().__init__()
         self.model, self.adapter = model, Adapter(model, 64, RouterLossConfig(), None, settings)
         self.loss_weights = {LOSS: 1.0, **self.adapter.routers.weights}
 
-    def forward(self, microbatch, hidden=None):
+    def forward(
+        self, microbatch: PackedMicrobatch, hidden: torch.Tensor | None = None
+    ) -> tuple[None, dict[str, torch.Tensor]]:
         loss, sums = self.adapter.run(microbatch, "loss")
         return None, {LOSS: loss, **sums}
 
 
-def narrow_twin(config, settings: Settings) -> Adapted:
+def narrow_twin(config: Mapping[str, Any], settings: Settings) -> Adapted:
     """The start-up check needs values, so it runs on a model of the same layers but narrow."""
     narrow = {"hidden_size": 16, "intermediate_size": 8, "moe_intermediate_size": 8}
     narrow |= {"vocab_size": 256, "num_key_value_heads": 1, "num_attention_heads": 2}
     head_dim = ModelShape.from_config(config).head_dim  # the rotary table stays as it is
-    return Adapted(make({**config, **narrow, "head_dim": head_dim}), settings).train()
+    return Adapted(causal_lm_of({**config, **narrow, "head_dim": head_dim}), settings).train()
 
 
-def widen(model, wide) -> None:
+def widen(model: Any, wide: Any) -> None:
     """Give the twin the sizes of `wide`, which is on the meta device."""
     made = {}
     for name, shaped in wide.named_parameters(remove_duplicate=False):
@@ -86,13 +89,15 @@ def widen(model, wide) -> None:
     model.config.vocab_size = wide.config.vocab_size
 
 
-def pack_of(handle: torch.Tensor, of=PackAttention.of) -> PackAttention:
+def pack_of(
+    handle: torch.Tensor, of: Callable[[torch.Tensor], PackAttention] = PackAttention.of
+) -> PackAttention:
     """A layout's handle is the one tensor whose value is needed."""
     with unset_fake_temporarily():
         return of(handle)
 
 
-def softmax_in_place(chunk, names, _upstream):
+def softmax_in_place(chunk: Any, names: Sequence[str], _upstream: Any) -> dict[str, torch.Tensor]:
     return {name: chunk.labels.float() for name in names}
 
 
@@ -107,11 +112,11 @@ def head_as_on_a_gpu() -> Iterator[None]:
         yield
 
 
-def fake_peaks(config, setup: Setup) -> dict[str, int]:
+def fake_peaks(config: Mapping[str, Any], setup: Setup) -> dict[str, int]:
     """Of rank 0, on a ring of two."""
     topology = setup.topology
     with torch.device("meta"):
-        wide = make(config)
+        wide = causal_lm_of(config)
     model = narrow_twin(config, Settings(recompute_policy=setup.settings.policy))
     dist.init_process_group("fake", rank=0, world_size=topology.ranks, store=FakeStore())
     mesh, packer = ColdMesh(setup.settings, CPU), Packer(topology, CPU)
@@ -129,7 +134,9 @@ def fake_peaks(config, setup: Setup) -> dict[str, int]:
     return peaks
 
 
-def full_cases(selected, layers: int | None) -> Iterator[tuple[str, Setup, dict[str, int]]]:
+def full_cases(
+    selected: Callable[[str], bool], layers: int | None
+) -> Iterator[tuple[str, Setup, dict[str, int]]]:
     for name, ranks, sharding, policy, tokens in FULL:
         case = f"{name}, {ranks} ranks, sharding {sharding}, {policy or 'no'} recompute, {tokens:,}"
         if selected(case):

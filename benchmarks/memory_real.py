@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -14,7 +14,14 @@ import torch
 import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from benchmarks.memory_steps import CPU, Microbatches, fullest_microbatches, make, peak_of, step_of
+from benchmarks.memory_steps import (
+    CPU,
+    Microbatches,
+    causal_lm_of,
+    fullest_microbatches,
+    peak_of,
+    step_of,
+)
 from scheduler_service.costs.setup import Setup
 from scheduler_service.data import Row
 from scheduler_service.data.visuals import Visual
@@ -22,7 +29,7 @@ from trainer.app.assembly import assemble
 from trainer.app.flags import parse_args
 from trainer.app.models.pretrained import PretrainedBlueprint
 from trainer.groups import CpGroup
-from trainer.loader.packing import Packer
+from trainer.loader.packing import PackedMicrobatch, Packer
 from trainer.loader.visuals import IMAGES, StepVisuals
 
 SIZES = {"num_hidden_layers": 6, "hidden_size": 128, "vocab_size": 2048, "head_dim": 32}
@@ -69,7 +76,7 @@ def steps_with_images(setup: Setup, packer: Packer, group: CpGroup) -> dict[str,
     on_grid = merged > 1
     shape = (patches, setup.tower.pixels) if on_grid else (1, 3, SIDE * PATCH, SIDE * PATCH)
 
-    def pack(images: int, tokens: int):
+    def pack(images: int, tokens: int) -> PackedMicrobatch:
         starts = range(0, group.size * images * (features + 1), features + 1)
         visuals = [
             Visual(
@@ -116,7 +123,7 @@ def real_peaks(folder: Path, model: str, flags: str) -> tuple[Setup, dict[str, i
 
 def write_inputs(folder: Path) -> None:
     for name, config in SMALL_MODELS.items():
-        make(config).save_pretrained(folder / name)
+        causal_lm_of(config).save_pretrained(folder / name)
     for name, (text, tower) in VISION_MODELS.items():
         config = AutoConfig.for_model(name, text_config=dict(text), vision_config=dict(tower))
         config.image_token_id, config.video_token_id = 2046, 2047
@@ -127,7 +134,7 @@ def write_inputs(folder: Path) -> None:
         writer.write_table(table)
 
 
-def small_cases(selected) -> Iterator[tuple[str, Setup, dict[str, int]]]:
+def small_cases(selected: Callable[[str], bool]) -> Iterator[tuple[str, Setup, dict[str, int]]]:
     dist.init_process_group("gloo")
     with tempfile.TemporaryDirectory() as own:
         folders = [own]

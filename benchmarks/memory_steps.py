@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from types import SimpleNamespace
+from typing import Any
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -20,7 +22,7 @@ from trainer.app.engine import Engine
 from trainer.app.optimizer import Optimizer
 from trainer.attention.operators import IMPLEMENTATIONS
 from trainer.groups import CpGroup
-from trainer.loader.packing import Packer
+from trainer.loader.packing import PackedMicrobatch, Packer
 
 CPU = torch.device("cpu")
 
@@ -32,7 +34,7 @@ class Tracker(MemTracker):
         super().__init__()
         self._mod_tracker = MagicMock(is_bw=False, parents=set())
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default and isinstance(args[0], FakeTensor):
             return 1
         if func in IMPLEMENTATIONS:  # the ring's buffers exist only inside attention's operators
@@ -45,11 +47,11 @@ class Tracker(MemTracker):
 
 
 class Microbatches(SimpleNamespace):
-    def __iter__(self):
+    def __iter__(self) -> Iterator[PackedMicrobatch]:
         return iter(self.microbatches)
 
 
-def make(config):
+def causal_lm_of(config: Mapping[str, Any]) -> Any:
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(**config, use_cache=False))
 
 
@@ -62,7 +64,9 @@ def fullest_microbatches(topology: Topology) -> dict[str, tuple[Recompute | None
     return chosen or {"": (None, topology.max_tokens_per_rank)}
 
 
-def step_of(packer: Packer, group: CpGroup, recompute: Recompute | None, tokens: int):
+def step_of(
+    packer: Packer, group: CpGroup, recompute: Recompute | None, tokens: int
+) -> Microbatches:
     """Two microbatches: a short one that leaves gradients, and a full one on the group's ring."""
     draw = np.random.default_rng(0)
     packs = [
@@ -72,7 +76,7 @@ def step_of(packer: Packer, group: CpGroup, recompute: Recompute | None, tokens:
     return Microbatches(microbatches=packs, tokens=1, targets=1, future_targets=())
 
 
-def peak_of(step, engine: Engine, optimizer: Optimizer) -> int:
+def peak_of(step: Microbatches, engine: Engine, optimizer: Optimizer) -> int:
     """The bytes of all live tensors at their most.
 
     The profiler's allocation events would not do: they miss what gloo's threads free.

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.memory_fake import narrow_twin, widen
-from benchmarks.memory_steps import make
+from benchmarks.memory_steps import causal_lm_of
 from scheduler_service.costs import Settings
 from scheduler_service.costs.presets import PRESETS
 from scheduler_service.data import Row
@@ -45,7 +45,7 @@ class Work(TorchDispatchMode):
 def work_of(name, layers, choices, prepare=lambda model: None):
     config = {**PRESETS[name].config, "num_hidden_layers": layers, "vocab_size": 256}
     with torch.device("meta"):
-        wide = make(config)
+        wide = causal_lm_of(config)
     model, works = narrow_twin(config, Settings(recompute_policy="planned")), []
     prepare(model.model)
     rows = [Row(np.zeros(length, np.int64), None) for length in (TOKENS - 1024, 1024)]
