@@ -16,11 +16,12 @@ from grpc import StatusCode
 from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec, Member, first_difference
 from scheduler_service.server.faults import Refusal, as_refusal
+from scheduler_service.server.fork_server import ForkServer
 from scheduler_service.server.ledger import Ledger
 from scheduler_service.server.plan_queue import PATIENCE_SECONDS, PlanMemory, PlanQueue
 from scheduler_service.server.settings import ServerSettings
 from scheduler_service.server.tasks import Calibration, ServedDataset, Tasks
-from scheduler_service.server.workers import ForkServer, Worker
+from scheduler_service.server.workers import Worker
 from scheduler_service.text import plain
 from scheduler_service.wire.limits import MAX_STREAMS
 from scheduler_service.wire.v1 import scheduler_pb2 as pb

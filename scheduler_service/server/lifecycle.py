@@ -14,12 +14,12 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from scheduler_service.errors import InputError
+from scheduler_service.server.fork_server import ForkServer
 from scheduler_service.server.metrics import MetricsServer
 from scheduler_service.server.security import Security, TokenInterceptor
 from scheduler_service.server.service import SERVICE_NAME, SchedulerService
 from scheduler_service.server.settings import ServerSettings
 from scheduler_service.server.tasks import Tasks
-from scheduler_service.server.workers import ForkServer
 from scheduler_service.wire.transport import Address, server_options
 
 _LIVENESS = "liveness"  # a health name that is serving while starting and draining too

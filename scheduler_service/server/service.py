@@ -20,13 +20,14 @@ from scheduler_service.errors import InputError
 from scheduler_service.job import JobSpec, Member, Progress
 from scheduler_service.planning import PLANNER_VERSION
 from scheduler_service.server.faults import Refusal, as_refusal, check_planner
+from scheduler_service.server.fork_server import ForkServer
 from scheduler_service.server.jobs import Jobs, Opened, ServedJob
 from scheduler_service.server.ledger import RankRecord
 from scheduler_service.server.settings import ServerSettings
 from scheduler_service.server.stats import add_job_stats
 from scheduler_service.server.stream import Context, PlanStream
 from scheduler_service.server.tasks import Tasks
-from scheduler_service.server.workers import ForkServer, WorkerPool
+from scheduler_service.server.workers import WorkerPool
 from scheduler_service.text import plain
 from scheduler_service.wire import convert, limits
 from scheduler_service.wire.limits import check_limit
