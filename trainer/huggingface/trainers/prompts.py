@@ -7,7 +7,7 @@ import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import xxhash
@@ -21,6 +21,13 @@ from .completion_trainer import CompletionTrainer
 from .faults import SharedFaults
 from .feed import DeferredDataLoader
 from .stream_reader import Examples, StreamReader
+
+
+class PromptBatch(NamedTuple):
+    """One pass's rows of a stream, and a digest of their prompts."""
+
+    rows: list[Any]
+    digest: str
 
 
 class PromptLoaders(CompletionTrainer):
@@ -80,14 +87,15 @@ class PromptLoaders(CompletionTrainer):
 
         name = f"{self._being_read} (counting TRL's repeats of each prompt)"
         reader = _PromptReader(name, batches, nullcontext(), self._agreement)
-        all_read: Iterator[list[Any]] = iter(lambda: reader.read(self._agreement), None)
+        all_read: Iterator[PromptBatch] = iter(lambda: reader.read(self._agreement), None)
         if self._being_read == "train_dataset":
             all_read = self._training_batches(name, stream.epoch, all_read)
-        yield from itertools.chain.from_iterable(all_read)
+        for batch in all_read:
+            yield from batch.rows
 
     def _training_batches(
-        self, name: str, epoch: int, batches: Iterator[list[Any]]
-    ) -> Iterator[list[Any]]:
+        self, name: str, epoch: int, batches: Iterator[PromptBatch]
+    ) -> Iterator[PromptBatch]:
         """A hook that sees the rows of each pass, also of those that a resume skips."""
         return batches
 
@@ -101,19 +109,16 @@ def hash_of_prompts(prompts: Iterable[Any], first_row: int) -> int:
     )
 
 
-def digest_of_batch(rows: Iterable[Any]) -> str:
-    return f"{hash_of_prompts((row.get('prompt') for row in rows), 0):x}"
-
-
 def _type_name(value: Any) -> str:
     """An object's `repr` may hold its address, which differs from one process to the next."""
     return type(value).__name__
 
 
-class _PromptReader(StreamReader[list[Any]]):
-    def _prepare(self, first_row: int, examples: Examples) -> tuple[list[Any], str]:
+class _PromptReader(StreamReader[PromptBatch]):
+    def _prepare(self, first_row: int, examples: Examples) -> tuple[PromptBatch, str]:
         (rows,) = examples
-        return rows, digest_of_batch(rows)
+        digest = f"{hash_of_prompts((row.get('prompt') for row in rows), 0):x}"
+        return PromptBatch(rows, digest), digest
 
 
 class _WholeStream(IterableDataset[Any]):

@@ -24,7 +24,7 @@ from scheduler_service.job import first_difference
 
 from ...patching import replaced
 from .batches import RESTART
-from .prompts import PromptLoaders, digest_of_batch, hash_of_prompts
+from .prompts import PromptBatch, PromptLoaders, hash_of_prompts
 from .records import damaged, read_record, write_record
 
 RECORD = "dyncp_prompts.json"
@@ -103,22 +103,21 @@ class ResumedGeneration(PromptLoaders):
         return epochs, round(steps * self.args.gradient_accumulation_steps)
 
     def _training_batches(
-        self, name: str, epoch: int, batches: Iterator[list[Any]]
-    ) -> Iterator[list[Any]]:
+        self, name: str, epoch: int, batches: Iterator[PromptBatch]
+    ) -> Iterator[PromptBatch]:
         """Notes each batch's digest for a checkpoint, and refuses a stream that has changed.
 
         TRL repeats a whole generation's prompts in each of its passes. So the digest is the same on
         another number of ranks, where a step has another number of passes.
         """
         position, expected = self._resumed_batch or (None, "")
-        for number, rows in enumerate(batches, 1):
-            digest = digest_of_batch(rows)
+        for number, batch in enumerate(batches, 1):
             if (epoch, number) == position:
-                if digest != expected:
+                if batch.digest != expected:
                     raise _other_stream(name, "has other prompts in", position)
                 position = self._resumed_batch = None
-            self._recent_batches.append(((epoch, number), digest))
-            yield rows
+            self._recent_batches.append(((epoch, number), batch.digest))
+            yield batch
         if position is not None:
             raise _other_stream(name, "ends before", position)
 
